@@ -1,0 +1,45 @@
+"""nnkiln compiles a neural network into one standalone shared library.
+
+Names are imported on first use, so that `nnkiln.load` never pays for the compiler.
+"""
+
+from __future__ import annotations
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from .compiler.driver import compile as compile
+    from .compiler.frontends import nnrt as nnrt
+    from .compiler.frontends.nnrt.builder import Builder as Builder
+    from .runtime.errors import Error as Error
+    from .runtime.loader import Network as Network
+    from .runtime.loader import load as load
+
+__version__ = "0.1.0"
+
+_ATTRIBUTES = {
+    "Builder": ".compiler.frontends.nnrt.builder",
+    "Error": ".runtime.errors",
+    "Network": ".runtime.loader",
+    "compile": ".compiler.driver",
+    "load": ".runtime.loader",
+}
+_MODULES = {"nnrt": ".compiler.frontends.nnrt"}
+
+__all__ = ["Builder", "Error", "Network", "compile", "load", "nnrt"]
+
+
+def __getattr__(name: str) -> Any:
+    if name in _MODULES:
+        value = import_module(_MODULES[name], __name__)
+    elif name in _ATTRIBUTES:
+        value = getattr(import_module(_ATTRIBUTES[name], __name__), name)
+    else:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    globals()[name] = value
+    return value
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

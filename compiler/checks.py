@@ -1,0 +1,90 @@
+"""Conditions on extents: proven now if they can be, and otherwise checked by the library."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass
+from typing import Literal, TypeAlias
+
+from ..runtime.errors import Error
+from ..schedules.symbolic import Expr, Extent, Symbol, as_atom, at_most
+
+# Text with extents in it, which the library prints as their values.
+Message: TypeAlias = tuple[str | Extent, ...]
+
+
+@dataclass(frozen=True)
+class Check:
+    """Unless `left relation right` holds, the input shapes are refused with `message`."""
+
+    left: Extent
+    relation: Literal["==", "<="]
+    right: Extent
+    message: Message
+
+
+@dataclass(frozen=True)
+class _Scope:
+    source: str
+    checks: list[Check]
+
+
+_scope: ContextVar[_Scope | None] = ContextVar("scope", default=None)
+
+
+@contextmanager
+def translating(source: str, checks: list[Check] | None = None) -> Iterator[None]:
+    """Attribute the nodes, checks and errors made inside to `source`, such as 'node "a" (Add)'.
+
+    Checks that must wait for run time are added to `checks`. A pass that keeps a graph's meaning
+    gives none, since the frontend has already recorded them.
+    """
+    token = _scope.set(_Scope(source, [] if checks is None else checks))
+    try:
+        yield
+    except Error as error:
+        if source and not error.args[0].startswith(source):
+            error.args = (f"{source}: {error.args[0]}",)
+        raise
+    finally:
+        _scope.reset(token)
+
+
+def current_source() -> str:
+    scope = _scope.get()
+    return scope.source if scope else ""
+
+
+def require_equal(left: Extent, right: Extent, *message: str | Extent) -> Extent:
+    """Tie two extents together, and return the simpler of them."""
+    if left != right:
+        _require(Check(left, "==", right, message), refuted=isinstance(left - right, int))
+    return min(left, right, key=_complexity)
+
+
+def require_at_most(left: Extent, right: Extent, *message: str | Extent) -> None:
+    if not at_most(left, right):
+        _require(Check(left, "<=", right, message), refuted=at_most(right + 1, left))
+
+
+def shape_text(shape: tuple[Extent, ...]) -> Message:
+    """Return a shape as part of a message."""
+    parts: list[str | Extent] = [part for extent in shape for part in (", ", extent)]
+    return ("[", *parts[1:], "]")
+
+
+def _require(check: Check, refuted: bool) -> None:
+    if refuted:
+        raise Error("".join(map(str, check.message)))
+    scope = _scope.get()
+    assert scope is not None, "operators on dynamic extents are called inside `translating`"
+    message = (f"{scope.source}: ", *check.message)
+    scope.checks.append(Check(check.left, check.relation, check.right, message))
+
+
+def _complexity(extent: Extent) -> int:
+    if not isinstance(extent, Expr):
+        return 0
+    return 1 if isinstance(as_atom(extent), Symbol) else 1 + len(str(extent))

@@ -1,0 +1,1 @@
+"""From fused groups to kernels, an entry function and a linked library."""

@@ -1,0 +1,90 @@
+"""The host program: which kernels run, in what order, on which buffers.
+
+Every kernel has one C signature, and computes the tasks from `begin` up to `end`:
+
+    int32_t kernel(void *const *buffers, const int64_t *extents, void *scratch,
+                   int64_t begin, int64_t end);
+
+`buffers` follows `Step.buffers` and `extents` follows `Program.symbols`. `scratch` belongs to the
+calling thread and is 64-byte aligned. Tasks are independent, so any split gives the same result.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from enum import Enum
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ...schedules.symbolic import Extent, Shape, Symbol, product
+from ..checks import Check, Message
+
+
+class Storage(Enum):
+    INPUT = "input"
+    OUTPUT = "output"
+    WEIGHT = "weight"
+    ARENA = "arena"
+
+
+@dataclass(frozen=True, eq=False)
+class Buffer:
+    """Dense row-major memory. A bool takes one byte. `name` is set for inputs and outputs."""
+
+    storage: Storage
+    dtype: str
+    shape: Shape
+    name: str = ""
+    data: NDArray[Any] | None = None
+
+    @property
+    def bytes(self) -> Extent:
+        return product(self.shape) * np.dtype(self.dtype).itemsize
+
+
+@dataclass(frozen=True)
+class Failure:
+    """Ends the run with FAILED if the bool scalar `flag` is set after its step.
+
+    The error's text is `message`, then all the elements of `evidence`, separated by commas.
+    """
+
+    flag: Buffer
+    message: Message
+    evidence: Buffer
+
+
+@dataclass(frozen=True)
+class Step:
+    """One parallel launch of a kernel. With no tasks it is skipped."""
+
+    kernel: str
+    buffers: tuple[Buffer, ...]
+    tasks: Extent
+    cycles: Extent  # a rough cost of all the tasks together: decides whether threads pay
+    scratch_bytes: Extent = 0
+    failure: Failure | None = None
+    # The rest only describes the step to people.
+    sources: tuple[str, ...] = ()
+    schedule: str = ""
+    shape: Shape = ()
+    flops: Extent = 0
+
+
+@dataclass(frozen=True)
+class Program:
+    """An arena buffer is live from the first step that names it to the last.
+
+    Each extent of an input is an int or a lone symbol, and each symbol is in some input's shape.
+    Each output has a buffer of its own, which later steps may read.
+    """
+
+    inputs: tuple[Buffer, ...]
+    outputs: tuple[Buffer, ...]
+    symbols: tuple[Symbol, ...]
+    checks: tuple[Check, ...]
+    steps: tuple[Step, ...]
+    ranges: Mapping[str, tuple[int, int]] = field(default_factory=dict)  # by symbol, inclusive

@@ -1,0 +1,1 @@
+"""Frontends check a model and translate it into core operators."""

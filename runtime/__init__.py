@@ -1,0 +1,1 @@
+"""Loading and running compiled libraries. Imports only NumPy."""

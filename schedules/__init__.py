@@ -1,0 +1,1 @@
+"""How to compute a problem on a target."""

@@ -1,0 +1,374 @@
+"""Integer expressions for extents and indices.
+
+An expression is a polynomial in canonical form, so equal extents compare equal. TVM's analyzer
+has no such form, and cannot divide `batch * seq * 384` by `batch * seq`, as a reshape must.
+Whatever is constant is a plain `int`.
+"""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property, lru_cache
+from numbers import Integral
+from typing import Literal, TypeAlias
+
+
+@dataclass(frozen=True)
+class Symbol:
+    """An unknown: an input's extent, a loop index (which has a `last` value) or a loaded index."""
+
+    name: str
+    last: Extent | None = None
+    signed: bool = False
+
+    def __str__(self) -> str:
+        return self.name
+
+
+@dataclass(frozen=True)
+class Apply:
+    """A function that a polynomial cannot express. Division rounds down."""
+
+    function: Literal["div", "mod", "min", "max"]
+    left: Extent
+    right: Extent
+
+    def __str__(self) -> str:
+        if self.function in ("min", "max"):
+            return f"{self.function}({self.left}, {self.right})"
+        sign = "//" if self.function == "div" else "%"
+        return f"({_bracket(self.left)} {sign} {_bracket(self.right)})"
+
+
+Atom: TypeAlias = Symbol | Apply
+Monomial: TypeAlias = tuple[Atom, ...]
+
+
+@dataclass(frozen=True)
+class Expr:
+    """A sum of integer multiples of monomials, of which at least one is not constant."""
+
+    terms: tuple[tuple[Monomial, int], ...]
+
+    def __add__(self, other: Extent) -> Extent:
+        if not isinstance(other, Expr | Integral):
+            return NotImplemented
+        return _collect([*self.terms, *terms(other)])
+
+    def __mul__(self, other: Extent) -> Extent:
+        if not isinstance(other, Expr | Integral):
+            return NotImplemented
+        return _collect(
+            (tuple(sorted(a + b, key=repr)), p * q) for a, p in self.terms for b, q in terms(other)
+        )
+
+    __radd__ = __add__
+    __rmul__ = __mul__
+
+    def __neg__(self) -> Extent:
+        return self * -1
+
+    def __sub__(self, other: Extent) -> Extent:
+        return self + -other
+
+    def __rsub__(self, other: Extent) -> Extent:
+        return -self + other
+
+    def __floordiv__(self, other: Extent) -> Extent:
+        return _divmod(self, other)[0]
+
+    def __rfloordiv__(self, other: Extent) -> Extent:
+        return _divmod(other, self)[0]
+
+    def __mod__(self, other: Extent) -> Extent:
+        return _divmod(self, other)[1]
+
+    def __rmod__(self, other: Extent) -> Extent:
+        return _divmod(other, self)[1]
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    def __repr__(self) -> str:
+        return self._text
+
+    @cached_property
+    def _hash(self) -> int:
+        return hash(self.terms)
+
+    @cached_property
+    def _text(self) -> str:
+        text = ""
+        for monomial, coefficient in self.terms:
+            factors = [str(atom) for atom in monomial]
+            if abs(coefficient) != 1 or not factors:
+                factors.insert(0, str(abs(coefficient)))
+            text += (" - " if coefficient < 0 else " + ") + "*".join(factors)
+        return text[3:] if text[1] == "+" else "-" + text[3:]
+
+    @cached_property
+    def symbols(self) -> frozenset[Symbol]:
+        found: set[Symbol] = set()
+        for monomial, _ in self.terms:
+            for atom in monomial:
+                found |= {atom} if isinstance(atom, Symbol) else symbols(atom.left, atom.right)
+        return frozenset(found)
+
+
+Extent: TypeAlias = int | Expr
+Shape: TypeAlias = tuple[Extent, ...]
+
+
+def symbol(name: str, last: Extent | None = None, signed: bool = False) -> Expr:
+    """Return an unknown that is at least 0 unless `signed`, and at most `last` if that is given."""
+    return _lift(Symbol(name, last, signed))
+
+
+def terms(value: Extent) -> tuple[tuple[Monomial, int], ...]:
+    if isinstance(value, Expr):
+        return value.terms
+    return (((), int(value)),) if value else ()
+
+
+def symbols(*values: Extent) -> frozenset[Symbol]:
+    return frozenset().union(*(value.symbols for value in values if isinstance(value, Expr)))
+
+
+def as_atom(value: Extent) -> Atom | None:
+    """Return the atom if `value` is nothing more than one."""
+    match terms(value):
+        case (((atom,), 1),):
+            return atom
+    return None
+
+
+def product(values: Iterable[Extent]) -> Extent:
+    result: Extent = 1
+    for value in values:
+        result = result * value
+    return result
+
+
+def ceil_div(numerator: Extent, denominator: Extent) -> Extent:
+    return (numerator + denominator - 1) // denominator
+
+
+def round_up(value: Extent, multiple: int) -> Extent:
+    return ceil_div(value, multiple) * multiple
+
+
+def minimum(a: Extent, b: Extent) -> Extent:
+    if at_most(a, b):
+        return a
+    return b if at_most(b, a) else _lift(Apply("min", *sorted((a, b), key=repr)))
+
+
+def maximum(a: Extent, b: Extent) -> Extent:
+    if at_most(a, b):
+        return b
+    return a if at_most(b, a) else _lift(Apply("max", *sorted((a, b), key=repr)))
+
+
+def at_most(a: Extent, b: Extent) -> bool:
+    """Say whether `a <= b` is proven. False means that it is untrue or unknown."""
+    return _non_negative(b - a)
+
+
+def substitute(value: Extent, replacements: Mapping[Symbol, Extent]) -> Extent:
+    if not isinstance(value, Expr) or value.symbols.isdisjoint(replacements):
+        return value
+
+    def replace(atom: Atom) -> Extent:
+        if isinstance(atom, Symbol):
+            return replacements.get(atom, _lift(atom))
+        left, right = substitute(atom.left, replacements), substitute(atom.right, replacements)
+        if atom.function in ("min", "max"):
+            return (minimum if atom.function == "min" else maximum)(left, right)
+        return _divmod(left, right)[atom.function == "mod"]
+
+    return sum(product(map(replace, monomial)) * factor for monomial, factor in value.terms)
+
+
+# Long enough for full tiles and for threads to pay, as most sequences and image sides are.
+TYPICAL_EXTENT = 128
+
+
+def estimate(value: Extent) -> int:
+    """Return a plausible size for a dynamic extent, for choices that affect only speed."""
+    result = substitute(value, dict.fromkeys(symbols(value), TYPICAL_EXTENT))
+    assert isinstance(result, int)
+    return result
+
+
+def ravel(indices: Sequence[Extent], shape: Sequence[Extent]) -> Extent:
+    """Return the row-major position of an element. Undoes `unravel` exactly."""
+    flat: Extent = 0
+    for index, extent in zip(indices, shape, strict=True):
+        flat = flat * extent + index
+    return _recombine(flat)
+
+
+def unravel(flat: Extent, shape: Sequence[Extent]) -> Shape:
+    """Return the indices of the element at a row-major position."""
+    indices: list[Extent] = []
+    for axis in reversed(range(len(shape))):
+        if all(extent == 1 for extent in shape[:axis]):
+            return (0,) * axis + (flat if shape[axis] != 1 else 0, *reversed(indices))
+        flat, index = _divmod(flat, shape[axis])
+        indices.append(index)
+    return ()
+
+
+def format_shape(shape: Sequence[Extent]) -> str:
+    return f"[{', '.join(map(str, shape))}]"
+
+
+def _bracket(value: Extent) -> str:
+    return str(value) if isinstance(value, int) or as_atom(value) else f"({value})"
+
+
+def _lift(atom: Atom) -> Expr:
+    return Expr((((atom,), 1),))
+
+
+def _collect(parts: Iterable[tuple[Monomial, int]]) -> Extent:
+    totals: dict[Monomial, int] = {}
+    for monomial, coefficient in parts:
+        totals[monomial] = totals.get(monomial, 0) + coefficient
+    kept = [term for term in totals.items() if term[1]]
+    if not any(monomial for monomial, _ in kept):
+        return totals.get((), 0)
+    return Expr(tuple(sorted(kept, key=lambda term: (-len(term[0]), repr(term[0])))))
+
+
+def _without(monomial: Monomial, factors: Monomial) -> Monomial | None:
+    """Divide one monomial by another, or return None if something is left over."""
+    counts = Counter(monomial)
+    counts.subtract(factors)
+    return tuple(counts.elements()) if min(counts.values(), default=0) >= 0 else None
+
+
+def _atom_non_negative(atom: Atom) -> bool:
+    if isinstance(atom, Symbol):
+        return not atom.signed
+    left, right = _non_negative(atom.left), _non_negative(atom.right)
+    return {"div": left and right, "mod": right, "min": left and right, "max": left or right}[
+        atom.function
+    ]
+
+
+def _bounds(atom: Atom, upper: bool) -> list[Extent]:
+    """Return what is known to be above, or else below, an atom."""
+    if isinstance(atom, Symbol):
+        if upper:
+            return [] if atom.last is None else [atom.last]
+        return [] if atom.signed else [0]
+    left, right = atom.left, atom.right
+    if atom.function in ("min", "max") and upper == (atom.function == "min"):
+        return [left, right]
+    if not upper:
+        return [0] if _atom_non_negative(atom) else []
+    if atom.function == "mod" and _non_negative(right):
+        return [right - 1]
+    if atom.function == "div" and _atom_non_negative(atom):
+        highest = _highest(left)
+        return [highest // right] if highest != left else []
+    return []
+
+
+def _highest(value: Extent) -> Extent:
+    """Return an upper bound in which each loop index that only adds is at its last value."""
+    total: Extent = 0
+    for monomial, coefficient in terms(value):
+        factors: list[Extent] = [_lift(atom) for atom in monomial]
+        if coefficient > 0 and all(map(_atom_non_negative, monomial)):
+            factors = [next(iter(_bounds(atom, True)), _lift(atom)) for atom in monomial]
+        total += product(factors) * coefficient
+    return total
+
+
+# The search for a proof branches at each min and max; real indices need only a few steps.
+_PROOF_DEPTH = 8
+
+
+@lru_cache(maxsize=1 << 16)
+def _non_negative(value: Extent, depth: int = _PROOF_DEPTH) -> bool:
+    """Prove `value >= 0` by replacing one atom at a time with its least favourable bound."""
+    if not isinstance(value, Expr):
+        return value >= 0
+    doubtful = [
+        (monomial, coefficient)
+        for monomial, coefficient in value.terms
+        if coefficient < 0 or not all(map(_atom_non_negative, monomial))
+    ]
+    if not doubtful:
+        return True
+    raised = [term for term in value.terms if any(isinstance(a, Apply) for a in term[0])]
+    for monomial, coefficient in (doubtful + raised) if depth else ():
+        for position, atom in enumerate(monomial):
+            rest = monomial[:position] + monomial[position + 1 :]
+            bounds = _bounds(atom, coefficient < 0) if all(map(_atom_non_negative, rest)) else []
+            if bounds:
+                factor = _collect([(rest, coefficient)])
+                return any(
+                    _non_negative(value + factor * (bound - _lift(atom)), depth - 1)
+                    for bound in bounds
+                )
+    return False
+
+
+def _long_division(numerator: Extent, denominator: Extent) -> tuple[Extent, Extent]:
+    """Return some q and r with `numerator == q * denominator + r`, where r is no more complex."""
+    (leading, scale), *lower = terms(denominator)
+    quotient: Extent = 0
+    rest = numerator
+    while True:
+        for monomial, coefficient in terms(rest):
+            cofactor = _without(monomial, leading)
+            if cofactor is not None and (coefficient % scale == 0 or not monomial):
+                step = _collect([(cofactor, coefficient // scale)])
+                if step != 0:
+                    quotient, rest = quotient + step, rest - step * denominator
+                    break
+        else:
+            grew = lower and len(terms(rest)) >= len(terms(numerator))
+            return (0, numerator) if grew else (quotient, rest)
+
+
+@lru_cache(maxsize=1 << 16)
+def _divmod(numerator: Extent, denominator: Extent) -> tuple[Extent, Extent]:
+    if denominator == 0:
+        return 0, 0  # only an empty tensor has such an extent, and nothing indexes it
+    if not isinstance(numerator, Expr) and not isinstance(denominator, Expr):
+        return divmod(int(numerator), int(denominator))
+    whole, rest = _long_division(numerator, denominator)
+    if rest == 0 or (_non_negative(rest) and at_most(rest + 1, denominator)):
+        return whole, rest
+    if isinstance(denominator, int) and denominator > 0:
+        # (g*a + b) // (g*d) is a // d when 0 <= b < g. This keeps a vector's lanes together.
+        common = {math.gcd(coefficient, denominator) for _, coefficient in terms(rest)}
+        for factor in sorted(common - {1, denominator}, reverse=True):
+            coarse, fine = _long_division(rest, factor)
+            if _non_negative(fine) and at_most(fine + 1, factor):
+                quotient, remainder = _divmod(coarse, denominator // factor)
+                return whole + quotient, remainder * factor + fine
+    remainder = _lift(Apply("mod", rest, denominator))
+    inner = as_atom(rest)
+    if isinstance(inner, Apply) and inner.function == "div" and _non_negative(denominator):
+        return whole + _divmod(inner.left, inner.right * denominator)[0], remainder
+    return whole + _lift(Apply("div", rest, denominator)), remainder
+
+
+def _recombine(value: Extent) -> Extent:
+    """Rewrite each `(x // d) * d + x % d` as `x`."""
+    for monomial, coefficient in terms(value):
+        for position, atom in enumerate(monomial):
+            if isinstance(atom, Apply) and atom.function == "mod":
+                factor = _collect([(monomial[:position] + monomial[position + 1 :], coefficient)])
+                high = factor * atom.right * (atom.left // atom.right)
+                if high != 0 and set(terms(high)) <= set(terms(value)):
+                    return _recombine(value - high + factor * (atom.left - _lift(atom)))
+    return value

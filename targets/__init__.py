@@ -1,0 +1,1 @@
+"""Target descriptions, host detection and the linker."""
