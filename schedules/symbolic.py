@@ -24,7 +24,10 @@ class Symbol:
     last: Extent | None = None
     signed: bool = False
 
-    def __str__(self) -> str:
+    def __hash__(self) -> int:
+        return hash(self.name)
+
+    def __repr__(self) -> str:
         return self.name
 
 
@@ -36,7 +39,7 @@ class Apply:
     left: Extent
     right: Extent
 
-    def __str__(self) -> str:
+    def __repr__(self) -> str:
         if self.function in ("min", "max"):
             return f"{self.function}({self.left}, {self.right})"
         sign = "//" if self.function == "div" else "%"
@@ -198,7 +201,8 @@ TYPICAL_EXTENT = 128
 
 def estimate(value: Extent) -> int:
     """Return a plausible size for a dynamic extent, for choices that affect only speed."""
-    result = substitute(value, dict.fromkeys(symbols(value), TYPICAL_EXTENT))
+    guesses = {s: TYPICAL_EXTENT if s.last is None else 0 for s in symbols(value)}
+    result = substitute(value, guesses)
     assert isinstance(result, int)
     return result
 
@@ -310,14 +314,24 @@ def _non_negative(value: Extent, depth: int = _PROOF_DEPTH) -> bool:
     for monomial, coefficient in (doubtful + raised) if depth else ():
         for position, atom in enumerate(monomial):
             rest = monomial[:position] + monomial[position + 1 :]
-            bounds = _bounds(atom, coefficient < 0) if all(map(_atom_non_negative, rest)) else []
-            if bounds:
-                factor = _collect([(rest, coefficient)])
+            if not all(map(_atom_non_negative, rest)):
+                continue
+            if bounds := _scaled_bounds(atom, coefficient):
+                factor = _collect([(rest, 1)])
                 return any(
-                    _non_negative(value + factor * (bound - _lift(atom)), depth - 1)
+                    _non_negative(value + factor * (bound - _lift(atom) * coefficient), depth - 1)
                     for bound in bounds
                 )
     return False
+
+
+def _scaled_bounds(atom: Atom, scale: int) -> list[Extent]:
+    """Return what is known to be below `scale * atom`."""
+    bounds = [bound * scale for bound in _bounds(atom, upper=scale < 0)]
+    match atom:
+        case Apply("div", left, int(right)) if scale < 0 < right and scale % right == 0:
+            bounds.append(left * (scale // right))
+    return bounds
 
 
 def _long_division(numerator: Extent, denominator: Extent) -> tuple[Extent, Extent]:

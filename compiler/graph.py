@@ -1,0 +1,147 @@
+"""The graph: typed tensors with symbolic extents, and the nodes that make them.
+
+A graph is its inputs and outputs; the nodes are whatever the outputs depend on. Nothing in it is
+changed after it is made, so a pass builds a new graph and dead code simply falls away.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from numpy.typing import ArrayLike, DTypeLike, NDArray
+
+from ..schedules.symbolic import Extent, Shape, Symbol, format_shape, product, symbols
+from .checks import Check
+
+if TYPE_CHECKING:
+    from ..schedules.expressions import Scalar
+    from .ops.definition import Operator
+
+FLOATS = ("float16", "float32", "float64")
+SIGNED = ("int8", "int16", "int32", "int64")
+UNSIGNED = ("uint8", "uint16", "uint32", "uint64")
+INTEGERS = SIGNED + UNSIGNED
+NUMBERS = INTEGERS + FLOATS
+DTYPES = ("bool", *NUMBERS)
+
+
+@dataclass(eq=False, repr=False)
+class Tensor:
+    """A model's input, a constant (which has `data`) or the result of a `node`."""
+
+    dtype: str
+    shape: Shape
+    node: Node | None = None
+    data: NDArray[Any] | None = None
+
+    @property
+    def rank(self) -> int:
+        return len(self.shape)
+
+    @property
+    def size(self) -> Extent:
+        return product(self.shape)
+
+    def made_by(self, operator: Operator[..., Any]) -> Node | None:
+        return self.node if self.node and self.node.operator is operator else None
+
+    def __getitem__(self, indices: Any) -> Scalar:
+        raise TypeError("a tensor's elements can be read only in the rule of a `compute`")
+
+    def __repr__(self) -> str:
+        return f"{self.dtype}{format_shape(self.shape)}"
+
+
+@dataclass(eq=False, repr=False)
+class Node:
+    operator: Operator[..., Any]
+    inputs: tuple[Tensor, ...]
+    attributes: Mapping[str, Any]
+    source: str  # the user's node that this came from
+    outputs: tuple[Tensor, ...] = ()
+
+    @property
+    def output(self) -> Tensor:
+        (only,) = self.outputs
+        return only
+
+
+@dataclass(frozen=True)
+class Graph:
+    """Each extent of an input is an int or a lone symbol. Output names may share a tensor."""
+
+    inputs: Mapping[str, Tensor]
+    outputs: Mapping[str, Tensor]
+    checks: tuple[Check, ...] = ()
+    ranges: Mapping[str, tuple[int, int]] = field(default_factory=dict)  # by symbol, inclusive
+
+    @cached_property
+    def nodes(self) -> list[Node]:
+        return ancestors(self.outputs.values())
+
+    @cached_property
+    def readers(self) -> Mapping[Tensor, list[Node]]:
+        """The nodes that read each tensor, each once."""
+        found: dict[Tensor, list[Node]] = defaultdict(list)
+        for node in self.nodes:
+            for tensor in dict.fromkeys(node.inputs):
+                found[tensor].append(node)
+        return found
+
+    @cached_property
+    def results(self) -> frozenset[Tensor]:
+        return frozenset(self.outputs.values())
+
+    @property
+    def symbols(self) -> tuple[Symbol, ...]:
+        extents = [extent for tensor in self.inputs.values() for extent in tensor.shape]
+        return tuple(dict.fromkeys(found for extent in extents for found in symbols(extent)))
+
+    def used_once(self, tensor: Tensor) -> bool:
+        return len(self.readers[tensor]) == 1 and tensor not in self.results
+
+    def __str__(self) -> str:
+        names = {tensor: repr(name) for name, tensor in self.inputs.items()}
+
+        def name(tensor: Tensor) -> str:
+            if tensor.data is None:
+                return names.setdefault(tensor, f"%{len(names)}")
+            return str(tensor.data.tolist()) if tensor.data.size <= 4 else f"constant {tensor}"
+
+        lines = [f"input {name(tensor)}: {tensor}" for tensor in self.inputs.values()]
+        for node in self.nodes:
+            arguments = [*map(name, node.inputs), *(f"{k}={v}" for k, v in node.attributes.items())]
+            results = ", ".join(f"{name(tensor)}: {tensor}" for tensor in node.outputs)
+            call = f"{node.operator.name}({', '.join(arguments)})"
+            lines.append(f"{results} = {call}  # {node.source}")
+        lines += [f"output {key!r} = {name(tensor)}" for key, tensor in self.outputs.items()]
+        return "\n".join(lines)
+
+
+def constant(value: ArrayLike, dtype: DTypeLike | None = None) -> Tensor:
+    """Return a constant. The array is not copied, so the caller must leave it unchanged."""
+    data = np.asarray(value, dtype)
+    return Tensor(data.dtype.name, data.shape, data=data)
+
+
+def ancestors(
+    tensors: Iterable[Tensor], stop: Callable[[Tensor], bool] = lambda _: False
+) -> list[Node]:
+    """Return the nodes that make these tensors, each after those that it reads."""
+    order: list[Node] = []
+    seen: set[Node] = set()
+    # An explicit stack, since a chain of nodes can be longer than Python lets calls nest.
+    stack: list[Tensor | Node] = list(reversed(list(tensors)))
+    while stack:
+        item = stack.pop()
+        if isinstance(item, Node):
+            order.append(item)
+        elif item.node is not None and item.node not in seen and not stop(item):
+            seen.add(item.node)
+            stack += [item.node, *reversed(item.node.inputs)]
+    return order

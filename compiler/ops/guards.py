@@ -1,0 +1,63 @@
+"""Operators that end a run with an error when its data is bad."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from ...runtime.errors import Error, ReturnCode
+from ...schedules.symbolic import Extent
+from ..checks import Message, require_at_most
+from ..graph import INTEGERS, Tensor, constant
+from .definition import Kind, compute, from_known, normalize_axis, number, operator, require_dtype
+from .elementwise import add, cast, less, less_equal, logical_or, where
+from .movement import narrow, reshape, squeeze, take
+from .reduction import reduce
+
+
+@operator(Kind.ELEMENTWISE)
+def guard(x: Tensor, failed: Tensor, evidence: Tensor, *, message: Message) -> Tensor:
+    """Pass `x` on, unless the scalar `failed` is set: then report `message` and `evidence`."""
+    return compute(x.shape, x.dtype, lambda *at: x[at])
+
+
+def fail_where(bad: Tensor, x: Tensor, culprits: Tensor, *message: str | Extent) -> Tensor:
+    """Pass `x` on, unless some of `bad` is set: then report the integer of `culprits` there."""
+    axes = tuple(range(bad.rank))
+    unremarkable = number(np.iinfo(culprits.dtype).min, culprits.dtype)
+    failed = reduce(bad, axes=axes, reducer="any")
+    evidence = reduce(where(bad, culprits, unremarkable), axes=axes, reducer="max")
+    return guard(x, reshape(failed, shape=()), reshape(evidence, shape=()), message=message)
+
+
+def checked_indices(indices: Tensor, extent: Extent) -> Tensor:
+    """Return int64 indices from 0 to `extent - 1`; negative ones count from the end."""
+    require_dtype(indices, INTEGERS, "indices")
+    allowed = ("an index is out of range: it must be from ", -extent, " to ", extent - 1)
+    if indices.data is not None and indices.data.size:
+        low, high = int(indices.data.min()), int(indices.data.max())
+        worst = high if high >= -low else low
+        try:
+            require_at_most(max(high + 1, -low), extent, *allowed, f", but is {worst}")
+        except Error as error:
+            raise Error(str(error), ReturnCode.FAILED) from None
+        if isinstance(extent, int) or low >= 0:
+            wide = indices.data.astype(np.int64)
+            return constant(np.where(wide < 0, wide + extent, wide) if low < 0 else wide)
+    wide_indices, size = cast(indices, dtype="int64"), from_known(extent, "int64")
+    zero = number(0, "int64")
+    wrapped = where(less(wide_indices, zero), add(wide_indices, size), wide_indices)
+    # A uint64 that turned negative on the way to int64 must not count from the end.
+    signed = wide_indices if indices.dtype == "uint64" else wrapped
+    bad = logical_or(less(signed, zero), less_equal(size, signed))
+    return fail_where(bad, wrapped, indices, *allowed, ", but is ")
+
+
+def gather(x: Tensor, indices: Tensor, axis: int) -> Tensor:
+    """As `np.take`. An index out of range fails the run."""
+    axis = normalize_axis(axis, x.rank)
+    extent = x.shape[axis]
+    checked = checked_indices(indices, extent)
+    if indices.data is not None and indices.rank == 0:
+        index = int(indices.data)
+        return squeeze(narrow(x, axis, index + extent if index < 0 else index, 1), [axis])
+    return take(x, checked, axis=axis)

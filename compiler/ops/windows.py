@@ -1,0 +1,173 @@
+"""Convolution and pooling. Images are channels last: `[N, ..., C]`."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any, Literal
+
+from tvm import tirx
+
+from ...runtime.errors import Error
+from ...schedules.expressions import Scalar, int64, to_tir
+from ...schedules.problems import Convolution, Window
+from ...schedules.symbolic import Extent, Shape, ceil_div, maximum, minimum
+from ..checks import require_at_most, require_equal
+from ..graph import FLOATS, INTEGERS, NUMBERS, Tensor
+from . import scalar
+from .definition import Kind, common_dtype, compute, operator, reduce_axis, require_dtype
+from .elementwise import cast
+from .movement import expand_dims, squeeze
+from .reduction import widened
+
+
+def same_padding(image: Shape, window: Window, extra: Literal["after", "before"]) -> Window:
+    """Pad so that each output extent is `ceil(input / stride)`. An odd cell goes to `extra`."""
+    totals = [
+        maximum((ceil_div(n, stride) - 1) * stride + span - n, 0)
+        for n, stride, span in zip(image, window.strides, window.spans, strict=True)
+    ]
+    less, more = tuple(n // 2 for n in totals), tuple(n - n // 2 for n in totals)
+    before, after = (less, more) if extra == "after" else (more, less)
+    return replace(window, before=before, after=after)
+
+
+def ceil_padding(image: Shape, window: Window) -> Window:
+    """Pad so that output extents round up, short of a window that starts past the input."""
+    after: list[Extent] = []
+    for axis, n in enumerate(image):
+        before, span, stride = window.before[axis], window.spans[axis], window.strides[axis]
+        last = ceil_div(n + before + window.after[axis] - span, stride)
+        last -= minimum(maximum(last * stride - (n + before - 1), 0), 1)
+        after.append(maximum(last * stride + span - n - before, 0))
+    return replace(window, after=tuple(after))
+
+
+def _output_shape(x: Tensor, window: Window) -> Shape:
+    """Check a window against an image, and return the spatial extents of the result."""
+    count = len(window.size)
+    if x.rank != count + 2:
+        raise Error(f"the input is {x}; a window of {count} axes needs a rank of {count + 2}")
+    for name in "size", "strides", "dilations":
+        values = getattr(window, name)
+        if len(values) != count or min(values) < 1:
+            raise Error(f"the window has {name} {list(values)}; give {count} positive numbers")
+    if len(window.before) != count or len(window.after) != count:
+        raise Error(f"the padding does not have two numbers for each of {count} axes")
+    for axis, span in enumerate(window.spans):
+        before, after = window.before[axis], window.after[axis]
+        for amount in before, after:
+            require_at_most(0, amount, "a padding is ", amount, "; it must not be negative")
+        padded = x.shape[axis + 1] + before + after
+        require_at_most(
+            span,
+            padded,
+            *(f"spatial axis {axis} has ", padded, " cells with its padding"),
+            f"; the window needs at least {span}",
+        )
+    return window.output_shape(x.shape[1:-1])
+
+
+def _tap(
+    x: Tensor, window: Window, at: Sequence[Scalar], taps: Sequence[Any], channel: Scalar, pad: Any
+) -> Scalar:
+    """Read the cell at offset `taps` in the window of the output `at`, or else `pad`."""
+    cells, inside = [], []
+    for axis, tap in enumerate(taps):
+        cell = at[axis + 1] * int64(window.strides[axis]) + tap.var * int64(window.dilations[axis])
+        cell -= to_tir(window.before[axis])
+        cells.append(cell)
+        inside += [cell >= 0, cell < to_tir(x.shape[axis + 1])]
+    return scalar.guarded(scalar.all_of(inside), x[(at[0], *cells, channel)], pad)
+
+
+@operator(Kind.ANCHOR, problem=Convolution)
+def correlate(x: Tensor, weight: Tensor, *, window: Window, groups: int) -> Tensor:
+    """The convolution of operands that are already in their accumulator's dtype."""
+    dtype = common_dtype(x, weight)
+    require_dtype(x, (*INTEGERS, "float32", "float64"))
+    spatial = _output_shape(x, window)
+    if weight.shape[1:-1] != window.size:
+        raise Error(f"weight is {weight}; its window must be {list(window.size)}")
+    outputs, depth = weight.shape[0], weight.shape[-1]
+    if groups < 1 or outputs % groups != 0:
+        raise Error(f"group is {groups}; it must be positive and divide {outputs} output channels")
+    require_equal(
+        x.shape[-1],
+        depth * groups,
+        *("the input has ", x.shape[-1], " channels; weight needs ", depth * groups),
+        f" ({depth} for each of {groups} groups)" if groups > 1 else "",
+    )
+
+    def element(*at: Scalar) -> Scalar:
+        taps, c = [reduce_axis(extent) for extent in window.size], reduce_axis(depth)
+        channel = at[-1] // to_tir(outputs // groups) * to_tir(depth) + c.var
+        term = scalar.multiply(_tap(x, window, at, taps, channel, 0), weight[(at[-1], *taps, c)])
+        return scalar.reduce("sum", term, [*taps, c])
+
+    return compute((x.shape[0], *spatial, outputs), dtype, element)
+
+
+def convolve(x: Tensor, weight: Tensor, window: Window, groups: int = 1) -> Tensor:
+    """Convolve with `weight [O, ..., C / groups]`, which is not flipped. Padding is zero."""
+    if len(window.size) == 1 and x.rank == weight.rank == 3:
+        # As an image of one row, a sequence gets the two-dimensional schedules.
+        row = Window(
+            (1, *window.size),
+            (1, *window.strides),
+            (1, *window.dilations),
+            (0, *window.before),
+            (0, *window.after),
+        )
+        return squeeze(convolve(expand_dims(x, [1]), expand_dims(weight, [1]), row, groups), [1])
+    dtype = common_dtype(x, weight)
+    return cast(correlate(widened(x), widened(weight), window=window, groups=groups), dtype=dtype)
+
+
+def _pool(x: Tensor, window: Window, reducer: str, pad: Any) -> Tensor:
+    def element(*at: Scalar) -> Scalar:
+        taps = [reduce_axis(extent) for extent in window.size]
+        return scalar.reduce(reducer, _tap(x, window, at, taps, at[-1], pad), taps)
+
+    return compute((x.shape[0], *_output_shape(x, window), x.shape[-1]), x.dtype, element)
+
+
+@operator(Kind.ANCHOR)
+def max_pool(x: Tensor, *, window: Window) -> Tensor:
+    """Padding never wins."""
+    require_dtype(x, NUMBERS)
+    return _pool(x, window, "max", scalar.lowest(x.dtype))
+
+
+@operator(Kind.ANCHOR)
+def average_pool(x: Tensor, *, window: Window, counted: Window | None = None) -> Tensor:
+    """Divide each sum by its cells that lie in the input, or in the padding of `counted`."""
+    require_dtype(x, FLOATS)
+    total = _pool(widened(x), window, "sum", 0)
+
+    def cells(axis: int, position: Scalar) -> Scalar:
+        low = -counted.before[axis] if counted else 0
+        end = x.shape[axis + 1] + (counted.after[axis] if counted else 0)
+        start = position * int64(window.strides[axis]) - to_tir(window.before[axis])
+        dilation = int64(window.dilations[axis])
+        first = tirx.max((to_tir(low) - start + dilation - 1) // dilation, int64(0))
+        stop = tirx.min((to_tir(end) - start + dilation - 1) // dilation, int64(window.size[axis]))
+        return tirx.max(stop - first, int64(0))
+
+    def element(*at: Scalar) -> Scalar:
+        count = int64(1)
+        for axis, position in enumerate(at[1:-1]):
+            count *= cells(axis, position)
+        return scalar.cast(scalar.divide(total[at], scalar.cast(count, total.dtype)), x.dtype)
+
+    return compute(total.shape, x.dtype, element)
+
+
+def channels_last(x: Tensor) -> tuple[int, ...]:
+    """Return the order that transposes `[N, C, ...]` to `[N, ..., C]`."""
+    return (0, *range(2, x.rank), 1)
+
+
+def channels_first(x: Tensor) -> tuple[int, ...]:
+    """Return the order that transposes `[N, ..., C]` to `[N, C, ...]`."""
+    return (0, x.rank - 1, *range(1, x.rank - 1))

@@ -1,0 +1,108 @@
+"""What a schedule is asked to compute, and what it answers with."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, Protocol, TypeAlias
+
+from numpy.typing import NDArray
+
+from .expressions import TeTensor
+from .symbolic import Extent, Shape, Symbol
+
+
+@dataclass(frozen=True)
+class Window:
+    """The geometry of a convolution or a pool, with one entry for each spatial axis."""
+
+    size: tuple[int, ...]
+    strides: tuple[int, ...]
+    dilations: tuple[int, ...]
+    before: Shape
+    after: Shape
+
+    @property
+    def spans(self) -> tuple[int, ...]:
+        return tuple((k - 1) * d + 1 for k, d in zip(self.size, self.dilations, strict=True))
+
+    def output_shape(self, image: Shape) -> Shape:
+        geometry = zip(image, self.before, self.after, self.spans, self.strides, strict=True)
+        return tuple((n + lo + hi - span) // step + 1 for n, lo, hi, span, step in geometry)
+
+
+@dataclass(frozen=True)
+class Matmul:
+    """`a [..., M, K]` times `b [..., K, N]`. The leading axes broadcast."""
+
+    result: TeTensor
+    a: TeTensor
+    b: TeTensor
+
+
+@dataclass(frozen=True)
+class Convolution:
+    """`x [N, ..., C]` with `weight [O, ..., C / groups]`."""
+
+    result: TeTensor
+    x: TeTensor
+    weight: TeTensor
+    window: Window
+    groups: int
+
+
+@dataclass(frozen=True)
+class Attention:
+    """`softmax(scale * query @ key + bias) @ value`, where `key` is `[..., D, S]`."""
+
+    result: TeTensor
+    query: TeTensor
+    key: TeTensor
+    value: TeTensor
+    bias: TeTensor | None = None
+    scale: float = 1.0
+
+
+Problem: TypeAlias = Matmul | Convolution | Attention
+
+
+@dataclass(frozen=True)
+class Computation:
+    """A fused group as tensor expressions.
+
+    If there is a `problem`, the one output depends on its result element by element, and `place`
+    says which element of the output each element of the result ends up in.
+    """
+
+    inputs: tuple[TeTensor, ...]
+    outputs: tuple[TeTensor, ...]
+    constants: frozenset[TeTensor]  # the inputs that can be packed at compile time
+    symbols: tuple[Symbol, ...]  # in the order of the kernel's `extents` argument
+    problem: Problem | None = None
+    place: Callable[[Shape], Shape] = lambda indices: indices
+
+
+class Packing(Protocol):
+    """Rearranges a constant at compile time. It must be plain data, as it is cached."""
+
+    def __call__(self, weight: NDArray[Any], /) -> NDArray[Any]: ...
+
+
+@dataclass(frozen=True)
+class Launch:
+    """How to run one kernel. `cycles` is a rough cost of all its tasks together."""
+
+    schedule: str
+    tasks: Extent
+    cycles: Extent
+    scratch_bytes: Extent
+    flops: Extent = 0
+
+
+@dataclass(frozen=True)
+class Plan:
+    """Kernels to run in order. Each takes the inputs, the outputs and then the temporaries."""
+
+    launches: tuple[Launch, ...]
+    packings: Mapping[int, Packing] = field(default_factory=dict)  # by input
+    temporaries: tuple[tuple[str, Shape], ...] = ()  # dtype and shape
