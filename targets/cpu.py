@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from .features import X86_64, X86_64_UNUSED
+
 
 @dataclass(frozen=True)
 class Cpu:
@@ -27,9 +29,16 @@ class Cpu:
 
     def llvm_options(self) -> dict[str, object]:
         """Return the configuration of the `tvm.target.Target` that generates code for this CPU."""
+        attributes = [f"+{feature}" for feature in self.features]
+        if self.architecture == "x86_64":
+            # `mcpu` implies features that a virtual machine may hide, and that no one would check.
+            unwanted = [name for name in (*X86_64, *X86_64_UNUSED) if name not in self.features]
+            if self.vector_bytes == 64:
+                unwanted.append("prefer-256-bit")
+            attributes = [f"-{feature}" for feature in unwanted] + attributes
         return {
             "kind": "llvm",
             "mtriple": self.triple,
             "mcpu": self.mcpu,
-            "mattr": [f"+{feature}" for feature in self.features],
+            "mattr": attributes,
         }

@@ -1,0 +1,69 @@
+"""Generates the JSON that `runtime/description.py` reads."""
+
+from __future__ import annotations
+
+import json
+
+from ... import __version__
+from ...runtime.description import FORMAT_VERSION, Formula
+from ...schedules.symbolic import Atom, Expr, Extent, Symbol
+from ...targets.cpu import Cpu
+from .formulas import Value
+from .program import Buffer, Program, Step
+
+
+def describe(program: Program, target: Cpu, weight_bytes: int, arena_bytes: Value) -> str:
+    document = {
+        "format": FORMAT_VERSION,
+        "nnkiln": __version__,
+        "target": target.name,
+        "features": target.features,
+        "inputs": [_tensor(buffer) for buffer in program.inputs],
+        "outputs": [_tensor(buffer) for buffer in program.outputs],
+        "ranges": {name: list(map(int, ends)) for name, ends in sorted(program.ranges.items())},
+        "weight_bytes": weight_bytes,
+        "arena_bytes": arena_bytes if isinstance(arena_bytes, int) else None,
+        "steps": [_step(step) for step in program.steps],
+    }
+    return json.dumps(document, separators=(",", ":"))
+
+
+def _tensor(buffer: Buffer) -> dict[str, object]:
+    return {
+        "name": buffer.name,
+        "dtype": buffer.dtype,
+        "shape": [str(size) if isinstance(size, Expr) else int(size) for size in buffer.shape],
+        "extents": [_formula(extent) for extent in buffer.shape],
+    }
+
+
+def _step(step: Step) -> dict[str, object]:
+    return {
+        "kernel": step.kernel,
+        "sources": step.sources,
+        "schedule": step.schedule,
+        "shape": [_formula(extent) for extent in step.shape],
+        "flops": _formula(step.flops),
+    }
+
+
+def _formula(extent: Extent) -> Formula:
+    if not isinstance(extent, Expr):
+        return int(extent)
+    terms = []
+    for monomial, coefficient in extent.terms:
+        factors = [_atom(atom) for atom in monomial]
+        if coefficient != 1 or not factors:
+            factors.append(int(coefficient))
+        terms.append(_call("mul", factors))
+    return _call("add", terms)
+
+
+def _atom(atom: Atom) -> Formula:
+    if isinstance(atom, Symbol):
+        return atom.name
+    return [atom.function, _formula(atom.left), _formula(atom.right)]
+
+
+def _call(function: str, operands: list[Formula]) -> Formula:
+    return operands[0] if len(operands) == 1 else [function, *operands]

@@ -1,0 +1,94 @@
+"""Turns what a caller passes into the dense arrays that a library reads and writes."""
+
+from __future__ import annotations
+
+import ctypes
+from collections.abc import Mapping, Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from .description import TensorInfo
+from .errors import Error, ReturnCode
+
+Array: TypeAlias = NDArray[Any]
+Arrays: TypeAlias = Mapping[str, Any] | Sequence[Any]
+
+# NumPy's C_CONTIGUOUS and ALIGNED bits of `array.flags.num`.
+DENSE = 0x101
+
+# `ADDRESSES[id(array) >> 3]` is `array.ctypes.data`, at a twentieth of the cost. The address is the
+# first field after the object's header, which NumPy's ABI fixes: PyArray_DATA reads it there too.
+ADDRESSES = ctypes.cast(object.__basicsize__, ctypes.POINTER(ctypes.c_size_t))
+
+# Vector stores that straddle cache lines cost more than aligning does (0.6 us) from about here.
+ALIGN_FROM_BYTES = 4096
+_CACHE_LINE = 64
+
+
+def aligned_empty(shape: tuple[int, ...], dtype: np.dtype[Any], size: int) -> Array:
+    """Return an array of `size` bytes that starts on a cache line."""
+    try:
+        memory = np.empty(size + _CACHE_LINE, np.uint8)
+    except (MemoryError, ValueError):
+        message = f"cannot allocate {size} bytes for an array of shape {list(shape)}"
+        raise Error(message, ReturnCode.MEMORY_ERROR) from None
+    return np.ndarray(shape, dtype, memory, -ADDRESSES[id(memory) >> 3] % _CACHE_LINE)
+
+
+def in_order(given: Arrays, tensors: Sequence[TensorInfo], kind: str) -> list[Any]:
+    """Return one value for each of `tensors`, which are a model's inputs or its outputs."""
+    names = [tensor.name for tensor in tensors]
+    if isinstance(given, Mapping):
+        if given.keys() == set(names):
+            return [given[name] for name in names]
+        problems = [f'{kind} "{name}" is missing' for name in names if name not in given]
+        problems += [f'there is no {kind} "{name}"' for name in given if name not in names]
+    elif not isinstance(given, Sequence) or isinstance(given, str | bytes):
+        problems = [f"the {kind}s are of type {type(given).__name__}, not a dict or a list"]
+    elif len(given) == len(names):
+        return list(given)
+    else:
+        problems = [f"{len(given)} {kind}{' was' if len(given) == 1 else 's were'} given"]
+    expected = ", ".join(
+        f'"{tensor.name}" ({tensor.dtype} [{", ".join(map(str, tensor.shape))}])'
+        for tensor in tensors
+    )
+    raise Error(f"{'; '.join(problems)}; the model's {kind}s are: {expected or 'none'}")
+
+
+def dense_input(value: Any, tensor: TensorInfo) -> Array:
+    """Return `value` as the library needs it, copying only if it must. No number is changed."""
+    try:
+        foreign = hasattr(value, "__dlpack__") and not isinstance(value, np.ndarray)
+        array = np.from_dlpack(value) if foreign else np.asarray(value)
+    except (TypeError, ValueError, BufferError, RuntimeError) as error:
+        raise Error(f'input "{tensor.name}" is not an array in CPU memory: {error}') from None
+    if array.dtype != tensor.dtype and array.dtype.name != tensor.dtype.name:
+        raise Error(
+            f'input "{tensor.name}" has dtype {array.dtype}, but the model takes {tensor.dtype}; '
+            f'convert it with numpy.asarray(value, "{tensor.dtype}")'
+        )
+    if array.dtype.isnative and array.flags.num & DENSE == DENSE:
+        return array
+    copy = aligned_empty(array.shape, tensor.dtype, array.nbytes)
+    copy[...] = array
+    return copy
+
+
+def checked_output(value: Any, tensor: TensorInfo, shape: tuple[int, ...]) -> Array:
+    if not isinstance(value, np.ndarray):
+        found = f"is of type {type(value).__name__}"
+    elif value.dtype != tensor.dtype or value.shape != shape:
+        found = f"is {value.dtype} {list(value.shape)}"
+    elif not value.flags.writeable:
+        found = "is read-only"
+    elif value.flags.num & DENSE != DENSE:
+        found = "is strided or unaligned"
+    else:
+        return value
+    raise Error(
+        f'the array for output "{tensor.name}" {found}, but it must be a writable, C-contiguous '
+        f"NumPy array of {tensor.dtype} {list(shape)}"
+    )

@@ -1,0 +1,139 @@
+"""csrc/nnkiln.h in ctypes.
+
+Each object frees its C counterpart when the last reference to it goes, and refers to the library
+whose code it needs. So nothing is unloaded under a run that is still going on in another thread.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import os
+import weakref
+from collections.abc import Callable
+from ctypes import CFUNCTYPE, byref, c_char_p, c_int32, c_int64, c_size_t, c_uint32, c_void_p
+from pathlib import Path
+
+from .errors import Error, ReturnCode
+
+Shape = tuple[int, ...]
+
+
+class Executor(ctypes.Structure):
+    _fields_ = (("parallel_for", c_void_p), ("state", c_void_p), ("threads", c_int32))
+
+
+class Model(ctypes.Structure):
+    _fields_ = (
+        ("abi_version", c_uint32),
+        ("struct_bytes", c_uint32),
+        ("description", c_char_p),
+        ("input_count", c_int32),
+        ("output_count", c_int32),
+        ("step_count", c_int32),
+        ("describe_input", CFUNCTYPE(c_int32, c_int32, c_void_p)),
+        ("describe_output", CFUNCTYPE(c_int32, c_int32, c_void_p)),
+        ("create", CFUNCTYPE(c_int32, c_int32, c_void_p)),
+        ("create_with_executor", CFUNCTYPE(c_int32, c_void_p, c_void_p)),
+        ("destroy", CFUNCTYPE(None, c_void_p)),
+        ("set_input_shape", CFUNCTYPE(c_int32, c_void_p, c_int32, c_void_p, c_int32)),
+        ("get_output_shape", CFUNCTYPE(c_int32, c_void_p, c_int32, c_void_p, c_int32)),
+        ("run", CFUNCTYPE(c_int32, c_void_p, c_void_p, c_void_p)),
+        ("run_timed", CFUNCTYPE(c_int32, c_void_p, c_void_p, c_void_p, c_void_p)),
+        ("get_output", CFUNCTYPE(c_int32, c_void_p, c_int32, c_void_p)),
+        ("last_error", CFUNCTYPE(c_char_p, c_void_p)),
+        ("create_pool", CFUNCTYPE(c_int32, c_int32, c_void_p)),
+        ("destroy_pool", CFUNCTYPE(None, c_void_p)),
+    )
+
+
+_dlclose = CFUNCTYPE(c_int32, c_void_p)(("dlclose", ctypes.CDLL(None)))
+
+
+def _free_with(owner: object, free: Callable[..., object], *arguments: object) -> None:
+    # Not at exit, when a daemon thread may still be in a run.
+    weakref.finalize(owner, free, *arguments).atexit = False
+
+
+class Library:
+    def __init__(self, path: Path) -> None:
+        # dlopen answers a path that it has seen with the old library, even if the file is new.
+        # It compares the text, so a random run of "/." and "//" makes it look at the file.
+        detour = "".join("/." if byte & 1 else "//" for byte in os.urandom(64))
+        path = path.absolute()
+        try:
+            handle = ctypes.CDLL(f"{path.parent}{detour}/{path.name}")
+            _free_with(self, _dlclose, handle._handle)
+            get_model = CFUNCTYPE(c_void_p)(("nnkiln_get_model", handle))
+        except (OSError, AttributeError) as error:
+            reason = str(error).replace(detour, "")
+            raise Error(f"cannot load {path}: {reason}", ReturnCode.INVALID_FILE) from None
+        self.model = Model.from_address(get_model())
+
+    def error(self, status: int, context: c_void_p | None = None) -> Error:
+        return Error(self.model.last_error(context).decode(errors="replace"), ReturnCode(status))
+
+
+class Pool:
+    """Threads start when a launch first needs them, so one pool serves every thread count."""
+
+    _shared: Callable[[], Pool | None] = staticmethod(lambda: None)
+
+    def __init__(self, library: Library) -> None:
+        self.executor = Executor()
+        if status := library.model.create_pool(2**31 - 1, byref(self.executor)):
+            raise library.error(status)
+        _free_with(self, lambda pool: library.model.destroy_pool(byref(pool)), self.executor)
+
+    @classmethod
+    def shared(cls, library: Library) -> Pool:
+        """Return the process's pool, which `library` provides if there is none."""
+        pool = cls._shared()
+        if pool is None:
+            pool = cls(library)
+            cls._shared = weakref.ref(pool)
+        return pool
+
+
+class Context:
+    """A C context, and the tables of addresses and sizes that its runs are given."""
+
+    def __init__(self, library: Library, pool: Pool, threads: int) -> None:
+        model, shared = library.model, pool.executor
+        executor = Executor(shared.parallel_for, shared.state, min(threads, shared.threads))
+        self._library, self._pool, self._handle = library, pool, c_void_p()
+        if status := model.create_with_executor(byref(executor), byref(self._handle)):
+            raise library.error(status)
+        _free_with(self, lambda handle: library.model.destroy(handle), self._handle)
+
+        # An address and a size for each input, then for each output.
+        table = (c_size_t * (2 * (model.input_count + model.output_count) or 1))()
+        self.table = memoryview(table).cast("B").cast("Q")
+        outputs_at = 2 * model.input_count * ctypes.sizeof(c_size_t)
+        # With no declared argument types and these ready-made references, ctypes converts nothing.
+        self.run = CFUNCTYPE(c_int32)(ctypes.cast(model.run, c_void_p).value or 0)
+        self.arguments = (
+            c_void_p.from_param(self._handle.value),
+            byref(table),
+            byref(table, outputs_at),
+        )
+
+    def error(self, status: int) -> Error:
+        return self._library.error(status, self._handle)
+
+    def set_input_shape(self, index: int, shape: Shape) -> None:
+        extents = (c_int64 * len(shape))(*shape)
+        if status := self._library.model.set_input_shape(self._handle, index, extents, len(shape)):
+            raise self.error(status)
+
+    def output_shape(self, index: int, rank: int) -> Shape:
+        extents = (c_int64 * rank)()
+        if status := self._library.model.get_output_shape(self._handle, index, extents, rank):
+            raise self.error(status)
+        return tuple(extents[:])
+
+    def run_timed(self) -> list[tuple[int, int]]:
+        model = self._library.model
+        times = (c_int64 * (2 * model.step_count))()
+        if status := model.run_timed(*self.arguments, times):
+            raise self.error(status)
+        return list(zip(times[::2], times[1::2], strict=True))

@@ -1,0 +1,97 @@
+/* The first and last stages of the life cycle: describing the model, and a context's lifetime. */
+#include "runtime.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+static nnkiln_status describe(const kiln_port *ports, int32_t count, int32_t index,
+                              const nnkiln_tensor **tensor) {
+  if (!tensor || index < 0 || index >= count)
+    return kiln_fail_without_context(
+        NNKILN_INVALID_PARAMETER,
+        "describing a tensor needs an index from 0 up to their count, and a place for the result");
+  *tensor = &ports[index].tensor;
+  return NNKILN_SUCCESS;
+}
+
+nnkiln_status kiln_describe_input(int32_t index, const nnkiln_tensor **tensor) {
+  return describe(kiln_tables.inputs, kiln_tables.input_count, index, tensor);
+}
+
+nnkiln_status kiln_describe_output(int32_t index, const nnkiln_tensor **tensor) {
+  return describe(kiln_tables.outputs, kiln_tables.output_count, index, tensor);
+}
+
+/* One more than is asked for, since calloc may answer null to a request for nothing. */
+#define ALLOCATE(array, count) ((array) = calloc((size_t)(count) + 1, sizeof *(array)))
+
+static bool prepare(nnkiln_context *context) {
+  const kiln_program *program = &kiln_tables;
+  int32_t value_count = program->symbol_count + program->constant_count + program->formula_count;
+  if (!ALLOCATE(context->values, value_count) ||
+      !ALLOCATE(context->input_shapes, program->input_count) ||
+      !ALLOCATE(context->arguments, program->argument_count) ||
+      !ALLOCATE(context->caller_arguments, program->argument_count) ||
+      !ALLOCATE(context->launches, program->step_count) ||
+      !ALLOCATE(context->results, program->output_count))
+    return false;
+  memcpy(context->values + program->symbol_count, program->constants,
+         (size_t)program->constant_count * sizeof(int64_t));
+  for (int32_t i = 0; i < program->input_count; i++) {
+    const nnkiln_tensor *tensor = &program->inputs[i].tensor;
+    if (!ALLOCATE(context->input_shapes[i], tensor->rank)) return false;
+    for (int32_t axis = 0; axis < tensor->rank; axis++)
+      context->input_shapes[i][axis] = tensor->shape[axis];
+  }
+  for (int32_t i = 0; i < program->argument_count; i++)
+    if (program->arguments[i].storage == KILN_INPUT || program->arguments[i].storage == KILN_OUTPUT)
+      context->caller_arguments[context->caller_argument_count++] = i;
+  return true;
+}
+
+nnkiln_status kiln_create_with_executor(const nnkiln_executor *executor, nnkiln_context **result) {
+  if (!result)
+    return kiln_fail_without_context(NNKILN_INVALID_PARAMETER, "the place for the context is null");
+  *result = NULL;
+  if (!executor || !executor->parallel_for || executor->threads < 1)
+    return kiln_fail_without_context(NNKILN_INVALID_PARAMETER,
+                                     "an executor needs a parallel_for and at least 1 thread");
+  const char *complaint = kiln_missing_feature();
+  if (complaint) return kiln_fail_without_context(NNKILN_UNSUPPORTED, complaint);
+  nnkiln_context *context = calloc(1, sizeof *context);
+  if (!context || !prepare(context)) {
+    kiln_destroy(context);
+    return kiln_fail_without_context(NNKILN_MEMORY_ERROR, "there is no memory for a context");
+  }
+  context->executor = *executor;
+  *result = context;
+  return NNKILN_SUCCESS;
+}
+
+nnkiln_status kiln_create(int32_t threads, nnkiln_context **result) {
+  if (result) *result = NULL;
+  nnkiln_executor pool;
+  nnkiln_status status = kiln_create_pool(threads, &pool);
+  if (status) return status;
+  status = kiln_create_with_executor(&pool, result);
+  if (status) kiln_destroy_pool(&pool);
+  else (*result)->owns_pool = true;
+  return status;
+}
+
+void kiln_destroy(nnkiln_context *context) {
+  if (!context) return;
+  if (context->owns_pool) kiln_destroy_pool(&context->executor);
+  for (int32_t i = 0; context->input_shapes && i < kiln_tables.input_count; i++)
+    free(context->input_shapes[i]);
+  for (int32_t i = 0; context->results && i < kiln_tables.output_count; i++)
+    kiln_release(&context->results[i].owned);
+  kiln_release(&context->arena);
+  free(context->values);
+  free(context->input_shapes);
+  free(context->arguments);
+  free(context->caller_arguments);
+  free(context->launches);
+  free(context->results);
+  free(context);
+}

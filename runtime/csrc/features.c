@@ -1,0 +1,44 @@
+/* Whether this CPU can run the kernels. The runtime itself uses only baseline instructions. */
+#include "runtime.h"
+
+#if defined(__x86_64__)
+#include <cpuid.h>
+
+static bool is_present(const kiln_feature *feature) {
+  /* A hypervisor takes up to 100 us over each CPUID, so each leaf is asked for once. */
+  static const kiln_feature *asked;
+  static unsigned words[4];
+  if (!asked || asked->leaf != feature->leaf || asked->subleaf != feature->subleaf) {
+    if (!__get_cpuid_count(feature->leaf, feature->subleaf, words, words + 1, words + 2, words + 3))
+      return false;
+    asked = feature;
+  }
+  if (!(words[feature->word] >> feature->bit & 1)) return false;
+  if (!feature->saved_state) return true;
+  /* The table lists xsave, which XGETBV needs, before any feature with registers to save. */
+  unsigned saved, high;
+  __asm__ volatile("xgetbv" : "=a"(saved), "=d"(high) : "c"(0));
+  return (saved & feature->saved_state) == feature->saved_state;
+}
+#else
+#include <sys/auxv.h>
+
+static bool is_present(const kiln_feature *feature) {
+  return getauxval(feature->leaf) >> feature->bit & 1;
+}
+#endif
+
+#include <pthread.h>
+
+static const char *complaint;
+
+static void find_missing_feature(void) {
+  for (int32_t i = 0; i < kiln_tables.feature_count && !complaint; i++)
+    if (!is_present(&kiln_tables.features[i])) complaint = kiln_tables.features[i].complaint;
+}
+
+const char *kiln_missing_feature(void) {
+  static pthread_once_t once = PTHREAD_ONCE_INIT;
+  pthread_once(&once, find_missing_feature);
+  return complaint;
+}

@@ -1,0 +1,115 @@
+/* The tables that the compiler generates for one model. They are no part of the ABI. */
+#ifndef NNKILN_PROGRAM_H
+#define NNKILN_PROGRAM_H
+
+#include "nnkiln.h"
+
+#pragma GCC visibility push(hidden)
+
+typedef int32_t kiln_kernel(void *const *buffers, const int64_t *extents, void *scratch,
+                            int64_t begin, int64_t end);
+
+/* An index into a context's values: the symbols, the constants, then each formula's result. */
+typedef int32_t kiln_slot;
+enum { KILN_NONE = -1 };
+
+typedef struct {
+  enum { KILN_ADD, KILN_MUL, KILN_DIV, KILN_MOD, KILN_MIN, KILN_MAX } function;
+  kiln_slot left, right;
+} kiln_formula;
+
+/* A piece of a message: text, then a value. The last piece has KILN_NONE for its value. */
+typedef struct {
+  const char *text;
+  kiln_slot value;
+} kiln_phrase;
+
+typedef struct {
+  kiln_slot left;
+  enum { KILN_EQUAL, KILN_AT_MOST } relation;
+  kiln_slot right;
+  int32_t message; /* its first phrase */
+} kiln_check;
+
+typedef struct {
+  nnkiln_tensor tensor;
+  const kiln_slot *extents;
+  kiln_slot bytes;
+} kiln_port;
+
+typedef struct {
+  enum { KILN_INPUT, KILN_OUTPUT, KILN_WEIGHT, KILN_ARENA } storage;
+  int32_t position; /* an input's or output's index, or else the slot of an offset */
+} kiln_argument;
+
+typedef struct {
+  int32_t message;
+  int32_t flag, evidence; /* arguments */
+  int32_t evidence_dtype;
+  kiln_slot evidence_count;
+} kiln_failure;
+
+typedef struct {
+  int32_t kernel;
+  int32_t first_argument;
+  kiln_slot tasks, cycles;
+  int32_t failure; /* or KILN_NONE */
+} kiln_step;
+
+/* On x86-64, a bit of CPUID's register `word` that needs `saved_state` in XCR0.
+ * Elsewhere, a bit of the auxiliary vector's entry `leaf`.
+ */
+typedef struct {
+  uint32_t leaf, subleaf, word, bit, saved_state;
+  const char *complaint;
+} kiln_feature;
+
+typedef struct {
+  int32_t symbol_count, constant_count, formula_count, check_count;
+  int32_t input_count, output_count, argument_count, step_count, feature_count;
+  const int64_t *constants;
+  const kiln_formula *formulas;
+  const kiln_check *checks;
+  const kiln_phrase *phrases;
+  const kiln_port *inputs, *outputs;
+  const kiln_argument *arguments;
+  kiln_kernel *const *kernels;
+  const kiln_step *steps;
+  const kiln_failure *failures;
+  const kiln_feature *features;
+  const char *weights; /* a pointer, as they may lie beyond the reach of relative addresses */
+  kiln_slot arena_bytes, scratch_bytes;
+  kiln_slot least_size; /* negative if the input shapes leave some tensor no valid size */
+} kiln_program;
+
+extern const kiln_program kiln_tables;
+extern const char kiln_description[], kiln_weights[];
+
+nnkiln_status kiln_describe_input(int32_t index, const nnkiln_tensor **tensor);
+nnkiln_status kiln_describe_output(int32_t index, const nnkiln_tensor **tensor);
+nnkiln_status kiln_create(int32_t threads, nnkiln_context **context);
+nnkiln_status kiln_create_with_executor(const nnkiln_executor *executor, nnkiln_context **context);
+void kiln_destroy(nnkiln_context *context);
+nnkiln_status kiln_set_input_shape(nnkiln_context *context, int32_t index, const int64_t *shape,
+                                   int32_t rank);
+nnkiln_status kiln_get_output_shape(nnkiln_context *context, int32_t index, int64_t *shape,
+                                    int32_t rank);
+nnkiln_status kiln_run(nnkiln_context *context, const nnkiln_input *inputs,
+                       const nnkiln_output *outputs);
+nnkiln_status kiln_run_timed(nnkiln_context *context, const nnkiln_input *inputs,
+                             const nnkiln_output *outputs, int64_t *times);
+nnkiln_status kiln_get_output(nnkiln_context *context, int32_t index, nnkiln_output *output);
+const char *kiln_last_error(const nnkiln_context *context);
+nnkiln_status kiln_create_pool(int32_t threads, nnkiln_executor *executor);
+void kiln_destroy_pool(nnkiln_executor *executor);
+
+#define KILN_MODEL(input_count, output_count, step_count)                                    \
+  {NNKILN_ABI_VERSION, sizeof(nnkiln_model), kiln_description, input_count, output_count,    \
+   step_count, kiln_describe_input, kiln_describe_output, kiln_create,                       \
+   kiln_create_with_executor, kiln_destroy, kiln_set_input_shape, kiln_get_output_shape,     \
+   kiln_run, kiln_run_timed, kiln_get_output, kiln_last_error, kiln_create_pool,             \
+   kiln_destroy_pool}
+
+#pragma GCC visibility pop
+
+#endif

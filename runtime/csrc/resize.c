@@ -1,0 +1,203 @@
+/* All that depends on the input shapes: checking them, placing tensors and planning launches. */
+#include "runtime.h"
+
+enum {
+  /* A launch costs about 1,000 cycles, and moving a step's data between cores several times that.
+   * With less than this for each thread, fewer threads are quicker. */
+  CYCLES_PER_THREAD = 5000,
+  /* Claiming a range that another core has looked at takes about a tenth of this. */
+  CYCLES_PER_GRAIN = 2500
+};
+
+static void blame_input(nnkiln_context *context, const nnkiln_tensor *tensor, const int64_t *shape,
+                        int32_t rank) {
+  kiln_fail(context, NNKILN_INVALID_PARAMETER, "input \"%s\" has shape ", tensor->name);
+  kiln_append_shape(context, shape, NULL, rank);
+}
+
+static bool fits_declaration(nnkiln_context *context, const nnkiln_tensor *tensor,
+                             const int64_t *shape, int32_t rank) {
+  if (rank < 0 || (rank && !shape)) {
+    kiln_fail(context, NNKILN_INVALID_PARAMETER,
+              "input \"%s\" was given a null shape or a negative rank; it needs %d extents",
+              tensor->name, tensor->rank);
+    return false;
+  }
+  int32_t axis = 0;
+  if (rank == tensor->rank) {
+    while (axis < rank && shape[axis] >= tensor->minimum[axis] &&
+           shape[axis] <= tensor->maximum[axis])
+      axis++;
+    if (axis == rank) return true;
+  }
+  blame_input(context, tensor, shape, rank);
+  kiln_append(context, ", but the model takes ");
+  kiln_append_shape(context, tensor->shape, tensor->extent_names, tensor->rank);
+  if (rank == tensor->rank && tensor->extent_names[axis]) {
+    kiln_append(context, " with %s from %" PRId64, tensor->extent_names[axis],
+                tensor->minimum[axis]);
+    if (tensor->maximum[axis] == INT64_MAX) kiln_append(context, " up");
+    else kiln_append(context, " to %" PRId64, tensor->maximum[axis]);
+  }
+  return false;
+}
+
+nnkiln_status kiln_set_input_shape(nnkiln_context *context, int32_t index, const int64_t *shape,
+                                   int32_t rank) {
+  nnkiln_status status = kiln_check_index(context, "input", index, kiln_tables.input_count);
+  if (status) return status;
+  const nnkiln_tensor *tensor = &kiln_tables.inputs[index].tensor;
+  bool fits = fits_declaration(context, tensor, shape, rank);
+  /* A refusal unsets the shape, so that a caller who misses it does not run with the old one. */
+  if (!fits) shape = tensor->shape;
+  for (int32_t axis = 0; axis < tensor->rank; axis++) {
+    if (context->input_shapes[index][axis] != shape[axis]) context->resized = false;
+    context->input_shapes[index][axis] = shape[axis];
+  }
+  return fits ? NNKILN_SUCCESS : NNKILN_INVALID_PARAMETER;
+}
+
+static int32_t first_input_with(kiln_slot symbol) {
+  for (int32_t i = 0;; i++)
+    for (int32_t axis = 0; axis < kiln_tables.inputs[i].tensor.rank; axis++)
+      if (kiln_tables.inputs[i].extents[axis] == symbol) return i;
+}
+
+static nnkiln_status bind_symbols(nnkiln_context *context) {
+  for (kiln_slot symbol = 0; symbol < kiln_tables.symbol_count; symbol++)
+    context->values[symbol] = -1;
+  for (int32_t i = 0; i < kiln_tables.input_count; i++) {
+    const kiln_port *port = &kiln_tables.inputs[i];
+    const int64_t *shape = context->input_shapes[i];
+    for (int32_t axis = 0; axis < port->tensor.rank; axis++) {
+      const char *name = port->tensor.extent_names[axis];
+      int64_t *value = &context->values[port->extents[axis]];
+      if (!name) continue;
+      if (shape[axis] < 0)
+        return kiln_fail(context, NNKILN_OPERATION_FORBIDDEN,
+                         "input \"%s\" has the dynamic extent %s: set its shape first",
+                         port->tensor.name, name);
+      if (*value >= 0 && *value != shape[axis]) {
+        blame_input(context, &port->tensor, shape, port->tensor.rank);
+        kiln_append(context, ", so %s is %" PRId64 ", but it is %" PRId64, name, shape[axis],
+                    *value);
+        kiln_append(context, " in input \"%s\"; the two must agree",
+                    kiln_tables.inputs[first_input_with(port->extents[axis])].tensor.name);
+        return NNKILN_INVALID_PARAMETER;
+      }
+      *value = shape[axis];
+    }
+  }
+  return NNKILN_SUCCESS;
+}
+
+/* Division rounds down, and gives 0 for a divisor of 0. Returns false on overflow. */
+static bool apply(const kiln_formula *formula, const int64_t *values, int64_t *result) {
+  int64_t a = values[formula->left], b = values[formula->right];
+  switch (formula->function) {
+    case KILN_ADD: return !__builtin_add_overflow(a, b, result);
+    case KILN_MUL: return !__builtin_mul_overflow(a, b, result);
+    case KILN_MIN: *result = kiln_min(a, b); return true;
+    case KILN_MAX: *result = kiln_max(a, b); return true;
+    default: break;
+  }
+  if (a == INT64_MIN && b == -1) return false;
+  int64_t quotient = b ? a / b : 0, remainder = b ? a % b : 0;
+  if (remainder && (remainder < 0) != (b < 0)) quotient -= 1, remainder += b;
+  *result = formula->function == KILN_DIV ? quotient : remainder;
+  return true;
+}
+
+static nnkiln_status blame_shapes(nnkiln_context *context, nnkiln_status status) {
+  for (int32_t i = 0; i < kiln_tables.input_count; i++) {
+    const nnkiln_tensor *tensor = &kiln_tables.inputs[i].tensor;
+    kiln_append(context, "%s input \"%s\" is ", i ? "," : " when", tensor->name);
+    kiln_append_shape(context, context->input_shapes[i], NULL, tensor->rank);
+  }
+  return status;
+}
+
+static nnkiln_status compute_values(nnkiln_context *context) {
+  const kiln_program *program = &kiln_tables;
+  int64_t *values = context->values;
+  int64_t *results = values + program->symbol_count + program->constant_count;
+  for (int32_t i = 0; i < program->formula_count; i++)
+    if (!apply(&program->formulas[i], values, &results[i]))
+      return blame_shapes(context, kiln_fail(context, NNKILN_INVALID_PARAMETER,
+                                             "a tensor's size overflows 64 bits"));
+  for (int32_t i = 0; i < program->check_count; i++) {
+    const kiln_check *check = &program->checks[i];
+    int64_t left = values[check->left], right = values[check->right];
+    if (check->relation == KILN_EQUAL ? left != right : left > right)
+      return kiln_fail_with_message(context, NNKILN_INVALID_PARAMETER, check->message);
+  }
+  if (values[program->least_size] < 0)
+    return blame_shapes(context, kiln_fail(context, NNKILN_INVALID_PARAMETER,
+                                           "the inputs are too small: an extent is negative"));
+  return NNKILN_SUCCESS;
+}
+
+static size_t keep_apart(int64_t bytes) {
+  return ((size_t)bytes + KILN_APART - 1) / KILN_APART * KILN_APART;
+}
+
+static nnkiln_status place_tensors(nnkiln_context *context) {
+  const kiln_program *program = &kiln_tables;
+  size_t tensor_bytes = keep_apart(context->values[program->arena_bytes]), bytes;
+  context->scratch_stride = keep_apart(context->values[program->scratch_bytes]);
+  if (__builtin_mul_overflow(context->scratch_stride, (size_t)context->executor.threads, &bytes) ||
+      __builtin_add_overflow(bytes, tensor_bytes, &bytes) || !kiln_reserve(&context->arena, bytes))
+    return blame_shapes(context, kiln_fail(context, NNKILN_MEMORY_ERROR,
+                                           "cannot allocate %zu bytes, and %zu for each thread,",
+                                           tensor_bytes, context->scratch_stride));
+  context->scratch = context->arena.data + tensor_bytes;
+  for (int32_t i = 0; i < program->argument_count; i++) {
+    const kiln_argument *argument = &program->arguments[i];
+    if (argument->storage == KILN_ARENA)
+      context->arguments[i] = context->arena.data + context->values[argument->position];
+    else if (argument->storage == KILN_WEIGHT)
+      context->arguments[i] = (char *)program->weights + context->values[argument->position];
+  }
+  return NNKILN_SUCCESS;
+}
+
+static void plan_launches(nnkiln_context *context) {
+  for (int32_t i = 0; i < kiln_tables.step_count; i++) {
+    const kiln_step *step = &kiln_tables.steps[i];
+    int64_t tasks = context->values[step->tasks], cycles = context->values[step->cycles];
+    int64_t workers = kiln_min(tasks, cycles / CYCLES_PER_THREAD);
+    context->launches[i] = (kiln_launch){
+        .context = context,
+        .kernel = kiln_tables.kernels[step->kernel],
+        .buffers = context->arguments + step->first_argument,
+        .tasks = tasks,
+        .grain = kiln_max(1, tasks / kiln_max(1, cycles / CYCLES_PER_GRAIN)),
+        .workers = (int32_t)kiln_max(1, kiln_min(workers, context->executor.threads)),
+    };
+  }
+}
+
+nnkiln_status kiln_resize(nnkiln_context *context) {
+  if (context->resized) return NNKILN_SUCCESS;
+  nnkiln_status status = bind_symbols(context);
+  if (!status) status = compute_values(context);
+  if (!status) status = place_tensors(context);
+  if (!status) plan_launches(context);
+  context->resized = !status;
+  return status;
+}
+
+nnkiln_status kiln_get_output_shape(nnkiln_context *context, int32_t index, int64_t *shape,
+                                    int32_t rank) {
+  nnkiln_status status = kiln_check_index(context, "output", index, kiln_tables.output_count);
+  if (status) return status;
+  const kiln_port *port = &kiln_tables.outputs[index];
+  if (rank != port->tensor.rank || (rank && !shape))
+    return kiln_fail(context, NNKILN_INVALID_PARAMETER,
+                     "output \"%s\" has %d extents, but there is room for %d", port->tensor.name,
+                     port->tensor.rank, shape ? rank : 0);
+  status = kiln_resize(context);
+  for (int32_t axis = 0; axis < rank && !status; axis++)
+    shape[axis] = context->values[port->extents[axis]];
+  return status;
+}

@@ -1,0 +1,145 @@
+/* A run: checking the caller's memory, then calling the kernels in order. */
+#include "runtime.h"
+
+static nnkiln_status check_memory(nnkiln_context *context, const char *kind, const kiln_port *port,
+                                  const void *data, size_t bytes) {
+  const nnkiln_tensor *tensor = &port->tensor;
+  size_t needed = (size_t)context->values[port->bytes];
+  if (!data) bytes = 0;
+  if (bytes < needed)
+    return kiln_fail(context, NNKILN_INVALID_PARAMETER,
+                     "%s \"%s\" was given %zu bytes, but its shape needs %zu", kind, tensor->name,
+                     bytes, needed);
+  if (needed && (uintptr_t)data & (uintptr_t)(tensor->element_bytes - 1))
+    return kiln_fail(context, NNKILN_INVALID_PARAMETER,
+                     "%s \"%s\" is at %p, but its address must be a multiple of %d", kind,
+                     tensor->name, data, tensor->element_bytes);
+  return NNKILN_SUCCESS;
+}
+
+static bool overlaps(nnkiln_output output, const void *data, size_t bytes) {
+  uintptr_t a = (uintptr_t)output.data, b = (uintptr_t)data;
+  return a < b + bytes && b < a + output.bytes && bytes && output.bytes;
+}
+
+/* Kernels assume that what they write is no other tensor's memory. */
+static nnkiln_status check_overlap(nnkiln_context *context, const nnkiln_input *inputs,
+                                   int32_t index, nnkiln_output output) {
+  const char *format = "output \"%s\" overlaps %s \"%s\"; it needs memory of its own";
+  const char *name = kiln_tables.outputs[index].tensor.name;
+  for (int32_t i = 0; i < kiln_tables.input_count; i++) {
+    const kiln_port *port = &kiln_tables.inputs[i];
+    if (overlaps(output, inputs[i].data, (size_t)context->values[port->bytes]))
+      return kiln_fail(context, NNKILN_INVALID_PARAMETER, format, name, "input", port->tensor.name);
+  }
+  for (int32_t i = 0; i < index; i++)
+    if (overlaps(output, context->results[i].latest.data, context->results[i].latest.bytes))
+      return kiln_fail(context, NNKILN_INVALID_PARAMETER, format, name, "output",
+                       kiln_tables.outputs[i].tensor.name);
+  return NNKILN_SUCCESS;
+}
+
+/* Writing a result that the context holds, or growing its region, would destroy such an input. */
+static nnkiln_status hold_result(nnkiln_context *context, const nnkiln_input *inputs,
+                                 int32_t index) {
+  kiln_result *result = &context->results[index];
+  const char *name = kiln_tables.outputs[index].tensor.name;
+  for (int32_t i = 0; i < kiln_tables.input_count; i++)
+    if (overlaps((nnkiln_output){result->owned.data, result->owned.bytes}, inputs[i].data,
+                 inputs[i].bytes))
+      return kiln_fail(context, NNKILN_INVALID_PARAMETER,
+                       "input \"%s\" is the last run's output \"%s\", which this run replaces; "
+                       "copy it first", kiln_tables.inputs[i].tensor.name, name);
+  if (!kiln_reserve(&result->owned, result->latest.bytes))
+    return kiln_fail(context, NNKILN_MEMORY_ERROR, "cannot allocate %zu bytes for output \"%s\"",
+                     result->latest.bytes, name);
+  result->latest.data = result->owned.data;
+  return NNKILN_SUCCESS;
+}
+
+static nnkiln_status bind_memory(nnkiln_context *context, const nnkiln_input *inputs,
+                                 const nnkiln_output *outputs) {
+  const kiln_program *program = &kiln_tables;
+  nnkiln_status status = NNKILN_SUCCESS;
+  if (!inputs && program->input_count)
+    return kiln_fail(context, NNKILN_INVALID_PARAMETER, "the inputs are null; the model takes %d",
+                     program->input_count);
+  for (int32_t i = 0; i < program->input_count && !status; i++)
+    status = check_memory(context, "input", &program->inputs[i], inputs[i].data, inputs[i].bytes);
+  for (int32_t i = 0; i < program->output_count && !status; i++) {
+    const kiln_port *port = &program->outputs[i];
+    nnkiln_output *latest = &context->results[i].latest;
+    latest->data = outputs ? outputs[i].data : NULL;
+    latest->bytes = (size_t)context->values[port->bytes];
+    status = latest->data ? check_memory(context, "output", port, latest->data, outputs[i].bytes)
+                          : hold_result(context, inputs, i);
+    if (!status) status = check_overlap(context, inputs, i, *latest);
+  }
+  for (int32_t i = 0; i < context->caller_argument_count && !status; i++) {
+    int32_t index = context->caller_arguments[i];
+    const kiln_argument *argument = &program->arguments[index];
+    context->arguments[index] = argument->storage == KILN_INPUT
+                                    ? (void *)inputs[argument->position].data
+                                    : context->results[argument->position].latest.data;
+  }
+  return status;
+}
+
+static void call_kernel(void *job, int32_t worker, int64_t begin, int64_t end) {
+  const kiln_launch *launch = job;
+  nnkiln_context *context = launch->context;
+  char *scratch = context->scratch + (size_t)worker * context->scratch_stride;
+  int32_t status = launch->kernel(launch->buffers, context->values, scratch, begin, end);
+  if (status) atomic_store_explicit(&context->kernel_status, status, memory_order_relaxed);
+}
+
+static nnkiln_status run_step(nnkiln_context *context, int32_t index) {
+  kiln_launch *launch = &context->launches[index];
+  if (launch->tasks <= 0) return NNKILN_SUCCESS;
+  if (launch->workers == 1) call_kernel(launch, 0, 0, launch->tasks);
+  else
+    context->executor.parallel_for(context->executor.state, call_kernel, launch, launch->tasks,
+                                   launch->grain, launch->workers);
+  if (atomic_load_explicit(&context->kernel_status, memory_order_relaxed))
+    return kiln_fail(context, NNKILN_FAILED, "the kernel of step %d returned %d", index,
+                     atomic_exchange(&context->kernel_status, 0));
+  if (kiln_tables.steps[index].failure == KILN_NONE) return NNKILN_SUCCESS;
+  const kiln_failure *failure = &kiln_tables.failures[kiln_tables.steps[index].failure];
+  if (!*(const uint8_t *)context->arguments[failure->flag]) return NNKILN_SUCCESS;
+  kiln_fail_with_message(context, NNKILN_FAILED, failure->message);
+  kiln_append_elements(context, context->arguments[failure->evidence], failure->evidence_dtype,
+                       context->values[failure->evidence_count]);
+  return NNKILN_FAILED;
+}
+
+nnkiln_status kiln_run_timed(nnkiln_context *context, const nnkiln_input *inputs,
+                             const nnkiln_output *outputs, int64_t *times) {
+  if (!context) return kiln_fail_without_context(NNKILN_INVALID_PARAMETER, "the context is null");
+  int64_t origin = times ? kiln_nanoseconds() : 0;
+  nnkiln_status status = kiln_resize(context);
+  if (!status) status = bind_memory(context, inputs, outputs);
+  for (int32_t i = 0; i < kiln_tables.step_count && !status; i++) {
+    if (times) times[2 * i] = kiln_nanoseconds() - origin;
+    status = run_step(context, i);
+    if (times) times[2 * i + 1] = kiln_nanoseconds() - origin;
+  }
+  context->has_results = !status;
+  return status;
+}
+
+nnkiln_status kiln_run(nnkiln_context *context, const nnkiln_input *inputs,
+                       const nnkiln_output *outputs) {
+  return kiln_run_timed(context, inputs, outputs, NULL);
+}
+
+nnkiln_status kiln_get_output(nnkiln_context *context, int32_t index, nnkiln_output *output) {
+  nnkiln_status status = kiln_check_index(context, "output", index, kiln_tables.output_count);
+  if (status) return status;
+  if (!output)
+    return kiln_fail(context, NNKILN_INVALID_PARAMETER, "the place for the output is null");
+  if (!context->has_results)
+    return kiln_fail(context, NNKILN_OPERATION_FORBIDDEN,
+                     "there are no outputs until a run has succeeded");
+  *output = context->results[index].latest;
+  return NNKILN_SUCCESS;
+}

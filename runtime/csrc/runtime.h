@@ -1,0 +1,94 @@
+/* What the runtime's files share. Each includes this first. */
+#ifndef NNKILN_RUNTIME_H
+#define NNKILN_RUNTIME_H
+
+#define _GNU_SOURCE
+#include <inttypes.h>
+#include <stdatomic.h>
+#include <stdbool.h>
+#include <time.h>
+
+#include "program.h"
+
+#pragma GCC visibility push(hidden)
+
+enum {
+  KILN_MAX_THREADS = 256,
+  /* Two cache lines, since processors fetch them in pairs. */
+  KILN_APART = 128
+};
+
+/* Memory that only grows. */
+typedef struct {
+  char *data;
+  size_t bytes;
+} kiln_region;
+
+/* One step, as planned for the present shapes. */
+typedef struct {
+  nnkiln_context *context;
+  kiln_kernel *kernel;
+  void *const *buffers;
+  int64_t tasks, grain;
+  int32_t workers;
+} kiln_launch;
+
+typedef struct {
+  kiln_region owned; /* for a caller who gives no buffer */
+  nnkiln_output latest;
+} kiln_result;
+
+struct nnkiln_context {
+  /* Workers read these, so a run that succeeds leaves them alone. */
+  int64_t *values;
+  char *scratch;
+  size_t scratch_stride;
+  _Atomic int32_t kernel_status;
+  char apart[KILN_APART];
+
+  nnkiln_executor executor;
+  bool owns_pool, resized, has_results;
+  int64_t **input_shapes; /* an extent that has not been set is -1 */
+  void **arguments;
+  int32_t *caller_arguments, caller_argument_count; /* those that are inputs or outputs */
+  kiln_launch *launches;
+  kiln_result *results;
+  kiln_region arena;
+  char error[2048];
+};
+
+/* errors.c: `kiln_fail` starts the error's text, and the `kiln_append` functions add to it. */
+__attribute__((format(printf, 3, 4))) nnkiln_status
+kiln_fail(nnkiln_context *context, nnkiln_status status, const char *format, ...);
+__attribute__((format(printf, 2, 3))) void kiln_append(nnkiln_context *context, const char *format,
+                                                       ...);
+void kiln_append_shape(nnkiln_context *context, const int64_t *shape, const char *const *names,
+                       int32_t rank);
+void kiln_append_elements(nnkiln_context *context, const void *data, int32_t dtype, int64_t count);
+nnkiln_status kiln_fail_with_message(nnkiln_context *context, nnkiln_status status, int32_t phrase);
+nnkiln_status kiln_fail_without_context(nnkiln_status status, const char *constant_text);
+nnkiln_status kiln_check_index(nnkiln_context *context, const char *kind, int32_t index,
+                               int32_t count);
+
+/* features.c: the complaint about the first feature that this CPU lacks, or null. */
+const char *kiln_missing_feature(void);
+
+/* region.c: growing discards the contents; a failure leaves the region as it was. */
+bool kiln_reserve(kiln_region *region, size_t bytes);
+void kiln_release(kiln_region *region);
+
+/* resize.c */
+nnkiln_status kiln_resize(nnkiln_context *context);
+
+static inline int64_t kiln_min(int64_t a, int64_t b) { return a < b ? a : b; }
+static inline int64_t kiln_max(int64_t a, int64_t b) { return a > b ? a : b; }
+
+static inline int64_t kiln_nanoseconds(void) {
+  struct timespec now;
+  clock_gettime(CLOCK_MONOTONIC, &now);
+  return (int64_t)now.tv_sec * 1000000000 + now.tv_nsec;
+}
+
+#pragma GCC visibility pop
+
+#endif

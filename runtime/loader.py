@@ -1,0 +1,203 @@
+"""Runs a compiled library from Python. Needs only NumPy."""
+
+from __future__ import annotations
+
+import math
+import os
+from numbers import Integral
+from pathlib import Path
+from typing import Any, Self
+
+from numpy import dtype, empty, ndarray
+
+from .arrays import (
+    ADDRESSES,
+    ALIGN_FROM_BYTES,
+    DENSE,
+    Array,
+    Arrays,
+    aligned_empty,
+    checked_output,
+    dense_input,
+    in_order,
+)
+from .binding import Context, Library, Pool, Shape
+from .cores import usable_cores
+from .description import Description, read_description
+from .errors import Error, ReturnCode
+
+
+def load(path: str | os.PathLike[str], threads: int | None = None) -> Network:
+    """Load a library that `nnkiln.compile` wrote. It is code: load only one that you trust.
+
+    `threads` counts the calling thread. By default it is the cores that this process may use.
+    """
+    if threads is not None and (not isinstance(threads, Integral) or threads < 1):
+        raise Error(f"threads is {threads!r}; give a whole number from 1 up, or None")
+    while True:
+        identity = _identity(path)
+        description = read_description(path)
+        if description.architecture != os.uname().machine:
+            raise Error(
+                f"cannot load {path}: it is for {description.architecture}, but this machine is "
+                f"{os.uname().machine}; compile the model for the target 'host'",
+                ReturnCode.UNSUPPORTED,
+            )
+        library = Library(Path(path))
+        if _identity(path) == identity:  # or else a compile has just replaced the file
+            return Network(library, description, int(threads or usable_cores()))
+
+
+def _identity(path: str | os.PathLike[str]) -> tuple[int, int] | None:
+    try:
+        status = Path(path).stat()
+    except (OSError, ValueError):
+        return None  # `read_description` says what is wrong
+    return status.st_ino, status.st_mtime_ns
+
+
+class _SizedContext(Context):
+    """A context, and what its last run worked out: for each tensor, its place in the table."""
+
+    inputs: list[tuple[int, str, Shape, dtype[Any]]] | None = None
+    outputs: list[tuple[int, Shape, dtype[Any], int]]
+
+    def resize(self, description: Description, arrays: list[Array]) -> None:
+        self.inputs = None
+        inputs, self.outputs = [], []
+        for index, (tensor, array) in enumerate(zip(description.inputs, arrays, strict=True)):
+            self.set_input_shape(index, array.shape)
+            self.table[2 * index + 1] = array.nbytes
+            inputs.append((2 * index, tensor.name, array.shape, tensor.dtype))
+        for index, tensor in enumerate(description.outputs):
+            shape = self.output_shape(index, len(tensor.shape))
+            place, size = 2 * (len(arrays) + index), math.prod(shape) * tensor.dtype.itemsize
+            self.table[place + 1] = size
+            self.outputs.append((place, shape, tensor.dtype, size))
+        self.inputs = inputs
+
+    def bind_inputs(self, description: Description, inputs: Arrays) -> list[Array]:
+        """Accept inputs of any form. The arrays that are returned must outlive the run."""
+        values = in_order(inputs, description.inputs, "input")
+        arrays = list(map(dense_input, values, description.inputs))
+        if self.inputs is None or [row[2] for row in self.inputs] != [a.shape for a in arrays]:
+            self.resize(description, arrays)
+        for index, array in enumerate(arrays):
+            self.table[2 * index] = ADDRESSES[id(array) >> 3]
+        return arrays
+
+    def bind_outputs(self, description: Description, outputs: Arrays | None) -> list[Array]:
+        if outputs is None:
+            arrays = [aligned_empty(*row[1:]) for row in self.outputs]
+        else:
+            values = in_order(outputs, description.outputs, "output")
+            shapes = [row[1] for row in self.outputs]
+            arrays = list(map(checked_output, values, description.outputs, shapes))
+        for row, array in zip(self.outputs, arrays, strict=True):
+            self.table[row[0]] = ADDRESSES[id(array) >> 3]
+        return arrays
+
+
+class Network:
+    """A loaded model. Any number of threads may run it at once."""
+
+    def __init__(self, library: Library, description: Description, threads: int) -> None:
+        self.description = description
+        self.inputs = description.inputs
+        self.outputs = description.outputs
+        self.threads = threads
+        self._resources: tuple[Library, Pool] | None = (library, Pool.shared(library))
+        # `pop` and `append` are atomic, so callers share this without a lock.
+        self._idle = [self._new_context()]
+
+    def run(self, inputs: Arrays, outputs: Arrays | None = None) -> list[Array]:
+        """Return the outputs, in order, for inputs that are given by name or in order.
+
+        The results are new arrays, unless `outputs` gives dense arrays to write them into.
+        """
+        # A small model's kernels take less time than a few Python calls, so the usual case (dense
+        # arrays, shaped as they were last time) is spelled out here without any.
+        idle = self._idle
+        try:
+            context = idle.pop()
+        except IndexError:
+            context = self._new_context()
+        try:
+            table, expected, form = context.table, context.inputs, type(inputs)
+            # Keeps the inputs alive, even if another thread changes their container.
+            held: list[Array] | None = None
+            if (
+                expected is not None
+                and (form is dict or form is list or form is tuple)
+                and len(inputs) == len(expected)
+            ):
+                given: Any = inputs
+                held = []
+                for place, name, shape, element in expected:
+                    array = given.get(name) if form is dict else given[place >> 1]
+                    if (
+                        type(array) is not ndarray
+                        or (array.dtype is not element and array.dtype != element)
+                        or array.shape != shape
+                        or array.flags.num & DENSE != DENSE
+                    ):
+                        held = None
+                        break
+                    table[place] = ADDRESSES[id(array) >> 3]
+                    held.append(array)
+            if held is None:
+                held = context.bind_inputs(self.description, inputs)
+
+            if outputs is None:
+                results = []
+                for place, shape, element, size in context.outputs:
+                    if size < ALIGN_FROM_BYTES:
+                        array = empty(shape, element)
+                    else:
+                        array = aligned_empty(shape, element, size)
+                    table[place] = ADDRESSES[id(array) >> 3]
+                    results.append(array)
+            else:
+                results = context.bind_outputs(self.description, outputs)
+
+            if status := context.run(*context.arguments):
+                raise context.error(status)
+            return results
+        finally:
+            idle.append(context)
+
+    def profile(self, inputs: Arrays) -> list[tuple[int, int]]:
+        """Run once, and return each step's start and end in nanoseconds since the run began.
+
+        The steps are those of `description.steps`.
+        """
+        idle = self._idle
+        try:
+            context = idle.pop()
+        except IndexError:
+            context = self._new_context()
+        try:
+            _held = (
+                context.bind_inputs(self.description, inputs),
+                context.bind_outputs(self.description, None),
+            )
+            return context.run_timed()
+        finally:
+            idle.append(context)
+
+    def close(self) -> None:
+        """Free the model's memory, once any runs in other threads have ended."""
+        self._resources = None
+        self._idle = []
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def _new_context(self) -> _SizedContext:
+        resources = self._resources
+        if resources is None:
+            raise Error("the network is closed; load it again", ReturnCode.OPERATION_FORBIDDEN)
+        return _SizedContext(*resources, self.threads)

@@ -1,0 +1,69 @@
+"""The instruction sets that code may use, and how to tell whether a CPU has each."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+
+class Probe(NamedTuple):
+    """Where a feature shows: in /proc/cpuinfo, and in CPUID or else the auxiliary vector."""
+
+    flag: str
+    leaf: int
+    subleaf: int
+    word: int
+    bit: int
+    saved_state: int = 0  # the registers that the operating system must save, as bits of XCR0
+
+
+_EAX, _EBX, _ECX, _EDX = range(4)
+_YMM, _ZMM = 0x06, 0xE6
+_EXTENDED = 0x8000_0001
+_HWCAP, _HWCAP2 = 16, 26
+
+# A library probes in this order: by leaf, and with xsave before all that have state to save.
+X86_64 = {
+    "sse2": Probe("sse2", 1, 0, _EDX, 26),
+    "sse3": Probe("pni", 1, 0, _ECX, 0),
+    "ssse3": Probe("ssse3", 1, 0, _ECX, 9),
+    "cx16": Probe("cx16", 1, 0, _ECX, 13),
+    "sse4.1": Probe("sse4_1", 1, 0, _ECX, 19),
+    "sse4.2": Probe("sse4_2", 1, 0, _ECX, 20),
+    "movbe": Probe("movbe", 1, 0, _ECX, 22),
+    "popcnt": Probe("popcnt", 1, 0, _ECX, 23),
+    "xsave": Probe("xsave", 1, 0, _ECX, 27),
+    "avx": Probe("avx", 1, 0, _ECX, 28, _YMM),
+    "fma": Probe("fma", 1, 0, _ECX, 12, _YMM),
+    "f16c": Probe("f16c", 1, 0, _ECX, 29, _YMM),
+    "avx2": Probe("avx2", 7, 0, _EBX, 5, _YMM),
+    "bmi": Probe("bmi1", 7, 0, _EBX, 3),
+    "bmi2": Probe("bmi2", 7, 0, _EBX, 8),
+    "avx512f": Probe("avx512f", 7, 0, _EBX, 16, _ZMM),
+    "avx512dq": Probe("avx512dq", 7, 0, _EBX, 17, _ZMM),
+    "avx512cd": Probe("avx512cd", 7, 0, _EBX, 28, _ZMM),
+    "avx512bw": Probe("avx512bw", 7, 0, _EBX, 30, _ZMM),
+    "avx512vl": Probe("avx512vl", 7, 0, _EBX, 31, _ZMM),
+    "avx512vbmi": Probe("avx512vbmi", 7, 0, _ECX, 1, _ZMM),
+    "avx512vnni": Probe("avx512_vnni", 7, 0, _ECX, 11, _ZMM),
+    "avxvnni": Probe("avx_vnni", 7, 1, _EAX, 4, _YMM),
+    "sahf": Probe("lahf_lm", _EXTENDED, 0, _ECX, 0),
+    "lzcnt": Probe("abm", _EXTENDED, 0, _ECX, 5),
+}
+
+AARCH64 = {
+    "neon": Probe("asimd", _HWCAP, 0, 0, 1),
+    "fullfp16": Probe("asimdhp", _HWCAP, 0, 0, 10),
+    "dotprod": Probe("asimddp", _HWCAP, 0, 0, 20),
+    "i8mm": Probe("i8mm", _HWCAP2, 0, 0, 13),
+}
+
+PROBES = {"x86_64": X86_64, "aarch64": AARCH64}
+
+# The rest of what an x86-64 `mcpu` can imply and LLVM can choose without being asked by an
+# intrinsic. Kernels gain little from these, so they are switched off rather than probed.
+X86_64_UNUSED = (
+    *("sse4a", "tbm", "xop", "fma4", "adx", "prfchw", "gfni", "pclmul", "vpclmulqdq", "movrs"),
+    *("avxifma", "avxneconvert", "avxvnniint8", "avxvnniint16", "avx10.1", "avx10.2"),
+    *("avx512ifma", "avx512vbmi2", "avx512bitalg", "avx512vpopcntdq", "avx512bf16", "avx512fp16"),
+    *("egpr", "push2pop2", "ppx", "ndd", "ccmp", "nf", "cf", "zu"),
+)

@@ -1,0 +1,87 @@
+"""Describes the processor that this process runs on."""
+
+from __future__ import annotations
+
+import os
+import platform
+from collections.abc import Set
+from dataclasses import replace
+from functools import cache
+from pathlib import Path
+
+from ..runtime.errors import Error, ReturnCode
+from . import portable
+from .cpu import Cpu
+from .features import PROBES
+
+# Best first: a portable target, and the features that are worth adding to it.
+_LEVELS = {
+    "x86_64": (
+        (portable.X86_64_V4, ("avx512vbmi", "avx512vnni", "avxvnni")),
+        (portable.X86_64_V3, ("avxvnni",)),
+        (portable.X86_64_V2, ()),
+        (portable.X86_64, ()),
+    ),
+    "aarch64": ((portable.AARCH64, ("fullfp16", "dotprod", "i8mm")),),
+}
+
+
+@cache
+def detect_host() -> Cpu:
+    architecture = platform.machine()
+    if platform.system() != "Linux" or architecture not in _LEVELS:
+        raise Error(
+            f"this machine is {platform.system()} on {architecture}, but the target 'host' needs "
+            f"Linux on {' or '.join(_LEVELS)}; name another target",
+            ReturnCode.UNSUPPORTED,
+        )
+    cpu = best_level(architecture, _cpu_flags())
+    caches = cache_sizes(Path(f"/sys/devices/system/cpu/cpu{min(os.sched_getaffinity(0))}/cache"))
+    return replace(
+        cpu,
+        # An Arm core's name implies a whole architecture version, which cannot be switched off.
+        mcpu=_llvm_host_name(cpu.mcpu) if architecture == "x86_64" else cpu.mcpu,
+        l1_bytes=caches.get(1, cpu.l1_bytes),
+        l2_bytes=caches.get(2, cpu.l2_bytes),
+    )
+
+
+def best_level(architecture: str, flags: Set[str]) -> Cpu:
+    """Return the best target that needs no more than these flags of /proc/cpuinfo."""
+    present = {name for name, probe in PROBES[architecture].items() if probe.flag in flags}
+    levels = _LEVELS[architecture]
+    cpu, extras = next((row for row in levels if present.issuperset(row[0].features)), levels[-1])
+    features = (*cpu.features, *(name for name in extras if name in present))
+    return replace(cpu, name="host", features=features)
+
+
+def cache_sizes(directory: Path) -> dict[int, int]:
+    """Return the bytes of each level of data cache that a CPU's sysfs folder describes."""
+    sizes = {}
+    for index in directory.glob("index*"):
+        try:
+            kind, level, size = ((index / name).read_text() for name in ("type", "level", "size"))
+            kilobytes = int(size.strip().removesuffix("K"))
+            if kind.strip() != "Instruction" and kilobytes > 0:
+                sizes[int(level)] = kilobytes << 10
+        except (OSError, ValueError):
+            continue  # virtual machines often leave these out
+    return sizes
+
+
+def _cpu_flags() -> set[str]:
+    """Return the flags that every core has."""
+    try:
+        lines = Path("/proc/cpuinfo").read_text().splitlines()
+    except OSError:
+        return set()
+    fields = (line.partition(":") for line in lines)
+    cores = [set(value.split()) for key, _, value in fields if key.strip() in ("flags", "Features")]
+    return set.intersection(*cores) if cores else set()
+
+
+def _llvm_host_name(default: str) -> str:
+    from tvm.target import codegen  # takes seconds, and the other targets do without it
+
+    name = str(codegen.llvm_get_system_cpu())
+    return default if name in ("", "generic") else name

@@ -1,0 +1,118 @@
+"""Compiles C and links libraries, with the clang and lld inside the `ziglang` package."""
+
+from __future__ import annotations
+
+import hashlib
+import os
+import subprocess
+import tempfile
+from collections.abc import Sequence
+from functools import cache
+from importlib.util import find_spec
+from pathlib import Path
+
+from ..runtime.errors import Error, InternalError, ReturnCode
+from .cache import cache_directory
+from .cpu import Cpu
+
+RUNTIME_SOURCES = Path(__file__).resolve().parent.parent / "runtime" / "csrc"
+
+# No -march: the runtime must get as far as naming the feature that a CPU lacks.
+_RUNTIME_FLAGS = ("-std=gnu11", "-O2", "-g0", "-fPIC", "-fno-stack-protector")
+
+# Weights come after everything else, so that gigabytes of them do not part code from its data.
+WEIGHTS_SECTION = ".nnkiln.weights"
+_LAYOUT = f"SECTIONS {{ {WEIGHTS_SECTION} : {{ *({WEIGHTS_SECTION}) }} }} INSERT AFTER .bss;\n"
+_EXPORTS = "{ global: nnkiln_get_model; nnkiln_model_*; local: *; };\n"
+
+
+def runtime_object(target: Cpu) -> Path:
+    """Return the compiled C runtime, from the cache if a whole copy is there."""
+    directory = cache_directory() / "runtime"
+    path = directory / f"{target.linker_triple}-{_runtime_digest()}.o"
+    if _is_sealed(path):
+        return path
+    directory.mkdir(exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=directory) as name:
+        work = Path(name)
+        sources = sorted(RUNTIME_SOURCES.glob("*.c"))
+        (work / "all.c").write_text("".join(f"#include <{source.name}>\n" for source in sources))
+        options = ["-target", target.linker_triple, *_RUNTIME_FLAGS, "-I", str(RUNTIME_SOURCES)]
+        _zig(["cc", *options, "-c", "all.c", "-o", "all.o"], work)
+        code = (work / "all.o").read_bytes()
+        (work / "sealed.o").write_bytes(code + hashlib.sha256(code).digest())
+        (work / "sealed.o").replace(path)
+    return path
+
+
+def compile_entry(source: Path, target: Cpu) -> Path:
+    """Compile generated C, which needs no libc, to an object beside it."""
+    output = source.with_suffix(".o")
+    # Plain clang, as `zig cc` would keep a copy of every model's tables in its cache.
+    options = ["-target", target.triple, "-fPIC", "-ffreestanding", "-nostdinc"]
+    includes = ["-isystem", str(_zig_folder() / "lib" / "include"), "-I", str(RUNTIME_SOURCES)]
+    _zig(["clang", *options, *includes, "-c", source.name, "-o", output.name], source.parent)
+    return output
+
+
+def link(objects: Sequence[Path], output: Path, target: Cpu) -> None:
+    """Link a shared library. `output` is in a private folder, which also gets the scripts."""
+    work = output.parent
+    (work / "layout.ld").write_text(_LAYOUT)
+    (work / "exports.map").write_text(_EXPORTS)
+    options = ["-target", target.linker_triple, "-shared", "-O2", "-s", "-Wl,-z,defs"]
+    scripts = ["-Wl,-T,layout.ld", "-Wl,--version-script=exports.map"]
+    files = [path.absolute() for path in objects]
+    _zig(["cc", *options, *scripts, *files, "-lm", "-lpthread", "-o", output.name], work)
+
+
+def _is_sealed(path: Path) -> bool:
+    """Say whether a file ends in the digest of the rest. Linkers ignore such a tail."""
+    try:
+        content = path.read_bytes()
+    except OSError:
+        return False
+    size = hashlib.sha256().digest_size
+    return hashlib.sha256(content[:-size]).digest() == content[-size:]
+
+
+@cache
+def _runtime_digest() -> str:
+    compiler_bytes = (_zig_folder() / "zig").stat().st_size  # stands for its version
+    digest = hashlib.sha256(repr((_RUNTIME_FLAGS, compiler_bytes)).encode())
+    for source in sorted(RUNTIME_SOURCES.glob("*.[ch]")):
+        digest.update(source.read_bytes())
+    return digest.hexdigest()[:32]
+
+
+@cache
+def _zig_folder() -> Path:
+    spec = find_spec("ziglang")
+    if spec is None or spec.origin is None:
+        raise Error("linking needs the package ziglang: pip install ziglang", ReturnCode.FAILED)
+    return Path(spec.origin).parent
+
+
+def _zig(arguments: Sequence[str | Path], work: Path) -> None:
+    zig_cache = str(cache_directory() / "zig")
+    # CPATH, LIBRARY_PATH and their like would make the library depend on the user's shell.
+    environment = {
+        "PATH": os.environ.get("PATH", os.defpath),
+        "ZIG_GLOBAL_CACHE_DIR": zig_cache,
+        "ZIG_LOCAL_CACHE_DIR": zig_cache,
+    }
+    result = subprocess.run(
+        [_zig_folder() / "zig", *arguments],
+        cwd=work,
+        env=environment,
+        stdin=subprocess.DEVNULL,
+        capture_output=True,
+        text=True,
+        errors="replace",
+    )
+    if result.returncode == 0:
+        return
+    report = result.stderr.strip()
+    if "No space left" in report or "NoSpaceLeft" in report:
+        raise Error(f"the disk of {work.parent} or {zig_cache} is full", ReturnCode.FAILED)
+    raise InternalError(f"zig {arguments[0]} ended with status {result.returncode}:\n{report}")

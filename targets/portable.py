@@ -1,0 +1,55 @@
+"""Targets that stand for a whole class of processors. Their caches are the class's usual least."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from .cpu import Cpu
+
+X86_64 = Cpu(
+    name="x86-64",
+    triple="x86_64-linux-gnu",
+    linker_triple="x86_64-linux-gnu.2.17",
+    mcpu="x86-64",
+    features=("sse2",),
+    vector_bytes=16,
+    vector_registers=16,
+    l1_bytes=32 << 10,
+    l2_bytes=256 << 10,
+)
+X86_64_V2 = replace(
+    X86_64,
+    name="x86-64-v2",
+    mcpu="x86-64-v2",
+    features=(*X86_64.features, "sse3", "ssse3", "sse4.1", "sse4.2", "popcnt", "cx16", "sahf"),
+)
+X86_64_V3 = replace(
+    X86_64_V2,
+    name="x86-64-v3",
+    mcpu="x86-64-v3",
+    features=(
+        *X86_64_V2.features,
+        *("xsave", "avx", "avx2", "fma", "f16c", "bmi", "bmi2", "lzcnt", "movbe"),
+    ),
+    vector_bytes=32,
+)
+X86_64_V4 = replace(
+    X86_64_V3,
+    name="x86-64-v4",
+    mcpu="x86-64-v4",
+    features=(*X86_64_V3.features, "avx512f", "avx512bw", "avx512cd", "avx512dq", "avx512vl"),
+    vector_bytes=64,
+    vector_registers=32,
+    l2_bytes=1 << 20,
+)
+AARCH64 = Cpu(
+    name="aarch64",
+    triple="aarch64-linux-gnu",
+    linker_triple="aarch64-linux-gnu.2.17",
+    mcpu="generic",
+    features=("neon",),
+    vector_bytes=16,
+    vector_registers=32,
+    l1_bytes=32 << 10,
+    l2_bytes=256 << 10,
+)
