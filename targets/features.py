@@ -65,5 +65,5 @@ X86_64_UNUSED = (
     *("sse4a", "tbm", "xop", "fma4", "adx", "prfchw", "gfni", "pclmul", "vpclmulqdq", "movrs"),
     *("avxifma", "avxneconvert", "avxvnniint8", "avxvnniint16", "avx10.1", "avx10.2"),
     *("avx512ifma", "avx512vbmi2", "avx512bitalg", "avx512vpopcntdq", "avx512bf16", "avx512fp16"),
-    *("egpr", "push2pop2", "ppx", "ndd", "ccmp", "nf", "cf", "zu"),
+    *("avx512vp2intersect", "egpr", "push2pop2", "ppx", "ndd", "ccmp", "nf", "cf", "zu"),
 )

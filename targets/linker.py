@@ -63,7 +63,14 @@ def link(objects: Sequence[Path], output: Path, target: Cpu) -> None:
     options = ["-target", target.linker_triple, "-shared", "-O2", "-s", "-Wl,-z,defs"]
     scripts = ["-Wl,-T,layout.ld", "-Wl,--version-script=exports.map"]
     files = [path.absolute() for path in objects]
-    _zig(["cc", *options, *scripts, *files, "-lm", "-lpthread", "-o", output.name], work)
+    command: list[str | Path] = ["cc", *options, *scripts, *files, "-lm", "-lpthread"]
+    try:
+        # Few kernels need compiler-rt, and zig takes 7 s to build it for a new cache.
+        _zig([*command, "-rtlib=none", "-o", output.name], work)
+    except InternalError as error:
+        if "undefined symbol" not in str(error):
+            raise
+        _zig([*command, "-o", output.name], work)
 
 
 def _is_sealed(path: Path) -> bool:

@@ -2,8 +2,8 @@
 #include "runtime.h"
 
 enum {
-  /* A launch costs about 1,000 cycles, and moving a step's data between cores several times that.
-   * With less than this for each thread, fewer threads are quicker. */
+  /* A launch costs only about 400 cycles, but with less work than this for each thread, moving
+   * the step's data between cores costs more than sharing the work saves. */
   CYCLES_PER_THREAD = 5000,
   /* Claiming a range that another core has looked at takes about a tenth of this. */
   CYCLES_PER_GRAIN = 2500
