@@ -1,0 +1,165 @@
+"""A model as the list of its operations, which can be replayed with other input shapes."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ....runtime.errors import Error
+from ....schedules.symbolic import Extent, Shape, Symbol, format_shape, substitute, symbols
+from ...checks import Check, require_equal, shape_text, translating
+from ...graph import Graph, Tensor
+from ...ops.definition import from_known
+from ...ops.movement import strided_view
+from ..shapes import Declared, Shapes, resolve_shapes
+from .declaration import Declaration
+from .parameters import FromOutputs
+from .values import QuantParam, Value, check_quant
+
+
+@dataclass(frozen=True)
+class Constant:
+    dtype: str
+    data: NDArray[Any]  # of objects if it holds dynamic extents
+    quant: QuantParam | None = None
+
+    def value(self, replacements: Mapping[Symbol, Extent]) -> Value:
+        data = self.data
+        if data.dtype == object:
+            replaced = [substitute(item, replacements) for item in data.flat]
+            data = np.array(replaced, object).reshape(data.shape)
+        return Value(from_known(data, self.dtype), self.quant)
+
+
+@dataclass(frozen=True)
+class Expected:
+    """What a `Model` declares about an operation's output. An extent of -1 matches any."""
+
+    dtype: str
+    shape: tuple[int, ...]
+    quant: QuantParam | None
+
+    def conform(self, result: Value, role: str) -> Value:
+        message = (
+            f"{role} is declared as {self.dtype}{format_shape(self.shape)}, but the result is ",
+            *(result.dtype, *shape_text(result.shape), "; declare that, with -1 for any extent"),
+        )
+        if result.dtype != self.dtype or result.rank != len(self.shape):
+            raise Error("".join(map(str, message)))
+        shape = tuple(
+            found if wanted == -1 else require_equal(found, wanted, *message)
+            for found, wanted in zip(result.shape, self.shape, strict=True)
+        )
+        # Later operations see the fixed extents: a declared 1 broadcasts, and a dynamic one not.
+        rank = result.rank
+        fixed = strided_view(result.tensor, starts=(0,) * rank, steps=(1,) * rank, shape=shape)
+        return Value(fixed, self.quant)
+
+
+@dataclass(frozen=True)
+class Operation:
+    """One call of a builder. Tensors are known by number."""
+
+    source: str  # such as "operation 3 (STACK)"
+    declaration: Declaration
+    inputs: tuple[int, ...]
+    keywords: Mapping[str, Any]
+    outputs: tuple[int, ...] = ()
+    expected: tuple[Expected, ...] = ()
+
+    def apply(self, operands: Sequence[Value], checks: list[Check]) -> list[Value]:
+        declaration, keywords = self.declaration, dict(self.keywords)
+        marked = [k for k, mark in declaration.from_outputs.items() if mark is FromOutputs.QUANT]
+        if self.expected:
+            wanted = [output.quant for output in self.expected]
+            keywords |= dict.fromkeys(marked, wanted[0])
+        else:
+            wanted = [keywords[keyword] for keyword in marked]
+        with translating(self.source, checks):
+            results = declaration.quantized(
+                lambda values: declaration.run(values, keywords), operands, wanted
+            )
+            if self.outputs and len(results) != len(self.outputs):
+                raise Error(f"got {len(self.outputs)} outputs; the result has {len(results)}")
+            for i, expected in enumerate(self.expected):
+                results[i] = expected.conform(results[i], f"output {i} (tensor {self.outputs[i]})")
+            for result in results:
+                check_quant(result.quant, result.dtype, result.shape)
+        return results
+
+
+@dataclass(frozen=True)
+class ModelInput:
+    number: int
+    dtype: str
+    shape: Shape
+    quant: QuantParam | None
+
+
+@dataclass
+class Recipe:
+    inputs: dict[str, ModelInput] = field(default_factory=dict)
+    constants: dict[int, Constant] = field(default_factory=dict)
+    operations: list[Operation] = field(default_factory=list)  # each after those that it reads
+    outputs: dict[str, int] = field(default_factory=dict)
+    ranges: dict[str, tuple[int, int]] = field(default_factory=dict)  # by symbol, inclusive
+
+    def graph(self, shapes: Shapes | None = None) -> Graph:
+        replacements = self._replacements(shapes or {})
+        ranges = self._ranges_after(replacements)
+        values = {number: given.value(replacements) for number, given in self.constants.items()}
+        for given in self.inputs.values():
+            shape = tuple(substitute(extent, replacements) for extent in given.shape)
+            values[given.number] = Value(Tensor(given.dtype, shape), given.quant)
+        checks: list[Check] = []
+        for operation in self.operations:
+            results = operation.apply([values[number] for number in operation.inputs], checks)
+            values.update(zip(operation.outputs, results, strict=True))
+        return Graph(
+            {name: values[given.number].tensor for name, given in self.inputs.items()},
+            {name: values[number].tensor for name, number in self.outputs.items()},
+            tuple(dict.fromkeys(checks)),
+            ranges,
+        )
+
+    def _replacements(self, shapes: Shapes) -> dict[Symbol, Extent]:
+        """Return what each dynamic extent becomes."""
+        declared: dict[str, list[Declared] | None] = {
+            name: [n if isinstance(n, int) else str(n) for n in given.shape]
+            for name, given in self.inputs.items()
+        }
+        replacements: dict[Symbol, Extent] = {}
+        for name, shape in resolve_shapes(declared, shapes).items():
+            for old, new in zip(self.inputs[name].shape, shape, strict=True):
+                for found in symbols(old):
+                    if (earlier := replacements.setdefault(found, new)) != new:
+                        raise Error(f"{old} is given as both {earlier} and {new}; make them agree")
+        return replacements
+
+    def _ranges_after(self, replacements: Mapping[Symbol, Extent]) -> dict[str, tuple[int, int]]:
+        ranges: dict[str, tuple[int, int]] = {}
+        for old, new in replacements.items():
+            if old.name not in self.ranges:
+                continue
+            low, high = self.ranges[old.name]
+            # Extents that are given one name must meet all of their ranges.
+            others = (new, new) if isinstance(new, int) else ranges.get(str(new), (low, high))
+            common = max(low, others[0]), min(high, others[1])
+            if common[0] > common[1]:
+                found = new if isinstance(new, int) else f"{new}, from {others[0]} to {others[1]}"
+                raise Error(f"{old} is given as {found}; it must be from {low} to {high}")
+            if not isinstance(new, int):
+                ranges[str(new)] = common
+        return ranges
+
+
+def unique_name(wanted: str, taken: set[str]) -> str:
+    """Return a name that is not taken, and take it."""
+    while wanted in taken:
+        wanted += "_"
+    taken.add(wanted)
+    return wanted
