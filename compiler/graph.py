@@ -8,14 +8,14 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, is_dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike, NDArray
 
-from ..schedules.symbolic import Extent, Shape, Symbol, format_shape, product, symbols
+from ..schedules.symbolic import Expr, Extent, Shape, Symbol, format_shape, product, symbols
 from .checks import Check
 
 if TYPE_CHECKING:
@@ -69,6 +69,21 @@ class Node:
     def output(self) -> Tensor:
         (only,) = self.outputs
         return only
+
+    @property
+    def symbols(self) -> frozenset[Symbol]:
+        """The dynamic extents that the attributes mention."""
+        found: list[Extent] = []
+        pending = list(self.attributes.values())
+        while pending:
+            value = pending.pop()
+            if isinstance(value, Expr):
+                found.append(value)
+            elif isinstance(value, tuple):
+                pending += value
+            elif is_dataclass(value):
+                pending += vars(value).values()
+        return symbols(*found)
 
 
 @dataclass(frozen=True)

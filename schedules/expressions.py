@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from functools import cache
+import operator
+from collections.abc import Callable, Mapping
+from functools import cache, cached_property
 from typing import Any, TypeAlias
 
-from tvm import tirx
+from tvm import ir, tirx
 
 from . import symbolic
-from .symbolic import Apply, Atom, Extent, Symbol
+from .symbolic import Apply, Atom, Extent, Shape, Symbol
 
 # TVM's Python classes carry no usable types; these names say what is meant.
 Scalar: TypeAlias = Any  # a tirx expression
@@ -17,8 +18,18 @@ TeTensor: TypeAlias = Any  # a te.Tensor
 
 _FUNCTIONS = {"div": tirx.FloorDiv, "mod": tirx.FloorMod, "min": tirx.Min, "max": tirx.Max}
 
+INDEX_ARITHMETIC: dict[type, Callable[[Extent, Extent], Extent]] = {
+    tirx.Add: operator.add,
+    tirx.Sub: operator.sub,
+    tirx.Mul: operator.mul,
+    tirx.FloorDiv: operator.floordiv,
+    tirx.FloorMod: operator.mod,
+    tirx.Min: symbolic.minimum,
+    tirx.Max: symbolic.maximum,
+}
+
 # The extent that each variable made by `to_tir` stands for.
-EXTENT_VARIABLES: dict[Scalar, Extent] = {}
+_VARIABLES: dict[Scalar, Extent] = {}
 
 
 @cache
@@ -42,6 +53,64 @@ def to_tir(value: Extent) -> Scalar:
     return polynomial(value, _atom_to_tir)
 
 
+def extent_of(expression: Scalar, indices: Mapping[Scalar, Extent] = _VARIABLES) -> Extent | None:
+    """Undo `to_tir`. Return None for anything but arithmetic on extents and the given `indices`."""
+    kind = type(expression)
+    if kind is tirx.IntImm:
+        return int(expression.value)
+    if kind is tirx.Var:
+        return indices.get(expression, _VARIABLES.get(expression))
+    if kind is tirx.Cast and dtype_of(expression) == "int64":
+        return extent_of(expression.value, indices)
+    if kind not in INDEX_ARITHMETIC:
+        return None
+    a, b = extent_of(expression.a, indices), extent_of(expression.b, indices)
+    return None if a is None or b is None else INDEX_ARITHMETIC[kind](a, b)
+
+
+class TensorRef:
+    """A `te.Tensor` that can be a key, which one of rank 0 cannot, with its shape as extents."""
+
+    def __init__(self, tensor: TeTensor) -> None:
+        self.tensor = tensor
+        self.op = tensor.op
+        self.index: int = tensor.value_index
+        self._key = (self.op.__chandle__(), self.index)
+
+    def __hash__(self) -> int:
+        return hash(self._key)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, TensorRef) and self._key == other._key
+
+    @property
+    def dtype(self) -> str:
+        return str(self.tensor.dtype)
+
+    @cached_property
+    def shape(self) -> Shape:
+        shape = [extent_of(extent) for extent in self.tensor.shape]
+        known = tuple(extent for extent in shape if extent is not None)
+        assert len(known) == len(shape), f"{self.op.name} has an extent that is not the graph's"
+        return known
+
+    @property
+    def body(self) -> Scalar:
+        return self.op.body[self.index]
+
+    @property
+    def axes(self) -> list[Scalar]:
+        return [axis.var for axis in self.op.axis]
+
+
+def as_read(expression: Scalar) -> tuple[TensorRef, list[Scalar]] | None:
+    """Return the tensor and the indices, if an expression is no more than an element of one."""
+    if isinstance(expression, ir.Call) and expression.op.name == "te.tensor_load":
+        tensor, *indices = expression.args
+        return TensorRef(tensor), indices
+    return None
+
+
 def dtype_of(expression: Scalar) -> str:
     return str(expression.ty.dtype)
 
@@ -55,5 +124,5 @@ def _atom_to_tir(atom: Atom) -> Scalar:
 
 def _variable(symbol: Symbol) -> Scalar:
     variable = tirx.Var(symbol.name, "int64")
-    EXTENT_VARIABLES[variable] = symbolic.symbol(symbol.name, symbol.last, symbol.signed)
+    _VARIABLES[variable] = symbolic.symbol(symbol.name, symbol.last, symbol.signed)
     return variable

@@ -8,7 +8,7 @@ from typing import Any, Protocol, TypeAlias
 
 from numpy.typing import NDArray
 
-from .expressions import TeTensor
+from .expressions import TensorRef
 from .symbolic import Extent, Shape, Symbol
 
 
@@ -35,18 +35,18 @@ class Window:
 class Matmul:
     """`a [..., M, K]` times `b [..., K, N]`. The leading axes broadcast."""
 
-    result: TeTensor
-    a: TeTensor
-    b: TeTensor
+    result: TensorRef
+    a: TensorRef
+    b: TensorRef
 
 
 @dataclass(frozen=True)
 class Convolution:
     """`x [N, ..., C]` with `weight [O, ..., C / groups]`."""
 
-    result: TeTensor
-    x: TeTensor
-    weight: TeTensor
+    result: TensorRef
+    x: TensorRef
+    weight: TensorRef
     window: Window
     groups: int
 
@@ -55,11 +55,11 @@ class Convolution:
 class Attention:
     """`softmax(scale * query @ key + bias) @ value`, where `key` is `[..., D, S]`."""
 
-    result: TeTensor
-    query: TeTensor
-    key: TeTensor
-    value: TeTensor
-    bias: TeTensor | None = None
+    result: TensorRef
+    query: TensorRef
+    key: TensorRef
+    value: TensorRef
+    bias: TensorRef | None = None
     scale: float = 1.0
 
 
@@ -74,9 +74,9 @@ class Computation:
     says which element of the output each element of the result ends up in.
     """
 
-    inputs: tuple[TeTensor, ...]
-    outputs: tuple[TeTensor, ...]
-    constants: frozenset[TeTensor]  # the inputs that can be packed at compile time
+    inputs: tuple[TensorRef, ...]
+    outputs: tuple[TensorRef, ...]
+    constants: frozenset[TensorRef]  # the inputs that can be packed at compile time
     symbols: tuple[Symbol, ...]  # in the order of the kernel's `extents` argument
     problem: Problem | None = None
     place: Callable[[Shape], Shape] = lambda indices: indices

@@ -87,7 +87,9 @@ def strided_view(x: Tensor, *, starts: Shape, steps: tuple[int, ...], shape: Sha
     return compute(
         shape,
         x.dtype,
-        lambda *at: x[[to_tir(a) + i * int64(s) for a, i, s in zip(starts, at, steps, strict=True)]],
+        lambda *at: x[
+            [to_tir(a) + i * int64(s) for a, i, s in zip(starts, at, steps, strict=True)]
+        ],
     )
 
 
@@ -262,3 +264,9 @@ def take(x: Tensor, indices: Tensor, *, axis: int) -> Tensor:
 def arange(*, length: Extent) -> Tensor:
     """The int64 numbers from 0 up to `length`."""
     return compute([length], "int64", lambda i: i)
+
+
+@operator(Kind.ELEMENTWISE)
+def copy(x: Tensor) -> Tensor:
+    """The same elements in memory of their own."""
+    return compute(x.shape, x.dtype, lambda *at: x[at])

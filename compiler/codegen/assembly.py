@@ -1,0 +1,123 @@
+"""From a graph to a library: fuse, build the kernels, give each tensor a buffer, and link."""
+
+from __future__ import annotations
+
+import tempfile
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+
+from ...schedules.problems import Packing
+from ...targets.cpu import Cpu
+from ..checks import translating
+from ..graph import Graph, Tensor
+from ..ops.guards import guard
+from ..ops.movement import copy, reshape
+from ..passes.fusion import fuse
+from .kernels import Built, Progress, build_kernels
+from .library import write_library
+from .lowering import Lowering
+from .program import Buffer, Failure, Program, Step, Storage
+
+
+def build_library(
+    graph: Graph,
+    cpu: Cpu,
+    path: Path,
+    *,
+    header: bool = True,
+    progress: Progress = lambda stage, done, total: None,
+    dump: Path | None = None,
+) -> Path:
+    graph, homes = _with_own_outputs(graph)
+    lowerings = [Lowering(group, graph.symbols) for group in fuse(graph, set(homes))]
+    kernels = build_kernels(lowerings, cpu, progress, dump)
+    progress("weights", 0, 1)
+    program = _Assembler(graph, homes).program(lowerings, kernels)
+    progress("link", 0, 1)
+    with tempfile.TemporaryDirectory(prefix="nnkiln-") as folder:
+        objects = {}
+        for built in kernels:
+            if built.names[0] not in objects:
+                file = Path(folder, f"{built.names[0]}.o")
+                file.write_bytes(built.code)
+                objects.update(dict.fromkeys(built.names, file))
+        return write_library(program, objects, path, cpu, header=header)
+
+
+def _with_own_outputs(graph: Graph) -> tuple[Graph, dict[Tensor, str]]:
+    """Find for each output a computed tensor of its own, to be stored in the caller's memory."""
+    outputs, homes = {}, {}
+    for name, tensor in graph.outputs.items():
+        home = tensor
+        while view := home.made_by(reshape):
+            home = view.inputs[0]
+        if home.node is None or home in homes:
+            with translating(f"output {name!r}"):
+                home = tensor = copy(tensor)
+        outputs[name], homes[home] = tensor, name
+    return replace(graph, outputs=outputs), homes
+
+
+class _Assembler:
+    def __init__(self, graph: Graph, homes: dict[Tensor, str]) -> None:
+        self._graph = graph
+        self._outputs = {
+            name: Buffer(Storage.OUTPUT, t.dtype, t.shape, name)
+            for name, t in graph.outputs.items()
+        }
+        self._buffers = {
+            t: Buffer(Storage.INPUT, t.dtype, t.shape, n) for n, t in graph.inputs.items()
+        }
+        self._buffers.update({tensor: self._outputs[name] for tensor, name in homes.items()})
+        self._weights: dict[tuple[Tensor, Packing | None], Buffer] = {}
+
+    def program(self, lowerings: Sequence[Lowering], kernels: Sequence[Built]) -> Program:
+        graph = self._graph
+        steps = [s for pair in zip(lowerings, kernels, strict=True) for s in self._steps(*pair)]
+        return Program(
+            inputs=tuple(self._buffers[tensor] for tensor in graph.inputs.values()),
+            outputs=tuple(self._outputs.values()),
+            symbols=graph.symbols,
+            checks=graph.checks,
+            steps=tuple(steps),
+            ranges=graph.ranges,
+        )
+
+    def _steps(self, lowering: Lowering, built: Built) -> list[Step]:
+        plan, group = built.plan, lowering.group
+        buffers = [self._buffer(t, plan.packings.get(i)) for i, t in enumerate(lowering.inputs)]
+        buffers += map(self._buffer, group.root.outputs)
+        buffers += [Buffer(Storage.ARENA, dtype, shape) for dtype, shape in plan.temporaries]
+        steps = [
+            Step(
+                kernel=name,
+                buffers=tuple(buffers),
+                tasks=launch.tasks,
+                cycles=launch.cycles,
+                scratch_bytes=launch.scratch_bytes,
+                sources=tuple(dict.fromkeys(node.source for node in group.nodes)),
+                schedule=launch.schedule,
+                shape=group.root.outputs[0].shape,
+                flops=launch.flops,
+            )
+            for name, launch in zip(built.names, plan.launches, strict=True)
+        ]
+        if group.root.operator is guard:
+            flag, evidence = map(self._buffer, group.root.inputs[1:])
+            message = (f"{group.root.source}: ", *group.root.attributes["message"])
+            steps[-1] = replace(steps[-1], failure=Failure(flag, message, evidence))
+        return steps
+
+    def _buffer(self, tensor: Tensor, packing: Packing | None = None) -> Buffer:
+        if tensor.data is None:
+            return self._buffers.setdefault(
+                tensor, Buffer(Storage.ARENA, tensor.dtype, tensor.shape)
+            )
+        if (tensor, packing) not in self._weights:
+            data = np.asarray(packing(tensor.data) if packing else tensor.data, order="C")
+            weight = Buffer(Storage.WEIGHT, data.dtype.name, data.shape, data=data)
+            self._weights[tensor, packing] = weight
+        return self._weights[tensor, packing]

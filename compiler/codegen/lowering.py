@@ -1,0 +1,107 @@
+"""From a fused group to the tensor expressions that a schedule is given."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import cached_property
+
+from ...schedules.expressions import TensorRef
+from ...schedules.problems import Computation
+from ...schedules.symbolic import Shape, Symbol, ravel, unravel
+from ..graph import Node, Tensor
+from ..ops.definition import Computed, express, immediate, placeholder
+from ..ops.movement import transpose
+from ..passes.fusion import Group
+
+
+@dataclass(frozen=True)
+class Lowering:
+    group: Group
+    symbols: tuple[Symbol, ...]
+
+    @cached_property
+    def _operands(self) -> tuple[list[Tensor], dict[tuple[Node, int], int]]:
+        """The tensors that are read from memory, and which of them each such node input is."""
+        inside = {output for node in self.group.nodes for output in node.outputs}
+        positions: dict[object, int] = {}
+        tensors, slots = [], {}
+        for node in self.group.nodes:
+            for index, tensor in enumerate(node.inputs):
+                is_anchors = node is self.group.anchor
+                if tensor in inside or (_is_immediate(tensor) and not is_anchors):
+                    continue
+                # The anchor's constants may be packed, so nothing else can share them.
+                key = (node, index) if is_anchors and tensor.data is not None else tensor
+                if key not in positions:
+                    positions[key] = len(tensors)
+                    tensors.append(tensor)
+                slots[node, index] = positions[key]
+        return tensors, slots
+
+    @property
+    def inputs(self) -> list[Tensor]:
+        return self._operands[0]
+
+    @cached_property
+    def signature(self) -> str:
+        """Text that is equal for two groups only if the same kernels compute both."""
+        slots, names = self._operands[1], {}
+        lines = [repr([symbol.name for symbol in self.symbols])]
+        lines += [f"{tensor} constant={tensor.data is not None}" for tensor in self.inputs]
+        for line, node in enumerate(self.group.nodes):
+            operands = []
+            for index, tensor in enumerate(node.inputs):
+                if (node, index) in slots:
+                    operands.append(f"input {slots[node, index]}")
+                elif tensor.data is not None:
+                    operands.append(f"{tensor} {tensor.data.tobytes().hex()}")
+                else:
+                    operands.append(names[tensor])
+            names.update({t: f"line {line}.{i}" for i, t in enumerate(node.outputs)})
+            lines.append(f"{node.operator.name}{operands} {sorted(node.attributes.items())}")
+        return "\n".join(lines)
+
+    def computation(self) -> Computation:
+        inputs, slots = [placeholder(tensor) for tensor in self.inputs], self._operands[1]
+        values: dict[Tensor, Computed] = {}
+        problem = None
+        for node in self.group.nodes:
+            operands = [
+                inputs[slots[node, i]] if (node, i) in slots else values.get(x) or immediate(x)
+                for i, x in enumerate(node.inputs)
+            ]
+            values.update(zip(node.outputs, express(node, operands), strict=True))
+            if node is self.group.anchor and node.operator.problem:
+                tensors = map(_reference, [values[node.output], *operands])
+                problem = node.operator.problem(*tensors, **node.attributes)
+        return Computation(
+            inputs=tuple(map(_reference, inputs)),
+            outputs=tuple(_reference(values[output]) for output in self.group.root.outputs),
+            constants=frozenset(
+                _reference(x)
+                for x, t in zip(inputs, self.inputs, strict=True)
+                if t.data is not None
+            ),
+            symbols=self.symbols,
+            problem=problem,
+            place=self._place,
+        )
+
+    def _place(self, indices: Shape) -> Shape:
+        assert self.group.anchor is not None
+        shape = self.group.anchor.output.shape
+        for move in self.group.moves:
+            if move.operator is transpose:
+                indices = tuple(indices[axis] for axis in move.attributes["order"])
+            else:
+                indices = unravel(ravel(indices, shape), move.output.shape)
+            shape = move.output.shape
+        return indices
+
+
+def _reference(tensor: Computed) -> TensorRef:
+    return TensorRef(tensor.expression)
+
+
+def _is_immediate(tensor: Tensor) -> bool:
+    return tensor.data is not None and tensor.data.size == 1

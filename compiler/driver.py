@@ -1,0 +1,109 @@
+"""`nnkiln.compile`: from a model to a library."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, TypeAlias
+
+from ..runtime.errors import Error, ReturnCode
+from ..targets.catalog import resolve
+from .codegen.assembly import build_library
+from .codegen.kernels import Progress
+from .codegen.library import check_destination
+from .graph import Graph
+from .passes.pipeline import simplify
+
+if TYPE_CHECKING:
+    import onnx
+
+    from .frontends.nnrt import Model
+    from .frontends.nnrt.builder import Builder
+
+AnyModel: TypeAlias = "str | os.PathLike[str] | onnx.ModelProto | Builder | Model"
+Shapes: TypeAlias = Mapping[str, Sequence[int | str]]
+
+
+def compile(
+    model: AnyModel,
+    path: str | os.PathLike[str],
+    *,
+    target: str = "host",
+    shapes: Shapes | None = None,
+    threads: int | None = None,
+    output_names: Sequence[str] | None = None,
+    dump: str | os.PathLike[str] | None = None,
+    progress: Progress | None = None,
+) -> Path:
+    """Compile a model into the shared library at `path`, write its header, and return the path.
+
+    Args:
+        model: The path of an ONNX file, an `onnx.ModelProto`, a `Builder` or a finished
+            `nnrt.Model`.
+        target: A name from `nnkiln targets`.
+        shapes: By input, extents to fix (ints) or to rename (names). The rest stay dynamic.
+        threads: The count that the library is meant for. Any count runs, and the default
+            schedules are the same for all.
+        output_names: For ONNX, the values at which to end the model.
+        dump: A folder for the graph before and after simplification, and each kernel's TIR and
+            assembly.
+        progress: Called with a stage's name, how much of it is done, and out of how much.
+
+    A failure raises `nnkiln.Error` and leaves an earlier library at `path` as it was.
+    """
+    cpu, destination = resolve(target), Path(path)
+    if threads is not None and (not isinstance(threads, int) or threads < 1):
+        raise Error(f"threads is {threads!r}; give a positive number, or None")
+    check_destination(destination, header=True)
+    if isinstance(model, str | os.PathLike) and Path(model).resolve() == destination.resolve():
+        raise Error(f"{destination} is the model itself; give the library another path")
+    report = progress or (lambda stage, done, total: None)
+    folder = _dump_folder(dump)
+    report("import", 0, 1)
+    graph = read_graph(model, shapes, output_names)
+    if folder:
+        (folder / "1-imported.txt").write_text(f"{graph}\n")
+    report("simplify", 0, 1)
+    graph = simplify(graph)
+    if folder:
+        (folder / "2-simplified.txt").write_text(f"{graph}\n")
+    return build_library(graph, cpu, destination, progress=report, dump=folder)
+
+
+def read_graph(
+    model: AnyModel, shapes: Shapes | None = None, output_names: Sequence[str] | None = None
+) -> Graph:
+    """Translate any model that `compile` takes into core operators."""
+    # Each frontend is imported only when it is needed, since ONNX alone takes 0.3 s.
+    from .frontends.nnrt import Model
+    from .frontends.nnrt.builder import Builder
+
+    if isinstance(model, Builder | Model):
+        if output_names is not None:
+            raise Error("output_names is for ONNX models; a built model names its own outputs")
+        return model.graph(shapes)
+
+    import onnx
+
+    from .frontends.onnx.importer import import_onnx
+
+    if isinstance(model, onnx.ModelProto):
+        return import_onnx(model, shapes, output_names)
+    if isinstance(model, str | os.PathLike):
+        return import_onnx(Path(model), shapes, output_names)
+    raise Error(
+        f"the model is a {type(model).__name__}; give the path of an ONNX file, "
+        "an onnx.ModelProto, a nnkiln.Builder or a finished nnrt.Model"
+    )
+
+
+def _dump_folder(dump: str | os.PathLike[str] | None) -> Path | None:
+    if dump is None:
+        return None
+    try:
+        Path(dump).mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        message = f"cannot make the folder {dump}: {error.strerror}; give one that can be written"
+        raise Error(message, ReturnCode.INVALID_PATH) from error
+    return Path(dump)

@@ -1,0 +1,133 @@
+"""Divides a graph into groups, each of which is computed without storing what is inside it.
+
+A group grows backwards from the tensor that it stores. A node joins when nothing else reads its
+result and joining repeats no work. A view joins every group that reads it.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from dataclasses import dataclass, field
+from enum import IntEnum
+
+from ..graph import Graph, Node, Tensor
+from ..ops.definition import Kind
+from ..ops.guards import guard
+from ..ops.movement import broadcast_to, reshape, take, transpose
+
+# Keeps a kernel quick to build, and its expression well within Python's limit on nested calls.
+_MOST_NODES = 48
+
+
+class _Access(IntEnum):
+    """How a group reads a tensor. Each allows less to be fused than the one before."""
+
+    ALIGNED = 0  # along the same axes as the stored tensor, so rows stay rows
+    PLACED = 1  # each element ends up in one place of the stored tensor
+    ONCE = 2  # each element at most once, in any order
+    REPEATED = 3  # elements many times, so only a view is free
+    OPERAND = 4  # by an anchor, which wants plain strides
+    RESHAPED_OPERAND = 5  # so a transpose below would make the strides irregular
+    STORED = 6
+
+
+@dataclass(eq=False)
+class Group:
+    """`nodes` are in order, and the last one's outputs are stored."""
+
+    nodes: list[Node]
+    anchor: Node | None = None
+    # The reshapes and transposes between the anchor and the stored tensor, in order.
+    moves: list[Node] = field(default_factory=list)
+
+    @property
+    def root(self) -> Node:
+        return self.nodes[-1]
+
+
+@dataclass(frozen=True)
+class _Use:
+    access: _Access
+    moves: tuple[Node, ...] = ()  # from the tensor to the stored one, while it is placed
+    is_full: bool = True  # whether it has as many elements as the stored tensor
+
+
+def fuse(graph: Graph, stored: set[Tensor]) -> list[Group]:
+    """Return groups in an order in which they can run. Each of `stored` ends a group."""
+    uses: dict[Tensor, dict[Group, _Use]] = defaultdict(dict)
+    groups: list[Group] = []
+    reducing: set[Group] = set()
+    for node in reversed(graph.nodes):
+        is_stored = any(output in stored for output in node.outputs)
+        readers = {g: use for output in node.outputs for g, use in uses[output].items()}
+        if not readers and not is_stored:
+            continue
+        if is_stored or not _can_join(node, readers, reducing):
+            groups.append(Group([]))
+            readers = {groups[-1]: _Use(_Access.ALIGNED)}
+        for group, use in readers.items():
+            group.nodes.insert(0, node)
+            if node.operator.kind is Kind.REDUCTION:
+                reducing.add(group)
+            if node.operator.kind is Kind.ANCHOR:
+                group.anchor, group.moves = node, list(use.moves)
+            for position, tensor in enumerate(node.inputs):
+                new = _use_of_input(node, position, use)
+                uses[tensor][group] = _merged(uses[tensor].get(group, new), new)
+    return groups[::-1]
+
+
+def _can_join(node: Node, readers: dict[Group, _Use], reducing: set[Group]) -> bool:
+    kind = node.operator.kind
+    if len(node.outputs) > 1 or kind is Kind.OPAQUE or node.operator is guard:
+        return False
+    if any(len(group.nodes) >= _MOST_NODES for group in readers):
+        return False
+    worst = max(use.access for use in readers.values())
+    if kind is Kind.VIEW:
+        is_transpose = node.operator is transpose
+        return worst < (_Access.RESHAPED_OPERAND if is_transpose else _Access.STORED)
+    if len(readers) > 1:
+        return False
+    ((group, use),) = readers.items()
+    if kind is Kind.ANCHOR:
+        is_free = group.anchor is None and group not in reducing
+        return is_free and use.access <= _Access.PLACED and use.is_full
+    if kind is Kind.REDUCTION:
+        return use.access is _Access.ALIGNED and group.anchor is None
+    return use.access <= _Access.ONCE
+
+
+def _use_of_input(node: Node, position: int, use: _Use) -> _Use:
+    operator, x = node.operator, node.inputs[position]
+    if operator.kind is Kind.OPAQUE or (operator is guard and position > 0):
+        return _Use(_Access.STORED)
+    if operator.kind is Kind.ANCHOR:
+        return _Use(_Access.OPERAND)
+    if use.access >= _Access.OPERAND:
+        return _Use(_Access.RESHAPED_OPERAND if operator is reshape else use.access)
+    if operator.kind is Kind.REDUCTION:
+        return _Use(use.access, is_full=False)
+    if operator.kind is Kind.ELEMENTWISE or operator is broadcast_to:
+        if x.size == node.output.size:
+            return use if x.rank == node.output.rank else _moved(node, use)
+        # What is the same all along the innermost loop is computed outside it.
+        is_hoisted = x.rank == 0 or x.shape[-1] == 1
+        return _Use(use.access if is_hoisted else _Access.REPEATED, is_full=False)
+    if operator is reshape:
+        return _moved(node, use)
+    if operator is transpose and node.attributes["order"][-1] == x.rank - 1:
+        return _moved(node, use)
+    is_repeated = operator.kind is Kind.INDEX and (operator is take or len(node.inputs) == 1)
+    return _Use(max(use.access, _Access.REPEATED if is_repeated else _Access.ONCE))
+
+
+def _moved(node: Node, use: _Use) -> _Use:
+    return _Use(max(use.access, _Access.PLACED), (node, *use.moves), use.is_full)
+
+
+def _merged(a: _Use, b: _Use) -> _Use:
+    access = max(a.access, b.access)
+    if a.moves != b.moves:
+        access = max(access, _Access.ONCE)
+    return _Use(access, a.moves, a.is_full and b.is_full)

@@ -1,0 +1,55 @@
+"""Moves transposes towards the outputs, so that they meet and cancel.
+
+The ONNX importer wraps each convolution and pool in transposes to and from channels last. After
+this pass a network stays channels last from its first convolution to its last.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from ..graph import Node, Tensor
+from ..ops.definition import Kind
+from ..ops.guards import guard
+from ..ops.movement import concat, pad, reshape, strided_view, transpose
+from ..ops.reduction import reduce, softmax
+from .peephole import transposed
+from .rewriting import repeat
+
+# For operators that work in any layout: the attributes with an entry for each axis.
+_PER_AXIS: dict[Any, tuple[str, ...]] = {
+    concat: (),
+    pad: ("before", "after"),
+    reduce: (),
+    softmax: (),
+    strided_view: ("starts", "steps", "shape"),
+}
+
+
+def sink_transposes(node: Node, inputs: Sequence[Tensor]) -> Tensor | None:
+    is_elementwise = node.operator.kind is Kind.ELEMENTWISE and node.operator is not guard
+    if not is_elementwise and node.operator not in _PER_AXIS:
+        return None
+    rank = node.output.rank
+    # Following a small broadcast operand would transpose the large ones.
+    leaders = [x for x in inputs if not is_elementwise or x.shape == node.output.shape]
+    leader = next(filter(None, (x.made_by(transpose) for x in leaders)), None)
+    if leader is None:
+        return None
+    order = leader.attributes["order"]
+    inverse = np.argsort(order).tolist()
+    changed: dict[str, Any] = {
+        name: tuple(node.attributes[name][axis] for axis in inverse)
+        for name in _PER_AXIS.get(node.operator, ())
+    }
+    if not is_elementwise and "axis" in node.attributes:
+        changed["axis"] = order[node.attributes["axis"]]
+    if not is_elementwise and "axes" in node.attributes:
+        changed["axes"] = tuple(sorted(order[axis] for axis in node.attributes["axes"]))
+    operands = [
+        transposed(reshape(x, shape=(1,) * (rank - x.rank) + x.shape), inverse) for x in inputs
+    ]
+    return transposed(repeat(node, operands, **changed), order)

@@ -1,0 +1,17 @@
+"""The order of the passes."""
+
+from __future__ import annotations
+
+from ..graph import Graph
+from . import peephole
+from .folding import fold_constants
+from .layout import sink_transposes
+from .rewriting import rewrite
+
+
+def simplify(graph: Graph) -> Graph:
+    graph = fold_constants(graph)
+    graph = rewrite(graph, peephole.merge_views, peephole.drop_neutral_operand)
+    graph = rewrite(graph, peephole.merge_views, sink_transposes)
+    graph = rewrite(graph, peephole.reshape_for_transpose, peephole.scale_weights(graph))
+    return rewrite(graph, peephole.merge_views, peephole.multiply_for_division)

@@ -1,0 +1,54 @@
+"""The loop that every pass shares: copy a graph, letting rules replace nodes on the way."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any, TypeAlias
+
+from ..checks import translating
+from ..graph import Graph, Node, Tensor
+
+# Given a node of the old graph and its inputs in the new one: its replacement, or None to keep it.
+Rule: TypeAlias = Callable[[Node, Sequence[Tensor]], Tensor | None]
+
+# Exporters repeat small constants, and equal ones must be one tensor for patterns to be seen.
+_SMALL_CONSTANT = 16
+
+
+def rewrite(graph: Graph, *rules: Rule, replacing: Mapping[Tensor, Tensor] | None = None) -> Graph:
+    """Apply the first rule that accepts each node. Nodes that do the same thing become one."""
+    new = dict(replacing or {})
+    seen: dict[Hashable, tuple[Tensor, ...]] = {}
+
+    def translated(tensor: Tensor) -> Tensor:
+        tensor = new.get(tensor, tensor)
+        if tensor.data is not None and tensor.data.size <= _SMALL_CONSTANT:
+            key = (tensor.dtype, tensor.shape, tensor.data.tobytes())
+            (tensor,) = seen.setdefault(key, (tensor,))
+        return tensor
+
+    for node in graph.nodes:
+        if all(output in new for output in node.outputs):
+            continue
+        inputs = tuple(map(translated, node.inputs))
+        # By `repr`, since 0.0 equals -0.0.
+        key = (node.operator, inputs, repr(sorted(node.attributes.items())))
+        if key not in seen:
+            with translating(node.source):
+                result = next(filter(None, (rule(node, inputs) for rule in rules)), None)
+                if result is None:
+                    result = node.outputs if inputs == node.inputs else repeat(node, inputs)
+            seen[key] = (result,) if isinstance(result, Tensor) else result
+        new.update(zip(node.outputs, seen[key], strict=True))
+    return replace(graph, outputs={name: translated(t) for name, t in graph.outputs.items()})
+
+
+def repeat(node: Node, inputs: Sequence[Tensor], **changed: Any) -> Any:
+    """Apply a node's operator to other inputs, with some attributes changed."""
+    return node.operator(*inputs, **{**node.attributes, **changed})
+
+
+def scalar_value(tensor: Tensor) -> Any:
+    """Return the number in a constant of one element, or None."""
+    return tensor.data.item() if tensor.data is not None and tensor.data.size == 1 else None

@@ -1,0 +1,1 @@
+"""Schedules for CPUs, sized from the target's registers and caches."""

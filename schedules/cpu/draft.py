@@ -1,0 +1,94 @@
+"""The kernels of one computation, while a schedule writes them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+from ...targets.cpu import Cpu
+from ..expressions import TensorRef
+from ..problems import Computation, Launch, Packing, Plan
+from ..symbolic import Extent, Shape
+from .evaluator import Evaluator
+from .kernel import Kernel, Lanes
+from .memory import Memory
+from .values import Value
+
+
+@dataclass(frozen=True)
+class Argument:
+    """One of the buffers that every kernel of the computation is given."""
+
+    position: int
+    dtype: str
+    shape: Shape
+
+
+class Draft:
+    def __init__(self, computation: Computation, cpu: Cpu) -> None:
+        self.computation = computation
+        self.cpu = cpu
+        self.functions: list[Any] = []
+        tensors = (*computation.inputs, *computation.outputs)
+        arguments = [Argument(i, t.dtype, t.shape) for i, t in enumerate(tensors)]
+        count = len(computation.inputs)
+        self.outputs = dict(zip(computation.outputs, arguments[count:], strict=True))
+        # What is in memory by now, for the next kernel to read.
+        self.stored = dict(zip(computation.inputs, arguments[:count], strict=True))
+        self._first_temporary = len(tensors)
+        self._temporaries: list[tuple[str, Shape]] = []
+        self._packings: dict[int, Packing] = {}
+        self._launches: list[Launch] = []
+        self._memories: dict[Argument, Memory] = {}
+        self._kernel: Kernel | None = None
+
+    def plan(self) -> Plan:
+        return Plan(tuple(self._launches), self._packings, tuple(self._temporaries))
+
+    def temporary(self, dtype: str, shape: Sequence[Extent]) -> Argument:
+        """Return memory that lasts from one kernel to the next."""
+        self._temporaries.append((dtype, tuple(shape)))
+        return Argument(self._first_temporary + len(self._temporaries) - 1, dtype, tuple(shape))
+
+    def packed(self, weight: TensorRef, packing: Packing, shape: Sequence[Extent]) -> Argument:
+        """Have a constant input rearranged at compile time. It can no longer be read as it was."""
+        original = self.stored.pop(weight)
+        self._packings[original.position] = packing
+        return Argument(original.position, original.dtype, tuple(shape))
+
+    @contextmanager
+    def kernel(
+        self, schedule: str, flops: Extent = 0, cycles: Extent | None = None
+    ) -> Iterator[Evaluator]:
+        """Write the next kernel. Its cost is estimated from its code, unless `cycles` is given."""
+        self._kernel = k = Kernel(self.cpu, self.computation.symbols)
+        self._memories = {}
+        yield Evaluator(k, {t: self.memory(argument) for t, argument in self.stored.items()})
+        if cycles is None:
+            cycles = k.task_count * max(round(k.cycles), 1)
+        self._launches.append(Launch(schedule, k.task_count, cycles, k.scratch_bytes, flops))
+        self.functions.append(k.function())
+
+    def memory(self, argument: Argument) -> Memory:
+        assert self._kernel is not None
+        if argument not in self._memories:
+            address = self._kernel.argument_address(argument.position)
+            memory = Memory.at(self._kernel, address, argument.dtype, argument.shape)
+            self._memories[argument] = memory
+        return self._memories[argument]
+
+    def epilogue(self, evaluator: Evaluator) -> Callable[[Shape, Value, Lanes], None]:
+        """Return a function that takes elements of the problem's result on to the output."""
+        computation = self.computation
+        assert computation.problem is not None
+        result = computation.problem.result
+        ((output, argument),) = self.outputs.items()
+
+        def finish(indices: Shape, value: Value, lanes: Lanes) -> None:
+            placed = computation.place(indices)
+            with evaluator.substituting(result, lambda *_: value):
+                self.memory(argument).write(placed, evaluator.read(output, placed, lanes), lanes)
+
+        return finish

@@ -1,0 +1,309 @@
+"""Turns a tensor expression into vector code at the indices that a schedule asks for.
+
+This is how any operator fuses into any schedule. Tensors with no `source` are computed in place.
+TVM's simplifier never sees the arithmetic, so NaN, infinities and cancelling sums survive.
+"""
+
+from __future__ import annotations
+
+from collections import ChainMap
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from typing import Any, TypeAlias
+
+from tvm import ir, te, tirx
+
+from ...runtime.errors import Error, ReturnCode
+from .. import symbolic
+from ..expressions import INDEX_ARITHMETIC, Scalar, TensorRef, as_read, dtype_of, extent_of
+from ..symbolic import Extent, Shape, at_most
+from . import functions
+from .kernel import SCALAR, Condition, Kernel, Lanes, both, negated
+from .memory import Memory
+from .nests import cheapest_nest
+from .values import Value, item_bytes
+
+Source: TypeAlias = Memory | Callable[[Shape, Lanes], Value]
+# An int64 expression of indices alone stays an `Extent`, so that it can be simplified, and a
+# condition that is decided at compile time is a Python bool.
+_Result: TypeAlias = Value | Extent
+
+_WRAPPING = {tirx.Add, tirx.Sub, tirx.Mul}
+_DIRECT = {tirx.Div, tirx.Mod, tirx.Min, tirx.Max, tirx.LShift, tirx.RShift}
+_DIRECT |= {tirx.BitwiseAnd, tirx.BitwiseOr, tirx.BitwiseXor}
+# Each comparison as: the test, whether the operands swap, whether the answer is inverted.
+_INDEX_COMPARISONS = {
+    tirx.LT: (False, False),
+    tirx.GT: (True, False),
+    tirx.GE: (False, True),
+    tirx.LE: (True, True),
+}
+
+
+@dataclass(frozen=True)
+class _Frame:
+    """Where an expression is evaluated, and what has been computed that is usable there."""
+
+    variables: Mapping[Scalar, _Result]
+    lanes: Lanes
+    elements: ChainMap[tuple[Any, Shape], Sequence[_Result]]
+    subexpressions: ChainMap[int, _Result]
+
+    def inner(self, variables: Mapping[Scalar, _Result], lanes: Lanes) -> _Frame:
+        """Return a frame for a loop or a branch, whose values are not usable after it."""
+        scope = {**self.variables, **variables}
+        return _Frame(scope, lanes, self.elements.new_child(), self.subexpressions.new_child())
+
+
+class Evaluator:
+    def __init__(self, kernel: Kernel, sources: Mapping[TensorRef, Source]) -> None:
+        self.kernel = kernel
+        self.sources = dict(sources)
+
+    def read(self, tensor: TensorRef, indices: Sequence[Extent], lanes: Lanes = SCALAR) -> Value:
+        frame = _Frame({}, lanes, ChainMap(), ChainMap())
+        return self._as_value(self._element(tensor, tuple(indices), frame), tensor.dtype, lanes)
+
+    @contextmanager
+    def substituting(self, tensor: TensorRef, source: Source) -> Iterator[None]:
+        saved = dict(self.sources)
+        self.sources[tensor] = source
+        yield
+        self.sources = saved
+
+    def locate(self, tensor: TensorRef, indices: Sequence[Extent]) -> tuple[Memory, Extent] | None:
+        """Return where an element lies, if the tensor is in memory or a view of one that is."""
+        while tensor not in self.sources:
+            if (read := as_read(tensor.body)) is None:
+                return None
+            variables = dict(zip(tensor.axes, indices, strict=True))
+            tensor, arguments = read
+            found = [extent_of(argument, variables) for argument in arguments]
+            indices = [index for index in found if index is not None]
+            if len(indices) < len(found):
+                return None
+        source = self.sources[tensor]
+        return (source, source.position(indices)) if isinstance(source, Memory) else None
+
+    def _element(self, tensor: TensorRef, indices: Shape, frame: _Frame) -> _Result:
+        source = self.sources.get(tensor)
+        key = (tensor.op.__chandle__() if source is None else tensor, indices)
+        if key not in frame.elements:
+            if source is None:
+                frame.elements[key] = self._compute(tensor.op, indices, frame)
+            else:
+                read = source.read if isinstance(source, Memory) else source
+                frame.elements[key] = [read(indices, frame.lanes)]
+        return frame.elements[key][tensor.index if source is None else 0]
+
+    def _compute(self, op: Any, indices: Shape, frame: _Frame) -> Sequence[_Result]:
+        if not isinstance(op, te.ComputeOp):
+            raise Error(f"{op.name} is not a te.compute of the inputs", ReturnCode.UNSUPPORTED)
+        variables = {axis.var: index for axis, index in zip(op.axis, indices, strict=True)}
+        frame = _Frame(variables, frame.lanes, frame.elements, ChainMap())
+        if isinstance(op.body[0], tirx.Reduce):
+            return self._reduce(op.body[0], frame)
+        return [self._evaluate(body, frame) for body in op.body]
+
+    def _as_value(self, result: _Result, dtype: str, lanes: Lanes) -> Value:
+        if isinstance(result, Value):
+            return result
+        if isinstance(result, int) and dtype != "int64":
+            return self.kernel.constant(result, dtype)
+        return self.kernel.index_value(result, lanes).cast(dtype)
+
+    def _value(self, expr: Scalar, frame: _Frame) -> Value:
+        return self._as_value(self._evaluate(expr, frame), dtype_of(expr), frame.lanes)
+
+    def _condition(self, expr: Scalar, frame: _Frame) -> Condition:
+        result = self._evaluate(expr, frame)
+        return result if isinstance(result, Value) else bool(result)
+
+    def _evaluate(self, expr: Scalar, frame: _Frame) -> _Result:
+        key = expr.__chandle__()
+        if key not in frame.subexpressions:
+            frame.subexpressions[key] = self._translate(expr, frame)
+        return frame.subexpressions[key]
+
+    def _translate(self, expr: Scalar, frame: _Frame) -> _Result:
+        kind = type(expr)
+        if kind is tirx.IntImm:
+            return int(expr.value)
+        if kind is tirx.FloatImm:
+            return Value(self.kernel, expr, dtype_of(expr))
+        if kind is tirx.Var:
+            result = frame.variables[expr] if expr in frame.variables else extent_of(expr)
+            assert result is not None, f"{expr} is not bound"
+            return result
+        if kind is ir.Call:
+            return self._call(expr, frame)
+        if kind is tirx.Cast:
+            if dtype_of(expr) == "int64" and dtype_of(expr.value) == "int32":
+                inner = self._evaluate(expr.value, frame)
+                return inner.cast("int64") if isinstance(inner, Value) else inner
+            return self._value(expr.value, frame).cast(dtype_of(expr))
+        if kind is tirx.Let:
+            variables = {**frame.variables, expr.var: self._evaluate(expr.value, frame)}
+            return self._evaluate(expr.body, replace(frame, variables=variables))
+        if kind is tirx.Select:
+            condition = self._condition(expr.condition, frame)
+            if isinstance(condition, bool):
+                return self._evaluate(expr.true_value if condition else expr.false_value, frame)
+            chosen = self._value(expr.true_value, frame)
+            return condition.select(chosen, self._value(expr.false_value, frame))
+        if kind is tirx.Not:
+            return negated(self._condition(expr.a, frame))
+        if kind is tirx.BitwiseNot:
+            return ~self._value(expr.a, frame)
+        if kind in (tirx.And, tirx.Or):
+            a, b = self._condition(expr.a, frame), self._condition(expr.b, frame)
+            return both(a, b) if kind is tirx.And else negated(both(negated(a), negated(b)))
+        return self._binary(expr, frame)
+
+    def _binary(self, expr: Scalar, frame: _Frame) -> _Result:
+        kind, dtype = type(expr), dtype_of(expr.a)
+        left, right = self._evaluate(expr.a, frame), self._evaluate(expr.b, frame)
+        if dtype == "int64" and not isinstance(left, Value) and not isinstance(right, Value):
+            if kind in _INDEX_COMPARISONS:
+                swap, invert = _INDEX_COMPARISONS[kind]
+                less = self.kernel.less(*((right, left) if swap else (left, right)), frame.lanes)
+                return negated(less) if invert else less
+            divides = kind in (tirx.FloorDiv, tirx.FloorMod)
+            if kind in INDEX_ARITHMETIC and (not divides or at_most(0, right)):
+                return INDEX_ARITHMETIC[kind](left, right)
+        a, b = (self._as_value(x, dtype, frame.lanes) for x in (left, right))
+        if kind in _WRAPPING:
+            return _wrapping(kind, a, b)
+        if kind in _DIRECT:
+            return a.apply(kind, b, cycles=4 if kind in (tirx.Div, tirx.Mod) else 0.5)
+        if kind in (tirx.FloorDiv, tirx.FloorMod):
+            return _floor_divmod(a, b)[kind is tirx.FloorMod]
+        if kind is tirx.NE:
+            return ~a.equals(b)  # TVM's own is false for NaN
+        return a.apply(kind, b, dtype="bool")
+
+    def _call(self, call: Scalar, frame: _Frame) -> _Result:
+        name, arguments = call.op.name.partition(".")[2], list(call.args)
+        if read := as_read(call):
+            tensor, expressions = read
+            indices = []
+            for axis, expr in enumerate(expressions):
+                index = self._evaluate(expr, frame)
+                if isinstance(index, Value):
+                    index = self.kernel.let(index, tensor.shape[axis] - 1)
+                indices.append(index)
+            return self._element(tensor, tuple(indices), frame)
+        if name == "if_then_else":
+            return self._guarded(arguments[0], arguments[1], arguments[2], frame)
+        if name == "likely":
+            return self._evaluate(arguments[0], frame)
+        if name == "reinterpret":
+            return self._value(arguments[0], frame).reinterpret(dtype_of(call))
+        if name not in functions.FUNCTIONS:
+            raise Error(f"the CPU has no code for {call.op.name}", ReturnCode.UNSUPPORTED)
+        return functions.apply(name, *(self._value(argument, frame) for argument in arguments))
+
+    def _guarded(self, test: Scalar, then: Scalar, otherwise: Scalar, frame: _Frame) -> _Result:
+        """Branch if all lanes agree. If not, compute both sides, each on its own lanes."""
+        condition, lanes = self._condition(test, frame), frame.lanes
+        if isinstance(condition, bool):
+            return self._evaluate(then if condition else otherwise, frame)
+        if condition.width == 1:
+            result = self.kernel.variable(dtype_of(then), lanes.width)
+            self.kernel.branch(
+                condition,
+                lambda: result.set(self._value(then, frame.inner({}, lanes))),
+                lambda: result.set(self._value(otherwise, frame.inner({}, lanes))),
+            )
+            return result.value
+
+        def side(expr: Scalar, active: Value) -> Value:
+            narrowed = active if lanes.condition is None else active & lanes.condition
+            return self._value(expr, frame.inner({}, replace(lanes, condition=narrowed)))
+
+        return condition.select(side(then, condition), side(otherwise, ~condition))
+
+    def _reduce(self, reduction: Scalar, frame: _Frame) -> Sequence[Value]:
+        """Keep a total in each lane. A scalar reduction spreads its own axes over lanes."""
+        k, combiner, axes = self.kernel, reduction.combiner, list(reduction.axis)
+        starts, extents = (
+            [self._bound(getattr(axis.dom, part), frame) for axis in axes]
+            for part in ("min", "extent")
+        )
+
+        def combine(left: Sequence[Value], right: Sequence[Value]) -> list[Value]:
+            names = [*combiner.lhs, *combiner.rhs]
+            operands = dict(zip(names, [*left, *right], strict=True))
+            scope = _Frame(operands, SCALAR, ChainMap(), ChainMap())
+            # All are held before any total changes, since one may depend on another.
+            results = [self._value(result, scope) for result in combiner.result]
+            return [k.hold(result.expr, result.dtype, result.width, 0) for result in results]
+
+        def run(width: int, loop: Callable[[Callable[[Shape, Lanes], None]], None]) -> list[Value]:
+            identities = [self._value(x, frame) for x in combiner.identity_element]
+            totals = [k.variable(x.dtype, width, x) for x in identities]
+
+            def step(at: Shape, lanes: Lanes) -> None:
+                is_spread = frame.lanes.width == 1 and width > 1
+                indices = {a.var: s + i for a, s, i in zip(axes, starts, at, strict=True)}
+                inner = frame.inner(indices, lanes if is_spread else frame.lanes)
+                counts = self._condition(reduction.condition, inner)
+                if is_spread and (mask := k.mask(lanes)):
+                    counts = both(counts, mask)
+                terms = [self._value(source, inner) for source in reduction.source]
+                if counts is not True:
+                    keep = self._as_value(counts, "bool", SCALAR)
+                    terms = [
+                        keep.select(x, none) for x, none in zip(terms, identities, strict=True)
+                    ]
+                for total, new in zip(
+                    totals, combine([t.value for t in totals], terms), strict=True
+                ):
+                    total.set(new)
+
+            loop(step)
+            return [total.value for total in totals]
+
+        if frame.lanes.width > 1 or frame.lanes.condition is not None:
+            widest = None
+        else:
+            widest = max(map(dtype_of, reduction.source), key=item_bytes)
+        nest = cheapest_nest(
+            k,
+            tuple(extents),
+            widest,
+            True,
+            lambda n: run(max(n.width, frame.lanes.width), n.serial),
+        )
+        totals = run(max(nest.width, frame.lanes.width), nest.serial)
+        while frame.lanes.width == 1 and (half := totals[0].width // 2):
+            low = [total.shuffle(range(half)) for total in totals]
+            totals = combine(low, [total.shuffle(range(half, 2 * half)) for total in totals])
+        if reduction.init:
+            totals = combine([self._value(x, frame) for x in reduction.init], totals)
+        return totals
+
+    def _bound(self, expr: Scalar, frame: _Frame) -> Extent:
+        bound = self._evaluate(expr, frame)
+        assert not isinstance(bound, Value), "a reduction's range depends on data"
+        return symbolic.maximum(bound, 0) if isinstance(bound, int) else bound
+
+
+def _wrapping(kind: Any, a: Value, b: Value) -> Value:
+    """Integers wrap, as in NumPy. TVM tells LLVM that they cannot at 32 bits and up."""
+    if a.is_float or item_bytes(a.dtype) < 4:
+        return a.apply(kind, b)
+    # In twice the bits nothing overflows, and LLVM narrows the operation again.
+    signed, wide = a.dtype.removeprefix("u"), f"int{16 * item_bytes(a.dtype)}"
+    left, right = (x.cast(signed).cast(wide) for x in (a, b))
+    return left.apply(kind, right).cast(a.dtype)
+
+
+def _floor_divmod(a: Value, b: Value) -> tuple[Value, Value]:
+    if a.is_float:
+        whole = functions.apply("floor", a / b)
+        return whole, a - whole * b
+    whole, rest = a / b, a.apply(tirx.Mod, b, cycles=4)
+    overshot = ~rest.equals(0) & ~(rest < 0).equals(b < 0)
+    return overshot.select(whole - 1, whole), overshot.select(rest + b, rest)

@@ -1,0 +1,132 @@
+"""TIR's float functions, as vector code. TVM would call libm once for each element.
+
+The float32 polynomials are minimax fits of the relative error. docs/architecture.md gives their
+errors, and a test holds them to those over the whole range.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+
+from tvm import tirx
+
+from .values import Value, pack
+
+# Split so that the product of the first part and any exponent is exact.
+_LN2_HIGH = 0.693359375
+_LN2_LOW = math.log(2) - _LN2_HIGH
+# Adding this rounds a float32 to a whole number, and leaves that number in the low bits.
+_ROUNDER = 1.5 * 2**23
+_EXP = (1.0, 1.0, 0.5, 0.166665778, 0.0416668542, 0.00836316496, 0.00139012979)
+_ERF = (
+    (1.12837911, 0.193546847, 0.0531019717, 0.00388341816, 0.000284567184, 1.98676321e-06),
+    (1.0, 0.504858971, 0.115350731, 0.0152073996, 0.00118558842, 3.74200426e-05),
+)
+_TANH = (
+    (1.0, 0.133810192, 0.00349558145, 2.06089717e-05, 1.33545095e-08),
+    (1.0, 0.467143357, 0.0258769561, 0.000328562397, 7.77649632e-07),
+)
+
+
+def _horner(x: Value, coefficients: Sequence[float]) -> Value:
+    result = x.like(coefficients[-1])
+    for coefficient in reversed(coefficients[:-1]):
+        result = result.fma(x, coefficient)
+    return result
+
+
+def _exp_parts(x: Value, offset: int, scale: float) -> tuple[Value, Value]:
+    """Write exp(x) as p * 2**n. Return `scale * p`, and a float with n + offset in its low bits."""
+    rounded = x.fma(math.log2(math.e), _ROUNDER + offset)
+    n = rounded - (_ROUNDER + offset)
+    reduced = n.fma(-_LN2_LOW, n.fma(-_LN2_HIGH, x))
+    return _horner(reduced, [scale * c for c in _EXP]), rounded.reinterpret("int32")
+
+
+def _power_of_two(biased: Value) -> Value:
+    return (biased << 23).reinterpret("float32")
+
+
+def exp(x: Value) -> Value:
+    mantissa, bits = _exp_parts(x.clamp(-104.0, 89.0), 254, 1.0)
+    # In two steps, since 2**n itself may be too large or too small for a normal float.
+    both = bits & 0x1FF
+    first = both >> 1
+    return mantissa * _power_of_two(first) * _power_of_two(both - first)
+
+
+def exp_flushing(x: Value) -> Value:
+    """As `exp`, but quicker, and with 0 for results below 2e-38."""
+    mantissa, bits = _exp_parts(x.clamp(-87.5, 89.0), 126, 2.0)
+    return mantissa * _power_of_two(bits)
+
+
+def _sigmoid(x: Value) -> Value:
+    return 1.0 / (exp_flushing(x * -1.0) + 1.0)
+
+
+def _saturating(x: Value, fit: tuple[Sequence[float], Sequence[float]], limit: float) -> Value:
+    """An odd rational function that has passed 1 by `limit`, so that it ends on exactly 1."""
+    x = x.clamp(-limit, limit)
+    square = x * x
+    return (x * _horner(square, fit[0]) / _horner(square, fit[1])).clamp(-1.0, 1.0)
+
+
+def _log(x: Value) -> Value:
+    is_tiny = x < 2.0**-126
+    bits = is_tiny.select(x * 2.0**24, x.intrinsic("llvm.fabs")).reinterpret("int32") & 0x7FFFFFFF
+    # Counted from sqrt(1/2), so that the mantissa is as near to 1 as can be.
+    exponent = (bits - 0x3F3504F3) >> 23
+    f = (bits - (exponent << 23)).reinterpret("float32") - 1.0
+    n = exponent.cast("float32") - is_tiny.select(x.like(24.0), 0.0)
+    # log(1 + f) = 2 * atanh(s), and 2 * s = f - s * f.
+    s = f / (f + 2.0)
+    square = s * s
+    series = _horner(square, (2 / 3, 2 / 5, 2 / 7, 2 / 9)).fma(square, f * -1.0)
+    result = n.fma(_LN2_HIGH, n.fma(_LN2_LOW, s * series) + f)
+    special = x.equals(0.0).select(-math.inf, (x < 0.0).select(math.nan, x))
+    return ((x > 0.0) & (x < math.inf)).select(result, special)
+
+
+_FLOAT32: dict[str, Callable[[Value], Value]] = {
+    "exp": exp,
+    "log": _log,
+    "sigmoid": _sigmoid,
+    "erf": lambda x: _saturating(x, _ERF, 5.0),
+    "tanh": lambda x: _saturating(x, _TANH, 12.0),
+}
+_INSTRUCTIONS = {"fabs", "floor", "ceil", "trunc", "nearbyint", "sqrt", "copysign", "fma"}
+_LIBM = {
+    *("exp", "exp2", "exp10", "log", "log2", "log10", "log1p", "pow", "fmod", "hypot", "erf"),
+    *("sin", "cos", "tan", "asin", "acos", "atan", "atan2", "nextafter"),
+    *("sinh", "cosh", "tanh", "asinh", "acosh", "atanh"),
+}
+FUNCTIONS = frozenset({*_FLOAT32, *_INSTRUCTIONS, *_LIBM, "rsqrt", "round", "isnan"})
+
+
+def apply(name: str, x: Value, *others: Value) -> Value:
+    """Apply one of `FUNCTIONS`."""
+    if name == "isnan":
+        return ~x.equals(x)
+    if x.dtype == "float16":
+        return apply(name, *(value.cast("float32") for value in (x, *others))).cast("float16")
+    if x.dtype == "float32" and name in _FLOAT32:
+        return _FLOAT32[name](x)
+    if name in _INSTRUCTIONS:
+        return x.intrinsic(f"llvm.{name}", *others)
+    if name == "round":
+        return apply("nearbyint", x)
+    if name == "rsqrt":
+        return 1.0 / apply("sqrt", x)
+    if name == "sigmoid":
+        return 1.0 / (apply("exp", x * -1.0) + 1.0)
+    symbol = name + "f" * (x.dtype == "float32")
+
+    def call(lane: int) -> Value:
+        first, *rest = (value.lane(lane) for value in (x, *others))
+        return first.apply(
+            lambda *xs: tirx.call_pure_extern(x.dtype, symbol, *xs), *rest, cycles=30
+        )
+
+    return pack([call(lane) for lane in range(max(value.width for value in (x, *others)))])

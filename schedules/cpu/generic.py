@@ -1,0 +1,84 @@
+"""The schedule for any tensor expression: vectorised, threaded, and fused by rows where it can be.
+
+Element-wise work, data movement, reductions, pools, softmax and the norms all come here.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from ..expressions import TensorRef
+from ..symbolic import Extent, Shape, estimate, product, unravel
+from .draft import Argument, Draft
+from .evaluator import Evaluator, Source
+from .kernel import Lanes
+from .memory import Memory
+from .nests import Body, Nest, cheapest_nest
+from .stages import Stage, Stages, find_stages
+
+# A lone row of up to this many elements is quicker on one thread than as a launch for each stage.
+_SHORT_ROW = 1 << 15
+
+
+def schedule(draft: Draft) -> None:
+    _compute(draft, draft.outputs)
+
+
+def materialize(draft: Draft, tensor: TensorRef) -> None:
+    """Compute a tensor into a temporary, from which later kernels read it."""
+    _compute(draft, {tensor: draft.temporary(tensor.dtype, tensor.shape)})
+
+
+def _compute(draft: Draft, targets: dict[TensorRef, Argument]) -> None:
+    found = find_stages(list(targets), draft.stored)
+    shapes = [stage.tensor.shape for stage in found.stages]
+    is_short = all(isinstance(n := product(s), int) and n <= _SHORT_ROW for s in shapes)
+    if len(shapes) > 1 and (is_short or estimate(product(shapes[0][: found.row_axes])) > 1):
+        _by_rows(draft, found, targets)
+        draft.stored.update(targets)
+        return
+    for stage, shape in zip(found.stages, shapes, strict=True):
+        target = targets.get(stage.tensor) or draft.temporary(stage.tensor.dtype, shape)
+        with draft.kernel("reduction" if stage.reduces else "elementwise") as evaluator:
+            body = _body(evaluator, stage, (), draft.memory(target), 0)
+            _nest(evaluator, stage, shape, body).parallel(body, is_heavy=stage.reduces)
+        draft.stored[stage.tensor] = target
+
+
+def _by_rows(draft: Draft, found: Stages, targets: dict[TensorRef, Argument]) -> None:
+    """Take each row through all the stages while it is in the nearest cache."""
+    axes = found.row_axes
+    rows = found.stages[0].tensor.shape[:axes]
+    with draft.kernel("rows") as evaluator, evaluator.kernel.tasks(product(rows)) as task:
+        k = evaluator.kernel
+        row = unravel(task, rows)
+        for stage in found.stages:
+            rest = stage.tensor.shape[axes:]
+            if stage.tensor in targets:
+                memory, skipped = draft.memory(targets[stage.tensor]), 0
+            else:
+                memory, skipped = Memory.scratch(k, stage.tensor.dtype, rest), axes
+            body = _body(evaluator, stage, row, memory, skipped)
+            _nest(evaluator, stage, rest, body).serial(body)
+            evaluator.sources[stage.tensor] = _row_source(memory, skipped)
+
+
+def _row_source(memory: Memory, skipped: int) -> Source:
+    """Read from memory that holds a tensor without its first `skipped` axes."""
+    return lambda indices, lanes: memory.read(indices[skipped:], lanes)
+
+
+def _body(
+    evaluator: Evaluator, stage: Stage, row: Sequence[Extent], memory: Memory, skipped: int
+) -> Body:
+    def body(rest: Shape, lanes: Lanes) -> None:
+        indices = (*row, *rest)
+        memory.write(indices[skipped:], evaluator.read(stage.tensor, indices, lanes), lanes)
+
+    return body
+
+
+def _nest(evaluator: Evaluator, stage: Stage, shape: Shape, body: Body) -> Nest:
+    return cheapest_nest(
+        evaluator.kernel, shape, stage.widest_dtype, stage.reduces, lambda nest: nest.serial(body)
+    )

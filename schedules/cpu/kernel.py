@@ -1,0 +1,340 @@
+"""Writes one kernel as a TIR function: loops, branches, indices and vector lanes."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from itertools import count
+from typing import Any, TypeAlias
+
+from tvm import ir, tirx
+
+from ...targets.cpu import Cpu
+from .. import symbolic
+from ..expressions import Scalar, int64, polynomial
+from ..symbolic import Atom, Expr, Extent, Symbol, at_most, estimate
+from .values import Value, Variable, intrinsic_call, item_bytes, pack, vector_type
+
+Condition: TypeAlias = Value | bool
+
+# Variables are slots of small arrays, which LLVM splits into registers. A TIR `Bind` would do, but
+# TVM's code generator runs its analyzer on each one, and that fails on vectors of bool.
+_SLOTS_PER_ARRAY = 64
+
+
+@dataclass(frozen=True)
+class Lanes:
+    """The lanes of a vector. Only the first `count` are active, and only where `condition` holds.
+
+    Adding `index` to an index makes it step from lane to lane. Inactive lanes touch no memory.
+    """
+
+    index: Extent
+    width: int
+    count: Extent
+    condition: Value | None = None
+
+
+SCALAR = Lanes(0, 1, 1)
+
+
+class Kernel:
+    """A function with the signature that `compiler.codegen.program` describes."""
+
+    def __init__(self, cpu: Cpu, symbols: Sequence[Symbol]) -> None:
+        self.cpu = cpu
+        self.cycles = 0.0  # a rough cost of one task
+        self.task_count: Extent = 1
+        self.scratch_bytes: Extent = 0
+        self._repeats = 1.0
+        self._names = count()
+        self._declarations: list[Any] = []
+        self._statements: list[Any] = []
+        self._free_slots: dict[tuple[str, int], list[tuple[Any, Scalar]]] = {}
+        self._indices: dict[Extent, Scalar] = {}
+        self._scalars: dict[Symbol, Scalar] = {}
+        self._vectors: dict[Symbol, Value | None] = {}  # None for a lane's own number
+
+        table = ir.PointerType(ir.PrimType("int64"), "global")
+        self._parameters = [tirx.Var("buffers", table), tirx.Var("extents", table)]
+        self._parameters += [tirx.Var(name, "int64") for name in ("scratch", "begin", "end")]
+        self._buffers, extents = (self._declare(p, "int64") for p in self._parameters[:2])
+        for position, symbol in enumerate(symbols):
+            variable = tirx.Var(f"extent{position}", "int64")
+            self._declarations.append(tirx.Bind(variable, extents[int64(position)]))
+            self._scalars[symbol] = variable
+
+    def function(self) -> Any:
+        body = tirx.SeqStmt([*self._declarations, *self._statements])
+        return tirx.PrimFunc(self._parameters, body, ir.PrimType("int32"))
+
+    def emit(self, statement: Any) -> None:
+        self._statements.append(statement)
+
+    def spend(self, cycles: float, dtype: str = "bool", width: int = 1) -> None:
+        registers = -(-width * item_bytes(dtype) // self.cpu.vector_bytes)
+        self.cycles += cycles * registers * self._repeats
+
+    def trial(self, write: Callable[[], object]) -> float:
+        """Return the rough cycles of what `write` emits, and throw it away."""
+        saved = self.cycles, self._repeats, self.scratch_bytes, self.task_count
+        self.cycles, self._repeats = 0.0, 1.0
+        with self._block():
+            write()
+        cost = self.cycles
+        self.cycles, self._repeats, self.scratch_bytes, self.task_count = saved
+        return cost
+
+    # Values
+
+    def width(self, dtype: str) -> int:
+        """Return how many elements fill a vector register."""
+        return self.cpu.vector_bytes // item_bytes(dtype)
+
+    def constant(self, value: float, dtype: str) -> Value:
+        number = float(value) if dtype.startswith("float") else int(value)
+        return Value(self, tirx.const(number, dtype), dtype)
+
+    def variable(
+        self, dtype: str, width: int = 1, initial: Value | float | None = None
+    ) -> Variable:
+        # TVM allocates a bit for each bool and then stores a byte.
+        stored = "uint8" if dtype == "bool" else dtype
+        free = self._free_slots.setdefault((stored, width), [])
+        if not free:
+            shape, element = (int64(_SLOTS_PER_ARRAY),), vector_type(stored, width)
+            array = tirx.decl_buffer(shape, element, self._name("v"), layout=None)
+            self._declarations.append(tirx.AllocBuffer(array))
+            free += [(array, int64(slot)) for slot in reversed(range(_SLOTS_PER_ARRAY))]
+        variable = Variable(self, *free.pop(), dtype, width)
+        if initial is not None:
+            variable.set(initial)
+        return variable
+
+    def hold(self, expr: Scalar, dtype: str, width: int, cycles: float = 0.5) -> Value:
+        """Evaluate `expr` here, once."""
+        variable = self.variable(dtype, width)
+        variable.assign(expr)
+        self.spend(cycles, dtype, width)
+        return variable.value
+
+    # Memory
+
+    def argument_address(self, position: int) -> Scalar:
+        return self._buffers[int64(position)]
+
+    def scratch_address(self, size: Extent) -> Scalar:
+        """Set aside `size` bytes of this thread's scratch, starting on a cache line."""
+        offset = self.scratch_bytes
+        self.scratch_bytes = offset + symbolic.round_up(size, 64)
+        return tirx.Add(self._parameters[2], self.index(offset))
+
+    def buffer_at(self, address: Scalar, dtype: str) -> Any:
+        """Declare a flat buffer. LLVM is told that no two buffers overlap."""
+        pointer = ir.PointerType(ir.PrimType(dtype), "global")
+        return self._declare(ir.Call("tirx.reinterpret", [address], ret_ty=pointer), dtype)
+
+    def prefetch(self, address: Scalar, level: int) -> None:
+        """Ask for the line at any address, valid or not, in the cache of that level."""
+        pointer = ir.Call("tirx.reinterpret", [address], ret_ty="handle")
+        hints = [tirx.const(hint, "int32") for hint in (0, 4 - level, 1)]  # read, locality, data
+        self.emit(tirx.Evaluate(intrinsic_call("llvm.prefetch", "void", [pointer, *hints], False)))
+
+    # Indices
+
+    def index(self, value: Extent) -> Scalar:
+        """Return an index that is the same in all lanes, as an int64 expression."""
+        if value not in self._indices:
+            self._indices[value] = polynomial(value, self._atom)
+        return self._indices[value]
+
+    def let(
+        self, value: Extent | Value, last: Extent | None = None, signed: bool = False
+    ) -> Extent:
+        """Name an index, with a promise that it is from 0 to `last`, unless `signed`."""
+        if isinstance(value, int):
+            return value
+        if last == 0 and not signed:
+            return 0
+        if not isinstance(value, Value):
+            value = self.hold(self.index(value), "int64", 1)
+        symbol, result = self._symbol("n", last, signed)
+        if value.width == 1:
+            self._scalars[symbol] = value.cast("int64").expr
+        else:
+            self._vectors[symbol] = value
+        return result
+
+    def varies(self, value: Extent) -> bool:
+        """Say whether an index may differ from lane to lane."""
+        return isinstance(value, Expr) and not self._vectors.keys().isdisjoint(value.symbols)
+
+    def in_lane(self, value: Extent, lane: int) -> Extent:
+        replacements: dict[Symbol, Extent] = {}
+        for symbol in sorted(symbolic.symbols(value) & self._vectors.keys(), key=repr):
+            vector = self._vectors[symbol]
+            replacements[symbol] = lane if vector is None else self.let(vector.lane(lane))
+        return symbolic.substitute(value, replacements)
+
+    def index_value(self, value: Extent, lanes: Lanes = SCALAR) -> Value:
+        """Return an index as data."""
+        if not self.varies(value):
+            return Value(self, self.index(value), "int64")
+        first, second = self.in_lane(value, 0), self.in_lane(value, 1)
+        if value == first + (second - first) * lanes.index:
+            ramp = tirx.Ramp(self.index(first), self.index(second - first), lanes.width)
+            return self.hold(ramp, "int64", lanes.width)
+        self.spend(2 * lanes.width)
+        return pack([self.index_value(self.in_lane(value, lane)) for lane in range(lanes.width)])
+
+    def less(self, a: Extent, b: Extent, lanes: Lanes = SCALAR) -> Condition:
+        """Compare indices: now if that is possible, and once for all lanes if they must agree."""
+        if at_most(a + 1, b) or at_most(b, a):
+            return not at_most(b, a)
+        difference = a - b
+        if self.varies(difference) and not self.varies(difference // lanes.width):
+            difference = difference // lanes.width
+        return self.index_value(difference, lanes) < 0
+
+    def lanes(self, width: int, count: Extent | None = None) -> Lanes:
+        count = width if count is None else count
+        if count == 1:
+            return SCALAR if width == 1 else Lanes(0, width, 1)
+        symbol, index = self._symbol("lane", (count if isinstance(count, int) else width) - 1)
+        self._vectors[symbol] = None
+        return Lanes(index, width, count)
+
+    def mask(self, lanes: Lanes) -> Value | None:
+        """Return which lanes are active, or None if all are."""
+        if lanes.count == lanes.width:
+            return lanes.condition
+        numbers = tirx.Ramp(tirx.const(0, "int32"), tirx.const(1, "int32"), lanes.width)
+        limit = self.index_value(lanes.count).cast("int32")
+        prefix = Value(self, numbers, "int32", lanes.width) < limit
+        return prefix if lanes.condition is None else prefix & lanes.condition
+
+    # Control flow
+
+    @contextmanager
+    def tasks(self, count: Extent) -> Iterator[Extent]:
+        """Loop over this call's share of `count` tasks. A kernel has one such loop."""
+        self.task_count = count
+        begin, end = self._parameters[3:]
+        with self._loop(begin, tirx.Sub(end, begin), count - 1, 1) as task:
+            yield 0 if count == 1 else task
+
+    def is_first_task(self, task: Extent) -> Condition:
+        """Say whether this call of the kernel starts here, so that scratch holds nothing yet."""
+        return self.index_value(task).equals(Value(self, self._parameters[3], "int64"))
+
+    @contextmanager
+    def loop(self, stop: Extent, start: Extent = 0, last: Extent | None = None) -> Iterator[Extent]:
+        """Loop from `start`, which is not negative. `last` may give a simpler bound on the index."""
+        length = stop - start
+        if length == 1:
+            yield start
+            return
+        bound = stop - 1 if last is None else last
+        with self._loop(self.index(start), self.index(length), bound, estimate(length)) as index:
+            yield index
+
+    def vectors(self, extent: Extent, width: int, body: Callable[[Extent, Lanes], None]) -> None:
+        """Call `body` with vectors of indices that cover `extent`. The last may be part full."""
+        full, rest = extent // width, extent % width
+        if full != 0:
+            with self.loop(full) as position:
+                lanes = self.lanes(width)
+                body(position * width + lanes.index, lanes)
+        if rest != 0:
+            with self.when(self.less(0, rest)):
+                lanes = self.lanes(width, self.let(rest, width - 1))
+                body(full * width + lanes.index, lanes)
+
+    @contextmanager
+    def when(self, condition: Condition) -> Iterator[None]:
+        if condition is True:
+            yield
+            return
+        with self._block(0.5 if condition is not False else 0) as body:
+            yield
+        if isinstance(condition, Value) and body:
+            self.emit(tirx.IfThenElse(condition.expr, _sequence(body), None))
+
+    def branch(
+        self, condition: Condition, then: Callable[[], None], otherwise: Callable[[], None]
+    ) -> None:
+        if isinstance(condition, bool):
+            (then if condition else otherwise)()
+            return
+        with self._block(0.5) as first:
+            then()
+        with self._block(0.5) as second:
+            otherwise()
+        self.emit(tirx.IfThenElse(condition.expr, _sequence(first), _sequence(second)))
+
+    @contextmanager
+    def _loop(self, start: Scalar, length: Scalar, last: Extent, trips: int) -> Iterator[Expr]:
+        symbol, index = self._symbol("i", last)
+        variable = self._scalars[symbol] = tirx.Var(symbol.name[1:], "int64")
+        with self._block(max(trips, 1)) as body:
+            self.spend(1)
+            yield index
+        self.emit(tirx.For(variable, start, length, tirx.ForKind.SERIAL, _sequence(body)))
+
+    @contextmanager
+    def _block(self, repeats: float = 1) -> Iterator[list[Any]]:
+        outer = self._statements, self._repeats
+        self._statements, self._repeats = [], self._repeats * repeats
+        yield self._statements
+        self._statements, self._repeats = outer
+
+    def _name(self, prefix: str) -> str:
+        return f"{prefix}{next(self._names)}"
+
+    def _symbol(
+        self, prefix: str, last: Extent | None, signed: bool = False
+    ) -> tuple[Symbol, Expr]:
+        # The NUL keeps these apart from the names of a model's extents.
+        name = "\0" + self._name(prefix)
+        return Symbol(name, last, signed), symbolic.symbol(name, last, signed)
+
+    def _declare(self, pointer: Scalar, dtype: str) -> Any:
+        buffer = tirx.decl_buffer(
+            (int64(2**62),), dtype, self._name("b"), data_alignment=item_bytes(dtype), layout=None
+        )
+        self._declarations.append(tirx.DeclBuffer(buffer, data=pointer))
+        return buffer
+
+    def _atom(self, atom: Atom) -> Scalar:
+        if isinstance(atom, Symbol):
+            return self._scalars[atom]
+        left, right = self.index(atom.left), self.index(atom.right)
+        if atom.function in ("min", "max"):
+            return (tirx.Min if atom.function == "min" else tirx.Max)(left, right)
+        if not isinstance(atom.right, int):
+            right = tirx.Max(right, int64(1))  # LLVM may hoist this out of a loop that never runs
+        if at_most(0, atom.left):
+            divide = tirx.Div if atom.function == "div" else tirx.Mod
+            return tirx.Cast("int64", divide(tirx.Cast("uint64", left), tirx.Cast("uint64", right)))
+        rest = tirx.Mod(left, right)
+        is_negative = tirx.Cast("int64", tirx.LT(rest, int64(0)))
+        if atom.function == "div":
+            return tirx.Sub(tirx.Div(left, right), is_negative)
+        return tirx.Add(rest, tirx.Mul(right, is_negative))
+
+
+def both(a: Condition, b: Condition) -> Condition:
+    if isinstance(a, bool):
+        return b if a else False
+    return both(b, a) if isinstance(b, bool) else a & b
+
+
+def negated(condition: Condition) -> Condition:
+    return not condition if isinstance(condition, bool) else ~condition
+
+
+def _sequence(statements: list[Any]) -> Any:
+    if len(statements) > 1:
+        return tirx.SeqStmt(statements)
+    return statements[0] if statements else tirx.Evaluate(0)

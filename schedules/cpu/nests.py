@@ -1,0 +1,110 @@
+"""Loops over all the indices of a shape, with the innermost as vector lanes."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack
+from dataclasses import dataclass
+from typing import TypeAlias
+
+from ..symbolic import Extent, Shape, ceil_div, estimate, minimum, product, unravel
+from .kernel import SCALAR, Kernel, Lanes
+
+Body: TypeAlias = Callable[[Shape, Lanes], None]
+
+# Four registers of partial results hide the latency of an addition.
+_REDUCTION_REGISTERS = 4
+# Past this many vectors, the loop around a row and its ragged end no longer matter.
+_LONG_ROW = 8
+# A task of this many vectors makes finding its place cheap, and is still only microseconds long.
+_VECTORS_PER_TASK = 256
+
+
+@dataclass(frozen=True)
+class Nest:
+    """The last `merged` axes of `shape` are walked as one, `width` elements at a time."""
+
+    kernel: Kernel
+    shape: Shape
+    merged: int
+    width: int
+
+    @property
+    def outer(self) -> Shape:
+        return self.shape[: len(self.shape) - self.merged]
+
+    @property
+    def inner(self) -> Shape:
+        return self.shape[len(self.shape) - self.merged :]
+
+    def serial(self, body: Body) -> None:
+        with ExitStack() as loops:
+            row = tuple(loops.enter_context(self.kernel.loop(extent)) for extent in self.outer)
+            self._walk(row, 0, product(self.inner), body)
+
+    def parallel(self, body: Body, is_heavy: bool) -> None:
+        """Make each task a piece of one row: a single vector, if an element is costly."""
+        k, length = self.kernel, product(self.inner)
+        piece = self.width * (1 if is_heavy else _VECTORS_PER_TASK)
+        pieces = ceil_div(length, piece)
+        with k.tasks(product(self.outer) * pieces) as task:
+            *row, part = (
+                k.let(index, extent - 1)
+                for index, extent in zip(
+                    unravel(task, (*self.outer, pieces)), (*self.outer, pieces), strict=True
+                )
+            )
+            if not isinstance(length, int):
+                self._walk(tuple(row), part * piece, minimum(length - part * piece, piece), body)
+            elif length % piece == 0 or length < piece:
+                self._walk(tuple(row), part * piece, min(length, piece), body)
+            else:
+                full = length // piece
+                k.branch(
+                    k.less(part, full),
+                    lambda: self._walk(tuple(row), k.let(part, full - 1) * piece, piece, body),
+                    lambda: self._walk(tuple(row), full * piece, length % piece, body),
+                )
+
+    def _walk(self, row: Shape, start: Extent, length: Extent, body: Body) -> None:
+        if not self.merged:
+            body(row, SCALAR)
+            return
+        if not isinstance(length, int) and start != 0:
+            length = self.kernel.let(length)
+        self.kernel.vectors(
+            length, self.width, lambda i, lanes: body(row + unravel(start + i, self.inner), lanes)
+        )
+
+
+def cheapest_nest(
+    kernel: Kernel,
+    shape: Shape,
+    dtype: str | None,
+    reduces: bool,
+    write: Callable[[Nest], object],
+) -> Nest:
+    """Try each way to vectorise over `dtype`, or none if that is None, and return the cheapest.
+
+    Merging axes lengthens rows but may turn loads into gathers, which a trial shows.
+    """
+    nests = list(_nests(kernel, shape, dtype, reduces))
+    if len(nests) == 1:
+        return nests[0]
+    return min(nests, key=lambda nest: kernel.trial(lambda: write(nest)))
+
+
+def _nests(kernel: Kernel, shape: Shape, dtype: str | None, reduces: bool) -> Iterator[Nest]:
+    if dtype is None or reduces or all(extent == 1 for extent in shape):
+        yield Nest(kernel, shape, 0, 1)
+    if dtype is None:
+        return
+    width = kernel.width(dtype) * (_REDUCTION_REGISTERS if reduces else 1)
+    for merged in range(1, len(shape) + 1):
+        if shape[-merged] == 1:
+            continue
+        length = product(shape[-merged:])
+        fitting = 1 << (length - 1).bit_length() if isinstance(length, int) else width
+        yield Nest(kernel, shape, merged, min(width, fitting))
+        if isinstance(length, int) and estimate(length) >= _LONG_ROW * kernel.width(dtype):
+            return

@@ -1,0 +1,133 @@
+"""Decides which tensors of a computation are stored, and which are computed where they are read."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+from tvm import ir, te, tirx
+
+from ..expressions import Scalar, TensorRef, as_read
+from ..symbolic import product
+from .values import item_bytes
+
+
+_Read: TypeAlias = tuple[TensorRef, list[Scalar]]
+
+
+@dataclass(frozen=True)
+class Stage:
+    tensor: TensorRef
+    reduces: bool  # whether a reduction is computed as part of it
+    widest_dtype: str
+
+
+@dataclass(frozen=True)
+class Stages:
+    """What to store, in order.
+
+    Along the first `row_axes` axes every stage reads only its own row of the earlier stages, so
+    all of them can be computed one row at a time.
+    """
+
+    stages: tuple[Stage, ...]
+    row_axes: int
+
+
+def find_stages(outputs: Sequence[TensorRef], stored: Collection[TensorRef]) -> Stages:
+    """Store the outputs, and whatever it would be costly to compute again for each reader."""
+    reads = _reads_by_tensor(outputs, stored)
+    # For each tensor, the stages that would compute it, and whether they do so once per element.
+    hosts: dict[TensorRef, dict[TensorRef, bool]] = {tensor: {} for tensor in reads}
+    members: dict[TensorRef, list[TensorRef]] = {}
+    for tensor in reversed(reads):
+        found = hosts[tensor]
+        if _is_reduction(tensor):
+            stays = len(found) == 1 and all(found.values())
+        else:
+            stays = len(found) == 1 or _is_view(tensor)
+        if tensor in set(outputs) or not stays:
+            found, members[tensor] = {tensor: True}, []
+        size = product(tensor.shape)
+        for host, once in found.items():
+            members[host].append(tensor)
+            for source, _ in reads[tensor]:
+                if source in hosts:
+                    same = not _is_reduction(tensor) and product(source.shape) == size
+                    hosts[source][host] = hosts[source].get(host, True) and once and same
+    stages = []
+    for tensor in reversed(members):
+        dtypes = [source.dtype for member in members[tensor] for source, _ in reads[member]]
+        # Indices and masks are few beside the data, so a wide integer does not narrow the vectors.
+        floats = [dtype for dtype in (tensor.dtype, *dtypes) if dtype.startswith("float")]
+        widest = max(floats or [tensor.dtype, *dtypes], key=item_bytes)
+        stages.append(Stage(tensor, any(map(_is_reduction, members[tensor])), widest))
+    return Stages(tuple(stages), _row_axes(reads, members.keys()))
+
+
+def _is_reduction(tensor: TensorRef) -> bool:
+    return isinstance(tensor.body, tirx.Reduce)
+
+
+def _is_view(tensor: TensorRef) -> bool:
+    return as_read(tensor.body) is not None or not any(_reads(tensor.body))
+
+
+def _reads_by_tensor(
+    outputs: Sequence[TensorRef], stored: Collection[TensorRef]
+) -> dict[TensorRef, list[_Read]]:
+    """Return the reads in each computed tensor's rule. Tensors come after those that they read."""
+    reads: dict[TensorRef, list[_Read]] = {}
+
+    def visit(tensor: TensorRef) -> None:
+        if tensor not in reads and tensor not in stored and isinstance(tensor.op, te.ComputeOp):
+            found = list(_reads(tensor.body))
+            for source, _ in found:
+                visit(source)
+            reads[tensor] = found
+
+    for output in outputs:
+        visit(output)
+    return reads
+
+
+def _reads(body: Scalar) -> Iterator[_Read]:
+    pending, seen = [body], set()
+    while pending:
+        expr = pending.pop()
+        if expr.__chandle__() not in seen:
+            seen.add(expr.__chandle__())
+            if read := as_read(expr):
+                yield read
+            pending += read[1] if read else _children(expr)
+
+
+def _children(expr: Scalar) -> list[Any]:
+    if isinstance(expr, ir.Call):
+        return list(expr.args)
+    if isinstance(expr, tirx.Reduce):
+        return [*expr.source, *expr.init, expr.condition]
+    if isinstance(expr, tirx.IntImm | tirx.FloatImm):
+        return []
+    fields = ("a", "b", "value", "body", "condition", "true_value", "false_value")
+    return [getattr(expr, field) for field in fields if hasattr(type(expr), field)]
+
+
+def _row_axes(reads: dict[TensorRef, list[_Read]], staged: Collection[TensorRef]) -> int:
+    count = min(len(tensor.shape) for tensor in staged)
+    leading = next(iter(staged)).shape
+    downstream = set(staged)
+    for tensor, found in reads.items():
+        bound = [indices for source, indices in found if source in downstream]
+        if not bound and tensor not in downstream:
+            continue
+        downstream.add(tensor)
+        shape, axes = tensor.shape, tensor.axes
+        count = min(count, len(shape), *map(len, bound))
+        for axis in range(count):
+            own = shape[axis] == 1 or all(at[axis].same_as(axes[axis]) for at in bound)
+            if shape[axis] != leading[axis] or not own:
+                count = axis
+                break
+    return count
