@@ -1,0 +1,1 @@
+"""The ONNX frontend. `importer.import_onnx` is its entry point."""

@@ -1,0 +1,25 @@
+"""The converters, a module for each family. Importing this package registers them all."""
+
+from . import (
+    activations,
+    constants,
+    elementwise,
+    indexing,
+    linear,
+    norms,
+    reductions,
+    shapes,
+    windows,
+)
+
+__all__ = [
+    "activations",
+    "constants",
+    "elementwise",
+    "indexing",
+    "linear",
+    "norms",
+    "reductions",
+    "shapes",
+    "windows",
+]

@@ -1,0 +1,173 @@
+"""Activation functions, and dropout."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import wraps
+from typing import Any
+
+import numpy as np
+
+from ....graph import FLOATS, Tensor
+from ....ops import arithmetic
+from ....ops import elementwise as e
+from ....ops.arithmetic import affine
+from ....ops.definition import number
+from ....ops.movement import broadcast_to
+from ....ops.reduction import widened
+from ..operands import as_scalar, known_number, require_broadcasts, require_choice
+from ..registry import converter, unsupported
+
+converter("Relu")(e.relu)
+converter("Sigmoid")(e.sigmoid)
+converter("Tanh")(e.tanh)
+
+
+def _rounded_once(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """Take all the steps of a float16 activation in float32."""
+
+    @wraps(function)
+    def wide(x: Tensor, **attributes: Any) -> Tensor:
+        return e.cast(function(widened(x), **attributes), dtype=x.dtype)
+
+    return wide
+
+
+def _below_zero(x: Tensor, value: Tensor) -> Tensor:
+    return e.where(e.less(x, number(0, x.dtype)), value, x)
+
+
+@converter("LeakyRelu")
+@_rounded_once
+def leaky_relu(x: Tensor, *, alpha: float = 0.01) -> Tensor:
+    return _below_zero(x, affine(x, alpha, 0))
+
+
+@converter("PRelu")
+def parametric_relu(x: Tensor, slope: Tensor) -> Tensor:
+    require_broadcasts(slope, x.shape, "slope")
+    return _below_zero(x, e.multiply(x, slope))
+
+
+@converter("ThresholdedRelu")
+@_rounded_once
+def thresholded_relu(x: Tensor, *, alpha: float = 1.0) -> Tensor:
+    return e.where(e.less(number(alpha, x.dtype), x), x, number(0, x.dtype))
+
+
+@converter("Elu")
+@_rounded_once
+def elu(x: Tensor, *, alpha: float = 1.0) -> Tensor:
+    return _below_zero(x, affine(e.exp(x), alpha, -alpha))
+
+
+@converter("Selu")
+@_rounded_once
+def selu(
+    x: Tensor, *, alpha: float = 1.67326319217681884765625, gamma: float = 1.05070102214813232421875
+) -> Tensor:
+    return affine(elu(x, alpha=alpha), gamma, 0)
+
+
+@converter("Celu")
+@_rounded_once
+def celu(x: Tensor, *, alpha: float = 1.0) -> Tensor:
+    return _below_zero(x, affine(e.exp(e.quotient(x, number(alpha, x.dtype))), alpha, -alpha))
+
+
+@converter("Gelu")
+def gelu(x: Tensor, *, approximate: str = "none") -> Tensor:
+    require_choice(approximate, ("none", "tanh"), "approximate")
+    return arithmetic.gelu(x, approximate == "tanh")
+
+
+@converter("HardSigmoid")
+@_rounded_once
+def hard_sigmoid(x: Tensor, *, alpha: float = 0.2, beta: float = 0.5) -> Tensor:
+    return arithmetic.clip(affine(x, alpha, beta), 0, 1)
+
+
+@converter("HardSwish")
+@_rounded_once
+def hard_swish(x: Tensor) -> Tensor:
+    return e.multiply(x, hard_sigmoid(x, alpha=1 / 6))
+
+
+@converter("Swish")
+@_rounded_once
+def swish(x: Tensor, *, alpha: float = 1.0) -> Tensor:
+    return e.multiply(x, e.sigmoid(affine(x, alpha, 0)))
+
+
+@converter("Softplus")
+@_rounded_once
+def softplus(x: Tensor) -> Tensor:
+    t = e.exp(e.negative(e.absolute(x)))
+    # 1 + t drops the digits of a small t, so there log(1 + t) comes from four terms of its series.
+    series = affine(t, -1 / 4, 1 / 3)
+    for coefficient in -1 / 2, 1, 0:
+        series = affine(e.multiply(series, t), 1, coefficient)
+    is_small = e.less(t, number(np.finfo(x.dtype).eps ** (1 / 5), x.dtype))
+    return e.add(e.relu(x), e.where(is_small, series, e.log(affine(t, 1, 1))))
+
+
+@converter("Mish")
+@_rounded_once
+def mish(x: Tensor) -> Tensor:
+    # With p = exp(x), tanh(log(1 + p)) is n / (n + 2) for n = p * (p + 2), and is 1 from x = 20.
+    p = e.exp(e.minimum(x, number(20, x.dtype)))
+    n = e.multiply(p, affine(p, 1, 2))
+    return e.multiply(x, e.quotient(n, affine(n, 1, 2)))
+
+
+@converter("Softsign")
+@_rounded_once
+def softsign(x: Tensor) -> Tensor:
+    return e.quotient(x, affine(e.absolute(x), 1, 1))
+
+
+@converter("Shrink")
+def shrink(x: Tensor, *, bias: float = 0.0, lambd: float = 0.5) -> Tensor:
+    wide = widened(x) if x.dtype in FLOATS else e.cast(x, dtype="float64")
+    zero, low, high = (number(value, wide.dtype) for value in (0, -lambd, lambd))
+    upper = e.where(e.less(high, wide), affine(wide, 1, -bias), zero)
+    return e.cast(e.where(e.less(wide, low), affine(wide, 1, bias), upper), dtype=x.dtype)
+
+
+_LARGEST_FLOAT = float(np.finfo(np.float32).max)
+
+
+@converter("Clip")
+@_rounded_once
+def clip_to_attributes(
+    x: Tensor, *, min: float = -_LARGEST_FLOAT, max: float = _LARGEST_FLOAT
+) -> Tensor:
+    return arithmetic.clip(x, min, max)
+
+
+@converter("Clip", since=11)
+def clip(x: Tensor, low: Tensor | None = None, high: Tensor | None = None) -> Tensor:
+    """A bound that is left out is the dtype's furthest finite number."""
+    limits = np.finfo(x.dtype) if x.dtype in FLOATS else np.iinfo(x.dtype)
+    x = e.maximum(x, as_scalar(low, "min") if low else number(limits.min, x.dtype))
+    return e.minimum(x, as_scalar(high, "max") if high else number(limits.max, x.dtype))
+
+
+@converter("Dropout")
+def dropout_with_numeric_mask(x: Tensor, *, ratio: float = 0.5) -> tuple[Tensor, Tensor]:
+    return x, broadcast_to(number(1, x.dtype), shape=x.shape)
+
+
+@converter("Dropout", since=10)
+def dropout_with_attribute(x: Tensor, *, ratio: float = 0.5) -> tuple[Tensor, Tensor]:
+    return dropout(x)
+
+
+@converter("Dropout", since=12)
+def dropout(
+    x: Tensor, ratio: Tensor | None = None, training_mode: Tensor | None = None, *, seed: int = 0
+) -> tuple[Tensor, Tensor]:
+    trains = training_mode and known_number(training_mode, "training_mode")
+    if trains and (ratio is None or known_number(ratio, "ratio") != 0):
+        raise unsupported("training_mode is on; export the model for inference")
+    return x, broadcast_to(number(True, "bool"), shape=x.shape)

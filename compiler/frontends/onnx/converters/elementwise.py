@@ -1,0 +1,126 @@
+"""Arithmetic, comparisons, logic and casts."""
+
+from __future__ import annotations
+
+import math
+from functools import reduce
+
+import numpy as np
+
+from ....graph import FLOATS, UNSIGNED, Tensor, constant
+from ....ops import arithmetic
+from ....ops import elementwise as e
+from ....ops.definition import number
+from ....ops.reduction import widened
+from ..operands import require_choice
+from ..reading import read_dtype
+from ..registry import Translation, converter
+
+# The operators that have no attributes and need no more than a line.
+_PLAIN: dict[str, Translation] = {
+    "Abs": e.absolute,
+    "Add": e.add,
+    "And": e.logical_and,
+    "Ceil": e.ceil,
+    "Cos": e.cos,
+    "Div": arithmetic.divide,
+    "Equal": e.equal,
+    "Exp": e.exp,
+    "Floor": e.floor,
+    "Greater": lambda a, b: e.less(b, a),
+    "GreaterOrEqual": lambda a, b: e.less_equal(b, a),
+    "Identity": lambda x: x,
+    "IsNaN": e.is_nan,
+    "Less": e.less,
+    "LessOrEqual": e.less_equal,
+    "Log": e.log,
+    "Max": lambda *xs: reduce(e.maximum, xs),
+    "Min": lambda *xs: reduce(e.minimum, xs),
+    "Mul": e.multiply,
+    "Neg": e.negative,
+    "Not": e.logical_not,
+    "Or": e.logical_or,
+    "Reciprocal": lambda x: e.quotient(number(1, x.dtype), x),
+    "Round": e.round_to_even,
+    "Sin": e.sin,
+    "Sqrt": e.sqrt,
+    "Sub": e.subtract,
+    "Sum": lambda *xs: reduce(e.add, xs),
+    "Where": e.where,
+    "Xor": lambda a, b: e.logical_not(e.equal(a, b)),
+}
+for _op_type, _translation in _PLAIN.items():
+    converter(_op_type)(_translation)
+
+
+@converter("Erf")
+def erf(x: Tensor) -> Tensor:
+    return e.erf(x) if x.dtype in FLOATS else e.cast(e.erf(_double(x)), dtype=x.dtype)
+
+
+@converter("Mean")
+def mean(*xs: Tensor) -> Tensor:
+    total = reduce(e.add, map(widened, xs))
+    return e.cast(e.quotient(total, number(len(xs), total.dtype)), dtype=xs[0].dtype)
+
+
+@converter("Sign")
+def sign(x: Tensor) -> Tensor:
+    """Zero and NaN stay as they are."""
+    zero = number(0, x.dtype)
+    rest = x if x.dtype in UNSIGNED else e.where(e.less(x, zero), number(-1, x.dtype), x)
+    return e.where(e.less(zero, x), number(1, x.dtype), rest)
+
+
+@converter("IsInf")
+def is_inf(x: Tensor, *, detect_negative: int = 1, detect_positive: int = 1) -> Tensor:
+    # Nothing equals NaN, so it stands for a sign that is not looked for.
+    low = number(-math.inf if detect_negative else math.nan, x.dtype)
+    high = number(math.inf if detect_positive else math.nan, x.dtype)
+    return e.logical_or(e.equal(x, low), e.equal(x, high))
+
+
+@converter("Mod")
+def mod(a: Tensor, b: Tensor, *, fmod: int = 0) -> Tensor:
+    """The result has the sign of `b`, or with `fmod` that of `a`."""
+    require_choice(fmod, (0, 1), "fmod")
+    rest = arithmetic.remainder(a, b)
+    if fmod or a.dtype in UNSIGNED:
+        return rest
+    zero = number(0, a.dtype)
+    downward, is_zero = e.less(b, zero), e.equal(rest, zero)
+    agrees = e.logical_or(e.equal(e.less(rest, zero), downward), is_zero)
+    result = e.where(agrees, rest, e.add(rest, b))
+    if a.dtype in FLOATS:
+        return e.where(is_zero, e.where(downward, number(-0.0, a.dtype), zero), result)
+    return result
+
+
+@converter("Pow")
+def power(base: Tensor, exponent: Tensor) -> Tensor:
+    """The exponent may have another dtype than the base, which the result has."""
+    if exponent.data is not None and exponent.dtype != base.dtype:
+        with np.errstate(all="ignore"):
+            converted = exponent.data.astype(base.dtype)
+        if np.array_equal(converted, exponent.data):
+            exponent = constant(converted)
+    if exponent.dtype == base.dtype:
+        return arithmetic.power(base, exponent)
+    wide = "float64" if base.dtype in FLOATS or exponent.dtype in FLOATS else "int64"
+    result = arithmetic.power(e.cast(base, dtype=wide), e.cast(exponent, dtype=wide))
+    return e.cast(result, dtype=base.dtype)
+
+
+# `saturate` and `round_mode` bear only on 8-bit floats, which are refused.
+@converter("Cast")
+def cast(x: Tensor, *, to: int, saturate: int = 1, round_mode: str = "up") -> Tensor:
+    return e.cast(x, dtype=read_dtype(to, "the dtype to cast to"))
+
+
+@converter("CastLike")
+def cast_like(x: Tensor, like: Tensor, *, saturate: int = 1, round_mode: str = "up") -> Tensor:
+    return e.cast(x, dtype=like.dtype)
+
+
+def _double(x: Tensor) -> Tensor:
+    return e.cast(x, dtype="float64")

@@ -1,0 +1,50 @@
+"""Matrix products."""
+
+from __future__ import annotations
+
+from ....graph import INTEGERS, Tensor
+from ....ops import elementwise as e
+from ....ops import linear
+from ....ops.arithmetic import affine
+from ....ops.movement import expand_dims, squeeze, transpose
+from ....ops.reduction import widened
+from ..operands import require_broadcasts, require_rank
+from ..registry import converter, unsupported
+
+
+@converter("MatMul")
+def matmul(a: Tensor, b: Tensor) -> Tensor:
+    require_rank(a, 1, "A")
+    require_rank(b, 1, "B")
+    if b.rank == 1:
+        return squeeze(matmul(a, expand_dims(b, [1])), [-1])
+    if a.rank == 1:
+        return squeeze(matmul(expand_dims(a, [0]), b), [-2])
+    return linear.matmul(a, b)
+
+
+@converter("Gemm")
+def gemm(
+    a: Tensor,
+    b: Tensor,
+    c: Tensor | None = None,
+    *,
+    alpha: float = 1.0,
+    beta: float = 1.0,
+    trans_a: int = 0,
+    trans_b: int = 0,
+) -> Tensor:
+    require_rank(b, 2, "B", exact=True)
+    if a.dtype in INTEGERS and (alpha != 1 or beta not in (0, 1)):
+        raise unsupported(f"alpha is {alpha} and beta is {beta}; with integers they must be 1")
+    product = matmul(widened(_swapped(a) if trans_a else a), widened(_swapped(b) if trans_b else b))
+    result = affine(product, alpha, 0)
+    if c is not None and beta != 0:
+        require_broadcasts(c, result.shape, "C")
+        result = e.add(result, affine(widened(c), beta, 0))
+    return e.cast(result, dtype=a.dtype)
+
+
+def _swapped(x: Tensor) -> Tensor:
+    axes = range(x.rank)
+    return transpose(x, order=(*axes[:-2], *reversed(axes[-2:])))

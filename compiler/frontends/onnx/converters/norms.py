@@ -1,0 +1,194 @@
+"""Normalisations and softmax."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from onnx import TensorProto
+
+from .....schedules.symbolic import product
+from ....checks import require_equal
+from ....graph import Tensor
+from ....ops import elementwise as e
+from ....ops import reduction
+from ....ops.arithmetic import affine
+from ....ops.definition import normalize_axes, normalize_axis, number
+from ....ops.movement import expand_dims, reshape
+from ....ops.reduction import mean, reduce, standardize, widened
+from ..operands import require_broadcasts, require_choice, require_rank, require_shape
+from ..registry import converter, unsupported
+
+
+def _stashed(x: Tensor, stash_type: int) -> Tensor:
+    """Return `x` in the precision that its statistics need, or in its own if that is higher."""
+    require_choice(stash_type, (TensorProto.FLOAT, TensorProto.DOUBLE), "stash_type")
+    return widened(x) if stash_type == TensorProto.FLOAT else e.cast(x, dtype="float64")
+
+
+def _inverse_root(x: Tensor, epsilon: float) -> Tensor:
+    return e.quotient(number(1, x.dtype), e.sqrt(affine(x, 1, epsilon)))
+
+
+def _per_channel(values: Tensor, x: Tensor, role: str, axes: int = 1) -> Tensor:
+    """Line up values with the `axes` axes of `x` that follow the batch, in the dtype of `x`."""
+    require_shape(values, x.shape[1 : 1 + axes], role)
+    return e.cast(expand_dims(values, range(axes, x.rank - 1)), dtype=x.dtype)
+
+
+def _scale_channels(x: Tensor, scale: Tensor, bias: Tensor) -> Tensor:
+    return e.add(e.multiply(x, _per_channel(scale, x, "scale")), _per_channel(bias, x, "the bias"))
+
+
+@converter("BatchNormalization")
+def batch_normalization(
+    x: Tensor,
+    scale: Tensor,
+    bias: Tensor,
+    centre: Tensor,
+    variance: Tensor,
+    *,
+    output_count: int,
+    epsilon: float = 1e-5,
+    momentum: float = 0.9,  # bears only on training
+    spatial: int = 1,
+    training_mode: int = 0,
+) -> Tensor:
+    # Before opset 14, it is the outputs of running statistics that ask for training.
+    if training_mode or output_count > 1:
+        raise unsupported("it is in training mode; export the model for inference")
+    require_rank(x, 1)
+    wide = widened(x if x.rank > 1 else expand_dims(x, [1]))
+    named = {"scale": scale, "the bias": bias, "the mean": centre, "the variance": variance}
+    scale, bias, centre, variance = (
+        _per_channel(values, wide, role, 1 if spatial else wide.rank - 1)
+        for role, values in named.items()
+    )
+    factor = e.quotient(scale, e.sqrt(affine(variance, 1, epsilon)))
+    result = e.add(e.multiply(wide, factor), e.subtract(bias, e.multiply(centre, factor)))
+    return reshape(e.cast(result, dtype=x.dtype), shape=x.shape)
+
+
+@converter("InstanceNormalization")
+def instance_normalization(
+    x: Tensor, scale: Tensor, bias: Tensor, *, epsilon: float = 1e-5
+) -> Tensor:
+    require_rank(x, 3)
+    standard = standardize(widened(x), range(2, x.rank), epsilon)
+    return e.cast(_scale_channels(standard, scale, bias), dtype=x.dtype)
+
+
+def _grouped(x: Tensor, groups: int) -> Tensor:
+    """Return `[N, groups, everything else]`."""
+    require_rank(x, 2)
+    batch, channels, *image = x.shape
+    message = (f"num_groups is {groups}; it must be positive and divide ", channels, " channels")
+    require_equal(channels % groups if groups > 0 else 1, 0, *message)
+    return reshape(x, shape=(batch, groups, channels // groups * product(image)))
+
+
+@converter("GroupNormalization")
+def group_normalization_scaled_by_group(
+    x: Tensor, scale: Tensor, bias: Tensor, *, num_groups: int, epsilon: float = 1e-5
+) -> Tensor:
+    result = instance_normalization(_grouped(x, num_groups), scale, bias, epsilon=epsilon)
+    return reshape(result, shape=x.shape)
+
+
+@converter("GroupNormalization", since=21)
+def group_normalization(
+    x: Tensor,
+    scale: Tensor,
+    bias: Tensor,
+    *,
+    num_groups: int,
+    epsilon: float = 1e-5,
+    stash_type: int = TensorProto.FLOAT,
+) -> Tensor:
+    standard = standardize(_grouped(_stashed(x, stash_type), num_groups), [2], epsilon)
+    return e.cast(_scale_channels(reshape(standard, shape=x.shape), scale, bias), dtype=x.dtype)
+
+
+@converter("LayerNormalization")
+def layer_normalization(
+    x: Tensor,
+    scale: Tensor,
+    bias: Tensor | None = None,
+    *,
+    output_count: int,
+    axis: int = -1,
+    epsilon: float = 1e-5,
+    stash_type: int = TensorProto.FLOAT,
+) -> list[Tensor]:
+    wide, axes = _stashed(x, stash_type), range(normalize_axis(axis, x.rank), x.rank)
+    require_broadcasts(scale, x.shape, "Scale")
+    result = e.multiply(standardize(wide, axes, epsilon), e.cast(scale, dtype=wide.dtype))
+    if bias is not None:
+        require_broadcasts(bias, x.shape, "B")
+        result = e.add(result, e.cast(bias, dtype=wide.dtype))
+    results = [e.cast(result, dtype=x.dtype)]
+    if output_count > 1:
+        centre = mean(wide, axes)
+        centred = e.subtract(wide, centre)
+        inverse = _inverse_root(mean(e.multiply(centred, centred), axes), epsilon)
+        dtype = "float32" if stash_type == TensorProto.FLOAT else "float64"
+        results += [e.cast(centre, dtype=dtype), e.cast(inverse, dtype=dtype)]
+    return results
+
+
+@converter("RMSNormalization")
+def rms_normalization(
+    x: Tensor,
+    scale: Tensor,
+    *,
+    axis: int = -1,
+    epsilon: float = 1e-5,
+    stash_type: int = TensorProto.FLOAT,
+) -> Tensor:
+    wide, axes = _stashed(x, stash_type), range(normalize_axis(axis, x.rank), x.rank)
+    require_broadcasts(scale, x.shape, "scale")
+    standard = e.multiply(wide, _inverse_root(mean(e.multiply(wide, wide), axes), epsilon))
+    return e.cast(e.multiply(standard, e.cast(scale, dtype=wide.dtype)), dtype=scale.dtype)
+
+
+@converter("LpNormalization")
+def lp_normalization(x: Tensor, *, axis: int = -1, p: int = 2) -> Tensor:
+    """A row of zeros stays as it is."""
+    require_choice(p, (1, 2), "p")
+    wide, axes = widened(x), (normalize_axis(axis, x.rank),)
+    total = reduce(e.absolute(wide) if p == 1 else e.multiply(wide, wide), axes=axes, reducer="sum")
+    norm, zero = total if p == 1 else e.sqrt(total), number(0, wide.dtype)
+    return e.cast(e.where(e.equal(norm, zero), zero, e.quotient(wide, norm)), dtype=x.dtype)
+
+
+@converter("MeanVarianceNormalization")
+def mean_variance_normalization(x: Tensor, *, axes: Sequence[int] = (0, 2, 3)) -> Tensor:
+    wide, over = widened(x), normalize_axes(axes or range(x.rank), x.rank, "axes")
+    centred = e.subtract(wide, mean(wide, over))
+    spread = e.sqrt(mean(e.multiply(centred, centred), over))
+    return e.cast(e.quotient(centred, affine(spread, 1, 1e-9)), dtype=x.dtype)
+
+
+@converter("Softmax", since=13)
+def softmax(x: Tensor, *, axis: int = -1) -> Tensor:
+    return reduction.softmax(x, axis=normalize_axis(axis, x.rank))
+
+
+@converter("LogSoftmax", since=13)
+def log_softmax(x: Tensor, *, axis: int = -1) -> Tensor:
+    return reduction.log_softmax(x, normalize_axis(axis, x.rank))
+
+
+def _joined_from(x: Tensor, axis: int) -> Tensor:
+    """Before opset 13, a softmax takes all the axes from `axis` onward as one."""
+    axis = normalize_axis(axis, x.rank)
+    return reshape(x, shape=(*x.shape[:axis], product(x.shape[axis:])))
+
+
+@converter("Softmax")
+def softmax_from_axis(x: Tensor, *, axis: int = 1) -> Tensor:
+    return reshape(softmax(_joined_from(x, axis)), shape=x.shape)
+
+
+@converter("LogSoftmax")
+def log_softmax_from_axis(x: Tensor, *, axis: int = 1) -> Tensor:
+    return reshape(log_softmax(_joined_from(x, axis)), shape=x.shape)

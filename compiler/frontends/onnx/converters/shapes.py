@@ -1,0 +1,171 @@
+"""Operators that rearrange, repeat, join or pad a tensor."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import cast
+
+from .....runtime.errors import Error
+from .....schedules.symbolic import Expr, Extent, Shape, format_shape, maximum, product
+from ....checks import require_at_most, require_equal, shape_text
+from ....graph import Tensor
+from ....ops import elementwise as e
+from ....ops import movement
+from ....ops.definition import normalize_axes, normalize_axis, number
+from ....ops.movement import PadMode, broadcast_to, expand_dims, narrow, reshape, transpose
+from ..operands import (
+    as_scalar,
+    known_extents,
+    known_numbers,
+    known_shape,
+    require_choice,
+    require_rank,
+)
+from ..registry import converter
+
+
+@converter("Reshape")
+def reshape_to(x: Tensor, shape: Tensor, *, allowzero: int = 0) -> Tensor:
+    wanted = tuple(known_extents(shape, "the shape"))
+    found = ("the shape is ", *shape_text(wanted))
+    for extent in wanted:
+        if isinstance(extent, Expr):
+            require_at_most(0, extent, *found, "; a computed extent must not be negative")
+    if allowzero and 0 in wanted and -1 in wanted:
+        raise Error(f"the shape is {format_shape(wanted)}; with allowzero, -1 cannot go with 0")
+    return reshape(x, shape=movement.resolve_shape(x, wanted, zero_copies=not allowzero))
+
+
+@converter("Flatten")
+def flatten(x: Tensor, *, axis: int = 1) -> Tensor:
+    if not -x.rank <= axis <= x.rank:
+        raise Error(f"axis is {axis} for {x}; it must be from {-x.rank} to {x.rank}")
+    return reshape(x, shape=(product(x.shape[:axis]), product(x.shape[axis:])))
+
+
+@converter("Squeeze")
+def squeeze(x: Tensor, axes_input: Tensor | None = None, *, axes: Sequence[int] = ()) -> Tensor:
+    if axes_input is not None:
+        axes = known_numbers(axes_input, "axes")
+    if not axes:
+        axes = [axis for axis, extent in enumerate(x.shape) if extent == 1]
+        for axis, extent in enumerate(x.shape):
+            # The result's rank is settled now, so a dynamic extent must not turn out to be 1.
+            if isinstance(extent, Expr):
+                remedy = "; with no axes given, a dynamic extent must be at least 2"
+                require_at_most(2, extent, f"axis {axis} has extent ", extent, remedy)
+    return movement.squeeze(x, axes)
+
+
+@converter("Unsqueeze")
+def unsqueeze(x: Tensor, axes_input: Tensor | None = None, *, axes: Sequence[int] = ()) -> Tensor:
+    return expand_dims(x, known_numbers(axes_input, "axes") if axes_input else axes)
+
+
+@converter("Transpose")
+def permute(x: Tensor, *, perm: Sequence[int] | None = None) -> Tensor:
+    return transpose(x, order=tuple(reversed(range(x.rank)) if perm is None else perm))
+
+
+@converter("Concat")
+def concat(*xs: Tensor, axis: int) -> Tensor:
+    return movement.concat(*xs, axis=normalize_axis(axis, xs[0].rank))
+
+
+@converter("Expand")
+def expand(x: Tensor, shape: Tensor) -> Tensor:
+    return broadcast_to(x, shape=e.broadcast_shapes(x.shape, known_shape(shape, "the shape")))
+
+
+@converter("Tile")
+def tile(x: Tensor, repeats: Tensor) -> Tensor:
+    counts = known_shape(repeats, "repeats")
+    if len(counts) != x.rank:
+        raise Error(
+            f"repeats is {format_shape(counts)}; it must have a number for each axis of {x}"
+        )
+    for axis, count in enumerate(counts):
+        if count != 1:
+            copies = broadcast_to(
+                expand_dims(x, [axis]), shape=(*x.shape[:axis], count, *x.shape[axis:])
+            )
+            x = reshape(copies, shape=movement.replaced(x.shape, axis, count * x.shape[axis]))
+    return x
+
+
+@converter("Pad")
+def pad_by_attributes(
+    x: Tensor, *, pads: Sequence[int], mode: str = "constant", value: float = 0.0
+) -> Tensor:
+    return _pad(x, pads, range(x.rank), mode, value)
+
+
+@converter("Pad", since=11)
+def pad(
+    x: Tensor,
+    pads: Tensor,
+    value: Tensor | None = None,
+    axes: Tensor | None = None,
+    *,
+    mode: str = "constant",
+) -> Tensor:
+    amounts = known_extents(pads, "pads")
+    along = normalize_axes(known_numbers(axes, "axes"), x.rank, "axes") if axes else range(x.rank)
+    if value is None or value.size == 0 or mode != "constant":
+        return _pad(x, amounts, along, mode, 0)
+    fill = as_scalar(value, "constant_value")
+    if fill.data is not None:
+        return _pad(x, amounts, along, mode, fill.data.item())
+    inside = _pad(broadcast_to(number(True, "bool"), shape=x.shape), amounts, along, mode, False)
+    return e.where(inside, _pad(x, amounts, along, mode, 0), fill)
+
+
+def _pad(x: Tensor, pads: Sequence[Extent], axes: Sequence[int], mode: str, value: float) -> Tensor:
+    """A negative amount crops, and does so before any padding."""
+    require_choice(mode, ("constant", "reflect", "edge", "wrap"), "mode")
+    if len(pads) != 2 * len(axes):
+        raise Error(f"pads is {format_shape(pads)}; it must hold {2 * len(axes)} numbers")
+    before: list[Extent] = [0] * x.rank
+    after: list[Extent] = [0] * x.rank
+    for axis, low, high in zip(axes, pads[: len(axes)], pads[len(axes) :], strict=True):
+        before[axis], after[axis] = maximum(low, 0), maximum(high, 0)
+        start, extent = before[axis] - low, x.shape[axis]
+        cropped = start + after[axis] - high
+        message = ("pads removes ", cropped, f" cells of axis {axis}; it has only ", extent)
+        require_at_most(cropped, extent, *message)
+        x = narrow(x, axis, start, extent - cropped)
+    return movement.pad(
+        x, before=tuple(before), after=tuple(after), mode=cast(PadMode, mode), value=value
+    )
+
+
+@converter("DepthToSpace")
+def depth_to_space(x: Tensor, *, blocksize: int, mode: str = "DCR") -> Tensor:
+    n, channels, height, width = _blocked_image(x, blocksize, mode)
+    c, b = _divided(channels, blocksize**2, "the channels"), blocksize
+    if mode == "DCR":
+        blocks = transpose(reshape(x, shape=(n, b, b, c, height, width)), order=(0, 3, 4, 1, 5, 2))
+    else:
+        blocks = transpose(reshape(x, shape=(n, c, b, b, height, width)), order=(0, 1, 4, 2, 5, 3))
+    return reshape(blocks, shape=(n, c, height * b, width * b))
+
+
+@converter("SpaceToDepth")
+def space_to_depth(x: Tensor, *, blocksize: int, mode: str = "DCR") -> Tensor:
+    n, c, height, width = _blocked_image(x, blocksize, mode)
+    h, w = _divided(height, blocksize, "the height"), _divided(width, blocksize, "the width")
+    blocks = reshape(x, shape=(n, c, h, blocksize, w, blocksize))
+    order = (0, 3, 5, 1, 2, 4) if mode == "DCR" else (0, 1, 3, 5, 2, 4)
+    return reshape(transpose(blocks, order=order), shape=(n, c * blocksize**2, h, w))
+
+
+def _blocked_image(x: Tensor, blocksize: int, mode: str) -> Shape:
+    require_rank(x, 4, exact=True)
+    require_choice(mode, ("DCR", "CRD"), "mode")
+    require_at_most(1, blocksize, f"blocksize is {blocksize}; it must be positive")
+    return x.shape
+
+
+def _divided(extent: Extent, divisor: int, role: str) -> Extent:
+    require_equal(extent % divisor, 0, f"{role} (", extent, f") must be a multiple of {divisor}")
+    return extent // divisor

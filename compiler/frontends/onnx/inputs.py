@@ -1,0 +1,47 @@
+"""A model's inputs: what the file declares, narrowed by the shapes that the user gives."""
+
+from __future__ import annotations
+
+import onnx
+
+from ....runtime.errors import Error, ReturnCode
+from ...graph import Tensor
+from ..shapes import Declared, Shapes, resolve_shapes
+from .reading import damaged, read_dtype
+
+# Exporters write these for "unknown", so they tie no extents together.
+_PLACEHOLDERS = ("", "?", "-1", "None")
+
+
+def read_inputs(graph: onnx.GraphProto, shapes: Shapes) -> dict[str, Tensor]:
+    """Return the inputs in the file's order. One that has an initializer is a weight."""
+    weights = {tensor.name for tensor in graph.initializer}
+    dtypes: dict[str, str] = {}
+    declared: dict[str, list[Declared] | None] = {}
+    for value in graph.input:
+        if value.name in declared:
+            raise damaged(f'input "{value.name}" is declared twice')
+        if value.name not in weights:
+            dtypes[value.name], declared[value.name] = _declaration(value)
+    resolved = resolve_shapes(declared, shapes)
+    return {name: Tensor(dtypes[name], shape) for name, shape in resolved.items()}
+
+
+def _declaration(value: onnx.ValueInfoProto) -> tuple[str, list[Declared] | None]:
+    role = f'input "{value.name}"'
+    kind = value.type.WhichOneof("value")
+    if kind is None:
+        raise damaged(f"{role} has no type")
+    if kind != "tensor_type":
+        found = kind.removesuffix("_type").replace("_", " ")
+        message = f"{role} is of the kind {found}; only dense tensors are supported"
+        raise Error(message, ReturnCode.UNSUPPORTED)
+    tensor = value.type.tensor_type
+    shape = [_extent(dim) for dim in tensor.shape.dim] if tensor.HasField("shape") else None
+    return read_dtype(tensor.elem_type, role), shape
+
+
+def _extent(dim: onnx.TensorShapeProto.Dimension) -> Declared:
+    if dim.HasField("dim_value"):
+        return dim.dim_value if dim.dim_value >= 0 else None
+    return None if dim.dim_param in _PLACEHOLDERS else dim.dim_param

@@ -1,0 +1,97 @@
+"""What converters ask of their operands: values known at compile time, ranks and choices."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+from typing import Any
+
+from ....runtime.errors import Error
+from ....schedules.symbolic import Extent, Shape
+from ...checks import require_at_most, require_equal, shape_text
+from ...graph import Tensor, ancestors
+from ...ops.definition import extents, known_value
+from ...ops.movement import reshape
+from .registry import unsupported
+
+_FIX_SHAPES = "fix the input extents that it comes from with --shape"
+
+
+def known_extents(tensor: Tensor, role: str) -> list[Extent]:
+    """Return the elements of an operand that must be constant or follow from the input shapes."""
+    value = known_value(tensor)
+    if value is None:
+        _require_constant(tensor, role)
+        from ...passes.folding import constant_value
+
+        value = constant_value(tensor)
+    if value is None:
+        raise unsupported(f"{role} cannot be computed at compile time; store it as a constant")
+    return list(value.ravel().tolist())
+
+
+def known_numbers(tensor: Tensor, role: str) -> list[Any]:
+    """Return the elements of an operand that must be constant."""
+    if tensor.made_by(extents):
+        raise unsupported(f"{role} depends on a dynamic extent; {_FIX_SHAPES}")
+    return known_extents(tensor, role)
+
+
+def known_number(tensor: Tensor, role: str) -> Any:
+    return known_numbers(as_scalar(tensor, role), role)[0]
+
+
+def known_shape(tensor: Tensor, role: str) -> Shape:
+    shape = tuple(known_extents(tensor, role))
+    for extent in shape:
+        require_at_most(0, extent, f"{role} is ", *shape_text(shape), "; none may be negative")
+    return shape
+
+
+def _require_constant(tensor: Tensor, role: str) -> None:
+    nodes = ancestors([tensor])
+    leaves = [tensor, *(operand for node in nodes for operand in node.inputs)]
+    if any(leaf.node is None and leaf.data is None for leaf in leaves):
+        raise unsupported(
+            f"{role} depends on the data of an input; it must be a constant, or follow from the "
+            "inputs' shapes"
+        )
+    is_dynamic = (not isinstance(n, int) for leaf in leaves for n in leaf.shape)
+    if any(node.operator is extents for node in nodes) or any(is_dynamic):
+        raise unsupported(
+            f"{role} comes from a dynamic extent by more than integer arithmetic; {_FIX_SHAPES}"
+        )
+
+
+def as_scalar(tensor: Tensor, role: str) -> Tensor:
+    """Exporters often write a scalar as a tensor of one element."""
+    require_equal(tensor.size, 1, f"{role} is {tensor}; it must hold one number")
+    return reshape(tensor, shape=())
+
+
+def require_rank(tensor: Tensor, least: int, role: str = "the input", exact: bool = False) -> None:
+    if tensor.rank < least or (exact and tensor.rank > least):
+        raise Error(f"{role} is {tensor}; its rank must be {'' if exact else 'at least '}{least}")
+
+
+def require_shape(tensor: Tensor, shape: Shape, role: str) -> None:
+    message = (f"{role} is ", *shape_text(tensor.shape), "; it must be ", *shape_text(shape))
+    require_equal(tensor.rank, len(shape), *message)
+    for have, want in zip(tensor.shape, shape, strict=True):
+        require_equal(have, want, *message)
+
+
+def require_broadcasts(tensor: Tensor, shape: Shape, role: str) -> None:
+    """Allow broadcasting one way only: `tensor` must not make the result larger than `shape`."""
+    message = (
+        *(f"{role} is ", *shape_text(tensor.shape)),
+        *("; it must broadcast to ", *shape_text(shape)),
+    )
+    require_at_most(tensor.rank, len(shape), *message)
+    for have, want in zip(reversed(tensor.shape), reversed(shape), strict=False):
+        if have != 1:
+            require_equal(have, want, *message)
+
+
+def require_choice(value: str | int, choices: Collection[str | int], name: str) -> None:
+    if value not in choices:
+        raise unsupported(f"{name} is {value!r}; it must be {' or '.join(map(repr, choices))}")

@@ -1,0 +1,70 @@
+"""Finding the nodes that a model's outputs need, in an order that can run."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Sequence
+from difflib import get_close_matches
+
+import onnx
+
+from ....runtime.errors import Error
+from .reading import damaged
+
+
+def node_name(node: onnx.NodeProto) -> str:
+    """A node without a name goes by its first output."""
+    return node.name or next(filter(None, node.output), "")
+
+
+def describe(node: onnx.NodeProto) -> str:
+    return f'node "{node_name(node)}" ({node.op_type})'
+
+
+def needed_nodes(
+    nodes: Sequence[onnx.NodeProto], given: Collection[str], outputs: Sequence[str]
+) -> list[onnx.NodeProto]:
+    """Return the nodes that make `outputs` from the `given` values, each after those it reads."""
+    makers = _makers(nodes, given)
+    for name in outputs:
+        if name not in makers and name not in given:
+            close = " or ".join(f'"{n}"' for n in get_close_matches(name, [*makers, *given]))
+            remedy = f"did you mean {close}?" if close else "name an output of one of its nodes"
+            raise Error(f'output "{name}" is not a value in the model; {remedy}')
+
+    order: list[onnx.NodeProto] = []
+    finished: dict[int, bool] = {}
+    # An explicit stack, since a chain of nodes can be longer than Python lets calls nest.
+    stack = [(makers[name], False) for name in reversed(outputs) if name in makers]
+    while stack:
+        position, inputs_done = stack.pop()
+        node = nodes[position]
+        if inputs_done:
+            finished[position] = True
+            order.append(node)
+        elif position not in finished:
+            finished[position] = False
+            stack.append((position, True))
+            for name in reversed(node.input):
+                if name in makers:
+                    if finished.get(makers[name]) is False:
+                        problem = f'reads "{name}", which depends on its own result'
+                        raise damaged(f"{describe(node)} {problem}", "a graph must have no cycle")
+                    stack.append((makers[name], False))
+                elif name and name not in given:
+                    raise damaged(
+                        f'{describe(node)} reads "{name}", which nothing defines',
+                        "it must be an input, an initializer or the output of a node",
+                    )
+    return order
+
+
+def _makers(nodes: Sequence[onnx.NodeProto], given: Collection[str]) -> dict[str, int]:
+    """Return the position of the node that makes each value."""
+    makers: dict[str, int] = {}
+    for position, node in enumerate(nodes):
+        for name in filter(None, node.output):
+            if name in makers or name in given:
+                problem = f'{describe(node)} writes "{name}", which is already defined'
+                raise damaged(problem, "each value must have a name of its own")
+            makers[name] = position
+    return makers
