@@ -1,0 +1,81 @@
+"""The models of the suite, their inputs, and how they come to be on disk."""
+
+from __future__ import annotations
+
+import os
+import subprocess
+import sys
+import venv
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from nnkiln.cli.calls.inputs import Feed, read_arrays
+
+HERE = Path(__file__).parent
+BUILD = HERE.parent / "build" / "benchmarks"
+
+
+@dataclass(frozen=True)
+class Model:
+    name: str
+    quantised: bool = False
+    # Sequence lengths at which to time the one library. None takes the sample input as it is.
+    lengths: tuple[int | None, ...] = (None,)
+
+    def file(self, folder: Path) -> Path:
+        return folder / f"{self.name}.onnx"
+
+    def sample(self, folder: Path) -> Path:
+        return folder / f"{self.name}.inputs.npz"
+
+    def feeds(self, folder: Path) -> dict[str, Feed]:
+        """Return the inputs of each of this model's rows in the table."""
+        sample = read_arrays(self.sample(folder))
+        return {
+            self.name if length is None else f"{self.name}, {length} tokens": (
+                sample if length is None else {k: v[:, :length].copy() for k, v in sample.items()}
+            )
+            for length in self.lengths
+        }
+
+
+MODELS = {
+    model.name: model
+    for model in (
+        Model("resnet18"),
+        Model("resnet50"),
+        Model("mobilenetv2"),
+        Model("minilm", lengths=(16, 128)),
+        Model("distilgpt2", lengths=(64,)),
+        Model("vit_base"),
+        Model("lstm"),
+        Model("mlp"),
+        Model("resnet18_qdq", quantised=True),
+        Model("minilm_int8", quantised=True, lengths=(128,)),
+    )
+}
+
+
+def build_missing(models: Sequence[Model], folder: Path, python: Path | None) -> None:
+    """Export what `folder` lacks. A model that cannot be built is left to be reported as absent."""
+    missing = [
+        m.name for m in models if not (m.file(folder).exists() and m.sample(folder).exists())
+    ]
+    if missing:
+        command = [python or _exporter_python(), "-P", HERE / "make_models.py", folder, *missing]
+        quiet = {"ORT_DISABLE_TELEMETRY": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
+        subprocess.run(list(map(str, command)), env=os.environ | quiet, stdout=sys.stderr)
+
+
+def _exporter_python() -> Path:
+    environment, requirements = BUILD / "exporter", HERE / "requirements.txt"
+    python, installed = environment / "bin" / "python", environment / requirements.name
+    if not installed.exists() or installed.read_text() != requirements.read_text():
+        print(f"installing PyTorch and transformers in {environment}", file=sys.stderr)
+        venv.create(environment, with_pip=True)
+        install = [str(python), "-m", "pip", "install", "--quiet", "-r", str(requirements)]
+        if subprocess.run(install, stdout=sys.stderr).returncode:
+            raise SystemExit(f"error: cannot install {requirements}; try --exporter-python")
+        installed.write_text(requirements.read_text())
+    return python

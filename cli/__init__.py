@@ -1,0 +1,1 @@
+"""The `nnkiln` command. `calls` does the work and `views` prints it."""

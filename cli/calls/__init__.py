@@ -1,0 +1,1 @@
+"""The Python call behind each command. Nothing here prints, and TVM is imported only to compile."""

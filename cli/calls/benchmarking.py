@@ -1,0 +1,63 @@
+"""`nnkiln.bench`: the time of a whole call, NumPy in to NumPy out, beside other engines'."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+from ...runtime.errors import Error
+from ...runtime.loader import load
+from .inputs import Inputs, Shapes, make_feed, shapes_of
+from .libraries import File, is_library, library_of
+from .machine import cpu_model
+from .peers import import_peer, peer_call
+from .timing import Call, Progress, Timing, check_seconds, silent, time_in_turn
+
+OURS = "nnkiln"
+
+
+@dataclass(frozen=True)
+class Benchmark:
+    cpu: str
+    threads: int
+    input_shapes: dict[str, tuple[int, ...]]
+    timings: dict[str, Timing]  # by engine
+    speedup: float | None  # the fastest peer's median over ours
+
+
+def bench(
+    model: File,
+    library: File | None = None,
+    *,
+    against: Sequence[str] = (),
+    threads: int | None = None,
+    seconds: float = 2.0,
+    inputs: Inputs | None = None,
+    shapes: Shapes | None = None,
+    seed: int = 0,
+    progress: Progress = silent,
+) -> Benchmark:
+    """Time a library or a model, and the peers in `against`, each for about `seconds`.
+
+    Peers run `model`, which must then be an ONNX file. `library` saves compiling it again.
+    """
+    check_seconds(seconds)
+    if against and is_library(model):
+        raise Error(
+            f"{model} is a library, which other engines cannot run; give the ONNX file before "
+            f"it, as in: nnkiln bench model.onnx {model}"
+        )
+    for peer in against:
+        import_peer(peer)
+    with library_of(library or model, shapes, None, progress) as path, load(path, threads) as net:
+        feed = make_feed(net.description, inputs, shapes, seed)
+        net.run(feed)
+        calls: dict[str, Call] = {OURS: partial(net.run, feed)}
+        for done, peer in enumerate(against):
+            progress(f"starting {peer}", done, len(against))
+            calls[peer] = peer_call(peer, Path(model), feed, net.threads)
+        timings = time_in_turn(calls, seconds, progress=progress)
+    ratios = [timings[peer].median_ms / timings[OURS].median_ms for peer in against]
+    return Benchmark(cpu_model(), net.threads, shapes_of(feed), timings, min(ratios, default=None))

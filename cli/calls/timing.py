@@ -1,0 +1,87 @@
+"""Times several engines fairly on a machine whose speed drifts."""
+
+from __future__ import annotations
+
+import gc
+import math
+import time
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import TypeAlias
+
+import numpy as np
+
+from ...runtime.errors import Error
+
+Call: TypeAlias = Callable[[], object]
+# A stage's name, how much of it is done, and out of how much.
+Progress: TypeAlias = Callable[[str, int, int], None]
+
+BLOCKS = 5
+# An idle pool spins for tens of milliseconds, on the cores that the next engine needs.
+_REST_SECONDS = 0.1
+_WARM_UP_SHARE = 0.25
+_FEWEST_CALLS = 2
+
+
+def silent(stage: str, done: int, total: int) -> None:
+    """The `Progress` that reports nothing."""
+
+
+@dataclass(frozen=True)
+class Timing:
+    """The time of one call. A tenth of the calls were under `p10_ms`, and a tenth over `p90_ms`."""
+
+    median_ms: float
+    p10_ms: float
+    p90_ms: float
+    calls: int
+
+    @classmethod
+    def of(cls, nanoseconds: Sequence[int]) -> Timing:
+        median, low, high = (float(n) / 1e6 for n in np.percentile(nanoseconds, [50, 10, 90]))
+        return cls(median, low, high, len(nanoseconds))
+
+
+def check_seconds(seconds: float) -> None:
+    if not 0 < seconds < math.inf:
+        raise Error(f"seconds is {seconds}; give a finite number above 0")
+
+
+def time_in_turn(
+    calls: Mapping[str, Call], seconds: float, blocks: int = BLOCKS, progress: Progress = silent
+) -> dict[str, Timing]:
+    """Time each call for `seconds` in all, in short blocks that take turns, so all share the noise.
+
+    Each block starts with a rest and a warm-up, and each round with a different engine.
+    """
+    check_seconds(seconds)
+    names = list(calls)
+    samples: dict[str, list[int]] = {name: [] for name in names}
+    for round_ in range(blocks):
+        for turn in range(len(names)):
+            progress("timing", round_ * len(names) + turn, blocks * len(names))
+            name = names[(round_ + turn) % len(names)]
+            if len(names) > 1:
+                time.sleep(_REST_SECONDS)
+            _block(calls[name], seconds / blocks * _WARM_UP_SHARE, 1)
+            samples[name] += _block(calls[name], seconds / blocks, _FEWEST_CALLS)
+    return {name: Timing.of(found) for name, found in samples.items()}
+
+
+def _block(call: Call, seconds: float, fewest: int) -> list[int]:
+    clock, collecting = time.perf_counter_ns, gc.isenabled()
+    samples: list[int] = []
+    gc.disable()
+    try:
+        end = clock()
+        deadline = end + seconds * 1e9
+        while end < deadline or len(samples) < fewest:
+            start = clock()
+            call()
+            end = clock()
+            samples.append(end - start)
+    finally:
+        if collecting:
+            gc.enable()
+    return samples
