@@ -68,7 +68,8 @@ def guarded(condition: Scalar, a: Scalar, b: Scalar) -> Scalar:
 
 def function(name: str, *arguments: Scalar) -> Scalar:
     """Apply one of TIR's float functions, such as "exp", "fabs" or "nearbyint"."""
-    return ir.Call(f"tirx.{name}", list(arguments), ret_ty=dtype_of(arguments[0]))
+    namespace = "prim" if name in ("ceil", "log2") else "tirx"  # where TVM registers each
+    return ir.Call(f"{namespace}.{name}", list(arguments), ret_ty=dtype_of(arguments[0]))
 
 
 def is_nan(x: Scalar) -> Scalar:

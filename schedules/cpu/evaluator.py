@@ -179,6 +179,8 @@ class Evaluator:
             return a.apply(kind, b, cycles=4 if kind in (tirx.Div, tirx.Mod) else 0.5)
         if kind in (tirx.FloorDiv, tirx.FloorMod):
             return _floor_divmod(a, b)[kind is tirx.FloorMod]
+        if kind is tirx.EQ:
+            return a.equals(b)
         if kind is tirx.NE:
             return ~a.equals(b)  # TVM's own is false for NaN
         return a.apply(kind, b, dtype="bool")
