@@ -11,6 +11,7 @@ from ...checks import require_at_most, require_equal, shape_text
 from ...graph import Tensor, ancestors
 from ...ops.definition import extents, known_value
 from ...ops.movement import reshape
+from ...passes.folding import constant_value
 from .registry import unsupported
 
 _FIX_SHAPES = "fix the input extents that it comes from with --shape"
@@ -21,8 +22,6 @@ def known_extents(tensor: Tensor, role: str) -> list[Extent]:
     value = known_value(tensor)
     if value is None:
         _require_constant(tensor, role)
-        from ...passes.folding import constant_value
-
         value = constant_value(tensor)
     if value is None:
         raise unsupported(f"{role} cannot be computed at compile time; store it as a constant")

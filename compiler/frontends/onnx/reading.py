@@ -14,7 +14,9 @@ from onnx.external_data_helper import uses_external_data
 from ....runtime.errors import Error, ReturnCode
 from ...graph import DTYPES, Tensor, constant
 
-_DTYPES = {onnx.helper.np_dtype_to_tensor_dtype(np.dtype(dtype)): dtype for dtype in DTYPES}
+_DTYPES: dict[int, str] = {
+    onnx.helper.np_dtype_to_tensor_dtype(np.dtype(dtype)): dtype for dtype in DTYPES
+}
 _EXPORT_AGAIN = "export or download the model again"
 
 

@@ -82,7 +82,7 @@ class Schema:
 
 @cache
 def find_schema(op_type: str, opset: int) -> Schema:
-    schema = defs.get_schema(op_type, opset)
+    schema: Any = defs.get_schema(op_type, opset)  # onnx's stubs leave out that enums are numbers
     inputs = tuple(
         _Input(
             formal.name,
@@ -98,7 +98,7 @@ def find_schema(op_type: str, opset: int) -> Schema:
         schema.max_input,
         schema.min_input,
         schema.max_output,
-        {name: attribute.type.value for name, attribute in schema.attributes.items()},
+        {name: int(attribute.type) for name, attribute in schema.attributes.items()},
         tuple(name for name, attribute in schema.attributes.items() if attribute.required),
     )
 

@@ -45,7 +45,7 @@ def require_supported(nodes: Sequence[onnx.NodeProto], opset: int) -> None:
         raise unsupported(
             "\n".join([f"the model uses {count} not supported", *lines])
             + "\ntry: export the model with the operators in docs/onnx.md, or cut it short before "
-            "these nodes with onnx.utils.extract_model"
+            "these nodes with output_names"
         )
 
 

@@ -161,11 +161,13 @@ def lp_normalization(x: Tensor, *, axis: int = -1, p: int = 2) -> Tensor:
 
 
 @converter("MeanVarianceNormalization")
-def mean_variance_normalization(x: Tensor, *, axes: Sequence[int] = (0, 2, 3)) -> Tensor:
+def mean_variance_normalization(
+    x: Tensor, *, axes: Sequence[int] = (0, 2, 3), epsilon: float = 1e-9
+) -> Tensor:
     wide, over = widened(x), normalize_axes(axes or range(x.rank), x.rank, "axes")
     centred = e.subtract(wide, mean(wide, over))
     spread = e.sqrt(mean(e.multiply(centred, centred), over))
-    return e.cast(e.quotient(centred, affine(spread, 1, 1e-9)), dtype=x.dtype)
+    return e.cast(e.quotient(centred, affine(spread, 1, epsilon)), dtype=x.dtype)
 
 
 @converter("Softmax", since=13)
