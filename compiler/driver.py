@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, TypeAlias
 
 from ..runtime.errors import Error, ReturnCode
+from ..schedules.problems import Options
 from ..targets.catalog import resolve
 from .codegen.assembly import build_library
 from .codegen.kernels import Progress
@@ -33,6 +34,7 @@ def compile(
     shapes: Shapes | None = None,
     threads: int | None = None,
     output_names: Sequence[str] | None = None,
+    winograd: bool = True,
     dump: str | os.PathLike[str] | None = None,
     progress: Progress | None = None,
 ) -> Path:
@@ -46,6 +48,8 @@ def compile(
         threads: The count that the library is meant for. Any count runs, and the default
             schedules are the same for all.
         output_names: For ONNX, the values at which to end the model.
+        winograd: Whether 3x3 convolutions may use Winograd's algorithm. It is much quicker, but
+            an infinity or NaN in the input then spreads to a tile of up to 4x4 outputs.
         dump: A folder for the graph before and after simplification, and each kernel's TIR and
             assembly.
         progress: Called with a stage's name, how much of it is done, and out of how much.
@@ -68,7 +72,9 @@ def compile(
     graph = simplify(graph)
     if folder:
         (folder / "2-simplified.txt").write_text(f"{graph}\n")
-    return build_library(graph, cpu, destination, progress=report, dump=folder)
+    return build_library(
+        graph, cpu, destination, options=Options(winograd), progress=report, dump=folder
+    )
 
 
 def read_graph(

@@ -67,6 +67,13 @@ Problem: TypeAlias = Matmul | Convolution | Attention
 
 
 @dataclass(frozen=True)
+class Options:
+    """The user's choices that schedules must follow."""
+
+    winograd: bool = True
+
+
+@dataclass(frozen=True)
 class Computation:
     """A fused group as tensor expressions.
 
@@ -78,6 +85,7 @@ class Computation:
     outputs: tuple[TensorRef, ...]
     constants: frozenset[TensorRef]  # the inputs that can be packed at compile time
     symbols: tuple[Symbol, ...]  # in the order of the kernel's `extents` argument
+    options: Options
     problem: Problem | None = None
     place: Callable[[Shape], Shape] = lambda indices: indices
 
@@ -100,9 +108,16 @@ class Launch:
 
 
 @dataclass(frozen=True)
+class Temporary:
+    dtype: str
+    shape: Shape
+    is_zero: bool = False  # read-only zeros, and not space to write in
+
+
+@dataclass(frozen=True)
 class Plan:
     """Kernels to run in order. Each takes the inputs, the outputs and then the temporaries."""
 
     launches: tuple[Launch, ...]
     packings: Mapping[int, Packing] = field(default_factory=dict)  # by input
-    temporaries: tuple[tuple[str, Shape], ...] = ()  # dtype and shape
+    temporaries: tuple[Temporary, ...] = ()

@@ -195,6 +195,14 @@ def substitute(value: Extent, replacements: Mapping[Symbol, Extent]) -> Extent:
     return sum(product(map(replace, monomial)) * factor for monomial, factor in value.terms)
 
 
+def slope(value: Extent, index: Expr) -> Extent | None:
+    """Return how much `value` grows with each step of the symbol `index`, if that is constant."""
+    (atom,) = index.symbols
+    start = substitute(value, {atom: 0})
+    step = substitute(value, {atom: 1}) - start
+    return step if value == start + step * index else None
+
+
 # Long enough for full tiles and for threads to pay, as most sequences and image sides are.
 TYPICAL_EXTENT = 128
 

@@ -9,7 +9,8 @@ from pathlib import Path
 
 import numpy as np
 
-from ...schedules.problems import Packing
+from ...schedules.problems import Options, Packing, Temporary
+from ...schedules.symbolic import estimate
 from ...targets.cpu import Cpu
 from ..checks import translating
 from ..graph import Graph, Tensor
@@ -27,12 +28,13 @@ def build_library(
     cpu: Cpu,
     path: Path,
     *,
+    options: Options = Options(),  # noqa: B008 (it is frozen)
     header: bool = True,
     progress: Progress = lambda stage, done, total: None,
     dump: Path | None = None,
 ) -> Path:
     graph, homes = _with_own_outputs(graph)
-    lowerings = [Lowering(group, graph.symbols) for group in fuse(graph, set(homes))]
+    lowerings = [Lowering(group, graph.symbols, options) for group in fuse(graph, set(homes))]
     kernels = build_kernels(lowerings, cpu, progress, dump)
     progress("weights", 0, 1)
     program = _Assembler(graph, homes).program(lowerings, kernels)
@@ -59,6 +61,13 @@ def _with_own_outputs(graph: Graph) -> tuple[Graph, dict[Tensor, str]]:
                 home = tensor = copy(tensor)
         outputs[name], homes[home] = tensor, name
     return replace(graph, outputs=outputs), homes
+
+
+def _temporary(wanted: Temporary) -> Buffer:
+    if not wanted.is_zero:
+        return Buffer(Storage.ARENA, wanted.dtype, wanted.shape)
+    zeros = np.zeros([estimate(extent) for extent in wanted.shape], wanted.dtype)
+    return Buffer(Storage.WEIGHT, wanted.dtype, wanted.shape, data=zeros)
 
 
 class _Assembler:
@@ -90,7 +99,7 @@ class _Assembler:
         plan, group = built.plan, lowering.group
         buffers = [self._buffer(t, plan.packings.get(i)) for i, t in enumerate(lowering.inputs)]
         buffers += map(self._buffer, group.root.outputs)
-        buffers += [Buffer(Storage.ARENA, dtype, shape) for dtype, shape in plan.temporaries]
+        buffers += map(_temporary, plan.temporaries)
         steps = [
             Step(
                 kernel=name,

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from ...schedules.expressions import TensorRef
-from ...schedules.problems import Computation
+from ...schedules.problems import Computation, Options
 from ...schedules.symbolic import Shape, Symbol, ravel, unravel
 from ..graph import Node, Tensor
 from ..ops.definition import Computed, express, immediate, placeholder
@@ -18,6 +18,7 @@ from ..passes.fusion import Group
 class Lowering:
     group: Group
     symbols: tuple[Symbol, ...]
+    options: Options
 
     @cached_property
     def _operands(self) -> tuple[list[Tensor], dict[tuple[Node, int], int]]:
@@ -46,7 +47,7 @@ class Lowering:
     def signature(self) -> str:
         """Text that is equal for two groups only if the same kernels compute both."""
         slots, names = self._operands[1], {}
-        lines = [repr([symbol.name for symbol in self.symbols])]
+        lines = [repr([symbol.name for symbol in self.symbols]), repr(self.options)]
         lines += [f"{tensor} constant={tensor.data is not None}" for tensor in self.inputs]
         for line, node in enumerate(self.group.nodes):
             operands = []
@@ -83,6 +84,7 @@ class Lowering:
                 if t.data is not None
             ),
             symbols=self.symbols,
+            options=self.options,
             problem=problem,
             place=self._place,
         )

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from ..graph import Graph
 from . import peephole
+from .attention import recognize_attention
 from .folding import fold_constants
 from .layout import sink_transposes
 from .rewriting import rewrite
@@ -12,6 +13,7 @@ from .rewriting import rewrite
 def simplify(graph: Graph) -> Graph:
     graph = fold_constants(graph)
     graph = rewrite(graph, peephole.merge_views, peephole.drop_neutral_operand)
+    graph = rewrite(graph, recognize_attention(graph))
     graph = rewrite(graph, peephole.merge_views, sink_transposes)
     graph = rewrite(graph, peephole.reshape_for_transpose, peephole.scale_weights(graph))
     return rewrite(graph, peephole.merge_views, peephole.multiply_for_division)

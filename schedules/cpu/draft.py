@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeAlias
 
 from ...targets.cpu import Cpu
-from ..expressions import TensorRef
-from ..problems import Computation, Launch, Packing, Plan
-from ..symbolic import Extent, Shape
+from ..expressions import TensorRef, int64
+from ..problems import Computation, Launch, Packing, Plan, Temporary
+from ..symbolic import Extent, Shape, slope, symbol
 from .evaluator import Evaluator
 from .kernel import Kernel, Lanes
 from .memory import Memory
@@ -38,7 +38,7 @@ class Draft:
         # What is in memory by now, for the next kernel to read.
         self.stored = dict(zip(computation.inputs, arguments[:count], strict=True))
         self._first_temporary = len(tensors)
-        self._temporaries: list[tuple[str, Shape]] = []
+        self._temporaries: list[Temporary] = []
         self._packings: dict[int, Packing] = {}
         self._launches: list[Launch] = []
         self._memories: dict[Argument, Memory] = {}
@@ -49,8 +49,25 @@ class Draft:
 
     def temporary(self, dtype: str, shape: Sequence[Extent]) -> Argument:
         """Return memory that lasts from one kernel to the next."""
-        self._temporaries.append((dtype, tuple(shape)))
-        return Argument(self._first_temporary + len(self._temporaries) - 1, dtype, tuple(shape))
+        return self._add(Temporary(dtype, tuple(shape)))
+
+    def zeros(self, dtype: str, length: Extent) -> Argument:
+        """Return read-only zeros."""
+        return self._add(Temporary(dtype, (length,), is_zero=True))
+
+    def _add(self, temporary: Temporary) -> Argument:
+        if not (temporary.is_zero and temporary in self._temporaries):
+            self._temporaries.append(temporary)
+        last = len(self._temporaries) - 1 - self._temporaries[::-1].index(temporary)
+        return Argument(self._first_temporary + last, temporary.dtype, temporary.shape)
+
+    def strides(self, tensor: TensorRef) -> list[Extent | None]:
+        """Return how far apart a tensor's elements lie along each axis, where that is regular."""
+        k = Kernel(self.cpu, self.computation.symbols)
+        memories = {t: Memory.at(k, int64(0), a.dtype, a.shape) for t, a in self.stored.items()}
+        at = [symbol(f"\0axis{i}", extent - 1) for i, extent in enumerate(tensor.shape)]
+        found = Evaluator(k, memories).locate(tensor, at)
+        return [found and slope(found[1], index) for index in at]
 
     def packed(self, weight: TensorRef, packing: Packing, shape: Sequence[Extent]) -> Argument:
         """Have a constant input rearranged at compile time. It can no longer be read as it was."""
@@ -92,3 +109,6 @@ class Draft:
                 self.memory(argument).write(placed, evaluator.read(output, placed, lanes), lanes)
 
         return finish
+
+
+Schedule: TypeAlias = Callable[[Draft], None]

@@ -18,6 +18,8 @@ from .values import Value, Variable, intrinsic_call, item_bytes, pack, vector_ty
 
 Condition: TypeAlias = Value | bool
 
+CACHE_LINE = 64
+
 # Variables are slots of small arrays, which LLVM splits into registers. A TIR `Bind` would do, but
 # TVM's code generator runs its analyzer on each one, and that fails on vectors of bool.
 _SLOTS_PER_ARRAY = 64
@@ -47,6 +49,7 @@ class Kernel:
         self.cycles = 0.0  # a rough cost of one task
         self.task_count: Extent = 1
         self.scratch_bytes: Extent = 0
+        self.on_access: Callable[[Any, Extent], None] = lambda memory, position: None
         self._repeats = 1.0
         self._names = count()
         self._declarations: list[Any] = []
@@ -127,7 +130,7 @@ class Kernel:
     def scratch_address(self, size: Extent) -> Scalar:
         """Set aside `size` bytes of this thread's scratch, starting on a cache line."""
         offset = self.scratch_bytes
-        self.scratch_bytes = offset + symbolic.round_up(size, 64)
+        self.scratch_bytes = offset + symbolic.round_up(size, CACHE_LINE)
         return tirx.Add(self._parameters[2], self.index(offset))
 
     def buffer_at(self, address: Scalar, dtype: str) -> Any:
@@ -140,6 +143,17 @@ class Kernel:
         pointer = ir.Call("tirx.reinterpret", [address], ret_ty="handle")
         hints = [tirx.const(hint, "int32") for hint in (0, 4 - level, 1)]  # read, locality, data
         self.emit(tirx.Evaluate(intrinsic_call("llvm.prefetch", "void", [pointer, *hints], False)))
+
+    def prefetch_for(self, write: Callable[[], None], index: Extent) -> None:
+        """Prefetch what the code of `write` would touch at places that move with `index`."""
+        known, touched = set(self._scalars), []
+        saved, self.on_access = self.on_access, lambda *access: touched.append(access)
+        self.trial(write)
+        self.on_access = saved
+        for memory, position in dict.fromkeys(touched):
+            used = symbolic.symbols(position)
+            if used <= known and used & symbolic.symbols(index):
+                memory.prefetch(position, level=2)
 
     # Indices
 

@@ -57,6 +57,7 @@ class Memory:
     def load(self, position: Extent, lanes: Lanes = SCALAR) -> Value:
         """Return a scalar if all lanes read one element, and otherwise a vector."""
         k = self.kernel
+        k.on_access(self, position)
         if not k.varies(position):
             value = self._element(position, lanes.condition is None or self._any(lanes))
         elif k.varies(position - lanes.index):
@@ -80,6 +81,7 @@ class Memory:
         assert value.dtype == self.dtype, f"{value.dtype} stored in a {self.dtype} tensor"
         assert lanes.condition is None
         k, value = self.kernel, value.cast(_stored(self.dtype))
+        k.on_access(self, position)
         k.spend(1, value.dtype, value.width)
         if not k.varies(position):
             k.emit(tirx.BufferStore(self.buffer, value.lane(0).expr, [k.index(position)]))

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cache
 from typing import TYPE_CHECKING, Any, TypeAlias
@@ -94,6 +94,9 @@ class Value:
         return self.apply(tirx.GT, other, dtype="bool")
 
     def equals(self, other: Operand) -> Value:
+        if self.dtype == "bool":  # TVM would compare them as floats, which LLVM rejects
+            either, both = self | other, self & other
+            return both | ~either
         return self.apply(tirx.EQ, other, dtype="bool")
 
     def __and__(self, other: Operand) -> Value:
@@ -152,6 +155,13 @@ class Value:
             return self.broadcast(width)
         copies = [self] * ((width - 1) // self.width)  # TVM wants no fewer lanes in than out
         return self.shuffle([min(index, self.width - 1) for index in range(width)], *copies)
+
+    def fold(self, combine: Callable[[Value, Value], Value]) -> Value:
+        """Combine all the lanes, of which there must be a power of two, into a scalar."""
+        result = self
+        while half := result.width // 2:
+            result = combine(result.shuffle(range(half)), result.shuffle(range(half, 2 * half)))
+        return result
 
     def any(self) -> Value:
         if self.width == 1:

@@ -1,0 +1,148 @@
+"""Attention as one kernel. Scores exist for one tile of queries at a time, in the nearest cache."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from functools import partial
+
+from ...targets.cpu import Cpu
+from ..expressions import TensorRef
+from ..problems import Attention
+from ..symbolic import Extent, Shape, ceil_div, minimum, product, unravel
+from .draft import Draft, Schedule
+from .evaluator import Evaluator
+from .functions import exp_flushing
+from .kernel import Lanes
+from .matmul import broadcast
+from .memory import Memory
+from .panels import pack_panel
+from .tiles import Sums, Tile, register_tiles
+from .values import Value
+
+# Each task packs its head's keys and values. With this many queries that is a twentieth of its work.
+_QUERIES_PER_TASK = 256
+
+
+def candidates(problem: Attention, cpu: Cpu) -> Iterator[Schedule]:
+    if problem.result.dtype == "float32" and isinstance(problem.result.shape[-1], int):
+        for tile in register_tiles(cpu, "float32", *problem.result.shape[-2:]):
+            yield partial(_write, problem, tile)
+
+
+def _write(problem: Attention, tile: Tile, draft: Draft) -> None:
+    *batch, queries, features = problem.result.shape
+    depth, keys = problem.key.shape[-2:]
+    flops = 2 * product(batch) * queries * keys * (depth + features)
+    grid = (*batch, ceil_div(queries, _QUERIES_PER_TASK))
+    with draft.kernel(f"attention {tile}", flops, flops // (2 * tile.width)) as evaluator:
+        k, head = evaluator.kernel, _Head(problem, tile, evaluator, draft.epilogue(evaluator))
+        with k.tasks(product(grid)) as task:
+            *at, block = map(k.let, unravel(task, grid), (extent - 1 for extent in grid))
+            head.pack(tuple(at))
+            first = block * _QUERIES_PER_TASK
+            count = k.let(minimum(queries - first, _QUERIES_PER_TASK))
+            with k.loop(ceil_div(count, tile.rows)) as position:
+                height = k.let(minimum(count - position * tile.rows, tile.rows), tile.rows)
+                head.attend(tuple(at), first + position * tile.rows, height)
+
+
+class _Head:
+    def __init__(
+        self,
+        problem: Attention,
+        tile: Tile,
+        evaluator: Evaluator,
+        finish: Callable[[Shape, Value, Lanes], None],
+    ) -> None:
+        self._problem, self._tile, self._evaluator, self._finish = problem, tile, evaluator, finish
+        self._kernel = evaluator.kernel
+        depth, self._keys = problem.key.shape[-2:]
+        scratch = partial(Memory.scratch, self._kernel, "float32")
+        key_panels = ceil_div(self._keys, tile.columns)
+        value_panels = ceil_div(problem.result.shape[-1], tile.columns)
+        self._packed_keys = scratch((key_panels, depth, tile.columns))
+        self._packed_values = scratch((value_panels, self._keys, tile.columns))
+        self._scores = scratch((tile.rows, key_panels * tile.columns))
+        self._results = scratch((tile.rows, value_panels * tile.columns))
+        self._shares = scratch((tile.rows,))
+
+    def pack(self, at: Shape) -> None:
+        problem = self._problem
+        for tensor, panels in (
+            (problem.key, self._packed_keys),
+            (problem.value, self._packed_values),
+        ):
+
+            def read(
+                step: Extent, column: Extent, lanes: Lanes, tensor: TensorRef = tensor
+            ) -> Value:
+                return self._read(tensor, (*at, step, column), lanes)
+
+            with self._kernel.loop(panels.shape[0]) as panel:
+                pack_panel(panels, (panel,), panel * self._tile.columns, tensor.shape[-1], read)
+
+    def attend(self, at: Shape, first: Extent, height: Extent) -> None:
+        """A short tile repeats its last query, and ignores the extra results."""
+        k, problem, tile = self._kernel, self._problem, self._tile
+        *_, queries, features = problem.result.shape
+        rows = [k.let(minimum(first + r, queries - 1), queries - 1) for r in range(tile.rows)]
+        one = k.lanes(1)
+        self._multiply(
+            lambda r, step: self._read(problem.query, (*at, rows[r], step), one),
+            self._packed_keys,
+            self._scores,
+        )
+        with k.loop(height, last=tile.rows - 1) as r:
+            self._exponentiate(at, k.let(first + r, queries - 1), r)
+        self._multiply(
+            lambda r, key: self._scores.read((r, key)), self._packed_values, self._results
+        )
+        with k.loop(height, last=tile.rows - 1) as r:
+            query, share = k.let(first + r, queries - 1), self._shares.read((r,))
+
+            def finish(column: Extent, lanes: Lanes) -> None:
+                value = self._results.read((r, column), lanes) * share
+                self._finish((*at, query, column), value, lanes)
+
+            k.vectors(features, tile.width, finish)
+
+    def _read(self, tensor: TensorRef, at: Shape, lanes: Lanes) -> Value:
+        return self._evaluator.read(tensor, broadcast(tensor.shape, at), lanes)
+
+    def _multiply(self, left: Callable[[int, Extent], Value], panels: Memory, into: Memory) -> None:
+        k, tile = self._kernel, self._tile
+        with k.loop(panels.shape[0]) as panel:
+            sums = Sums(k, "float32", tile)
+            sums.add(panels.shape[1], left, lambda i, j, lanes: panels.read((panel, i, j), lanes))
+            sums.store(into, lambda r, column: (r, panel * tile.columns + column))
+
+    def _exponentiate(self, at: Shape, query: Extent, r: Extent) -> None:
+        """Turn a row of products into powers, and note the reciprocal of their sum."""
+        k, problem, width = self._kernel, self._problem, self._tile.width
+        largest, total = (k.variable("float32", width, x) for x in (float("-inf"), 0))
+
+        def larger(a: Value, b: Value) -> Value:
+            return (a > b).select(a, b)  # may drop a NaN, which reaches the sum all the same
+
+        def score(key: Extent, lanes: Lanes) -> None:
+            full = k.lanes(width)
+            place = (r, key - lanes.index + full.index)
+            value = self._scores.read(place, full) * problem.scale
+            if problem.bias is not None:
+                value = value + self._read(problem.bias, (*at, query, key), lanes)
+            if mask := k.mask(lanes):
+                value = mask.select(value, float("-inf"))
+            self._scores.write(place, value, full)
+            largest.set(larger(value, largest.value))
+
+        def power(key: Extent, lanes: Lanes) -> None:
+            value = exp_flushing(self._scores.read((r, key), lanes) - peak)
+            self._scores.write((r, key), value, lanes)
+            total.set(total.value + value)
+
+        k.vectors(self._keys, width, score)
+        peak = largest.value.fold(larger)
+        k.vectors(ceil_div(self._keys, width) * width, width, power)
+        # With no keys at all, the result is an empty sum.
+        whole = total.value.fold(Value.__add__)
+        self._shares.write((r,), whole.equals(0).select(0, 1.0 / whole))

@@ -1,0 +1,122 @@
+"""Depthwise convolution: channels in the lanes, and a run of pixels that share their loads."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ...targets.cpu import Cpu
+from ..symbolic import Extent, Shape, ceil_div, maximum, minimum, unravel
+from .draft import Draft, Schedule
+from .evaluator import Evaluator
+from .images import Geometry, store_channels_last
+from .kernel import Lanes, both
+from .memory import Memory
+from .values import Value
+
+# Pixels in a run. Eight sums keep the multiply-adds busy; seven divides the usual image sides.
+_RUNS = (8, 7, 6, 4)
+
+
+@dataclass(frozen=True)
+class TapsFirst:
+    """`weight [C, kh, kw, 1]` as `[kh, kw, C]`."""
+
+    def __call__(self, weight: NDArray[Any]) -> NDArray[Any]:
+        return np.moveaxis(weight[..., 0], 0, -1)
+
+
+def candidates(geometry: Geometry, cpu: Cpu) -> Iterator[Schedule]:
+    if geometry.inputs != 1 or geometry.outputs != 1:
+        return
+    width = geometry.pixels[2]
+    runs = sorted(
+        _RUNS,
+        key=lambda run: (-(-width // run), -width % run) if isinstance(width, int) else (0, 0),
+    )
+    for run in runs:
+        yield partial(_write, geometry, run)
+
+
+def _write(geometry: Geometry, run: int, draft: Draft) -> None:
+    problem, (height, width) = geometry.problem, geometry.window.size
+    store_channels_last(draft, problem)
+    weights = draft.packed(problem.weight, TapsFirst(), (height, width, problem.groups))
+    images, rows, _ = geometry.pixels
+    cycles = ceil_div(geometry.flops, draft.cpu.vector_bytes // 2)
+    with draft.kernel(f"depthwise{height}x{width} run {run}", geometry.flops, cycles) as evaluator:
+        row = Row(evaluator, geometry, draft.memory(weights), run, draft.epilogue(evaluator))
+        with evaluator.kernel.tasks(images * rows) as task:
+            row.write(*unravel(task, (images, rows)))
+
+
+@dataclass(frozen=True)
+class Row:
+    """Writes the code for one row of the result."""
+
+    evaluator: Evaluator
+    geometry: Geometry
+    weights: Memory
+    run: int
+    finish: Callable[[Shape, Value, Lanes], None]
+
+    def write(self, image: Extent, y: Extent) -> None:
+        """Runs that touch the padding get code of their own, so that the rest test nothing."""
+        k, geometry, run = self.evaluator.kernel, self.geometry, self.run
+        window, total = geometry.window, geometry.pixels[2]
+        runs, step = ceil_div(total, run), run * window.strides[1]
+        reach = (run - 1) * window.strides[1] + window.spans[1]
+        first_inner = minimum(ceil_div(window.before[1], step), runs)
+        room = geometry.problem.x.shape[2] + window.before[1] - reach
+        end_inner = maximum(minimum(room // step + 1, total // run), first_inner)
+        if not all(isinstance(n, int) for n in (first_inner, end_inner, runs)):
+            with k.loop(runs) as i:
+                is_inner = both(k.less(first_inner - 1, i), k.less(i, end_inner))
+                write = partial(self._run, image, y, i * run, run)
+                k.branch(is_inner, lambda: write(True), lambda: write(False))
+            return
+        assert isinstance(first_inner, int) and isinstance(end_inner, int)
+        assert isinstance(total, int)
+        for x in range(0, first_inner * run, run):
+            self._run(image, y, x, min(run, total - x), False)
+        if end_inner > first_inner:
+            with k.loop(end_inner, first_inner) as i:
+                self._run(image, y, i * run, run, True)
+        for x in range(end_inner * run, total, run):
+            self._run(image, y, x, min(run, total - x), False)
+
+    def _run(self, image: Extent, y: Extent, x: Extent, count: int, is_inner: bool) -> None:
+        k, geometry = self.evaluator.kernel, self.geometry
+        problem, window = geometry.problem, geometry.window
+        dtype, (_, rows, columns, _) = problem.result.dtype, problem.x.shape
+        top, dilation = geometry.cell(0, y, 0), window.dilations[0]
+        first_tap = k.let(maximum(ceil_div(-top, dilation), 0))
+        end_tap = k.let(minimum(ceil_div(rows - top, dilation), window.size[0]), signed=True)
+        # For each cell under the run, the pixels that use it and the taps with which they do.
+        users: dict[int, list[tuple[int, int]]] = {}
+        for pixel in range(count):
+            for tap in range(window.size[1]):
+                offset = pixel * window.strides[1] + tap * window.dilations[1]
+                users.setdefault(offset, []).append((pixel, tap))
+
+        def channels(channel: Extent, lanes: Lanes) -> None:
+            sums = [k.variable(dtype, lanes.width, 0) for _ in range(count)]
+            with k.loop(end_tap, first_tap, last=window.size[0] - 1) as p:
+                weights = [self.weights.read((p, q, channel), lanes) for q in range(window.size[1])]
+                for offset in sorted(users):
+                    cell = geometry.cell(1, x, 0) + offset
+                    with k.when(is_inner or both(k.less(-1, cell), k.less(cell, columns))):
+                        at = (image, top + p * dilation, cell, channel)
+                        value = self.evaluator.read(problem.x, at, lanes)
+                        for pixel, tap in users[offset]:
+                            sums[pixel].set(value.fma(weights[tap], sums[pixel].value))
+            for pixel, total in enumerate(sums):
+                with k.when(is_inner or k.less(x + pixel, geometry.pixels[2])):
+                    self.finish((image, y, x + pixel, channel), total.value, lanes)
+
+        k.vectors(problem.groups, k.width(dtype), channels)

@@ -1,0 +1,170 @@
+"""Direct convolution: a matrix product whose rows are pixels, read in place from the image."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from functools import partial
+
+from ...targets.cpu import Cpu
+from ..symbolic import Extent, Shape, ceil_div, maximum, minimum, product, unravel
+from .draft import Argument, Draft, Schedule
+from .evaluator import Evaluator
+from .images import Geometry, PaddedImage, store_channels_last
+from .kernel import Lanes, both
+from .memory import Memory
+from .panels import FilterPanels
+from .products import Blocking, Feed, Multiplication, Product, Segment, blockings
+from .tiles import register_tiles
+from .values import Value, item_bytes
+
+# With fewer channels than this, finding the pixels of each tap takes as long as the arithmetic.
+_FEWEST_CHANNELS = 16
+# A task of this many tiles makes up for copying its band, whatever the width of the image.
+_TILES_PER_BAND = 64
+
+
+def candidates(geometry: Geometry, cpu: Cpu) -> Iterator[Schedule]:
+    problem, window = geometry.problem, geometry.window
+    dtype, depth = problem.result.dtype, geometry.taps * geometry.inputs
+    advance = geometry.inputs * min(geometry.taps, window.strides[0] * window.strides[1])
+    row_bytes = advance * item_bytes(dtype)
+    whole = Product(
+        problem.groups, product(geometry.pixels), geometry.outputs, depth, dtype, row_bytes
+    )
+    if geometry.inputs < _FEWEST_CHANNELS and geometry.taps > 1:
+        images, rows, columns = geometry.pixels
+        by_row = replace(whole, batches=images * rows * problem.groups, rows=columns)
+        for tile in register_tiles(cpu, dtype, columns, geometry.outputs):
+            tiles = ceil_div(columns, tile.rows)
+            most = min(tiles, _TILES_PER_BAND) if isinstance(tiles, int) else _TILES_PER_BAND
+            yield partial(_from_bands, geometry, by_row, Blocking(tile, most, True))
+    for blocking in blockings(whole, cpu):
+        yield partial(_in_place, geometry, whole, blocking)
+
+
+def _filters(draft: Draft, geometry: Geometry, columns: int, order: tuple[int, ...]) -> Argument:
+    groups = geometry.problem.groups
+    shape = (groups, ceil_div(geometry.outputs, columns), geometry.taps * geometry.inputs, columns)
+    return draft.packed(geometry.problem.weight, FilterPanels(columns, groups, order), shape)
+
+
+def _name(geometry: Geometry, blocking: Blocking) -> str:
+    return f"conv{geometry.window.size[0]}x{geometry.window.size[1]} {blocking}"
+
+
+def _in_place(geometry: Geometry, whole: Product, blocking: Blocking, draft: Draft) -> None:
+    problem, (height, width) = geometry.problem, geometry.window.size
+    store_channels_last(draft, problem)
+    filters = _filters(draft, geometry, blocking.tile.columns, (1, 2, 3))
+    with draft.kernel(_name(geometry, blocking), whole.flops, whole.cycles(draft.cpu)) as evaluator:
+        k, finish = evaluator.kernel, draft.epilogue(evaluator)
+        image = PaddedImage(draft, evaluator, problem)
+
+        def feed(group: Extent, rows: Sequence[Extent]) -> Iterator[Segment]:
+            pixels = [unravel(row, geometry.pixels) for row in rows]
+            with k.loop(height) as p, k.loop(width) as q:
+                starts = []
+                for n, row, column in pixels:
+                    y, x = geometry.cell(0, row, p), geometry.cell(1, column, q)
+                    inside = both(geometry.is_inside(k, 0, y), geometry.is_inside(k, 1, x))
+                    starts.append(image.start((n, y, x), inside) + group * geometry.inputs)
+                yield Segment(
+                    (p * width + q) * geometry.inputs,
+                    geometry.inputs,
+                    lambda r, channel: image.memory.load(starts[r] + channel),
+                )
+
+        def store(group: Extent, row: Extent, column: Extent, sums: Value, lanes: Lanes) -> None:
+            finish((*unravel(row, geometry.pixels), group * geometry.outputs + column), sums, lanes)
+
+        Multiplication(
+            k,
+            whole,
+            blocking,
+            draft.memory(filters),
+            matrix=lambda group: group,
+            left=lambda group, first, count: partial(feed, group),
+            finish=store,
+        ).write()
+
+
+def _from_bands(geometry: Geometry, whole: Product, blocking: Blocking, draft: Draft) -> None:
+    """For few channels, as in a first layer: each task copies the rows it needs, with padding.
+
+    The band keeps the input's own order, channels first or last, so that it is copied as vectors.
+    """
+    problem = geometry.problem
+    is_planar = draft.strides(problem.x)[2] == 1 or problem.groups > 1
+    filters = _filters(
+        draft, geometry, blocking.tile.columns, (3, 1, 2) if is_planar else (1, 2, 3)
+    )
+    batches = (*geometry.pixels[:2], problem.groups)
+    name = f"{_name(geometry, blocking)} banded"
+    with draft.kernel(name, whole.flops, whole.cycles(draft.cpu)) as evaluator:
+        finish = draft.epilogue(evaluator)
+        band = _Band(evaluator, geometry, blocking.tiles * blocking.tile.rows, is_planar)
+
+        def store(batch: Extent, x: Extent, column: Extent, sums: Value, lanes: Lanes) -> None:
+            n, y, group = unravel(batch, batches)
+            finish((n, y, x, group * geometry.outputs + column), sums, lanes)
+
+        Multiplication(
+            evaluator.kernel,
+            whole,
+            blocking,
+            draft.memory(filters),
+            matrix=lambda batch: batch % problem.groups,
+            left=lambda batch, first, count: band.fill(unravel(batch, batches), first),
+            finish=store,
+        ).write()
+
+
+class _Band:
+    """The input under `length` outputs of one row, as lines of cells."""
+
+    def __init__(self, evaluator: Evaluator, geometry: Geometry, length: int, is_planar: bool):
+        window, self._evaluator, self._geometry = geometry.window, evaluator, geometry
+        self._cells = (length - 1) * window.strides[1] + window.spans[1]
+        self._planes, self._depth = (geometry.inputs, 1) if is_planar else (1, geometry.inputs)
+        shape = (self._planes * window.size[0], self._cells * self._depth)
+        self._memory = Memory.scratch(evaluator.kernel, geometry.problem.x.dtype, shape)
+
+    def fill(self, batch: Shape, first: Extent) -> Feed:
+        k, geometry, depth = self._evaluator.kernel, self._geometry, self._depth
+        (n, row, group), x, window = batch, geometry.problem.x, geometry.window
+        left = geometry.cell(1, first, 0)
+        start = k.let(minimum(maximum(-left, 0), self._cells), self._cells)
+        stop = k.let(minimum(maximum(x.shape[2] - left, start), self._cells), self._cells)
+        origin = k.let(maximum(left, 0))
+        width, zero = k.width(x.dtype), k.constant(0, x.dtype)
+        with k.loop(self._planes * window.size[0]) as line:
+            plane, y = line // window.size[0], geometry.cell(0, row, line % window.size[0])
+
+            def clear(begin: Extent, end: Extent) -> None:
+                with k.loop(end * depth, begin * depth) as i:
+                    self._memory.write((line, i), zero)
+
+            def copy_element(i: Extent, lanes: Lanes) -> None:
+                channel = group * geometry.inputs + plane + i % depth
+                value = self._evaluator.read(x, (n, y, origin + i // depth, channel), lanes)
+                self._memory.write((line, start * depth + i), value, lanes)
+
+            def copy() -> None:
+                clear(0, start)
+                k.vectors(k.let((stop - start) * depth), width, copy_element)
+                clear(stop, self._cells)
+
+            k.branch(geometry.is_inside(k, 0, y), copy, lambda: clear(0, self._cells))
+        return partial(self._feed, first)
+
+    def _feed(self, first: Extent, columns: Sequence[Extent]) -> Iterator[Segment]:
+        geometry, depth, window = self._geometry, self._depth, self._geometry.window
+        length = window.size[1] * depth
+
+        def read(line: Extent, r: int, step: Extent) -> Value:
+            cell = (columns[r] - first) * window.strides[1] + step // depth * window.dilations[1]
+            return self._memory.read((line, cell * depth + step % depth))
+
+        with self._evaluator.kernel.loop(self._planes * geometry.window.size[0]) as line:
+            yield Segment(line * length, length, partial(read, line))

@@ -1,0 +1,117 @@
+"""The right operand of a product, as panels `[depth, columns of a tile]` that are read in order."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ..symbolic import Extent, minimum
+from .kernel import Lanes
+from .memory import Memory
+from .values import Value
+
+
+def to_panels(matrices: NDArray[Any], columns: int) -> NDArray[Any]:
+    """Split `[..., depth, n]` into `[..., panels, depth, columns]`, padded with zeros."""
+    *batch, depth, n = matrices.shape
+    whole = n // columns
+    panels = np.zeros((*batch, -(-n // columns), depth, columns), matrices.dtype)
+    split = matrices[..., : whole * columns].reshape(*batch, depth, whole, columns)
+    panels[..., :whole, :, :] = split.swapaxes(-2, -3)
+    panels[..., whole:, :, : n % columns] = matrices[..., None, :, whole * columns :]
+    return panels
+
+
+@dataclass(frozen=True)
+class MatrixPanels:
+    columns: int
+
+    def __call__(self, weight: NDArray[Any]) -> NDArray[Any]:
+        return to_panels(weight, self.columns)
+
+
+@dataclass(frozen=True)
+class FilterPanels:
+    """For each group of `weight [O, kh, kw, C]`, a matrix whose depth runs over `order`."""
+
+    columns: int
+    groups: int
+    order: tuple[int, ...] = (1, 2, 3)
+
+    def __call__(self, weight: NDArray[Any]) -> NDArray[Any]:
+        filters = weight.transpose(0, *self.order).reshape(
+            self.groups, len(weight) // self.groups, -1
+        )
+        return to_panels(filters.swapaxes(1, 2), self.columns)
+
+
+def pack_panel(
+    panels: Memory,
+    panel: Sequence[Extent],
+    first: Extent,
+    total: Extent,
+    read: Callable[[Extent, Extent, Lanes], Value],
+) -> None:
+    """At run time, fill a panel from `read(step, column, lanes)`, starting at column `first`.
+
+    Columns past `total` repeat the last one; the sums that they make are never used.
+    """
+    k = panels.kernel
+    *_, depth, columns = panels.shape
+    width = k.width(panels.dtype)
+
+    def copy(start: Extent, offset: Extent) -> None:
+        def row(step: Extent, lanes: Lanes) -> None:
+            value = read(step, start + lanes.index, lanes).broadcast(width)
+            full = k.lanes(width)
+            panels.write((*panel, step, offset + full.index), value, full)
+
+        def rows(lanes: Lanes) -> None:
+            with k.loop(depth) as step:
+                row(step, lanes)
+
+        if total % columns == 0:
+            rows(k.lanes(width))
+            return
+        k.branch(
+            k.less(total - start, width),
+            lambda: rows(k.lanes(width, k.let(total - start, width - 1))),
+            lambda: rows(k.lanes(width)),
+        )
+
+    def turn(start: Extent, offset: Extent) -> None:
+        sources = [k.let(minimum(start + i, total - 1), total - 1) for i in range(width)]
+
+        def block(step: Extent, lanes: Lanes) -> None:
+            turned = _transposed([read(step, c, lanes).broadcast(width) for c in sources])
+            full = k.lanes(width)
+            for i, vector in enumerate(turned):
+                with k.when(k.less(i, lanes.count)):
+                    panels.write(
+                        (*panel, step - lanes.index + i, offset + full.index), vector, full
+                    )
+
+        k.vectors(depth, width, block)
+
+    with k.loop(columns // width) as vector:
+        offset = vector * width
+        start = first + offset
+        if total % columns != 0:
+            start = k.let(minimum(start, total - 1), total - 1)
+        min(copy, turn, key=lambda way: k.trial(lambda: way(start, offset)))(start, offset)
+
+
+def _transposed(vectors: list[Value]) -> list[Value]:
+    """Transpose a square of vectors by swapping ever larger blocks across the diagonal."""
+    width, vectors = len(vectors), list(vectors)
+    for size in (1 << bit for bit in range(width.bit_length() - 1)):
+        low = [width + i - size if i & size else i for i in range(width)]
+        high = [width + i if i & size else i + size for i in range(width)]
+        for row in (row for row in range(width) if not row & size):
+            a, b = vectors[row], vectors[row + size]
+            vectors[row], vectors[row + size] = a.shuffle(low, b), a.shuffle(high, b)
+    return vectors
