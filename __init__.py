@@ -9,6 +9,10 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from .cli.calls.benchmarking import bench as bench
+    from .cli.calls.inspection import inspect as inspect
+    from .cli.calls.profiling import profile as profile
+    from .cli.calls.verification import verify as verify
     from .compiler.driver import compile as compile
     from .compiler.frontends import nnrt as nnrt
     from .compiler.frontends.nnrt.builder import Builder as Builder
@@ -22,12 +26,27 @@ _ATTRIBUTES = {
     "Builder": ".compiler.frontends.nnrt.builder",
     "Error": ".runtime.errors",
     "Network": ".runtime.loader",
+    "bench": ".cli.calls.benchmarking",
     "compile": ".compiler.driver",
+    "inspect": ".cli.calls.inspection",
     "load": ".runtime.loader",
+    "profile": ".cli.calls.profiling",
+    "verify": ".cli.calls.verification",
 }
 _MODULES = {"nnrt": ".compiler.frontends.nnrt"}
 
-__all__ = ["Builder", "Error", "Network", "compile", "load", "nnrt"]
+__all__ = [
+    "Builder",
+    "Error",
+    "Network",
+    "bench",
+    "compile",
+    "inspect",
+    "load",
+    "nnrt",
+    "profile",
+    "verify",
+]
 
 
 def __getattr__(name: str) -> Any:

@@ -10,7 +10,7 @@ from pathlib import Path
 from ...runtime.errors import Error
 from ...runtime.loader import load
 from .inputs import Inputs, Shapes, make_feed, shapes_of
-from .libraries import File, is_library, library_of
+from .libraries import File, is_library, library_of, require_library
 from .machine import cpu_model
 from .peers import import_peer, peer_call
 from .timing import Call, Progress, Timing, check_seconds, silent, time_in_turn
@@ -49,6 +49,8 @@ def bench(
             f"{model} is a library, which other engines cannot run; give the ONNX file before "
             f"it, as in: nnkiln bench model.onnx {model}"
         )
+    if library:
+        require_library(library)
     for peer in against:
         import_peer(peer)
     with library_of(library or model, shapes, None, progress) as path, load(path, threads) as net:

@@ -40,7 +40,7 @@ def make_feed(
             known = ", ".join(f'"{name}"' for name in tensors) or "none"
             raise Error(f'there is no input "{name}"; the model\'s inputs are {known}')
     feed = {name: dense_input(value, tensors[name]) for name, value in given.items()}
-    extents = _extents(description, [*((n, a.shape) for n, a in feed.items()), *_items(shapes)])
+    extents = _extents(description, [*shapes_of(feed).items(), *(shapes or {}).items()])
     generator = np.random.default_rng(seed)
     for name, tensor in tensors.items():
         if name not in feed:
@@ -79,10 +79,6 @@ def write_arrays(path: Path, arrays: Mapping[str, Array]) -> None:
 
 def shapes_of(feed: Feed) -> dict[str, tuple[int, ...]]:
     return {name: array.shape for name, array in feed.items()}
-
-
-def _items(shapes: Shapes | None) -> list[tuple[str, Sequence[int | str]]]:
-    return list((shapes or {}).items())
 
 
 def _extents(

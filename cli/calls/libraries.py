@@ -25,13 +25,25 @@ def is_library(path: File) -> bool:
         raise Error(f"cannot read {path}: {error.strerror}", ReturnCode.INVALID_PATH) from None
 
 
+def check_not_among(destination: File | None, *sources: object) -> None:
+    """Refuse to write a result over a file that the command reads."""
+    files = [Path(source).resolve() for source in sources if isinstance(source, str | os.PathLike)]
+    if destination and Path(destination).resolve() in files:
+        raise Error(f"{destination} is one of the files to read; give the result another path")
+
+
+def require_library(path: File) -> None:
+    if not is_library(path):
+        message = f"{path} is not a library; make one with: nnkiln compile {path} -o model.so"
+        raise Error(message, ReturnCode.INVALID_FILE)
+
+
 @contextmanager
 def library_of(
     model: File,
     shapes: Shapes | None = None,
     output_names: Sequence[str] | None = None,
     progress: Progress = silent,
-    target: str = "host",
 ) -> Iterator[Path]:
     """Yield `model` if it is a library, or else a temporary library compiled from it."""
     if is_library(model):
@@ -46,7 +58,6 @@ def library_of(
         yield compile(
             model,
             Path(folder, "model.so"),
-            target=target,
             shapes=shapes,
             output_names=output_names,
             progress=progress,

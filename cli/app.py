@@ -1,0 +1,227 @@
+"""The commands. Each parses its options, makes one call, and prints the result."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
+from typing import Annotated, TypeVar
+
+from typer import Argument, Exit, Option, Typer
+
+from .. import __version__
+from ..runtime.errors import Error
+from . import options, views
+from .calls import benchmarking, catalog, compiling, inspection, profiling, running, verification
+from .calls.comparison import TOLERANCE
+from .calls.records import to_json
+from .calls.timing import Progress
+from .options import parse_names, parse_shapes
+from .terminal import complain, progress_bar
+
+Result = TypeVar("Result")
+
+app = Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+
+
+@contextmanager
+def _working(as_json: bool) -> Iterator[Progress]:
+    """Show progress, and turn a refusal into a message and exit status 1."""
+    try:
+        with progress_bar() as progress:
+            yield progress
+    except Error as error:
+        if as_json:
+            print(to_json({"error": {"message": str(error), "code": error.code.name}}))
+        complain(str(error))
+        raise Exit(1) from None
+
+
+def _show(result: Result, view: Callable[[Result], None], as_json: bool) -> None:
+    if as_json:
+        print(to_json(result))
+    else:
+        view(result)
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        print(f"nnkiln {__version__}")
+        raise Exit
+
+
+@app.callback()
+def nnkiln(
+    version: Annotated[
+        bool, Option("--version", callback=_print_version, is_eager=True, help="Print the version.")
+    ] = False,
+) -> None:
+    """Compile a neural network into one fast, standalone shared library."""
+
+
+@app.command()
+def compile(
+    model: options.Model,
+    output: Annotated[
+        Path | None, Option("--output", "-o", help="Default: MODEL's name with .so, here.")
+    ] = None,
+    target: Annotated[str, Option(help="A name from `nnkiln targets`.")] = "host",
+    shape: options.Shapes = None,
+    output_names: options.OutputNames = None,
+    threads: Annotated[int | None, Option(min=1, help="The count to plan for; any runs.")] = None,
+    dump: Annotated[
+        Path | None, Option(metavar="DIR", help="Write each stage, and kernels' TIR and assembly.")
+    ] = None,
+    json: options.Json = False,
+) -> None:
+    """Compile a model into a shared library and a C header."""
+    with _working(json) as progress:
+        result = compiling.compile_file(
+            model,
+            output or Path(f"{model.stem}.so"),
+            target=target,
+            shapes=parse_shapes(shape),
+            threads=threads,
+            output_names=parse_names(output_names),
+            dump=dump,
+            progress=progress,
+        )
+    _show(result, views.compilation, json)
+
+
+@app.command()
+def run(
+    library: Annotated[Path, Argument(metavar="LIBRARY", help="From `nnkiln compile`.")],
+    inputs: options.Inputs = None,
+    output: Annotated[
+        Path | None, Option("--output", "-o", metavar="FILE.npz", help="Save the outputs.")
+    ] = None,
+    shape: options.Shapes = None,
+    threads: options.Threads = None,
+    seed: options.Seed = 0,
+    json: options.Json = False,
+) -> None:
+    """Run a library once."""
+    with _working(json):
+        result = running.run_file(
+            library, output, inputs=inputs, shapes=parse_shapes(shape), threads=threads, seed=seed
+        )
+    _show(result, views.run, json)
+
+
+@app.command()
+def verify(
+    model: options.Model,
+    library: options.Compiled = None,
+    tolerance: Annotated[
+        float, Option(min=0, help="The largest difference, over the largest output.")
+    ] = TOLERANCE,
+    inputs: options.Inputs = None,
+    shape: options.Shapes = None,
+    output_names: options.OutputNames = None,
+    threads: options.Threads = None,
+    seed: options.Seed = 0,
+    json: options.Json = False,
+) -> None:
+    """Compare the answers with ONNX Runtime's, and name the first node that differs."""
+    with _working(json) as progress:
+        result = verification.verify(
+            model,
+            library,
+            tolerance=tolerance,
+            inputs=inputs,
+            shapes=parse_shapes(shape),
+            output_names=parse_names(output_names),
+            threads=threads,
+            seed=seed,
+            progress=progress,
+        )
+    _show(result, views.verification, json)
+    if not result.passed:
+        raise Exit(1)
+
+
+@app.command()
+def bench(
+    model: options.ModelOrLibrary,
+    library: options.Compiled = None,
+    against: Annotated[
+        list[str] | None,
+        Option(metavar="PEERS", help="onnxruntime, openvino, or both with a comma."),
+    ] = None,
+    threads: options.Threads = None,
+    seconds: options.Seconds = 2.0,
+    inputs: options.Inputs = None,
+    shape: options.Shapes = None,
+    seed: options.Seed = 0,
+    json: options.Json = False,
+) -> None:
+    """Time whole calls, alone or in turn with other engines."""
+    with _working(json) as progress:
+        result = benchmarking.bench(
+            model,
+            library,
+            against=parse_names(against) or (),
+            threads=threads,
+            seconds=seconds,
+            inputs=inputs,
+            shapes=parse_shapes(shape),
+            seed=seed,
+            progress=progress,
+        )
+    _show(result, views.benchmark, json)
+
+
+@app.command()
+def profile(
+    model: options.ModelOrLibrary,
+    trace: Annotated[
+        Path | None, Option(metavar="FILE.json", help="Write a trace for Perfetto or Chrome.")
+    ] = None,
+    top: Annotated[int | None, Option(min=1, help="Show only this many rows.")] = None,
+    threads: options.Threads = None,
+    seconds: options.Seconds = 1.0,
+    inputs: options.Inputs = None,
+    shape: options.Shapes = None,
+    output_names: options.OutputNames = None,
+    seed: options.Seed = 0,
+    json: options.Json = False,
+) -> None:
+    """Time each kernel, slowest first, against this machine's peak."""
+    with _working(json) as progress:
+        result = profiling.profile(
+            model,
+            threads=threads,
+            seconds=seconds,
+            inputs=inputs,
+            shapes=parse_shapes(shape),
+            output_names=parse_names(output_names),
+            seed=seed,
+            trace=trace,
+            progress=progress,
+        )
+    _show(result, partial(views.profile, top=top), json)
+
+
+@app.command()
+def inspect(
+    model: options.ModelOrLibrary,
+    shape: options.Shapes = None,
+    output_names: options.OutputNames = None,
+    json: options.Json = False,
+) -> None:
+    """Describe a model or a library, without running it."""
+    with _working(json):
+        facts = inspection.inspect(
+            model, shapes=parse_shapes(shape), output_names=parse_names(output_names)
+        )
+    _show(facts, views.inspection, json)
+    if isinstance(facts, inspection.ModelFacts) and facts.refusal:
+        raise Exit(1)
+
+
+@app.command()
+def targets(json: options.Json = False) -> None:
+    """List what a library can be compiled for."""
+    _show(catalog.list_targets(), views.targets, json)

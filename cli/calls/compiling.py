@@ -1,0 +1,57 @@
+"""`nnkiln compile`: `nnkiln.compile`, and an account of what it wrote."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from ...runtime.description import read_description
+from .inputs import Shapes
+from .libraries import File
+from .timing import Progress, silent
+
+
+@dataclass(frozen=True)
+class Compilation:
+    library: str
+    header: str
+    target: str
+    bytes: int
+    steps: int
+    seconds: float
+
+
+def compile_file(
+    model: File,
+    library: File,
+    *,
+    target: str = "host",
+    shapes: Shapes | None = None,
+    threads: int | None = None,
+    output_names: Sequence[str] | None = None,
+    dump: File | None = None,
+    progress: Progress = silent,
+) -> Compilation:
+    start = time.perf_counter()
+    progress("starting the compiler", 0, 1)
+    from ...compiler.driver import compile
+
+    path = compile(
+        model,
+        library,
+        target=target,
+        shapes=shapes,
+        threads=threads,
+        output_names=output_names,
+        dump=dump,
+        progress=progress,
+    )
+    return Compilation(
+        library=str(path),
+        header=str(path.with_suffix(".h")),
+        target=target,
+        bytes=path.stat().st_size,
+        steps=len(read_description(path).steps),
+        seconds=time.perf_counter() - start,
+    )

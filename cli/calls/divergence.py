@@ -1,0 +1,86 @@
+"""Finds the node at which our answer parts from the reference."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import onnx
+
+from ...compiler.frontends.onnx.ordering import describe, node_name
+from ...runtime.errors import Error
+from ...runtime.loader import load
+from .comparison import Comparison, compare
+from .inputs import Shapes
+from .libraries import library_of
+from .reference import Reference
+from .timing import Progress
+
+
+@dataclass(frozen=True)
+class Search:
+    """Bisects the model, ending it at one value at a time.
+
+    Asking for all values at once would take one compile, but would undo the fusion at fault.
+    """
+
+    reference: Reference
+    shapes: Shapes | None
+    threads: int | None
+    tolerance: float
+    progress: Progress
+
+    def explain(self, output: str) -> tuple[str | None, str]:
+        """Return the name of the first node that differs, if there is one, and a sentence."""
+        try:
+            wrong = self._compare(output)
+            if not wrong.problem:
+                return None, (
+                    f'"{output}" agrees when it is compiled anew and alone; the library may be '
+                    "from another model, or from another version of it"
+                )
+            wrong = self._earliest(wrong)
+        except Error as error:
+            return None, f"the search for the first node that differs failed: {error}"
+        nodes = self.reference.nodes([wrong.name])
+        if not nodes:
+            return None, f'"{wrong.name}", which no node computes, {wrong.problem}'
+        return node_name(nodes[-1]), (
+            f"the first to differ is {describe(nodes[-1])}: its inputs agree, but "
+            f'"{wrong.name}" {wrong.problem}'
+        )
+
+    def _earliest(self, wrong: Comparison) -> Comparison:
+        agreeing: set[str] = set()
+        cleared: set[str] = set()  # what an agreeing value depends on
+        while True:
+            nodes = self.reference.nodes([wrong.name])
+            # A Relu can hide an error from one reader, so the node's own inputs are always tried.
+            direct = set(nodes[-1].input) if nodes else set()
+            suspects = [
+                n for n in _passed(nodes) if n not in (agreeing if n in direct else cleared)
+            ]
+            if not suspects:
+                return wrong
+            done = len(agreeing)
+            self.progress("finding the node", done, done + len(suspects).bit_length())
+            middle = self._compare(suspects[len(suspects) // 2])
+            if middle.problem:
+                wrong = middle
+            else:
+                agreeing.add(middle.name)
+                cleared.update(_passed(self.reference.nodes([middle.name])), agreeing)
+
+    def _compare(self, name: str) -> Comparison:
+        with (
+            library_of(self.reference.path, self.shapes, [name]) as library,
+            load(library, self.threads) as net,
+        ):
+            (found,) = net.run(self.reference.feed)
+        return compare(name, found, self.reference.values([name])[0], self.tolerance)
+
+
+def _passed(nodes: list[onnx.NodeProto]) -> list[str]:
+    """Return, in order, the values that one of these nodes computes and another reads."""
+    read = {name for node in nodes for name in node.input if name}
+    computing = (node for node in nodes if node.op_type != "Constant")
+    return [name for node in computing for name in node.output if name in read]

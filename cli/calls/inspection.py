@@ -1,0 +1,128 @@
+"""`nnkiln.inspect`: what a library or a model holds. Nothing is compiled, loaded or run."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from ...runtime.description import TensorInfo, read_description
+from ...runtime.errors import Error, InternalError
+from .inputs import Shapes
+from .libraries import File, is_library
+
+if TYPE_CHECKING:
+    import onnx
+
+    from ...compiler.graph import Tensor
+
+
+@dataclass(frozen=True)
+class Port:
+    name: str
+    dtype: str
+    shape: tuple[int | str, ...] | None  # None if a model's file gives no rank
+
+
+@dataclass(frozen=True)
+class LibraryFacts:
+    inputs: list[Port]
+    outputs: list[Port]
+    ranges: dict[str, tuple[int, int]]
+    target: str
+    architecture: str
+    features: tuple[str, ...]
+    nnkiln_version: str
+    abi_version: int
+    bytes: int
+    weight_bytes: int
+    arena_bytes: int | None  # None if it depends on the input shapes
+    schedules: dict[str, int]  # how many steps use each
+
+
+@dataclass(frozen=True)
+class ModelFacts:
+    inputs: list[Port]
+    outputs: list[Port]
+    opsets: dict[str, int]
+    bytes: int
+    operators: dict[str, int]  # how many nodes use each
+    refusal: str | None  # why the model cannot be imported
+
+
+def inspect(
+    model: File, *, shapes: Shapes | None = None, output_names: Sequence[str] | None = None
+) -> LibraryFacts | ModelFacts:
+    """Describe a library for any target, or an ONNX file, even one that cannot be compiled."""
+    if not is_library(model):
+        return _model_facts(Path(model), shapes, output_names)
+    if shapes or output_names:
+        raise Error(f"{model} is already compiled; to choose shapes or outputs, give the model")
+    description = read_description(model)
+    return LibraryFacts(
+        inputs=list(map(_compiled, description.inputs)),
+        outputs=list(map(_compiled, description.outputs)),
+        ranges=dict(description.ranges),
+        target=description.target,
+        architecture=description.architecture,
+        features=description.features,
+        nnkiln_version=description.nnkiln_version,
+        abi_version=description.abi_version,
+        bytes=Path(model).stat().st_size,
+        weight_bytes=description.weight_bytes,
+        arena_bytes=description.arena_bytes,
+        schedules=dict(Counter(step.schedule for step in description.steps).most_common()),
+    )
+
+
+def _model_facts(
+    path: Path, shapes: Shapes | None, output_names: Sequence[str] | None
+) -> ModelFacts:
+    from ...compiler.driver import read_graph
+    from ...compiler.frontends.onnx.reading import read_model
+
+    model, refusal = read_model(path), None
+    try:
+        graph = read_graph(path, shapes, output_names)
+        inputs = [_imported(*item) for item in graph.inputs.items()]
+        outputs = [_imported(*item) for item in graph.outputs.items()]
+    except InternalError:
+        raise
+    except Error as error:
+        refusal, weights = str(error), {tensor.name for tensor in model.graph.initializer}
+        inputs = [_declared(value) for value in model.graph.input if value.name not in weights]
+        outputs = list(map(_declared, model.graph.output))
+    return ModelFacts(
+        inputs=inputs,
+        outputs=outputs,
+        opsets={entry.domain or "ai.onnx": entry.version for entry in model.opset_import},
+        bytes=path.stat().st_size,
+        operators=dict(Counter(node.op_type for node in model.graph.node).most_common()),
+        refusal=refusal,
+    )
+
+
+def _compiled(tensor: TensorInfo) -> Port:
+    return Port(tensor.name, tensor.dtype.name, tensor.shape)
+
+
+def _imported(name: str, tensor: Tensor) -> Port:
+    return Port(
+        name, tensor.dtype, tuple(n if isinstance(n, int) else str(n) for n in tensor.shape)
+    )
+
+
+def _declared(value: onnx.ValueInfoProto) -> Port:
+    from onnx.helper import tensor_dtype_to_np_dtype
+
+    tensor = value.type.tensor_type
+    try:
+        dtype = tensor_dtype_to_np_dtype(tensor.elem_type).name
+    except KeyError:
+        dtype = "?"
+    shape = tuple(
+        n.dim_value if n.HasField("dim_value") else n.dim_param or "?" for n in tensor.shape.dim
+    )
+    return Port(value.name, dtype, shape if tensor.HasField("shape") else None)

@@ -1,0 +1,61 @@
+"""Measures the most float32 arithmetic that this machine can do."""
+
+from __future__ import annotations
+
+import tempfile
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ...compiler.codegen.library import write_library
+from ...compiler.codegen.program import Buffer, Program, Step, Storage
+from ...runtime.loader import load
+from ...schedules.cpu.kernel import Kernel
+from ...schedules.cpu.llvm import generate
+from ...schedules.cpu.memory import Memory
+from ...targets.cpu import Cpu
+from ...targets.host import detect_host
+from .timing import time_in_turn
+
+_KERNEL = "fma_peak"
+_REPEATS = 16384  # about 40 us a task, so that neither its loads nor the pool's start count
+_TASKS_PER_THREAD = 32
+_SECONDS = 0.3
+
+
+def measure_peak(threads: int) -> float:
+    """Return the GFLOP/s of a kernel that only multiplies and adds, in full vector registers."""
+    cpu = detect_host()
+    # Every register but two holds a chain of its own, which hides the instruction's latency.
+    shape = (_TASKS_PER_THREAD * threads, cpu.vector_registers - 2, cpu.vector_bytes // 4)
+    start = np.full(shape, 0.5, np.float32)
+    flops = 2 * _REPEATS * start.size
+    source = Buffer(Storage.INPUT, "float32", shape, "start")
+    result = Buffer(Storage.OUTPUT, "float32", shape, "end")
+    step = Step(_KERNEL, (source, result), tasks=shape[0], cycles=flops)
+    program = Program((source,), (result,), symbols=(), checks=(), steps=(step,))
+    with tempfile.TemporaryDirectory(prefix="nnkiln-") as folder:
+        code, library = Path(folder, "peak.o"), Path(folder, "peak.so")
+        generate({_KERNEL: _chains(cpu, *shape)}, cpu).write_to_file(str(code))
+        with load(write_library(program, {_KERNEL: code}, library, cpu), threads) as net:
+            timing = time_in_turn({_KERNEL: partial(net.run, [start])}, _SECONDS)[_KERNEL]
+    return flops / timing.p10_ms / 1e6
+
+
+def _chains(cpu: Cpu, tasks: int, chains: int, width: int) -> Any:
+    k = Kernel(cpu, ())
+    shape = (tasks, chains, width)
+    source, result = (Memory.at(k, k.argument_address(i), "float32", shape) for i in range(2))
+    with k.tasks(tasks) as task:
+        lanes = k.lanes(width)
+        places = [(task, chain, lanes.index) for chain in range(chains)]
+        starts = [source.read(place, lanes) for place in places]
+        sums = [k.variable("float32", width, start) for start in starts]
+        with k.loop(_REPEATS):
+            for total in sums:
+                total.set(total.value.fma(starts[0], starts[1]))
+        for place, total in zip(places, sums, strict=True):
+            result.write(place, total.value, lanes)
+    return k.function()

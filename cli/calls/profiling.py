@@ -1,0 +1,115 @@
+"""`nnkiln.profile`: where a run's time goes."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+
+from ...runtime.description import evaluate
+from ...runtime.loader import Network, load
+from .inputs import Feed, Inputs, Shapes, make_feed, shapes_of
+from .libraries import File, check_not_among, library_of
+from .machine import cpu_model
+from .timing import Progress, check_seconds, silent, time_in_turn
+from .trace import Span, write_trace
+
+_FEWEST_RUNS = 3
+_MOST_RUNS = 1000
+
+
+@dataclass(frozen=True)
+class KernelTime:
+    step: int  # its place in the run
+    kernel: str
+    sources: tuple[str, ...]
+    shape: tuple[int, ...]
+    schedule: str
+    median_ms: float
+    share: float  # of all the kernels' time
+    flops: int
+    gflops: float | None  # None if the kernel counts no arithmetic
+    share_of_peak: float | None
+
+
+@dataclass(frozen=True)
+class Profile:
+    cpu: str
+    threads: int
+    input_shapes: dict[str, tuple[int, ...]]
+    latency_ms: float  # of a whole call that is not profiled
+    peak_gflops: float  # measured, with as many threads
+    runs: int
+    kernels: list[KernelTime]  # slowest first
+
+
+def profile(
+    model: File,
+    *,
+    threads: int | None = None,
+    seconds: float = 1.0,
+    inputs: Inputs | None = None,
+    shapes: Shapes | None = None,
+    output_names: Sequence[str] | None = None,
+    seed: int = 0,
+    trace: File | None = None,
+    progress: Progress = silent,
+) -> Profile:
+    """Time each kernel of a model or library. `trace` gets the median run, for Perfetto."""
+    check_seconds(seconds)
+    check_not_among(trace, model, inputs)
+    with library_of(model, shapes, output_names, progress) as path, load(path, threads) as net:
+        feed = make_feed(net.description, inputs, shapes, seed)
+        latency = time_in_turn({"run": partial(net.run, feed)}, seconds, progress=progress)["run"]
+        progress("profiling", 0, 1)
+        runs = _profiled_runs(net, feed, seconds)
+    progress("measuring the peak", 0, 1)
+    from .peak import measure_peak
+
+    peak = measure_peak(net.threads)
+    kernels = _kernel_times(net, feed, runs, peak)
+    if trace:
+        runs.sort(key=lambda spans: spans[-1][1] if spans else 0)
+        write_trace(Path(trace), kernels, runs[len(runs) // 2])
+    kernels.sort(key=lambda kernel: -kernel.median_ms)
+    return Profile(
+        cpu_model(), net.threads, shapes_of(feed), latency.median_ms, peak, len(runs), kernels
+    )
+
+
+def _profiled_runs(net: Network, feed: Feed, seconds: float) -> list[list[Span]]:
+    runs: list[list[Span]] = []
+    deadline = time.perf_counter() + seconds
+    while len(runs) < _FEWEST_RUNS or (len(runs) < _MOST_RUNS and time.perf_counter() < deadline):
+        runs.append(net.profile(feed))
+    return runs
+
+
+def _kernel_times(
+    net: Network, feed: Feed, runs: Sequence[Sequence[Span]], peak: float
+) -> list[KernelTime]:
+    symbols = net.description.symbol_values([array.shape for array in feed.values()])
+    medians = np.median([[end - start for start, end in run] for run in runs], axis=0).tolist()
+    total = sum(medians) or 1
+    kernels = []
+    for index, (step, nanoseconds) in enumerate(zip(net.description.steps, medians, strict=True)):
+        flops = evaluate(step.flops, symbols)
+        gflops = flops / nanoseconds if flops and nanoseconds else None
+        kernel = KernelTime(
+            step=index,
+            kernel=step.kernel,
+            sources=step.sources,
+            shape=tuple(evaluate(extent, symbols) for extent in step.shape),
+            schedule=step.schedule,
+            median_ms=nanoseconds / 1e6,
+            share=nanoseconds / total,
+            flops=flops,
+            gflops=gflops,
+            share_of_peak=gflops and gflops / peak,
+        )
+        kernels.append(kernel)
+    return kernels

@@ -1,0 +1,55 @@
+"""`nnkiln run`: one run of a library, from a file to a file."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from ...runtime.arrays import Array
+from ...runtime.loader import load
+from .inputs import Inputs, Shapes, make_feed, shapes_of, write_arrays
+from .libraries import File, check_not_among, require_library
+
+_SHOWN = 6
+
+
+@dataclass(frozen=True)
+class Summary:
+    name: str
+    dtype: str
+    shape: tuple[int, ...]
+    minimum: float | None  # None if the array is empty
+    maximum: float | None
+    first: list[float]
+
+
+@dataclass(frozen=True)
+class Run:
+    input_shapes: dict[str, tuple[int, ...]]
+    outputs: list[Summary]
+    saved: str | None
+
+
+def run_file(
+    library: File,
+    output: File | None = None,
+    *,
+    inputs: Inputs | None = None,
+    shapes: Shapes | None = None,
+    threads: int | None = None,
+    seed: int = 0,
+) -> Run:
+    require_library(library)
+    check_not_among(output, library, inputs)
+    with load(library, threads) as net:
+        feed = make_feed(net.description, inputs, shapes, seed)
+        results = dict(zip((tensor.name for tensor in net.outputs), net.run(feed), strict=True))
+    if output:
+        write_arrays(Path(output), results)
+    summaries = [_summary(name, array) for name, array in results.items()]
+    return Run(shapes_of(feed), summaries, str(output) if output else None)
+
+
+def _summary(name: str, array: Array) -> Summary:
+    low, high = (array.min().item(), array.max().item()) if array.size else (None, None)
+    return Summary(name, array.dtype.name, array.shape, low, high, array.flat[:_SHOWN].tolist())

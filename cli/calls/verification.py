@@ -1,0 +1,73 @@
+"""`nnkiln.verify`: our answers beside ONNX Runtime's."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from ...runtime.errors import Error
+from ...runtime.loader import load
+from .comparison import TOLERANCE, Comparison, compare
+from .inputs import Inputs, Shapes, make_feed, shapes_of
+from .libraries import File, is_library, library_of, require_library
+from .peers import import_peer
+from .timing import Progress, silent
+
+
+@dataclass(frozen=True)
+class Verification:
+    passed: bool
+    tolerance: float
+    input_shapes: dict[str, tuple[int, ...]]
+    outputs: list[Comparison]
+    node: str | None  # after a failure, the first node that differs
+    explanation: str | None
+
+
+def verify(
+    model: File,
+    library: File | None = None,
+    *,
+    tolerance: float = TOLERANCE,
+    inputs: Inputs | None = None,
+    shapes: Shapes | None = None,
+    output_names: Sequence[str] | None = None,
+    threads: int | None = None,
+    seed: int = 0,
+    progress: Progress = silent,
+) -> Verification:
+    """Run `library`, or else a new one for the ONNX file `model`, and compare every output.
+
+    `tolerance` bounds the largest difference, over the largest magnitude in the reference.
+    """
+    if not 0 <= tolerance < math.inf:
+        raise Error(f"the tolerance is {tolerance}; give a finite number from 0 up, such as 1e-4")
+    if is_library(model):
+        raise Error(
+            f"{model} is a library, which ONNX Runtime cannot run; give the ONNX file before it, "
+            f"as in: nnkiln verify model.onnx {model}"
+        )
+    if library:
+        require_library(library)
+    import_peer("onnxruntime")
+    with (
+        library_of(library or model, shapes, output_names, progress) as path,
+        load(path, threads) as net,
+    ):
+        feed = make_feed(net.description, inputs, shapes, seed)
+        names, found = [tensor.name for tensor in net.outputs], net.run(feed)
+
+    from .divergence import Search
+    from .reference import Reference
+
+    progress("onnxruntime", 0, 1)
+    reference = Reference(Path(model), feed)
+    pairs = zip(names, found, reference.values(names), strict=True)
+    outputs = [compare(*pair, tolerance) for pair in pairs]
+    node = explanation = None
+    if wrong := [output.name for output in outputs if output.problem]:
+        search = Search(reference, shapes, threads, tolerance, progress)
+        node, explanation = search.explain(wrong[0])
+    return Verification(not wrong, tolerance, shapes_of(feed), outputs, node, explanation)

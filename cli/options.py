@@ -1,0 +1,62 @@
+"""The options that commands share, and their syntax."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, BadParameter, Option
+
+from .calls.inputs import DEFAULT_BATCH, DEFAULT_EXTENT
+
+Model = Annotated[Path, Argument(metavar="MODEL", help="An ONNX file.")]
+ModelOrLibrary = Annotated[Path, Argument(metavar="MODEL", help="An ONNX file or a library.")]
+Compiled = Annotated[
+    Path | None, Argument(metavar="LIBRARY", help="Compiled from MODEL; saves compiling it again.")
+]
+Shapes = Annotated[
+    list[str] | None,
+    Option(
+        "--shape",
+        metavar="NAME=1x3x224x224",
+        help="An input's shape; a name, as in ids=1,seq, stays dynamic. Random inputs take "
+        f"{DEFAULT_BATCH} for a dynamic first extent and {DEFAULT_EXTENT} for any other.",
+    ),
+]
+OutputNames = Annotated[
+    list[str] | None, Option(metavar="A,B", help="The values at which to end the model.")
+]
+Inputs = Annotated[
+    Path | None, Option(metavar="FILE.npz", help="Arrays by input name. The rest are random.")
+]
+Seed = Annotated[int, Option(min=0, help="For random inputs.")]
+Threads = Annotated[int | None, Option(min=1, help="Default: the cores that may be used.")]
+Seconds = Annotated[float, Option(min=0.001, help="How long each timing lasts.")]
+Json = Annotated[bool, Option("--json", help="Print the result as JSON.")]
+
+
+def parse_shapes(texts: Sequence[str] | None) -> dict[str, tuple[int | str, ...]]:
+    """Extents are parted by "x", or by commas, which lets a name such as max_len hold an x."""
+    shapes: dict[str, tuple[int | str, ...]] = {}
+    for text in texts or ():
+        name, _, extents = text.rpartition("=")
+        separator = "," if "," in extents else "x"
+        words = [w.strip() for w in extents.removesuffix(",").split(separator)] if extents else []
+        if not name or not all(re.fullmatch(r"[0-9]{1,18}|[^\W\d]\w*", word) for word in words):
+            raise BadParameter(
+                f"{text!r} is not a shape; write NAME=1x3x224x224, or NAME=1,seq",
+                param_hint="--shape",
+            )
+        if name in shapes:
+            raise BadParameter(f"{name!r} is given twice; give it once", param_hint="--shape")
+        shapes[name] = tuple(int(word) if word.isdecimal() else word for word in words)
+    return shapes
+
+
+def parse_names(texts: Sequence[str] | None) -> list[str] | None:
+    """Join a repeated option whose values may be lists with commas."""
+    return (
+        list(dict.fromkeys(name for text in texts for name in text.split(","))) if texts else None
+    )

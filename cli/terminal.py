@@ -1,0 +1,77 @@
+"""Printing. Names come from other people's models, so all text is made inert on its way out."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+
+from rich import box
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, TextColumn
+from rich.progress import Progress as Bars
+from rich.table import Table
+from rich.text import Text
+
+from .calls.timing import Progress
+
+_UNLIMITED_WIDTH = 10_000
+
+
+def inert(text: str) -> str:
+    """Spell out each character that a terminal would obey, or that would reorder a line."""
+    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+
+
+def say(text: str, style: str = "") -> None:
+    _console().print(Text(inert(text), style), soft_wrap=True)
+
+
+def complain(message: str) -> None:
+    lines = "\n".join(map(inert, message.split("\n")))
+    _console(stderr=True).print(Text.assemble(("error: ", "bold red"), lines), soft_wrap=True)
+
+
+def table(
+    titles: Sequence[str], rows: Iterable[Sequence[object]], numbers: Collection[str] = ()
+) -> None:
+    """Print rows under `titles`. The columns named in `numbers` are set to the right."""
+    result = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
+    for title in titles:
+        numeric = title in numbers
+        result.add_column(
+            title, justify="right" if numeric else "left", no_wrap=numeric, overflow="fold"
+        )
+    for row in rows:
+        result.add_row(*(Text(inert(str(cell))) for cell in row))
+    _console().print(result)
+
+
+@contextmanager
+def progress_bar() -> Iterator[Progress]:
+    """Show progress on standard error, if that is a terminal."""
+    console = _console(stderr=True)
+    columns = TextColumn("{task.description}", markup=False), BarColumn(), MofNCompleteColumn()
+    # No thread redraws it: one would disturb timings, and the compiler forks.
+    bars = Bars(
+        *columns,
+        console=console,
+        auto_refresh=False,
+        transient=True,
+        redirect_stdout=False,
+        redirect_stderr=False,
+        disable=not console.is_terminal,
+    )
+    task = bars.add_task("", total=1)
+
+    def report(stage: str, done: int, total: int) -> None:
+        bars.update(task, description=inert(stage), completed=done, total=total, refresh=True)
+
+    with bars:
+        yield report
+
+
+def _console(stderr: bool = False) -> Console:
+    # In a pipe a row stays on one line, for grep.
+    width = None if (sys.stderr if stderr else sys.stdout).isatty() else _UNLIMITED_WIDTH
+    return Console(stderr=stderr, width=width, markup=False, emoji=False, highlight=False)
