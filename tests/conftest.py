@@ -1,0 +1,14 @@
+import tempfile
+
+import pytest
+
+
+def pytest_configure(config):
+    """Give the run an empty kernel cache of its own. Workers and subprocesses inherit it."""
+    if hasattr(config, "workerinput"):
+        return
+    cache, environment = tempfile.TemporaryDirectory(prefix="nnkiln-tests-"), pytest.MonkeyPatch()
+    environment.setenv("NNKILN_CACHE_DIR", cache.name)
+    environment.setenv("ORT_DISABLE_TELEMETRY", "1")
+    config.add_cleanup(cache.cleanup)
+    config.add_cleanup(environment.undo)
