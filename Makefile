@@ -1,0 +1,52 @@
+PYTHON ?= python3.11
+VENV ?= .venv
+BIN := $(VENV)/bin
+PIP := $(BIN)/python -m pip --quiet --disable-pip-version-check
+
+DEMO := build/demo
+MODEL := $(DEMO)/convnet.onnx
+
+export ORT_DISABLE_TELEMETRY := 1
+
+.PHONY: demo test lint bench install
+.DELETE_ON_ERROR:
+
+# make demo [MODEL=your.onnx] [ARGS="--shape input=1x3x224x224"]
+demo: $(VENV)/.installed-verify $(filter $(DEMO)/convnet.onnx,$(MODEL))
+	@mkdir -p $(DEMO)
+	$(BIN)/nnkiln compile "$(MODEL)" -o $(DEMO)/model.so $(ARGS)
+	$(BIN)/nnkiln run $(DEMO)/model.so $(ARGS)
+	$(BIN)/nnkiln verify "$(MODEL)" $(DEMO)/model.so $(ARGS)
+	$(BIN)/nnkiln bench "$(MODEL)" $(DEMO)/model.so --against onnxruntime $(ARGS)
+
+# make test [ARGS="-k softmax"]
+test: install
+	$(BIN)/pytest -q -n 2 --dist worksteal $(ARGS)
+
+lint: install
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+# make bench [ARGS="resnet18 --threads 1"]
+bench: install
+	$(BIN)/python -m benchmarks $(ARGS)
+
+install: $(VENV)/.installed-dev
+
+$(BIN)/python:
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.installed-verify: pyproject.toml | $(BIN)/python
+	$(PIP) install --editable ".[verify]"
+	@touch $@
+
+# OpenVINO works without its telemetry package, but pip always brings it.
+$(VENV)/.installed-dev: pyproject.toml | $(BIN)/python
+	$(PIP) install --editable ".[bench,dev]"
+	$(PIP) uninstall --yes openvino-telemetry
+	@touch $@ $(VENV)/.installed-verify
+
+$(DEMO)/convnet.onnx: examples/small_convnet.py | $(VENV)/.installed-verify
+	@mkdir -p $(DEMO)
+	$(BIN)/python $< $@
