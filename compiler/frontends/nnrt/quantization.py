@@ -10,8 +10,14 @@ from collections.abc import Callable, Sequence
 from itertools import zip_longest
 from typing import TypeAlias
 
+import numpy as np
+
 from ....runtime.errors import Error, ReturnCode
-from ...graph import Tensor
+from ...checks import require_equal
+from ...graph import FLOATS, Tensor, constant
+from ...ops import elementwise as e
+from ...ops.definition import number
+from ...ops.quantized import BYTES
 from .values import QuantParam, Value
 
 Run: TypeAlias = Callable[[Sequence[Value]], Sequence[Tensor]]
@@ -52,3 +58,111 @@ def kept(run: Run, operands: Sequence[Value], wanted: Wanted) -> list[Value]:
             ReturnCode.UNSUPPORTED,
         )
     return [Value(result, quant) for result in results]
+
+
+def requantized(run: Run, operands: Sequence[Value], wanted: Wanted) -> list[Value]:
+    """The operator computes on the real values in float32, and its result is quantised."""
+    return _on_real_values(run, operands, wanted, "float32")
+
+
+def requantized_in_float64(run: Run, operands: Sequence[Value], wanted: Wanted) -> list[Value]:
+    """The operator computes on the real values in float64, and its result is quantised."""
+    # For operators that jump, such as FLOOR and LESS: a float32 rounding could change the side.
+    return _on_real_values(run, operands, wanted, "float64")
+
+
+def _on_real_values(run: Run, operands: Sequence[Value], wanted: Wanted, real: str) -> list[Value]:
+    if not any(x.quant for x in operands) and not any(wanted):
+        return [Value(result) for result in run(operands)]
+    narrow = list(dict.fromkeys(x.dtype for x in operands if x.dtype in BYTES))
+    if not narrow or any(x.dtype in BYTES and not x.quant for x in operands):
+        raise Error(
+            "only some of the tensors are quantised; give the data as int8 or uint8 with a "
+            "QuantParam on each tensor, or quantise none"
+        )
+    if len(narrow) > 1:
+        raise Error("the inputs are int8 and uint8; convert them to one with QUANT_DTYPE_CAST")
+
+    def real_value(x: Value) -> Value:
+        if x.quant:
+            return Value(dequantize(x.tensor, x.quant, real))
+        return Value(e.cast(x.tensor, dtype=real)) if x.dtype in FLOATS else x
+
+    results = run([real_value(x) for x in operands])
+    return [
+        Value(quantize(result, required(quant), narrow[0]), quant)
+        if result.dtype in FLOATS
+        else Value(result, quant)
+        for result, quant in zip_longest(results, wanted[: len(results)])
+    ]
+
+
+def required(quant: QuantParam | None) -> QuantParam:
+    """Return the quantisation of the output of an operator on quantised tensors."""
+    if quant is None:
+        raise Error(
+            "the inputs are quantised and the output is not; give the output a QuantParam, "
+            "which in a Builder is the keyword quant"
+        )
+    return quant
+
+
+def dequantize(x: Tensor, quant: QuantParam, dtype: str, axis: int | None = None) -> Tensor:
+    """Return `(x - zero_point) * scale` as float32 or float64."""
+    scale, zero = _scale_and_zero(x, quant, dtype, axis)
+    real = e.cast(x, dtype=dtype)
+    return e.multiply(e.subtract(real, zero) if any(quant.zero_points) else real, scale)
+
+
+def quantize(x: Tensor, quant: QuantParam, dtype: str, axis: int | None = None) -> Tensor:
+    """Return `x / scale + zero_point`, rounded and saturated, for float32 or float64 `x`."""
+    scale, zero = _scale_and_zero(x, quant, x.dtype, axis)
+    return to_steps(e.add(e.quotient(x, scale), zero), dtype)
+
+
+def to_steps(x: Tensor, dtype: str) -> Tensor:
+    """Round to int8 or uint8, with ties away from zero. NaN becomes the lowest value."""
+    low, high = (number(end, x.dtype) for end in (np.iinfo(dtype).min, np.iinfo(dtype).max))
+    x = e.minimum(e.where(e.less(low, x), x, low), high)
+    # The cast truncates. Adding a whole half would round up the number just below a half too.
+    almost_half = np.nextafter(np.array(0.5, x.dtype), np.array(0, x.dtype))
+    nudge = number(almost_half, x.dtype)
+    if dtype == "int8":
+        nudge = e.where(e.less(x, number(0, x.dtype)), number(-almost_half, x.dtype), nudge)
+    return e.cast(e.cast(e.add(x, nudge), dtype="int32"), dtype=dtype)
+
+
+def channel_shape(x: Tensor, quant: QuantParam, axis: int | None = None) -> tuple[int, ...]:
+    """Return the shape in which the entries of `quant` broadcast along `axis` of `x`.
+
+    Without `axis`, it is the last axis, or else the only one with an element for each entry.
+    """
+    count = len(quant.scales)
+    if count == 1:
+        return ()
+    if axis is None:
+        fitting = [i for i, extent in enumerate(x.shape) if extent == count]
+        is_elsewhere = len(fitting) == 1 and isinstance(x.shape[-1], int)
+        axis = fitting[0] if is_elsewhere else x.rank - 1
+    require_equal(
+        x.shape[axis],
+        count,
+        *(f"there are {count} scales for the ", x.shape[axis], f" channels on axis {axis} of {x}"),
+        "; give one, or one for each channel",
+    )
+    return (count, *(1,) * (x.rank - 1 - axis))
+
+
+def _scale_and_zero(
+    x: Tensor, quant: QuantParam, dtype: str, axis: int | None
+) -> tuple[Tensor, Tensor]:
+    # Room is left for the 255 steps of a value and for a product of two.
+    if dtype == "float32" and not all(1e-16 < scale < 1e16 for scale in quant.scales):
+        raise Error(
+            f"scales is {list(quant.scales)}, which is not supported; "
+            "each must be between 1e-16 and 1e16",
+            ReturnCode.UNSUPPORTED,
+        )
+    shape = channel_shape(x, quant, axis)
+    scales, zeros = (np.reshape(values, shape) for values in (quant.scales, quant.zero_points))
+    return constant(scales, dtype), constant(zeros, dtype)
