@@ -14,6 +14,7 @@ from ..graph import Graph, Node, Tensor
 from ..ops.definition import Kind
 from ..ops.guards import guard
 from ..ops.movement import broadcast_to, reshape, take, transpose
+from ..ops.resizing import resample
 
 # Keeps a kernel quick to build, and its expression well within Python's limit on nested calls.
 _MOST_NODES = 48
@@ -58,7 +59,7 @@ def fuse(graph: Graph, stored: set[Tensor]) -> list[Group]:
     groups: list[Group] = []
     reducing: set[Group] = set()
     for node in reversed(graph.nodes):
-        is_stored = any(output in stored for output in node.outputs)
+        is_stored = any(output in stored or output in graph.assertions for output in node.outputs)
         readers = {g: use for output in node.outputs for g, use in uses[output].items()}
         if not readers and not is_stored:
             continue
@@ -118,7 +119,8 @@ def _use_of_input(node: Node, position: int, use: _Use) -> _Use:
         return _moved(node, use)
     if operator is transpose and node.attributes["order"][-1] == x.rank - 1:
         return _moved(node, use)
-    is_repeated = operator.kind is Kind.INDEX and (operator is take or len(node.inputs) == 1)
+    is_lookup = operator in (take, resample)
+    is_repeated = operator.kind is Kind.INDEX and (is_lookup or len(node.inputs) == 1)
     return _Use(max(use.access, _Access.REPEATED if is_repeated else _Access.ONCE))
 
 

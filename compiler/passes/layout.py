@@ -16,6 +16,7 @@ from ..ops.definition import Kind
 from ..ops.guards import guard
 from ..ops.movement import concat, pad, reshape, strided_view, transpose
 from ..ops.reduction import reduce, softmax
+from ..ops.resizing import resample
 from .peephole import transposed
 from .rewriting import repeat
 
@@ -24,6 +25,7 @@ _PER_AXIS: dict[Any, tuple[str, ...]] = {
     concat: (),
     pad: ("before", "after"),
     reduce: (),
+    resample: ("slots",),
     softmax: (),
     strided_view: ("starts", "steps", "shape"),
 }
