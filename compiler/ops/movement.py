@@ -151,7 +151,10 @@ def squeeze(x: Tensor, axes: Sequence[int]) -> Tensor:
 
 def resolve_shape(x: Tensor, wanted: Sequence[Extent], zero_copies: bool = True) -> Shape:
     """Work out the shape for a reshape, in which one -1 takes what is left and 0 may copy."""
-    text = format_shape(wanted)
+    text, found = format_shape(wanted), ("the shape is ", *shape_text(tuple(wanted)))
+    for extent in wanted:
+        if isinstance(extent, Expr):
+            require_at_most(0, extent, *found, "; a computed extent must not be negative")
     if any(isinstance(n, int) and n < -1 for n in wanted) or list(wanted).count(-1) > 1:
         raise Error(f"shape is {text}; it may hold one -1 and no other negative extent")
     if zero_copies and 0 in wanted[x.rank :]:

@@ -10,7 +10,19 @@ from ...schedules.symbolic import product
 from ..graph import FLOATS, NUMBERS, Tensor
 from . import scalar
 from .definition import Kind, compute, from_known, number, operator, reduce_axis, require_dtype
-from .elementwise import add, cast, exp, log, multiply, quotient, sqrt, subtract
+from .elementwise import (
+    add,
+    cast,
+    exp,
+    fmod,
+    less,
+    log,
+    logical_and,
+    multiply,
+    quotient,
+    sqrt,
+    subtract,
+)
 
 Reducer = Literal["sum", "product", "max", "min", "all", "any"]
 
@@ -41,16 +53,36 @@ def reduce(x: Tensor, *, axes: tuple[int, ...], reducer: Reducer) -> Tensor:
     return cast(compute(shape, wide.dtype, element), dtype=x.dtype)
 
 
+def sum_of_squares(x: Tensor, axes: tuple[int, ...]) -> Tensor:
+    """The result is in the accumulator's dtype."""
+    wide = widened(x)
+    return reduce(multiply(wide, wide), axes=axes, reducer="sum")
+
+
 def mean(x: Tensor, axes: Sequence[int]) -> Tensor:
     """Average each of `axes` to an extent of 1. Integers round toward zero."""
     wide = widened(x) if x.dtype in (*FLOATS, "uint64") else cast(x, dtype="int64")
-    total = reduce(wide, axes=tuple(sorted(axes)), reducer="sum")
-    count = product(x.shape[axis] for axis in axes)
+    over, count = tuple(sorted(axes)), product(x.shape[axis] for axis in axes)
     if isinstance(count, int):
-        divisor = number(count, total.dtype)
+        divisor = number(count, wide.dtype)
     else:
-        divisor = cast(from_known(count, "int64"), dtype=total.dtype)
-    return cast(quotient(total, divisor), dtype=x.dtype)
+        divisor = cast(from_known(count, "int64"), dtype=wide.dtype)
+    if x.dtype in ("int64", "uint64"):
+        return _mean_without_overflow(x, over, divisor)
+    return cast(quotient(reduce(wide, axes=over, reducer="sum"), divisor), dtype=x.dtype)
+
+
+def _mean_without_overflow(x: Tensor, axes: tuple[int, ...], count: Tensor) -> Tensor:
+    """No dtype holds the sum of 64-bit integers, so their quotients and remainders go apart."""
+    rest = reduce(fmod(x, count), axes=axes, reducer="sum")
+    whole = add(reduce(quotient(x, count), axes=axes, reducer="sum"), quotient(rest, count))
+    if x.dtype == "uint64":
+        return whole
+    # A remainder of the opposite sign takes the mean to the next integer toward zero.
+    zero, rest = number(0, x.dtype), fmod(rest, count)
+    up = cast(logical_and(less(whole, zero), less(zero, rest)), dtype=x.dtype)
+    down = cast(logical_and(less(zero, whole), less(rest, zero)), dtype=x.dtype)
+    return add(whole, subtract(up, down))
 
 
 def _shifted(x: Tensor, axis: int) -> Tensor:

@@ -68,6 +68,14 @@ def to_array(value: Any, dtype: str, role: str) -> NDArray[Any]:
     raise Error(f"{role} is {reprlib.repr(value)}, which {dtype} cannot hold")
 
 
+def cast_number(value: float, dtype: str, role: str) -> Any:
+    """Return a float as CAST converts it. What an integer dtype cannot hold is refused."""
+    if dtype == "bool" or dtype in FLOATS:
+        with np.errstate(over="ignore"):
+            return np.array(value).astype(dtype).item()
+    return to_array(float(np.trunc(value)), dtype, role).item()
+
+
 def _as_given(value: Any, role: str) -> NDArray[Any]:
     try:
         array = np.asarray(value)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import KW_ONLY, dataclass
 from enum import Enum, IntEnum
 from typing import Annotated, Any, TypeAlias
@@ -96,5 +96,6 @@ OutputCount: TypeAlias = Annotated[int | None, FromOutputs.COUNT]
 
 Flag: TypeAlias = Annotated[bool, Parameter("bool")]
 Int: TypeAlias = Annotated[int, Parameter("int64")]
+IntList: TypeAlias = Annotated[Sequence[int], Parameter("int64", shape=(-1,))]
 Float: TypeAlias = Annotated[float, Parameter("float32")]
 Activation: TypeAlias = Annotated[int, Parameter("int8", one_of(*FuseType))]

@@ -18,6 +18,8 @@ from ...graph import FLOATS, Tensor, constant
 from ...ops import elementwise as e
 from ...ops.definition import number
 from ...ops.quantized import BYTES
+from .arrays import cast_number
+from .operands import Operand, quant_of, tensor
 from .values import QuantParam, Value
 
 Run: TypeAlias = Callable[[Sequence[Value]], Sequence[Tensor]]
@@ -60,6 +62,21 @@ def kept(run: Run, operands: Sequence[Value], wanted: Wanted) -> list[Value]:
     return [Value(result, quant) for result in results]
 
 
+def ranked(run: Run, operands: Sequence[Value], wanted: Wanted) -> list[Value]:
+    """The operator orders the stored integers. Values keep their one scale; indices have none."""
+    if not any(x.quant for x in operands) and not any(wanted):
+        return [Value(result) for result in run(operands)]
+    first, *others = run(operands)
+    is_data = first.dtype in BYTES
+    if any(wanted[is_data:]) or operands[0].dtype not in BYTES:
+        raise Error(
+            "quantised int32 tensors are not supported; quantise only the 8-bit data",
+            ReturnCode.UNSUPPORTED,
+        )
+    (values,) = kept(lambda _: [first if is_data else operands[0].tensor], operands, wanted)
+    return [values if is_data else Value(first), *map(Value, others)]
+
+
 def requantized(run: Run, operands: Sequence[Value], wanted: Wanted) -> list[Value]:
     """The operator computes on the real values in float32, and its result is quantised."""
     return _on_real_values(run, operands, wanted, "float32")
@@ -69,6 +86,13 @@ def requantized_in_float64(run: Run, operands: Sequence[Value], wanted: Wanted) 
     """The operator computes on the real values in float64, and its result is quantised."""
     # For operators that jump, such as FLOOR and LESS: a float32 rounding could change the side.
     return _on_real_values(run, operands, wanted, "float64")
+
+
+def kept_or_requantized(run: Run, operands: Sequence[Value], wanted: Wanted) -> list[Value]:
+    """The operator moves data from several inputs, and rescales it only if their scales differ."""
+    found = {x.quant for x in operands if x.dtype != "bool"} | {quant for quant in wanted if quant}
+    is_shared = len(found) == 1 and not any(quant and quant.per_channel for quant in found)
+    return (kept if is_shared else requantized)(run, operands, wanted)
 
 
 def _on_real_values(run: Run, operands: Sequence[Value], wanted: Wanted, real: str) -> list[Value]:
@@ -95,6 +119,17 @@ def _on_real_values(run: Run, operands: Sequence[Value], wanted: Wanted, real: s
         else Value(result, quant)
         for result, quant in zip_longest(results, wanted[: len(results)])
     ]
+
+
+def stored_number(value: float, x: Operand, role: str) -> float:
+    """Return the element of `x`'s dtype that stands for `value`, for an operator that is `kept`."""
+    dtype, quant = tensor(x).dtype, quant_of(x)
+    if quant:
+        limits = np.iinfo(dtype)
+        steps = np.clip(value / quant.scales[0] + quant.zero_points[0], limits.min, limits.max)
+        value = float(steps + np.copysign(0.5, steps))
+    element: float = cast_number(value, dtype, role)
+    return element
 
 
 def required(quant: QuantParam | None) -> QuantParam:

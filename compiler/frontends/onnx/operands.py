@@ -1,16 +1,14 @@
-"""What converters ask of their operands: values known at compile time, ranks and choices."""
+"""What converters ask of their operands: values known at compile time, and choices."""
 
 from __future__ import annotations
 
 from collections.abc import Collection
 from typing import Any
 
-from ....runtime.errors import Error
 from ....schedules.symbolic import Extent, Shape
-from ...checks import require_at_most, require_equal, shape_text
 from ...graph import Tensor, ancestors
 from ...ops.definition import extents, known_value
-from ...ops.movement import reshape
+from ...ops.requirements import as_scalar, non_negative
 from ...passes.folding import constant_value
 from .registry import unsupported
 
@@ -40,10 +38,7 @@ def known_number(tensor: Tensor, role: str) -> Any:
 
 
 def known_shape(tensor: Tensor, role: str) -> Shape:
-    shape = tuple(known_extents(tensor, role))
-    for extent in shape:
-        require_at_most(0, extent, f"{role} is ", *shape_text(shape), "; none may be negative")
-    return shape
+    return non_negative(tuple(known_extents(tensor, role)), role)
 
 
 def _require_constant(tensor: Tensor, role: str) -> None:
@@ -59,36 +54,6 @@ def _require_constant(tensor: Tensor, role: str) -> None:
         raise unsupported(
             f"{role} comes from a dynamic extent by more than integer arithmetic; {_FIX_SHAPES}"
         )
-
-
-def as_scalar(tensor: Tensor, role: str) -> Tensor:
-    """Exporters often write a scalar as a tensor of one element."""
-    require_equal(tensor.size, 1, f"{role} is {tensor}; it must hold one number")
-    return reshape(tensor, shape=())
-
-
-def require_rank(tensor: Tensor, least: int, role: str = "the input", exact: bool = False) -> None:
-    if tensor.rank < least or (exact and tensor.rank > least):
-        raise Error(f"{role} is {tensor}; its rank must be {'' if exact else 'at least '}{least}")
-
-
-def require_shape(tensor: Tensor, shape: Shape, role: str) -> None:
-    message = (f"{role} is ", *shape_text(tensor.shape), "; it must be ", *shape_text(shape))
-    require_equal(tensor.rank, len(shape), *message)
-    for have, want in zip(tensor.shape, shape, strict=True):
-        require_equal(have, want, *message)
-
-
-def require_broadcasts(tensor: Tensor, shape: Shape, role: str) -> None:
-    """Allow broadcasting one way only: `tensor` must not make the result larger than `shape`."""
-    message = (
-        *(f"{role} is ", *shape_text(tensor.shape)),
-        *("; it must broadcast to ", *shape_text(shape)),
-    )
-    require_at_most(tensor.rank, len(shape), *message)
-    for have, want in zip(reversed(tensor.shape), reversed(shape), strict=False):
-        if have != 1:
-            require_equal(have, want, *message)
 
 
 def require_choice(value: str | int, choices: Collection[str | int], name: str) -> None:

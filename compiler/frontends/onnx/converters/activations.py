@@ -2,20 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from functools import wraps
-from typing import Any
-
 import numpy as np
 
 from ....graph import FLOATS, Tensor
-from ....ops import arithmetic
+from ....ops import activations, arithmetic
 from ....ops import elementwise as e
+from ....ops.activations import below_zero, rounded_once
 from ....ops.arithmetic import affine
 from ....ops.definition import number
 from ....ops.movement import broadcast_to
 from ....ops.reduction import widened
-from ..operands import as_scalar, known_number, require_broadcasts, require_choice
+from ....ops.requirements import as_scalar, require_broadcasts
+from ..operands import known_number, require_choice
 from ..registry import converter, unsupported
 
 converter("Relu")(e.relu)
@@ -23,46 +21,31 @@ converter("Sigmoid")(e.sigmoid)
 converter("Tanh")(e.tanh)
 
 
-def _rounded_once(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
-    """Take all the steps of a float16 activation in float32."""
-
-    @wraps(function)
-    def wide(x: Tensor, **attributes: Any) -> Tensor:
-        return e.cast(function(widened(x), **attributes), dtype=x.dtype)
-
-    return wide
-
-
-def _below_zero(x: Tensor, value: Tensor) -> Tensor:
-    return e.where(e.less(x, number(0, x.dtype)), value, x)
-
-
 @converter("LeakyRelu")
-@_rounded_once
 def leaky_relu(x: Tensor, *, alpha: float = 0.01) -> Tensor:
-    return _below_zero(x, affine(x, alpha, 0))
+    return activations.leaky_relu(x, slope=alpha)
 
 
 @converter("PRelu")
 def parametric_relu(x: Tensor, slope: Tensor) -> Tensor:
     require_broadcasts(slope, x.shape, "slope")
-    return _below_zero(x, e.multiply(x, slope))
+    return below_zero(x, e.multiply(x, slope))
 
 
 @converter("ThresholdedRelu")
-@_rounded_once
+@rounded_once
 def thresholded_relu(x: Tensor, *, alpha: float = 1.0) -> Tensor:
     return e.where(e.less(number(alpha, x.dtype), x), x, number(0, x.dtype))
 
 
 @converter("Elu")
-@_rounded_once
+@rounded_once
 def elu(x: Tensor, *, alpha: float = 1.0) -> Tensor:
-    return _below_zero(x, affine(e.exp(x), alpha, -alpha))
+    return below_zero(x, affine(e.exp(x), alpha, -alpha))
 
 
 @converter("Selu")
-@_rounded_once
+@rounded_once
 def selu(
     x: Tensor, *, alpha: float = 1.67326319217681884765625, gamma: float = 1.05070102214813232421875
 ) -> Tensor:
@@ -70,9 +53,9 @@ def selu(
 
 
 @converter("Celu")
-@_rounded_once
+@rounded_once
 def celu(x: Tensor, *, alpha: float = 1.0) -> Tensor:
-    return _below_zero(x, affine(e.exp(e.quotient(x, number(alpha, x.dtype))), alpha, -alpha))
+    return below_zero(x, affine(e.exp(e.quotient(x, number(alpha, x.dtype))), alpha, -alpha))
 
 
 @converter("Gelu")
@@ -82,25 +65,22 @@ def gelu(x: Tensor, *, approximate: str = "none") -> Tensor:
 
 
 @converter("HardSigmoid")
-@_rounded_once
 def hard_sigmoid(x: Tensor, *, alpha: float = 0.2, beta: float = 0.5) -> Tensor:
-    return arithmetic.clip(affine(x, alpha, beta), 0, 1)
+    return activations.hard_sigmoid(x, slope=alpha, offset=beta)
 
 
 @converter("HardSwish")
-@_rounded_once
 def hard_swish(x: Tensor) -> Tensor:
-    return e.multiply(x, hard_sigmoid(x, alpha=1 / 6))
+    return activations.hard_swish(x)
 
 
 @converter("Swish")
-@_rounded_once
 def swish(x: Tensor, *, alpha: float = 1.0) -> Tensor:
-    return e.multiply(x, e.sigmoid(affine(x, alpha, 0)))
+    return activations.swish(x, slope=alpha)
 
 
 @converter("Softplus")
-@_rounded_once
+@rounded_once
 def softplus(x: Tensor) -> Tensor:
     t = e.exp(e.negative(e.absolute(x)))
     # 1 + t drops the digits of a small t, so there log(1 + t) comes from four terms of its series.
@@ -112,7 +92,7 @@ def softplus(x: Tensor) -> Tensor:
 
 
 @converter("Mish")
-@_rounded_once
+@rounded_once
 def mish(x: Tensor) -> Tensor:
     # With p = exp(x), tanh(log(1 + p)) is n / (n + 2) for n = p * (p + 2), and is 1 from x = 20.
     p = e.exp(e.minimum(x, number(20, x.dtype)))
@@ -121,7 +101,7 @@ def mish(x: Tensor) -> Tensor:
 
 
 @converter("Softsign")
-@_rounded_once
+@rounded_once
 def softsign(x: Tensor) -> Tensor:
     return e.quotient(x, affine(e.absolute(x), 1, 1))
 
@@ -138,7 +118,7 @@ _LARGEST_FLOAT = float(np.finfo(np.float32).max)
 
 
 @converter("Clip")
-@_rounded_once
+@rounded_once
 def clip_to_attributes(
     x: Tensor, *, min: float = -_LARGEST_FLOAT, max: float = _LARGEST_FLOAT
 ) -> Tensor:

@@ -16,7 +16,8 @@ from ....ops.arithmetic import affine
 from ....ops.definition import extents, from_known, number
 from ....ops.movement import arange, broadcast_to
 from ....ops.reduction import widened
-from ..operands import as_scalar, known_extents, known_number, known_shape, require_choice
+from ....ops.requirements import as_scalar
+from ..operands import known_extents, known_number, known_shape, require_choice
 from ..registry import converter, unsupported
 
 

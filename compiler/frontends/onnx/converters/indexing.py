@@ -3,17 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from itertools import accumulate
 
 from .....runtime.errors import Error
-from .....schedules.symbolic import Extent, Shape, ceil_div, format_shape, maximum, product
-from ....checks import require_at_most, require_equal, shape_text
+from .....schedules.symbolic import Extent, ceil_div, format_shape, maximum
+from ....checks import require_at_most, shape_text
 from ....graph import Tensor
+from ....ops import arranging, gathering, guards
 from ....ops import elementwise as e
-from ....ops import guards
-from ....ops.definition import from_known, normalize_axes, normalize_axis, number
-from ....ops.movement import arange, narrow, replaced, reshape, slice_axis, squeeze, take
-from ..operands import as_scalar, known_extents, known_numbers, known_shape, require_rank
+from ....ops.definition import normalize_axes, normalize_axis, number
+from ....ops.gathering import pick, positions
+from ....ops.movement import replaced, slice_axis
+from ....ops.requirements import as_scalar, require_rank
+from ..operands import known_extents, known_numbers, known_shape
 from ..registry import converter
 
 # Exporters that think in 32 bits write this for "to the end".
@@ -81,12 +82,7 @@ def split_into(
     sizes = sizes or (extent // output_count,) * output_count
     if len(sizes) != output_count:
         raise Error(f"split is {format_shape(sizes)}; it must hold {output_count} sizes")
-    found = (f"axis {axis} has extent ", extent, " and the parts are ", *shape_text(sizes))
-    require_equal(sum(sizes), extent, *found, "; they must add up to it")
-    for size in sizes:
-        require_at_most(0, size, *found, "; none may be negative")
-    ends = accumulate(sizes)
-    return [narrow(x, axis, end - size, size) for end, size in zip(ends, sizes, strict=True)]
+    return arranging.split(x, axis, sizes)
 
 
 @converter("Gather")
@@ -104,49 +100,20 @@ def gather_elements(x: Tensor, indices: Tensor, *, axis: int = 0) -> Tensor:
     )
     for wanted, extent in zip(replaced(indices.shape, axis, 0), x.shape, strict=True):
         require_at_most(wanted, extent, *message)
-    at = [_positions(indices.shape, i) for i in range(x.rank)]
-    return _pick(x, replaced(at, axis, guards.checked_indices(indices, x.shape[axis])))
+    at = [positions(indices.shape, i) for i in range(x.rank)]
+    return pick(x, replaced(at, axis, guards.checked_indices(indices, x.shape[axis])))
 
 
 @converter("GatherND")
 def gather_nd(x: Tensor, indices: Tensor, *, batch_dims: int = 0) -> Tensor:
     require_at_most(0, batch_dims, f"batch_dims is {batch_dims}; it must not be negative")
-    require_rank(indices, batch_dims + 1, "indices")
-    depth, most = indices.shape[-1], x.rank - batch_dims
-    if not isinstance(depth, int) or not 1 <= depth <= most:
-        raise Error(f"indices is {indices}; its last extent must be fixed, and from 1 to {most}")
-    message = (
-        *("indices is ", *shape_text(indices.shape), " and the data is ", *shape_text(x.shape)),
-        f"; they must agree on the first {batch_dims} axes",
-    )
-    for axis in range(batch_dims):
-        require_equal(indices.shape[axis], x.shape[axis], *message)
-    at = [_positions(indices.shape[:-1], axis) for axis in range(batch_dims)]
-    for i in range(depth):
-        column = squeeze(narrow(indices, indices.rank - 1, i, 1), [-1])
-        at.append(guards.checked_indices(column, x.shape[batch_dims + i]))
-    return _pick(x, at)
+    return gathering.gather_nd(x, indices, batch_dims)
 
 
 @converter("Trilu")
 def triangle(x: Tensor, k: Tensor | None = None, *, upper: int = 1) -> Tensor:
     require_rank(x, 2)
     diagonal = as_scalar(k, "k") if k else number(0, "int64")
-    offsets = e.subtract(_positions(x.shape[-2:], 1), _positions(x.shape[-2:], 0))
+    offsets = e.subtract(positions(x.shape[-2:], 1), positions(x.shape[-2:], 0))
     kept = e.less_equal(diagonal, offsets) if upper else e.less_equal(offsets, diagonal)
     return e.where(kept, x, number(0, x.dtype))
-
-
-def _positions(shape: Shape, axis: int) -> Tensor:
-    """Return each element's index along `axis`, in a form that broadcasts to `shape`."""
-    extent = shape[axis]
-    return reshape(arange(length=extent), shape=replaced((1,) * len(shape), axis, extent))
-
-
-def _pick(x: Tensor, at: Sequence[Tensor]) -> Tensor:
-    """Index the leading axes of `x` by tensors that broadcast together and are in range."""
-    flat = at[0]
-    for extent, index in zip(x.shape[1:], at[1:], strict=False):
-        flat = e.add(e.multiply(flat, from_known(extent, "int64")), index)
-    rows = reshape(x, shape=(product(x.shape[: len(at)]), *x.shape[len(at) :]))
-    return take(rows, flat, axis=0)

@@ -8,7 +8,7 @@ from ....ops import linear
 from ....ops.arithmetic import affine
 from ....ops.movement import expand_dims, squeeze, transpose
 from ....ops.reduction import widened
-from ..operands import require_broadcasts, require_rank
+from ....ops.requirements import require_broadcasts, require_rank
 from ..registry import converter, unsupported
 
 

@@ -14,8 +14,10 @@ from ....ops import reduction
 from ....ops.arithmetic import affine
 from ....ops.definition import normalize_axes, normalize_axis, number
 from ....ops.movement import expand_dims, reshape
+from ....ops.normalization import batch_norm, inverse_root, per_channel, scale_channels
 from ....ops.reduction import mean, reduce, standardize, widened
-from ..operands import require_broadcasts, require_choice, require_rank, require_shape
+from ....ops.requirements import require_broadcasts, require_rank
+from ..operands import require_choice
 from ..registry import converter, unsupported
 
 
@@ -23,20 +25,6 @@ def _stashed(x: Tensor, stash_type: int) -> Tensor:
     """Return `x` in the precision that its statistics need, or in its own if that is higher."""
     require_choice(stash_type, (TensorProto.FLOAT, TensorProto.DOUBLE), "stash_type")
     return widened(x) if stash_type == TensorProto.FLOAT else e.cast(x, dtype="float64")
-
-
-def _inverse_root(x: Tensor, epsilon: float) -> Tensor:
-    return e.quotient(number(1, x.dtype), e.sqrt(affine(x, 1, epsilon)))
-
-
-def _per_channel(values: Tensor, x: Tensor, role: str, axes: int = 1) -> Tensor:
-    """Line up values with the `axes` axes of `x` that follow the batch, in the dtype of `x`."""
-    require_shape(values, x.shape[1 : 1 + axes], role)
-    return e.cast(expand_dims(values, range(axes, x.rank - 1)), dtype=x.dtype)
-
-
-def _scale_channels(x: Tensor, scale: Tensor, bias: Tensor) -> Tensor:
-    return e.add(e.multiply(x, _per_channel(scale, x, "scale")), _per_channel(bias, x, "the bias"))
 
 
 @converter("BatchNormalization")
@@ -60,11 +48,10 @@ def batch_normalization(
     wide = widened(x if x.rank > 1 else expand_dims(x, [1]))
     named = {"scale": scale, "the bias": bias, "the mean": centre, "the variance": variance}
     scale, bias, centre, variance = (
-        _per_channel(values, wide, role, 1 if spatial else wide.rank - 1)
+        per_channel(values, wide, role, 1 if spatial else wide.rank - 1)
         for role, values in named.items()
     )
-    factor = e.quotient(scale, e.sqrt(affine(variance, 1, epsilon)))
-    result = e.add(e.multiply(wide, factor), e.subtract(bias, e.multiply(centre, factor)))
+    result = batch_norm(wide, scale, bias, centre, variance, epsilon)
     return reshape(e.cast(result, dtype=x.dtype), shape=x.shape)
 
 
@@ -74,7 +61,7 @@ def instance_normalization(
 ) -> Tensor:
     require_rank(x, 3)
     standard = standardize(widened(x), range(2, x.rank), epsilon)
-    return e.cast(_scale_channels(standard, scale, bias), dtype=x.dtype)
+    return e.cast(scale_channels(standard, scale, bias), dtype=x.dtype)
 
 
 def _grouped(x: Tensor, groups: int) -> Tensor:
@@ -105,7 +92,7 @@ def group_normalization(
     stash_type: int = TensorProto.FLOAT,
 ) -> Tensor:
     standard = standardize(_grouped(_stashed(x, stash_type), num_groups), [2], epsilon)
-    return e.cast(_scale_channels(reshape(standard, shape=x.shape), scale, bias), dtype=x.dtype)
+    return e.cast(scale_channels(reshape(standard, shape=x.shape), scale, bias), dtype=x.dtype)
 
 
 @converter("LayerNormalization")
@@ -129,7 +116,7 @@ def layer_normalization(
     if output_count > 1:
         centre = mean(wide, axes)
         centred = e.subtract(wide, centre)
-        inverse = _inverse_root(mean(e.multiply(centred, centred), axes), epsilon)
+        inverse = inverse_root(mean(e.multiply(centred, centred), axes), epsilon)
         dtype = "float32" if stash_type == TensorProto.FLOAT else "float64"
         results += [e.cast(centre, dtype=dtype), e.cast(inverse, dtype=dtype)]
     return results
@@ -146,7 +133,7 @@ def rms_normalization(
 ) -> Tensor:
     wide, axes = _stashed(x, stash_type), range(normalize_axis(axis, x.rank), x.rank)
     require_broadcasts(scale, x.shape, "scale")
-    standard = e.multiply(wide, _inverse_root(mean(e.multiply(wide, wide), axes), epsilon))
+    standard = e.multiply(wide, inverse_root(mean(e.multiply(wide, wide), axes), epsilon))
     return e.cast(e.multiply(standard, e.cast(scale, dtype=wide.dtype)), dtype=scale.dtype)
 
 

@@ -10,7 +10,7 @@ from ....graph import FLOATS, Tensor
 from ....ops import elementwise as e
 from ....ops.definition import normalize_axes, normalize_axis, number
 from ....ops.movement import squeeze
-from ....ops.reduction import mean, reduce, widened
+from ....ops.reduction import mean, reduce, sum_of_squares, widened
 from ....ops.scans import running_sum
 from ..operands import known_number, known_numbers
 from ..registry import converter
@@ -28,11 +28,6 @@ def _sum(x: Tensor, axes: Axes) -> Tensor:
     return reduce(x, axes=axes, reducer="sum")
 
 
-def _sum_of_squares(x: Tensor, axes: Axes) -> Tensor:
-    wide = widened(x)
-    return _sum(e.multiply(wide, wide), axes)
-
-
 def _log_sum_exp(x: Tensor, axes: Axes) -> Tensor:
     wide = _as_float(x)
     peak = reduce(wide, axes=axes, reducer="max")
@@ -44,7 +39,7 @@ def _log_sum_exp(x: Tensor, axes: Axes) -> Tensor:
 
 _REDUCTIONS: dict[str, Reduction] = {
     "ReduceL1": lambda x, axes: _sum(e.absolute(x), axes),
-    "ReduceL2": lambda x, axes: e.sqrt(_sum_of_squares(_as_float(x), axes)),
+    "ReduceL2": lambda x, axes: e.sqrt(sum_of_squares(_as_float(x), axes)),
     "ReduceLogSum": lambda x, axes: e.log(_sum(_as_float(x), axes)),
     "ReduceLogSumExp": _log_sum_exp,
     "ReduceMax": lambda x, axes: reduce(
@@ -56,7 +51,7 @@ _REDUCTIONS: dict[str, Reduction] = {
     ),
     "ReduceProd": lambda x, axes: reduce(x, axes=axes, reducer="product"),
     "ReduceSum": _sum,
-    "ReduceSumSquare": _sum_of_squares,
+    "ReduceSumSquare": sum_of_squares,
 }
 
 

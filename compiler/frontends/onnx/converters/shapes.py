@@ -6,31 +6,21 @@ from collections.abc import Sequence
 from typing import cast
 
 from .....runtime.errors import Error
-from .....schedules.symbolic import Expr, Extent, Shape, format_shape, maximum, product
-from ....checks import require_at_most, require_equal, shape_text
+from .....schedules.symbolic import Extent, Shape, format_shape, maximum
+from ....checks import require_at_most
 from ....graph import Tensor
+from ....ops import arranging, movement
 from ....ops import elementwise as e
-from ....ops import movement
 from ....ops.definition import normalize_axes, normalize_axis, number
 from ....ops.movement import PadMode, broadcast_to, expand_dims, narrow, reshape, transpose
-from ..operands import (
-    as_scalar,
-    known_extents,
-    known_numbers,
-    known_shape,
-    require_choice,
-    require_rank,
-)
+from ....ops.requirements import as_scalar, divided, require_rank
+from ..operands import known_extents, known_numbers, known_shape, require_choice
 from ..registry import converter
 
 
 @converter("Reshape")
 def reshape_to(x: Tensor, shape: Tensor, *, allowzero: int = 0) -> Tensor:
     wanted = tuple(known_extents(shape, "the shape"))
-    found = ("the shape is ", *shape_text(wanted))
-    for extent in wanted:
-        if isinstance(extent, Expr):
-            require_at_most(0, extent, *found, "; a computed extent must not be negative")
     if allowzero and 0 in wanted and -1 in wanted:
         raise Error(f"the shape is {format_shape(wanted)}; with allowzero, -1 cannot go with 0")
     return reshape(x, shape=movement.resolve_shape(x, wanted, zero_copies=not allowzero))
@@ -38,23 +28,14 @@ def reshape_to(x: Tensor, shape: Tensor, *, allowzero: int = 0) -> Tensor:
 
 @converter("Flatten")
 def flatten(x: Tensor, *, axis: int = 1) -> Tensor:
-    if not -x.rank <= axis <= x.rank:
-        raise Error(f"axis is {axis} for {x}; it must be from {-x.rank} to {x.rank}")
-    return reshape(x, shape=(product(x.shape[:axis]), product(x.shape[axis:])))
+    return arranging.flatten(x, axis)
 
 
 @converter("Squeeze")
 def squeeze(x: Tensor, axes_input: Tensor | None = None, *, axes: Sequence[int] = ()) -> Tensor:
     if axes_input is not None:
         axes = known_numbers(axes_input, "axes")
-    if not axes:
-        axes = [axis for axis, extent in enumerate(x.shape) if extent == 1]
-        for axis, extent in enumerate(x.shape):
-            # The result's rank is settled now, so a dynamic extent must not turn out to be 1.
-            if isinstance(extent, Expr):
-                remedy = "; with no axes given, a dynamic extent must be at least 2"
-                require_at_most(2, extent, f"axis {axis} has extent ", extent, remedy)
-    return movement.squeeze(x, axes)
+    return movement.squeeze(x, axes) if axes else arranging.squeeze_all(x)
 
 
 @converter("Unsqueeze")
@@ -84,13 +65,7 @@ def tile(x: Tensor, repeats: Tensor) -> Tensor:
         raise Error(
             f"repeats is {format_shape(counts)}; it must have a number for each axis of {x}"
         )
-    for axis, count in enumerate(counts):
-        if count != 1:
-            copies = broadcast_to(
-                expand_dims(x, [axis]), shape=(*x.shape[:axis], count, *x.shape[axis:])
-            )
-            x = reshape(copies, shape=movement.replaced(x.shape, axis, count * x.shape[axis]))
-    return x
+    return arranging.tile(x, counts)
 
 
 @converter("Pad")
@@ -142,7 +117,7 @@ def _pad(x: Tensor, pads: Sequence[Extent], axes: Sequence[int], mode: str, valu
 @converter("DepthToSpace")
 def depth_to_space(x: Tensor, *, blocksize: int, mode: str = "DCR") -> Tensor:
     n, channels, height, width = _blocked_image(x, blocksize, mode)
-    c, b = _divided(channels, blocksize**2, "the channels"), blocksize
+    c, b = divided(channels, blocksize**2, "the channels"), blocksize
     if mode == "DCR":
         blocks = transpose(reshape(x, shape=(n, b, b, c, height, width)), order=(0, 3, 4, 1, 5, 2))
     else:
@@ -153,7 +128,7 @@ def depth_to_space(x: Tensor, *, blocksize: int, mode: str = "DCR") -> Tensor:
 @converter("SpaceToDepth")
 def space_to_depth(x: Tensor, *, blocksize: int, mode: str = "DCR") -> Tensor:
     n, c, height, width = _blocked_image(x, blocksize, mode)
-    h, w = _divided(height, blocksize, "the height"), _divided(width, blocksize, "the width")
+    h, w = divided(height, blocksize, "the height"), divided(width, blocksize, "the width")
     blocks = reshape(x, shape=(n, c, h, blocksize, w, blocksize))
     order = (0, 3, 5, 1, 2, 4) if mode == "DCR" else (0, 1, 3, 5, 2, 4)
     return reshape(transpose(blocks, order=order), shape=(n, c * blocksize**2, h, w))
@@ -164,8 +139,3 @@ def _blocked_image(x: Tensor, blocksize: int, mode: str) -> Shape:
     require_choice(mode, ("DCR", "CRD"), "mode")
     require_at_most(1, blocksize, f"blocksize is {blocksize}; it must be positive")
     return x.shape
-
-
-def _divided(extent: Extent, divisor: int, role: str) -> Extent:
-    require_equal(extent % divisor, 0, f"{role} (", extent, f") must be a multiple of {divisor}")
-    return extent // divisor

@@ -3,15 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from .....runtime.errors import Error
 from .....schedules.problems import Window
+from .....schedules.symbolic import maximum
 from ....graph import Tensor
 from ....ops import elementwise as e
 from ....ops import windows
-from ....ops.movement import transpose
+from ....ops.movement import reshape, transpose
 from ....ops.reduction import mean, reduce
-from ..operands import require_choice, require_rank, require_shape
+from ....ops.requirements import require_rank, require_shape
+from ....ops.transposed import convolve_transposed
+from ..operands import require_choice
 from ..registry import converter, unsupported
 
 
@@ -79,17 +83,79 @@ def conv(
     pads: Sequence[int] = (),
     strides: Sequence[int] = (),
 ) -> Tensor:
+    window = _window(x, _kernel_shape(x, weight, kernel_shape), strides, dilations, pads, auto_pad)
+    return _biased(windows.convolve(_to_core(x), _to_core(weight), window, group), bias)
+
+
+@converter("ConvTranspose")
+def conv_transpose(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    *,
+    auto_pad: str = "NOTSET",
+    dilations: Sequence[int] = (),
+    group: int = 1,
+    kernel_shape: Sequence[int] = (),
+    output_padding: Sequence[int] = (),
+    output_shape: Sequence[int] = (),
+    pads: Sequence[int] = (),
+    strides: Sequence[int] = (),
+) -> Tensor:
+    window = _window(x, _kernel_shape(x, weight, kernel_shape), strides, dilations, pads, auto_pad)
+    window = _cuts(x, window, auto_pad, output_padding, output_shape)
+    inputs, outputs, *size = weight.shape
+    if group < 1 or inputs % group != 0:
+        raise Error(f"group is {group}; it must be positive and divide {inputs} input channels")
+    grouped = reshape(weight, shape=(group, inputs // group, outputs, *size))
+    by_output = transpose(grouped, order=windows.channels_last(grouped))
+    filters = reshape(by_output, shape=(group * outputs, *size, inputs // group))
+    return _biased(convolve_transposed(_to_core(x), filters, window, group), bias)
+
+
+def _cuts(
+    x: Tensor,
+    window: Window,
+    auto_pad: str,
+    output_padding: Sequence[int],
+    output_shape: Sequence[int],
+) -> Window:
+    """Return the window with what a transposed convolution cuts from each end of its result."""
+    image = x.shape[2:]
+    extra = list(output_padding or [0] * len(image))
+    limits = [max(pair) for pair in zip(window.strides, window.dilations, strict=True)]
+    if len(extra) != len(image) or not all(0 <= n < limits[i] for i, n in enumerate(extra)):
+        raise Error(f"output_padding is {extra}; it must be at least 0 and below {limits}")
+    if len(output_shape) not in (0, len(image), x.rank):
+        raise Error(f"output_shape is {list(output_shape)}; it must be {len(image)} numbers")
+    before, after = list(window.before), list(window.after)
+    for axis, n in enumerate(image):
+        if output_shape or auto_pad.startswith("SAME"):
+            stride = window.strides[axis]
+            full = (n - 1) * stride + window.spans[axis] + extra[axis]
+            wanted = output_shape[axis - len(image)] if output_shape else n * stride
+            cut = maximum(full - wanted, 0)
+            before[axis] = cut // 2 if auto_pad == "SAME_UPPER" else cut - cut // 2
+            after[axis] = (full - wanted if output_shape else cut) - before[axis]
+        after[axis] -= extra[axis]
+    return replace(window, before=tuple(before), after=tuple(after))
+
+
+def _kernel_shape(x: Tensor, weight: Tensor, stated: Sequence[int]) -> list[int]:
     require_rank(x, 3)
     require_rank(weight, x.rank, f"for an input of {x}, the weight", exact=True)
     fixed = [extent for extent in weight.shape if isinstance(extent, int)]
     if len(fixed) < weight.rank:
         raise unsupported(f"the weight is {weight}; fix its extents with --shape")
-    if kernel_shape and list(kernel_shape) != fixed[2:]:
-        raise Error(f"kernel_shape is {list(kernel_shape)}; the weight needs {fixed[2:]}")
-    window = _window(x, fixed[2:], strides, dilations, pads, auto_pad)
-    result = windows.convolve(_to_core(x), _to_core(weight), window, group)
+    if stated and list(stated) != fixed[2:]:
+        raise Error(f"kernel_shape is {list(stated)}; the weight needs {fixed[2:]}")
+    return fixed[2:]
+
+
+def _biased(result: Tensor, bias: Tensor | None) -> Tensor:
+    """Finish a convolution: add any bias, and put the channels first again."""
     if bias is not None:
-        require_shape(bias, weight.shape[:1], "the bias")
+        require_shape(bias, result.shape[-1:], "the bias")
         result = e.add(result, bias)
     return _from_core(result)
 

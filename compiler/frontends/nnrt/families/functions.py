@@ -1,0 +1,123 @@
+"""Mathematical functions of one input, and casts."""
+
+from __future__ import annotations
+
+import math
+from typing import Annotated
+
+from .....runtime.errors import Error
+from ....graph import Tensor
+from ....ops import elementwise as e
+from ....ops.arithmetic import affine
+from ....ops.definition import number
+from ....ops.normalization import inverse_root
+from ....ops.reduction import widened
+from ..arrays import dtype_name
+from ..enums import Op
+from ..operands import AnyData, ConstIndices, Floats, Numbers, integer, tensor
+from ..parameters import Condition, Float, OutputQuant, Parameter
+from ..quantization import requantized, requantized_in_float64, stored
+from ..registry import Family, builds
+
+_BASE = Condition("positive, or -1 for e", lambda base: base > 0 or base == -1)
+
+
+class Functions(Family):
+    @builds(Op.ABS, quantized=requantized)
+    def abs(self, x: Numbers, *, quant: OutputQuant = None) -> Tensor:
+        """Return `abs(x)`. A signed dtype's lowest integer stays as it is."""
+        return e.absolute(tensor(x))
+
+    @builds(Op.NEG, quantized=requantized)
+    def neg(self, x: Numbers, *, quant: OutputQuant = None) -> Tensor:
+        """Return `-x`. Integers wrap."""
+        return e.negative(tensor(x))
+
+    @builds(Op.SQUARE, quantized=requantized)
+    def square(self, x: Numbers, *, quant: OutputQuant = None) -> Tensor:
+        """Return `x * x`. Integers wrap."""
+        return e.multiply(tensor(x), tensor(x))
+
+    @builds(Op.SQRT, quantized=requantized)
+    def sqrt(self, x: Floats, *, quant: OutputQuant = None) -> Tensor:
+        """Return the square root, which is NaN below 0."""
+        return e.sqrt(tensor(x))
+
+    @builds(Op.RSQRT, quantized=requantized)
+    def rsqrt(self, x: Floats, *, quant: OutputQuant = None) -> Tensor:
+        """Return `1 / sqrt(x)`, which is infinite at 0 and NaN below it."""
+        return e.cast(inverse_root(widened(tensor(x))), dtype=tensor(x).dtype)
+
+    @builds(Op.RECIPROCAL, quantized=requantized)
+    def reciprocal(self, x: Floats, *, quant: OutputQuant = None) -> Tensor:
+        """Return `1 / x`, which is infinite at 0."""
+        return e.quotient(number(1, tensor(x).dtype), tensor(x))
+
+    @builds(Op.LOG, quantized=requantized)
+    def log(self, x: Floats, *, quant: OutputQuant = None) -> Tensor:
+        """Return the natural logarithm, which is `-inf` at 0 and NaN below it."""
+        return e.log(tensor(x))
+
+    @builds(Op.EXP, quantized=requantized)
+    def exp(
+        self,
+        x: Floats,
+        *,
+        base: Annotated[float, Parameter("float32", _BASE)] = -1.0,
+        scale: Float = 1.0,
+        shift: Float = 0.0,
+        quant: OutputQuant = None,
+    ) -> Tensor:
+        """Return `base ** (scale * x + shift)`. A `base` of -1 stands for e."""
+        exponent = affine(widened(tensor(x)), scale, shift)
+        if base in (1, math.inf):
+            # Their logarithms would make NaN of `1 ** inf` and of `inf ** 0`.
+            y = e.float_power(number(base, exponent.dtype), exponent)
+        else:
+            y = e.exp(affine(exponent, 1 if base == -1 else math.log(base), 0))
+        return e.cast(y, dtype=tensor(x).dtype)
+
+    @builds(Op.SIN, quantized=requantized)
+    def sin(self, x: Floats, *, quant: OutputQuant = None) -> Tensor:
+        """Return the sine of `x`, which is in radians."""
+        return e.sin(tensor(x))
+
+    @builds(Op.COS, quantized=requantized)
+    def cos(self, x: Floats, *, quant: OutputQuant = None) -> Tensor:
+        """Return the cosine of `x`, which is in radians."""
+        return e.cos(tensor(x))
+
+    @builds(Op.ERF, quantized=requantized)
+    def erf(self, x: Floats, *, quant: OutputQuant = None) -> Tensor:
+        """Return the error function of `x`."""
+        return e.erf(tensor(x))
+
+    @builds(Op.CEIL, quantized=requantized_in_float64)
+    def ceil(self, x: Floats, *, quant: OutputQuant = None) -> Tensor:
+        """Round up to a whole number."""
+        return e.ceil(tensor(x))
+
+    @builds(Op.FLOOR, quantized=requantized_in_float64)
+    def floor(self, x: Floats, *, quant: OutputQuant = None) -> Tensor:
+        """Round down to a whole number."""
+        return e.floor(tensor(x))
+
+    @builds(Op.ROUND, quantized=requantized_in_float64)
+    def round(self, x: Floats, *, quant: OutputQuant = None) -> Tensor:
+        """Round to the nearest whole number. Ties go to the even one."""
+        return e.round_to_even(tensor(x))
+
+    @builds(Op.CAST, quantized=stored)
+    def cast(self, x: AnyData, type: ConstIndices) -> Tensor:
+        """Convert to the dtype whose `DataType` number is `type`.
+
+        A float becomes an integer by rounding toward zero, and is unspecified if that is out of
+        range. Integers wrap. To bool is `x != 0`. Of a quantised tensor, the stored integers are
+        converted.
+        """
+        code = integer(type, "type")
+        try:
+            dtype = dtype_name(code)
+        except Error:
+            raise Error(f"input type is {code}; it must be an nnrt.DataType, 1 to 12") from None
+        return e.cast(tensor(x), dtype=dtype)

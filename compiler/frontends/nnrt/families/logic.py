@@ -1,0 +1,87 @@
+"""Comparisons, logic, and choices by a condition."""
+
+from __future__ import annotations
+
+from ....graph import Tensor
+from ....ops import elementwise as e
+from ....ops.movement import expand_dims
+from ....ops.requirements import as_scalar, require_shape
+from ..enums import Op
+from ..operands import AnyData, Bools, Numbers, tensor
+from ..parameters import OutputQuant
+from ..quantization import kept_or_requantized, requantized_in_float64
+from ..registry import Family, builds
+
+
+class Logic(Family):
+    @builds(Op.EQUAL, quantized=requantized_in_float64)
+    def equal(self, a: AnyData, b: AnyData) -> Tensor:
+        """Return `a == b` as bool, with broadcasting."""
+        return e.equal(tensor(a), tensor(b))
+
+    @builds(Op.NOT_EQUAL, quantized=requantized_in_float64)
+    def not_equal(self, a: AnyData, b: AnyData) -> Tensor:
+        """Return `a != b` as bool, with broadcasting."""
+        return e.logical_not(e.equal(tensor(a), tensor(b)))
+
+    @builds(Op.LESS, quantized=requantized_in_float64)
+    def less(self, a: Numbers, b: Numbers) -> Tensor:
+        """Return `a < b` as bool, with broadcasting."""
+        return e.less(tensor(a), tensor(b))
+
+    @builds(Op.LESS_EQUAL, quantized=requantized_in_float64)
+    def less_equal(self, a: Numbers, b: Numbers) -> Tensor:
+        """Return `a <= b` as bool, with broadcasting."""
+        return e.less_equal(tensor(a), tensor(b))
+
+    @builds(Op.GREATER, quantized=requantized_in_float64)
+    def greater(self, a: Numbers, b: Numbers) -> Tensor:
+        """Return `a > b` as bool, with broadcasting."""
+        return e.less(tensor(b), tensor(a))
+
+    @builds(Op.GREATER_EQUAL, quantized=requantized_in_float64)
+    def greater_equal(self, a: Numbers, b: Numbers) -> Tensor:
+        """Return `a >= b` as bool, with broadcasting."""
+        return e.less_equal(tensor(b), tensor(a))
+
+    @builds(Op.LOGICAL_NOT)
+    def logical_not(self, x: Bools) -> Tensor:
+        """Return `~x`."""
+        return e.logical_not(tensor(x))
+
+    @builds(Op.LOGICAL_AND)
+    def logical_and(self, a: Bools, b: Bools) -> Tensor:
+        """Return `a & b`, with broadcasting."""
+        return e.logical_and(tensor(a), tensor(b))
+
+    @builds(Op.LOGICAL_OR)
+    def logical_or(self, a: Bools, b: Bools) -> Tensor:
+        """Return `a | b`, with broadcasting."""
+        return e.logical_or(tensor(a), tensor(b))
+
+    @builds(Op.WHERE, quantized=kept_or_requantized)
+    def where(
+        self, condition: Bools, a: AnyData, b: AnyData, *, quant: OutputQuant = None
+    ) -> Tensor:
+        """Return `a` where `condition` holds and `b` elsewhere. All three broadcast."""
+        return e.where(tensor(condition), tensor(a), tensor(b))
+
+    @builds(Op.SELECT, quantized=kept_or_requantized)
+    def select(
+        self, condition: Bools, a: AnyData, b: AnyData, *, quant: OutputQuant = None
+    ) -> Tensor:
+        """Return `a` where `condition` holds and `b` elsewhere. `a` and `b` have one shape.
+
+        `condition` has that shape too, or is one flag, or is a list that chooses along the first
+        axis.
+        """
+        flags, first = tensor(condition), tensor(a)
+        require_shape(tensor(b), first.shape, "input b")
+        if flags.size == 1:
+            flags = as_scalar(flags, "input condition")
+        elif flags.rank == 1:
+            require_shape(flags, first.shape[:1], "input condition")
+            flags = expand_dims(flags, range(1, first.rank))
+        else:
+            require_shape(flags, first.shape, "input condition")
+        return e.where(flags, first, tensor(b))

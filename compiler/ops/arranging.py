@@ -1,0 +1,51 @@
+"""Compositions of views that give a tensor a new shape, repeat it or cut it into parts."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from itertools import accumulate
+
+from ...runtime.errors import Error
+from ...schedules.symbolic import Expr, Extent, Shape, product
+from ..checks import require_at_most, require_equal, shape_text
+from ..graph import Tensor
+from .movement import broadcast_to, expand_dims, narrow, replaced, reshape, squeeze
+
+
+def flatten(x: Tensor, axis: int) -> Tensor:
+    """Return a matrix whose rows are the axes before `axis`."""
+    if not -x.rank <= axis <= x.rank:
+        raise Error(f"axis is {axis} for {x}; it must be from {-x.rank} to {x.rank}")
+    return reshape(x, shape=(product(x.shape[:axis]), product(x.shape[axis:])))
+
+
+def squeeze_all(x: Tensor) -> Tensor:
+    """Remove every extent of 1."""
+    for axis, extent in enumerate(x.shape):
+        # The result's rank is settled now, so a dynamic extent must not turn out to be 1.
+        if isinstance(extent, Expr):
+            remedy = "; with no axes given, a dynamic extent must be at least 2"
+            require_at_most(2, extent, f"axis {axis} has extent ", extent, remedy)
+    return squeeze(x, [axis for axis, extent in enumerate(x.shape) if extent == 1])
+
+
+def tile(x: Tensor, counts: Sequence[Extent]) -> Tensor:
+    """As `np.tile`, with a count for each axis."""
+    for axis, count in enumerate(counts):
+        if count != 1:
+            copies = broadcast_to(
+                expand_dims(x, [axis]), shape=(*x.shape[:axis], count, *x.shape[axis:])
+            )
+            x = reshape(copies, shape=replaced(x.shape, axis, count * x.shape[axis]))
+    return x
+
+
+def split(x: Tensor, axis: int, sizes: Shape, role: str = "the parts") -> list[Tensor]:
+    """Cut an axis, which is not negative, into parts of these sizes."""
+    extent = x.shape[axis]
+    found = (f"axis {axis} has extent ", extent, f" and {role} are ", *shape_text(sizes))
+    require_equal(sum(sizes), extent, *found, "; they must add up to it")
+    for size in sizes:
+        require_at_most(0, size, *found, "; none may be negative")
+    ends = accumulate(sizes)
+    return [narrow(x, axis, end - size, size) for end, size in zip(ends, sizes, strict=True)]

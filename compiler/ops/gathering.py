@@ -1,0 +1,49 @@
+"""Operators that index several axes at once by the elements of a tensor."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from ...runtime.errors import Error
+from ...schedules.symbolic import Shape, product
+from ..checks import require_equal, shape_text
+from ..graph import Tensor
+from . import elementwise as e
+from .definition import from_known
+from .guards import checked_indices
+from .movement import arange, narrow, replaced, reshape, squeeze, take
+from .requirements import require_rank
+
+
+def positions(shape: Shape, axis: int) -> Tensor:
+    """Return each element's index along `axis`, in a form that broadcasts to `shape`."""
+    extent = shape[axis]
+    return reshape(arange(length=extent), shape=replaced((1,) * len(shape), axis, extent))
+
+
+def pick(x: Tensor, at: Sequence[Tensor]) -> Tensor:
+    """Index the leading axes of `x` by tensors that broadcast together and are in range."""
+    flat = at[0]
+    for extent, index in zip(x.shape[1:], at[1:], strict=False):
+        flat = e.add(e.multiply(flat, from_known(extent, "int64")), index)
+    rows = reshape(x, shape=(product(x.shape[: len(at)]), *x.shape[len(at) :]))
+    return take(rows, flat, axis=0)
+
+
+def gather_nd(x: Tensor, indices: Tensor, batch_dims: int = 0) -> Tensor:
+    """Each row of `indices` picks a slice of `x`. An index out of range fails the run."""
+    require_rank(indices, batch_dims + 1, "indices")
+    depth, most = indices.shape[-1], x.rank - batch_dims
+    if not isinstance(depth, int) or not 1 <= depth <= most:
+        raise Error(f"indices is {indices}; its last extent must be fixed, and from 1 to {most}")
+    message = (
+        *("indices is ", *shape_text(indices.shape), " and the data is ", *shape_text(x.shape)),
+        f"; they must agree on the first {batch_dims} axes",
+    )
+    for axis in range(batch_dims):
+        require_equal(indices.shape[axis], x.shape[axis], *message)
+    at = [positions(indices.shape[:-1], axis) for axis in range(batch_dims)]
+    for i in range(depth):
+        column = squeeze(narrow(indices, indices.rank - 1, i, 1), [-1])
+        at.append(checked_indices(column, x.shape[batch_dims + i]))
+    return pick(x, at)
