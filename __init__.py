@@ -9,12 +9,12 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from . import nnrt as nnrt
     from .cli.calls.benchmarking import bench as bench
     from .cli.calls.inspection import inspect as inspect
     from .cli.calls.profiling import profile as profile
     from .cli.calls.verification import verify as verify
     from .compiler.driver import compile as compile
-    from .compiler.frontends import nnrt as nnrt
     from .compiler.frontends.nnrt.builder import Builder as Builder
     from .runtime.errors import Error as Error
     from .runtime.loader import Network as Network
@@ -33,7 +33,7 @@ _ATTRIBUTES = {
     "profile": ".cli.calls.profiling",
     "verify": ".cli.calls.verification",
 }
-_MODULES = {"nnrt": ".compiler.frontends.nnrt"}
+_MODULES = {"nnrt": ".nnrt"}
 
 __all__ = [
     "Builder",

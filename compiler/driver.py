@@ -19,8 +19,8 @@ from .passes.pipeline import simplify
 if TYPE_CHECKING:
     import onnx
 
-    from .frontends.nnrt import Model
     from .frontends.nnrt.builder import Builder
+    from .frontends.nnrt.model import Model
 
 AnyModel: TypeAlias = "str | os.PathLike[str] | onnx.ModelProto | Builder | Model"
 Shapes: TypeAlias = Mapping[str, Sequence[int | str]]
@@ -82,8 +82,8 @@ def read_graph(
 ) -> Graph:
     """Translate any model that `compile` takes into core operators."""
     # Each frontend is imported only when it is needed, since ONNX alone takes 0.3 s.
-    from .frontends.nnrt import Model
     from .frontends.nnrt.builder import Builder
+    from .frontends.nnrt.model import Model
 
     if isinstance(model, Builder | Model):
         if output_names is not None:

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import nnkiln
-from nnkiln.compiler.frontends.nnrt import QuantParam, ReturnCode
+from nnkiln.nnrt import QuantParam, ReturnCode
 from nnrt.harness import run
 
 

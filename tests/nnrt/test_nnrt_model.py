@@ -8,7 +8,7 @@ import pytest
 
 import nnkiln
 from nnkiln import nnrt
-from nnkiln.compiler.frontends.nnrt import Op, QuantParam, ReturnCode, TensorType
+from nnkiln.nnrt import Op, QuantParam, ReturnCode, TensorType
 from nnkiln.compiler.frontends.nnrt.registry import BUILDERS
 from nnrt.harness import run
 

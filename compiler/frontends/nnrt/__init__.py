@@ -1,44 +1,12 @@
-"""The model API of OpenHarmony's Neural Network Runtime (NNRt), in Python's idiom.
+"""The frontend behind `nnkiln.nnrt`.
 
 `Model` describes a network by index, as NNRt does, and `Builder` by name. Both record a `Recipe`
-of calls to the builders in `families`. `declaration` says how a builder is written.
+of calls to the builders in `families`. `declaration` says how a builder is written. Nothing that
+needs TVM is imported here, since `life_cycle` must load without it.
 """
 
 from ....runtime.errors import ReturnCode
-from .builder import Builder
-from .enums import (
-    CoordinateTransformMode,
-    DataType,
-    DepthToSpaceMode,
-    EltwiseMode,
-    Format,
-    FuseType,
-    NormRegion,
-    Op,
-    PaddingMode,
-    PadMode,
-    RoundMode,
-    TensorType,
-)
-from .model import Model
-from .values import QuantParam, Value
+from .enums import Op, TensorType
+from .values import QuantParam
 
-__all__ = [
-    "Builder",
-    "CoordinateTransformMode",
-    "DataType",
-    "DepthToSpaceMode",
-    "EltwiseMode",
-    "Format",
-    "FuseType",
-    "Model",
-    "NormRegion",
-    "Op",
-    "PadMode",
-    "PaddingMode",
-    "QuantParam",
-    "ReturnCode",
-    "RoundMode",
-    "TensorType",
-    "Value",
-]
+__all__ = ["Op", "QuantParam", "ReturnCode", "TensorType"]

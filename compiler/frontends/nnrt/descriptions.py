@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import math
-from typing import Any
+from enum import IntEnum
+from typing import Any, TypeVar
 
 import numpy as np
 
 from ....runtime.errors import Error
 from ....schedules.symbolic import format_shape
 from .arrays import is_integer
+
+Member = TypeVar("Member", bound=IntEnum)
 
 # NNRt's limits.
 _LARGEST_RANK = 10
@@ -42,6 +45,14 @@ def read_range(ends: Any, role: str) -> tuple[int, int]:
     if not is_pair or not 0 <= ends[0] <= ends[1] < 2**63:
         raise Error(f"the range of {role} is {ends!r}; it must be (low, high), 0 <= low <= high")
     return int(ends[0]), int(ends[1])
+
+
+def read_member(enum: type[Member], value: Any, role: str) -> Member:
+    # A member of another enumeration is a mix-up, even if its number is valid here.
+    foreign = isinstance(value, IntEnum) and not isinstance(value, enum)
+    if foreign or not is_integer(value) or value not in enum._value2member_map_:
+        raise Error(f"{role} is {value!r}; it must be an nnrt.{enum.__name__}")
+    return enum(value)
 
 
 def _is_extent(extent: Any, named: bool) -> bool:

@@ -32,6 +32,34 @@ class Format(IntEnum):
     ND = 3
 
 
+class DeviceType(IntEnum):
+    """`OH_NN_DeviceType`."""
+
+    OTHERS = 0
+    CPU = 1
+    GPU = 2
+    ACCELERATOR = 3
+
+
+class PerformanceMode(IntEnum):
+    """`OH_NN_PerformanceMode`, a hint."""
+
+    NONE = 0
+    LOW = 1
+    MEDIUM = 2
+    HIGH = 3
+    EXTREME = 4
+
+
+class Priority(IntEnum):
+    """`OH_NN_Priority`, a hint."""
+
+    NONE = 0
+    LOW = 1
+    MEDIUM = 2
+    HIGH = 3
+
+
 class FuseType(IntEnum):
     """The `activation_type` that an operator applies last."""
 

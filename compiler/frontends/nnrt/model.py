@@ -7,8 +7,7 @@ import math
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from enum import IntEnum
-from typing import Any, TypeAlias, TypeVar
+from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -18,16 +17,17 @@ from ....schedules.symbolic import Shape, format_shape, symbol
 from ...checks import translating
 from ...graph import Graph
 from ..shapes import Shapes
+from . import families as families  # importing them registers the builders
 from .arrays import DType, dtype_name, is_integer
-from .descriptions import read_name, read_range, read_shape
+from .descriptions import read_member, read_name, read_range, read_shape
 from .enums import Format, Op, TensorType
+from .life_cycle.devices import Device, find_device
 from .parameters import FromOutputs
 from .recipe import Constant, Expected, ModelInput, Operation, Recipe, unique_name
 from .registry import BUILDERS, find_builder, parameter_keywords
 from .values import QuantParam, check_quant
 
 Data: TypeAlias = ArrayLike | bytes | bytearray
-Member = TypeVar("Member", bound=IntEnum)
 
 _MOST_OPERANDS = 200  # NNRt's limit, on each side of an operation or a model
 
@@ -116,14 +116,14 @@ class Model:
         with translating(f"tensor {index}"):
             dtype = dtype_name(dtype)
             extents = read_shape(shape, dtype)
-            _member(Format, format, "format")
+            read_member(Format, format, "format")
             limits = {}
             for axis, ends in (ranges or {}).items():
                 if not is_integer(axis) or not 0 <= axis < len(extents) or extents[axis] != -1:
                     raise Error(f"there is a range for axis {axis!r}; only a -1 can have one")
                 limits[axis] = read_range(ends, f"axis {axis}")
             name = None if name is None or name == "" else read_name(name)
-            tensor = _Tensor(name, dtype, extents, _member(TensorType, kind, "kind"), limits)
+            tensor = _Tensor(name, dtype, extents, read_member(TensorType, kind, "kind"), limits)
             tensor = tensor.with_quant(quant)
             self._tensors.append(tensor if data is None else tensor.with_data(data))
         return index
@@ -149,7 +149,7 @@ class Model:
         self._require_open("set a tensor's type")
         tensor = self._tensor(index)
         with translating(f"tensor {index}"):
-            kind = _member(TensorType, kind, "kind")
+            kind = read_member(TensorType, kind, "kind")
             if index in self._in_use and kind != tensor.kind:
                 raise Error(f"it is in use as {tensor.kind.name}; set its type before using it")
             self._tensors[index] = replace(tensor, kind=kind)
@@ -165,7 +165,7 @@ class Model:
         self._require_open("add an operation")
         position = len(self._operations)
         with translating(f"operation {position}"):
-            op = _member(Op, op, "op")
+            op = read_member(Op, op, "op")
         source = f"operation {position} ({op.name})"
         with translating(source):
             params = self._indices(() if params is None else params, "params")
@@ -219,6 +219,14 @@ class Model:
         recipe = self._write_recipe()
         recipe.graph()
         self._recipe = recipe
+
+    def available_operations(self, device: Device | int = 0) -> list[bool]:
+        """Say of each operation of a finished model, as they were added, if the device runs it."""
+        if not self.finished:
+            message = "the model is not finished; call finish before available_operations"
+            raise Error(message, ReturnCode.OPERATION_FORBIDDEN)
+        find_device(device)
+        return [True] * len(self._operations)  # the CPU runs whatever `finish` accepts
 
     def graph(self, shapes: Shapes | None = None) -> Graph:
         """Return a finished model. `shapes` fixes or renames the inputs' dynamic extents."""
@@ -345,14 +353,6 @@ class Model:
         if stuck := [o.source for o, left in zip(self._operations, waiting, strict=True) if left]:
             raise Error(f"{stuck[0]} waits on a cycle; no operation may depend on its own output")
         return order
-
-
-def _member(enum: type[Member], value: Any, role: str) -> Member:
-    # A member of another enumeration is a mix-up, even if its number is valid here.
-    foreign = isinstance(value, IntEnum) and not isinstance(value, enum)
-    if foreign or not is_integer(value) or value not in enum._value2member_map_:
-        raise Error(f"{role} is {value!r}; it must be an nnrt.{enum.__name__}")
-    return enum(value)
 
 
 def _repeated(items: Iterable[Any]) -> Any:
