@@ -1,7 +1,7 @@
 """The graph: typed tensors with symbolic extents, and the nodes that make them.
 
-A graph is its inputs and outputs; the nodes are whatever the outputs depend on. Nothing in it is
-changed after it is made, so a pass builds a new graph and dead code simply falls away.
+A graph is its inputs and outputs; the nodes are whatever the outputs and assertions depend on.
+Nothing in it is changed after it is made, so a pass builds a new graph and dead code falls away.
 """
 
 from __future__ import annotations
@@ -94,10 +94,11 @@ class Graph:
     outputs: Mapping[str, Tensor]
     checks: tuple[Check, ...] = ()
     ranges: Mapping[str, tuple[int, int]] = field(default_factory=dict)  # by symbol, inclusive
+    assertions: tuple[Tensor, ...] = ()  # computed in each run, whether or not anything reads them
 
     @cached_property
     def nodes(self) -> list[Node]:
-        return ancestors(self.outputs.values())
+        return ancestors([*self.assertions, *self.outputs.values()])
 
     @cached_property
     def readers(self) -> Mapping[Tensor, list[Node]]:
@@ -110,7 +111,7 @@ class Graph:
 
     @cached_property
     def results(self) -> frozenset[Tensor]:
-        return frozenset(self.outputs.values())
+        return frozenset([*self.assertions, *self.outputs.values()])
 
     @property
     def symbols(self) -> tuple[Symbol, ...]:

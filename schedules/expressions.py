@@ -16,6 +16,9 @@ from .symbolic import Apply, Atom, Extent, Shape, Symbol
 Scalar: TypeAlias = Any  # a tirx expression
 TeTensor: TypeAlias = Any  # a te.Tensor
 
+# Annotates a loop whose turns may run as the lanes of a vector.
+INDEPENDENT = "nnkiln.independent"
+
 _FUNCTIONS = {"div": tirx.FloorDiv, "mod": tirx.FloorMod, "min": tirx.Min, "max": tirx.Max}
 
 INDEX_ARITHMETIC: dict[type, Callable[[Extent, Extent], Extent]] = {

@@ -63,7 +63,25 @@ class Attention:
     scale: float = 1.0
 
 
-Problem: TypeAlias = Matmul | Convolution | Attention
+@dataclass(frozen=True)
+class Recurrence:
+    """The steps of an LSTM: `result` is `[T, B, D * H]`, and then come the last two states.
+
+    `gates [T, B, D * 4 * H]` has the inputs' part of the input, output, forget and cell gates, and
+    `hidden [D, B, H]` times `weight [D, H, 4 * H]` is the rest. There are one or two directions.
+    """
+
+    result: TensorRef
+    gates: TensorRef
+    weight: TensorRef
+    hidden: TensorRef
+    cell: TensorRef
+    backwards: tuple[bool, ...]  # by direction
+    zoneout_cell: float
+    zoneout_hidden: float
+
+
+Problem: TypeAlias = Matmul | Convolution | Attention | Recurrence
 
 
 @dataclass(frozen=True)

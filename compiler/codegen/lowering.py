@@ -28,7 +28,7 @@ class Lowering:
         tensors, slots = [], {}
         for node in self.group.nodes:
             for index, tensor in enumerate(node.inputs):
-                is_anchors = node is self.group.anchor
+                is_anchors = node is self.group.anchor or node.operator.problem is not None
                 if tensor in inside or (_is_immediate(tensor) and not is_anchors):
                     continue
                 # The anchor's constants may be packed, so nothing else can share them.
@@ -72,8 +72,8 @@ class Lowering:
                 for i, x in enumerate(node.inputs)
             ]
             values.update(zip(node.outputs, express(node, operands), strict=True))
-            if node is self.group.anchor and node.operator.problem:
-                tensors = map(_reference, [values[node.output], *operands])
+            if node.operator.problem:
+                tensors = map(_reference, [values[node.outputs[0]], *operands])
                 problem = node.operator.problem(*tensors, **node.attributes)
         return Computation(
             inputs=tuple(map(_reference, inputs)),

@@ -59,7 +59,7 @@ class Failure:
 
 @dataclass(frozen=True)
 class Step:
-    """One parallel launch of a kernel. With no tasks it is skipped."""
+    """One parallel launch of a kernel. With no tasks only its `failure` is checked."""
 
     kernel: str
     buffers: tuple[Buffer, ...]

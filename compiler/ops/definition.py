@@ -64,7 +64,7 @@ class Computed(Tensor):
 
     def __getitem__(self, indices: Any) -> Scalar:
         indices = indices if isinstance(indices, tuple | list) else (indices,)
-        return self.expression(*(_index(index) for index in indices))
+        return self.expression(*(as_index(index) for index in indices))
 
 
 def compute(shape: Sequence[Extent], dtype: str, rule: Callable[..., Scalar]) -> Tensor:
@@ -263,7 +263,7 @@ def _as_tuple(result: Tensor | tuple[Tensor, ...]) -> tuple[Tensor, ...]:
     return (result,) if isinstance(result, Tensor) else result
 
 
-def _index(index: Any) -> Scalar:
+def as_index(index: Any) -> Scalar:
     if isinstance(index, tirx.IterVar):
         return index.var
     return to_tir(index) if isinstance(index, Extent) else scalar.cast(index, "int64")

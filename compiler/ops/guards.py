@@ -2,21 +2,28 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
+
 import numpy as np
 
 from ...runtime.errors import Error, ReturnCode
-from ...schedules.symbolic import Extent
+from ...schedules.symbolic import Extent, minimum
 from ..checks import Message, require_at_most
-from ..graph import INTEGERS, Tensor, constant
+from ..graph import INTEGERS, Tensor, ancestors, constant
 from .definition import Kind, compute, from_known, normalize_axis, number, operator, require_dtype
-from .elementwise import add, cast, less, less_equal, logical_or, where
+from .elementwise import add, cast, less, less_equal, logical_not, logical_or, where
 from .movement import narrow, reshape, squeeze, take
 from .reduction import reduce
 
 
 @operator(Kind.ELEMENTWISE)
-def guard(x: Tensor, failed: Tensor, evidence: Tensor, *, message: Message) -> Tensor:
-    """Pass `x` on, unless the scalar `failed` is set: then report `message` and `evidence`."""
+def guard(
+    x: Tensor, failed: Tensor, evidence: Tensor, *, message: Message, always: bool = False
+) -> Tensor:
+    """Pass `x` on, unless the scalar `failed` is set: then report `message` and `evidence`.
+
+    With `always`, the check is to be made even if nothing reads the result.
+    """
     return compute(x.shape, x.dtype, lambda *at: x[at])
 
 
@@ -27,6 +34,21 @@ def fail_where(bad: Tensor, x: Tensor, culprits: Tensor, *message: str | Extent)
     failed = reduce(bad, axes=axes, reducer="any")
     evidence = reduce(where(bad, culprits, unremarkable), axes=axes, reducer="max")
     return guard(x, reshape(failed, shape=()), reshape(evidence, shape=()), message=message)
+
+
+def assertion(holds: Tensor, x: Tensor, shown: int) -> Tensor:
+    """Pass `x` on if the scalar `holds` is set, and otherwise report its first `shown` elements."""
+    if holds.data is not None and holds.data.all():
+        return x
+    evidence = narrow(reshape(x, shape=(x.size,)), 0, 0, minimum(shown, x.size))
+    message = "the condition is false" + ("; the data starts with " if evidence.size != 0 else "")
+    return guard(x, logical_not(holds), evidence, message=(message,), always=True)
+
+
+def assertions_among(tensors: Iterable[Tensor]) -> tuple[Tensor, ...]:
+    """Return the results of `assertion` that these tensors are, or depend on."""
+    guards = (node for node in ancestors(tensors) if node.operator is guard)
+    return tuple(node.output for node in guards if node.attributes.get("always"))
 
 
 def checked_indices(indices: Tensor, extent: Extent) -> Tensor:

@@ -2,22 +2,32 @@
 
 from __future__ import annotations
 
-from ...schedules.expressions import Scalar
+from ...schedules.expressions import Scalar, to_tir
+from ...schedules.symbolic import product
 from ..graph import NUMBERS, Tensor
 from . import scalar
-from .definition import Kind, compute, operator, reduce_axis, require_dtype
-from .movement import replaced
+from .definition import Kind, operator, require_dtype
+from .procedures import Array, Procedure, procedure, unravel
 
 
 @operator(Kind.OPAQUE)
 def running_sum(x: Tensor, *, axis: int, exclusive: bool, reverse: bool) -> Tensor:
-    """Sum up to each position, or with `reverse` from it. The cost is quadratic in the axis."""
+    """Sum up to each position, or with `reverse` from it."""
     require_dtype(x, NUMBERS)
-    precedes = scalar.less if exclusive else scalar.less_equal
+    outer, length, inner = x.shape[:axis], x.shape[axis], x.shape[axis + 1 :]
 
-    def element(*at: Scalar) -> Scalar:
-        k = reduce_axis(x.shape[axis])
-        counts = precedes(at[axis], k.var) if reverse else precedes(k.var, at[axis])
-        return scalar.reduce("sum", scalar.select(counts, x[replaced(at, axis, k)], 0), [k])
+    def scan(p: Procedure, task: Scalar, x: Array, y: Array) -> None:
+        is_wide = product(inner) != 1
+        totals = p.array(x.dtype, [product(inner)] if is_wide else [])
+        with p.loop(product(inner), independent=True) as j:
+            totals[(j,) * is_wide] = scalar.constant(0, x.dtype)
+        with p.loop(length) as i, p.loop(product(inner), independent=True) as j:
+            step, own = to_tir(length - 1) - i if reverse else i, (j,) * is_wide
+            at = (*unravel(task, outer), step, *unravel(j, inner))
+            if exclusive:
+                y[at] = totals[own]
+            totals[own] = scalar.add(totals[own], x[at])
+            if not exclusive:
+                y[at] = totals[own]
 
-    return compute(x.shape, x.dtype, element)
+    return procedure([x], [Tensor(x.dtype, x.shape)], product(outer), scan)[0]

@@ -22,7 +22,9 @@ _FREE_ELEMENTS = 1 << 16
 
 
 def fold_constants(graph: Graph) -> Graph:
-    known = _constant_results(graph.nodes, limited=True)
+    # An assertion fails the run, not the compilation.
+    nodes = [node for node in graph.nodes if node.outputs[0] not in graph.assertions]
+    known = _constant_results(nodes, limited=True)
     needed = [
         tensor
         for tensor in known

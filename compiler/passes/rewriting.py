@@ -41,7 +41,8 @@ def rewrite(graph: Graph, *rules: Rule, replacing: Mapping[Tensor, Tensor] | Non
                     result = node.outputs if inputs == node.inputs else repeat(node, inputs)
             seen[key] = (result,) if isinstance(result, Tensor) else result
         new.update(zip(node.outputs, seen[key], strict=True))
-    return replace(graph, outputs={name: translated(t) for name, t in graph.outputs.items()})
+    outputs = {name: translated(t) for name, t in graph.outputs.items()}
+    return replace(graph, outputs=outputs, assertions=tuple(map(translated, graph.assertions)))
 
 
 def repeat(node: Node, inputs: Sequence[Tensor], **changed: Any) -> Any:

@@ -95,9 +95,8 @@ static void call_kernel(void *job, int32_t worker, int64_t begin, int64_t end) {
 
 static nnkiln_status run_step(nnkiln_context *context, int32_t index) {
   kiln_launch *launch = &context->launches[index];
-  if (launch->tasks <= 0) return NNKILN_SUCCESS;
-  if (launch->workers == 1) call_kernel(launch, 0, 0, launch->tasks);
-  else
+  if (launch->tasks > 0 && launch->workers == 1) call_kernel(launch, 0, 0, launch->tasks);
+  else if (launch->tasks > 0)
     context->executor.parallel_for(context->executor.state, call_kernel, launch, launch->tasks,
                                    launch->grain, launch->workers);
   if (atomic_load_explicit(&context->kernel_status, memory_order_relaxed))

@@ -60,10 +60,25 @@ class Evaluator:
     def __init__(self, kernel: Kernel, sources: Mapping[TensorRef, Source]) -> None:
         self.kernel = kernel
         self.sources = dict(sources)
+        self.buffers: dict[Any, Callable[[Shape, Lanes], Value]] = {}  # those of a `te.extern`
 
     def read(self, tensor: TensorRef, indices: Sequence[Extent], lanes: Lanes = SCALAR) -> Value:
         frame = _Frame({}, lanes, ChainMap(), ChainMap())
         return self._as_value(self._element(tensor, tuple(indices), frame), tensor.dtype, lanes)
+
+    def value(self, expr: Scalar, indices: Mapping[Scalar, Extent], lanes: Lanes = SCALAR) -> Value:
+        """Evaluate an expression of a statement, given the loops' indices."""
+        return self._value(expr, _Frame(indices, lanes, ChainMap(), ChainMap()))
+
+    def index(
+        self, expr: Scalar, indices: Mapping[Scalar, Extent], lanes: Lanes = SCALAR
+    ) -> Extent:
+        """As `value`, for an int64 that is not negative."""
+        return self._index(expr, _Frame(indices, lanes, ChainMap(), ChainMap()))
+
+    def _index(self, expr: Scalar, frame: _Frame) -> Extent:
+        result = self._evaluate(expr, frame)
+        return self.kernel.let(result) if isinstance(result, Value) else result
 
     @contextmanager
     def substituting(self, tensor: TensorRef, source: Source) -> Iterator[None]:
@@ -138,6 +153,9 @@ class Evaluator:
             return result
         if kind is ir.Call:
             return self._call(expr, frame)
+        if kind is ir.TensorLoad:
+            at = tuple(self._index(index, frame) for index in expr.indices)
+            return self.buffers[expr.source](at, frame.lanes)
         if kind is tirx.Cast:
             if dtype_of(expr) == "int64" and dtype_of(expr.value) == "int32":
                 inner = self._evaluate(expr.value, frame)

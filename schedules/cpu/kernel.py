@@ -23,6 +23,8 @@ CACHE_LINE = 64
 # Variables are slots of small arrays, which LLVM splits into registers. A TIR `Bind` would do, but
 # TVM's code generator runs its analyzer on each one, and that fails on vectors of bool.
 _SLOTS_PER_ARRAY = 64
+# Of a loop that data ends. It only feeds the estimate of whether threads pay.
+_TYPICAL_TURNS = 4
 
 
 @dataclass(frozen=True)
@@ -274,6 +276,15 @@ class Kernel:
             yield
         if isinstance(condition, Value) and body:
             self.emit(tirx.IfThenElse(condition.expr, _sequence(body), None))
+
+    @contextmanager
+    def repeat_while(self, test: Callable[[], Value]) -> Iterator[None]:
+        """Loop for as long as the code that `test` writes finds true."""
+        goes_on = self.variable("bool", initial=test())
+        with self._block(_TYPICAL_TURNS) as body:
+            yield
+            goes_on.set(test())
+        self.emit(tirx.While(goes_on.value.expr, _sequence(body)))
 
     def branch(
         self, condition: Condition, then: Callable[[], None], otherwise: Callable[[], None]

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from functools import partial
 
 from ...targets.cpu import Cpu
+from ..expressions import TensorRef
 from ..problems import Matmul
 from ..symbolic import Extent, Shape, ceil_div, product, ravel, unravel
 from . import generic
@@ -37,7 +38,7 @@ def broadcast(shape: Shape, at: Sequence[Extent]) -> Shape:
 
 def _write(problem: Matmul, whole: Product, blocking: Blocking, draft: Draft) -> None:
     a, b, shape = problem.a, problem.b, problem.result.shape
-    panels = _panels(draft, problem, blocking.tile.columns)
+    panels = packed_panels(draft, b, blocking.tile.columns)
     if draft.strides(a)[-1] is None:
         generic.materialize(draft, a)
 
@@ -64,9 +65,8 @@ def _write(problem: Matmul, whole: Product, blocking: Blocking, draft: Draft) ->
         Multiplication(evaluator.kernel, whole, blocking, memory, matrix, left, store).write()
 
 
-def _panels(draft: Draft, problem: Matmul, columns: int) -> Argument:
+def packed_panels(draft: Draft, b: TensorRef, columns: int) -> Argument:
     """Pack the right operand: at compile time if it is constant, or else in a kernel."""
-    b = problem.b
     *batch, depth, total = b.shape
     shape = (product(batch), ceil_div(total, columns), depth, columns)
     if b in draft.computation.constants:

@@ -6,8 +6,8 @@ from collections.abc import Iterator
 
 from ...targets.cpu import Cpu
 from ..expressions import TensorRef
-from ..problems import Attention, Computation, Convolution, Matmul, Problem
-from . import attention, depthwise, direct, generic, matmul, winograd
+from ..problems import Attention, Computation, Convolution, Matmul, Problem, Recurrence
+from . import attention, depthwise, direct, extern, generic, matmul, recurrent, winograd
 from .draft import Schedule
 from .images import Geometry
 
@@ -25,7 +25,9 @@ def candidates(computation: Computation, cpu: Cpu) -> Iterator[Schedule]:
             if computation.options.winograd:
                 yield from winograd.candidates(geometry, cpu)
             yield from direct.candidates(geometry, cpu)
-    yield generic.schedule
+        case Recurrence() if not _is_empty(problem):
+            yield from recurrent.candidates(problem, cpu)
+    yield extern.schedule if extern.accepts(computation) else generic.schedule
 
 
 def _is_empty(problem: Problem) -> bool:

@@ -14,6 +14,7 @@ from ....schedules.symbolic import Extent, Shape, Symbol, format_shape, substitu
 from ...checks import Check, require_equal, shape_text, translating
 from ...graph import Graph, Tensor
 from ...ops.definition import from_known
+from ...ops.guards import assertions_among
 from ...ops.movement import strided_view
 from ..shapes import Declared, Shapes, resolve_shapes
 from .declaration import Declaration
@@ -124,6 +125,7 @@ class Recipe:
             {name: values[number].tensor for name, number in self.outputs.items()},
             tuple(dict.fromkeys(checks)),
             ranges,
+            assertions_among(value.tensor for value in values.values()),
         )
 
     def _replacements(self, shapes: Shapes) -> dict[Symbol, Extent]:

@@ -2,26 +2,36 @@
 
 from .activations import Activations
 from .arithmetic import Arithmetic
+from .assertions import Assertions
 from .blocks import Blocks
 from .constants import Constants
+from .detection import Detection
 from .functions import Functions
 from .indexing import Indexing
 from .logic import Logic
 from .norms import Norms
+from .ranking import Ranking
+from .recurrent import Recurrent
 from .reductions import Reductions
+from .scattering import Scattering
 from .shapes import Shaping
 
 
 class Operators(
     Activations,
     Arithmetic,
+    Assertions,
     Blocks,
     Constants,
+    Detection,
     Functions,
     Indexing,
     Logic,
     Norms,
+    Ranking,
+    Recurrent,
     Reductions,
+    Scattering,
     Shaping,
 ):
     """Every operator, as the methods that `Builder` inherits."""

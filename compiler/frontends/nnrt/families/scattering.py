@@ -1,0 +1,31 @@
+"""Operators that put elements at given positions, among zeros."""
+
+from __future__ import annotations
+
+from .....runtime.errors import Error
+from ....graph import Tensor
+from ....ops import scatter
+from ..enums import Op
+from ..operands import AnyData, ConstIndices, Indices, extents, tensor
+from ..registry import Family, builds
+
+
+class Scattering(Family):
+    @builds(Op.SCATTER_ND)
+    def scatter_nd(self, indices: Indices, updates: AnyData, shape: ConstIndices) -> Tensor:
+        """Return zeros of `shape`, after `y[tuple(np.moveaxis(indices, -1, 0))] = updates`.
+
+        A negative index counts from the end, and one out of range fails the run. Of two updates
+        with one index, the later stays.
+        """
+        return scatter.scatter_nd(tensor(indices), tensor(updates), extents(shape, "shape"))
+
+    @builds(Op.SPARSE_TO_DENSE)
+    def sparse_to_dense(self, indices: Indices, values: AnyData, shape: ConstIndices) -> Tensor:
+        """Return a matrix of zeros with `values [n]` at `indices [n, 2]`, as `scatter_nd` does."""
+        positions, sides = tensor(indices), extents(shape, "shape")
+        if len(sides) != 2:
+            raise Error(f"input shape is {list(sides)}; it must hold two extents")
+        if positions.shape[1:] != (2,):
+            raise Error(f"input indices is {positions}; its shape must be [n, 2]")
+        return scatter.scatter_nd(positions, tensor(values), sides)

@@ -1,0 +1,96 @@
+"""The schedule for a `te.extern` whose body is one parallel loop, which becomes the tasks.
+
+Its statements are written out as they are. Expressions go through the evaluator, and so keep their
+IEEE meaning. Its variables become registers, and its arrays lie in scratch.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from functools import partial
+from typing import Any
+
+from tvm import te, tirx
+
+from ...runtime.errors import Error, ReturnCode
+from ..expressions import INDEPENDENT, Scalar, TensorRef, dtype_of
+from ..problems import Computation
+from ..symbolic import Extent
+from .draft import Draft
+from .evaluator import Evaluator
+from .kernel import SCALAR, Lanes
+from .memory import Memory
+from .values import Variable
+
+
+def accepts(computation: Computation) -> bool:
+    return isinstance(computation.outputs[0].op, te.ExternOp)
+
+
+def schedule(draft: Draft) -> None:
+    op = draft.computation.outputs[0].op
+    with draft.kernel("procedure") as evaluator:
+        writer = _Writer(evaluator)
+        for buffer, tensor in zip(op.input_placeholders, op.inputs, strict=True):
+            evaluator.buffers[buffer] = partial(evaluator.read, TensorRef(tensor))
+        for tensor, argument in draft.outputs.items():
+            writer.add_array(op.output_placeholders[tensor.index], draft.memory(argument))
+        with evaluator.kernel.tasks(evaluator.index(op.body.extent, {})) as task:
+            writer.write(op.body.body, {op.body.loop_var: task}, SCALAR)
+
+
+class _Writer:
+    def __init__(self, evaluator: Evaluator) -> None:
+        self._evaluator, self._kernel = evaluator, evaluator.kernel
+        self._places: dict[Any, Memory | Variable] = {}
+
+    def add_array(self, buffer: Any, memory: Memory) -> None:
+        self._places[buffer], self._evaluator.buffers[buffer] = memory, memory.read
+
+    def write(self, statement: Any, indices: Mapping[Scalar, Extent], lanes: Lanes) -> None:
+        k, evaluator = self._kernel, self._evaluator
+        if isinstance(statement, tirx.SeqStmt):
+            for part in statement.seq:
+                self.write(part, indices, lanes)
+        elif isinstance(statement, tirx.AllocBuffer):
+            self._allocate(statement.buffer)
+        elif isinstance(statement, tirx.BufferStore):
+            place = self._places[statement.buffer]
+            value = evaluator.value(statement.value, indices, lanes)
+            if isinstance(place, Variable):
+                place.set(value)
+            else:
+                at = [evaluator.index(index, indices, lanes) for index in statement.indices]
+                place.write(at, value, lanes)
+        elif isinstance(statement, tirx.For):
+            self._loop(statement, indices)
+        elif isinstance(statement, tirx.IfThenElse) and statement.else_case is None:
+            with k.when(evaluator.value(statement.condition, indices)):
+                self.write(statement.then_case, indices, lanes)
+        elif isinstance(statement, tirx.While):
+            with k.repeat_while(lambda: evaluator.value(statement.condition, indices)):
+                self.write(statement.body, indices, lanes)
+        else:
+            kind = type(statement).__name__
+            raise Error(f"the CPU has no code for this {kind} statement", ReturnCode.UNSUPPORTED)
+
+    def _allocate(self, buffer: Any) -> None:
+        k, dtype = self._kernel, str(buffer.dtype)
+        if shape := [self._evaluator.index(extent, {}) for extent in buffer.shape]:
+            self.add_array(buffer, Memory.scratch(k, dtype, shape))
+            return
+        variable = self._places[buffer] = k.variable(dtype)
+        self._evaluator.buffers[buffer] = lambda *_: k.hold(variable.value.expr, dtype, 1, 0)
+
+    def _loop(self, loop: Any, indices: Mapping[Scalar, Extent]) -> None:
+        k, count = self._kernel, self._evaluator.index(loop.extent, indices)
+
+        def body(index: Extent, lanes: Lanes) -> None:
+            self.write(loop.body, {**indices, loop.loop_var: index}, lanes)
+
+        if INDEPENDENT in loop.annotations and count != 1:
+            store = loop.body.seq[0] if isinstance(loop.body, tirx.SeqStmt) else loop.body
+            k.vectors(count, k.width(dtype_of(store.value)), body)
+        elif count != 0:
+            with k.loop(count) as index:
+                body(index, SCALAR)
