@@ -25,16 +25,17 @@ MOST_PER_SIDE = 200  # of a Model's inputs, and of its outputs
 
 @dataclass
 class Given:
-    """An input or an expected output. `dynamic` hides an input's extents until the run."""
+    """An input or an expected output. `dynamic` hides all extents, or those of some axes."""
 
     array: np.ndarray
     const: bool = False
-    dynamic: bool = False
+    dynamic: bool | tuple[int, ...] = False
     quant: nnrt.QuantParam | None = None
 
     @property
     def declared(self):
-        return [-1 if self.dynamic or n == 0 else n for n in self.array.shape]
+        hidden = range(self.array.ndim) if self.dynamic is True else self.dynamic or ()
+        return [-1 if axis in hidden or n == 0 else n for axis, n in enumerate(self.array.shape)]
 
 
 @dataclass
