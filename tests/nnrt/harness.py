@@ -11,6 +11,7 @@ import numpy as np
 
 import nnkiln
 from nnkiln import nnrt
+from nnkiln.compiler.frontends.nnrt import families as families  # which fills BUILDERS
 from nnkiln.compiler.frontends.nnrt.parameters import FromOutputs
 from nnkiln.compiler.frontends.nnrt.registry import BUILDERS
 
