@@ -119,6 +119,8 @@ class Memory:
 
     def _element(self, position: Extent, active: Condition) -> Value:
         k, dtype = self.kernel, _stored(self.dtype)
+        if active is False:
+            return k.constant(0, dtype)
         expr = tirx.BufferLoad(self.buffer, [k.index(position)])
         if isinstance(active, Value):
             expr = tirx.if_then_else(active.expr, expr, k.constant(0, dtype).expr)
