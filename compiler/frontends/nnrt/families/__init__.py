@@ -5,11 +5,14 @@ from .arithmetic import Arithmetic
 from .assertions import Assertions
 from .blocks import Blocks
 from .constants import Constants
+from .convolution import Convolution
 from .detection import Detection
 from .functions import Functions
 from .indexing import Indexing
 from .logic import Logic
+from .matrices import Matrices
 from .norms import Norms
+from .quantizing import Quantizing
 from .ranking import Ranking
 from .recurrent import Recurrent
 from .reductions import Reductions
@@ -23,11 +26,14 @@ class Operators(
     Assertions,
     Blocks,
     Constants,
+    Convolution,
     Detection,
     Functions,
     Indexing,
     Logic,
+    Matrices,
     Norms,
+    Quantizing,
     Ranking,
     Recurrent,
     Reductions,
