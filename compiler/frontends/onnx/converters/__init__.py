@@ -7,7 +7,10 @@ from . import (
     indexing,
     linear,
     norms,
+    ranking,
+    recurrent,
     reductions,
+    resizing,
     shapes,
     windows,
 )
@@ -19,7 +22,10 @@ __all__ = [
     "indexing",
     "linear",
     "norms",
+    "ranking",
+    "recurrent",
     "reductions",
+    "resizing",
     "shapes",
     "windows",
 ]
