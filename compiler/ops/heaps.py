@@ -16,16 +16,18 @@ def sorts_before(a: Scalar, b: Scalar) -> Scalar:
         return scalar.logical_and(scalar.logical_not(a), b)
     if not scalar.is_float(a):
         return scalar.less(a, b)
-    return scalar.logical_not(scalar.logical_or(scalar.less_equal(b, a), scalar.is_nan(a)))
+    # No comparison is negated here or below: stock TVM would turn `not a < b` into `b <= a`.
+    ends_in_nan = scalar.logical_and(scalar.is_nan(b), scalar.logical_not(scalar.is_nan(a)))
+    return scalar.logical_or(scalar.less(a, b), ends_in_nan)
 
 
 def outranks(
     beats: Callable[[Scalar, Scalar], Scalar], a: Scalar, b: Scalar, wins_tie: Scalar
 ) -> Scalar:
-    """Say whether `a` beats `b`, or neither beats the other and `wins_tie` holds."""
-    return scalar.logical_or(
-        beats(a, b), scalar.logical_and(wins_tie, scalar.logical_not(beats(b, a)))
-    )
+    """Say whether `a` beats `b`, or they tie and `wins_tie` holds. Two NaNs tie."""
+    both_nan = scalar.logical_and(scalar.is_nan(a), scalar.is_nan(b))
+    ties = scalar.logical_or(scalar.equal(a, b), both_nan)
+    return scalar.logical_or(beats(a, b), scalar.logical_and(ties, wins_tie))
 
 
 class Heap:

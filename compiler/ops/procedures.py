@@ -67,7 +67,7 @@ class Procedure:
 
     def array(self, dtype: str, shape: Sequence[Extent]) -> Array:
         """Return memory of this task's own, with nothing in it yet."""
-        buffer = _buffer(dtype, shape, f"local{len(self._allocations)}")
+        buffer = tirx.decl_buffer([to_tir(n) for n in shape], dtype, "local", layout=None)
         self._allocations.append(tirx.AllocBuffer(buffer))
         return Array(self, buffer, dtype, tuple(shape))
 
@@ -121,19 +121,19 @@ def procedure(
 
     @cache
     def build() -> list[TeTensor]:
-        distinct = list(dict.fromkeys(operands))
+        inputs = {x: expression(x) for x in operands}
+        # TVM wants an operand's buffer to have the very same objects as its extents.
+        shapes = {x: tensor.shape for x, tensor in inputs.items()}
+        shapes |= {y: [to_tir(extent) for extent in y.shape] for y in results}
+        buffers = {x: tirx.decl_buffer(shape, x.dtype, layout=None) for x, shape in shapes.items()}
         p, task = Procedure(), tirx.Var("task", "int64")
-        arrays = {
-            x: Array(p, _buffer(x.dtype, x.shape, f"tensor{i}"), x.dtype, x.shape)
-            for i, x in enumerate([*distinct, *results])
-        }
-        write(p, task, *(arrays[x] for x in (*operands, *results)))
+        write(p, task, *(Array(p, buffers[x], x.dtype, x.shape) for x in (*operands, *results)))
         made = te.extern(
-            [[to_tir(extent) for extent in y.shape] for y in results],
-            [expression(x) for x in distinct],
+            [shapes[y] for y in results],
+            list(inputs.values()),
             lambda *_: tirx.For(task, int64(0), to_tir(tasks), tirx.ForKind.PARALLEL, p.body()),
-            in_buffers=[arrays[x].buffer for x in distinct],
-            out_buffers=[arrays[y].buffer for y in results],
+            in_buffers=[buffers[x] for x in inputs],
+            out_buffers=[buffers[y] for y in results],
         )
         return made if isinstance(made, list) else [made]
 
@@ -151,10 +151,6 @@ def unravel(flat: Scalar, shape: Sequence[Extent]) -> tuple[Scalar, ...]:
         indices.append(flat % divisor)
         flat = flat // divisor
     return (flat, *reversed(indices))[: len(shape)]
-
-
-def _buffer(dtype: str, shape: Sequence[Extent], name: str) -> Any:
-    return tirx.decl_buffer([to_tir(extent) for extent in shape], dtype, name, layout=None)
 
 
 def _indices(indices: Any) -> list[Scalar]:

@@ -106,7 +106,10 @@ def select_by_heap(
                     write(to_tir(count - 1) - i, best.pop())
                 return
             written = p.variable(0)
-            with p.loop(extent) as i, p.when(scalar.logical_not(is_worse(i, best.top))):
+            with (
+                p.loop(extent) as i,
+                p.when(scalar.logical_or(scalar.equal(i, best.top), is_worse(best.top, i))),
+            ):
                 write(written.value, i)
                 written.set(written.value + 1)
 
