@@ -18,6 +18,8 @@ from ..ops.resizing import resample
 
 # Keeps a kernel quick to build, and its expression well within Python's limit on nested calls.
 _MOST_NODES = 48
+# Each reshape on the way to the stored tensor may double the size of an index.
+_MOST_RESHAPES = 4
 
 
 class _Access(IntEnum):
@@ -49,7 +51,7 @@ class Group:
 @dataclass(frozen=True)
 class _Use:
     access: _Access
-    moves: tuple[Node, ...] = ()  # from the tensor to the stored one, while it is placed
+    moves: tuple[Node, ...] = ()  # what changes the indices, from the tensor to the stored one
     is_full: bool = True  # whether it has as many elements as the stored tensor
 
 
@@ -84,6 +86,11 @@ def _can_join(node: Node, readers: dict[Group, _Use], reducing: set[Group]) -> b
         return False
     if any(len(group.nodes) >= _MOST_NODES for group in readers):
         return False
+    if node.operator is reshape and any(
+        sum(move.operator is reshape for move in use.moves) >= _MOST_RESHAPES
+        for use in readers.values()
+    ):
+        return False
     worst = max(use.access for use in readers.values())
     if kind is Kind.VIEW:
         is_transpose = node.operator is transpose
@@ -96,7 +103,13 @@ def _can_join(node: Node, readers: dict[Group, _Use], reducing: set[Group]) -> b
         return is_free and use.access <= _Access.PLACED and use.is_full
     if kind is Kind.REDUCTION:
         return use.access is _Access.ALIGNED and group.anchor is None
+    if node.operator is resample and any(map(_moves_last_axis, group.nodes)):
+        return False  # each of its several loads would become a gather
     return use.access <= _Access.ONCE
+
+
+def _moves_last_axis(node: Node) -> bool:
+    return node.operator is transpose and node.attributes["order"][-1] != node.output.rank - 1
 
 
 def _use_of_input(node: Node, position: int, use: _Use) -> _Use:
@@ -117,11 +130,12 @@ def _use_of_input(node: Node, position: int, use: _Use) -> _Use:
         return _Use(use.access if is_hoisted else _Access.REPEATED, is_full=False)
     if operator is reshape:
         return _moved(node, use)
-    if operator is transpose and node.attributes["order"][-1] == x.rank - 1:
+    if operator is transpose and not _moves_last_axis(node):
         return _moved(node, use)
     is_lookup = operator in (take, resample)
     is_repeated = operator.kind is Kind.INDEX and (is_lookup or len(node.inputs) == 1)
-    return _Use(max(use.access, _Access.REPEATED if is_repeated else _Access.ONCE))
+    access = _Access.REPEATED if is_repeated or node.inputs.count(x) > 1 else _Access.ONCE
+    return _Use(max(use.access, access), (node, *use.moves))
 
 
 def _moved(node: Node, use: _Use) -> _Use:
@@ -131,5 +145,6 @@ def _moved(node: Node, use: _Use) -> _Use:
 def _merged(a: _Use, b: _Use) -> _Use:
     access = max(a.access, b.access)
     if a.moves != b.moves:
-        access = max(access, _Access.ONCE)
+        # It would be computed once for each way, and layers of that double the kernel each time.
+        access = max(access, _Access.REPEATED)
     return _Use(access, a.moves, a.is_full and b.is_full)

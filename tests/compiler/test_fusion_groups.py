@@ -1,0 +1,47 @@
+"""What fuses, and what must not because its kernel would grow without bound."""
+
+import numpy as np
+
+from core_cases import Cases
+from nnkiln.compiler.graph import Graph, Tensor
+from nnkiln.compiler.ops import elementwise as e
+from nnkiln.compiler.ops.arithmetic import gelu
+from nnkiln.compiler.ops.movement import concat, narrow, reshape, transpose
+from nnkiln.compiler.passes.fusion import fuse
+
+
+def group_count(x, y):
+    return len(fuse(Graph({"x": x}, {"y": y}), {y}))
+
+
+def test_a_value_that_is_read_twice_at_one_place_fuses():
+    x = Tensor("float32", (4, 8))
+    assert group_count(x, concat(gelu(e.relu(x)), x, axis=1)) == 1
+
+
+def test_a_value_that_is_read_at_two_places_is_stored():
+    for layer in (
+        lambda y: concat(y, y, axis=0),
+        lambda y: e.add(y, narrow(y, 1, 7, 8, -1)),
+        lambda y: e.add(y, transpose(y, order=(1, 0))),
+    ):
+        x = y = Tensor("float32", (8, 8))
+        for _ in range(10):
+            y = layer(y)
+        assert group_count(x, y) == 10
+
+
+def test_a_long_chain_of_shuffles(tmp_path):
+    def oracle(x):
+        for _ in range(16):
+            x = x.T.reshape(8, 6)
+        return x
+
+    c = Cases(tmp_path / "m.so")
+    with c.case("shuffles"):
+        x = y = c.given(np.arange(48.0).reshape(8, 6))
+        for _ in range(16):
+            y = reshape(transpose(y, order=(1, 0)), shape=(8, 6))
+        assert group_count(x, y) > 1
+        c.expect(y, oracle, x)
+    c.check()
