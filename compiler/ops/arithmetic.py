@@ -8,6 +8,8 @@ import numpy as np
 from tvm import tirx
 
 from ...schedules.expressions import Scalar, dtype_of
+from ...schedules.symbolic import maximum
+from ..checks import require_at_most
 from ..graph import FLOATS, INTEGERS, SIGNED, Tensor
 from . import elementwise as e
 from . import scalar
@@ -21,7 +23,12 @@ _LARGEST_MULTIPLIED_POWER = 8
 
 def _nonzero(divisor: Tensor) -> Tensor:
     known = known_value(divisor)
-    if divisor.dtype not in INTEGERS or (known is not None and np.all(known != 0)):
+    if divisor.dtype not in INTEGERS:
+        return divisor
+    if known is not None and np.all(known != 0):
+        # Dynamic extents are checked with the shapes, so that the result can still be an extent.
+        for extent in known.flat if known.dtype == object else ():
+            require_at_most(1, maximum(extent, -extent), "integer division by zero: a divisor is 0")
         return divisor
     bad = e.equal(divisor, number(0, divisor.dtype))
     return fail_where(bad, divisor, divisor, "integer division by zero: a divisor is ")

@@ -14,6 +14,9 @@ from ..ops.movement import broadcast_to, reshape, transpose
 from ..ops.windows import correlate
 from .rewriting import Rule, repeat, scalar_value
 
+# Adding a larger number rounds digits away, and a model may do so on purpose.
+_LARGEST_BIAS = 2.0**10
+
 
 def merge_views(node: Node, inputs: Sequence[Tensor]) -> Tensor | None:
     if node.operator is transpose:
@@ -76,7 +79,7 @@ def scale_weights(graph: Graph) -> Rule:
         old = node.inputs[side].made_by(e.add)
         if (biased := x.made_by(e.add)) and (old is None or graph.used_once(old.inputs[0])):
             x, bias = biased.inputs[0], _per_channel(biased.inputs[1], node.output)
-            if bias is None or x.shape != node.output.shape:
+            if bias is None or x.shape != node.output.shape or np.any(abs(bias) > _LARGEST_BIAS):
                 return None
         product = x.made_by(correlate) or x.made_by(dot)
         if product is None or (weight := product.inputs[1].data) is None:

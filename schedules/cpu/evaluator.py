@@ -119,7 +119,14 @@ class Evaluator:
         frame = _Frame(variables, frame.lanes, frame.elements, ChainMap())
         if isinstance(op.body[0], tirx.Reduce):
             return self._reduce(op.body[0], frame)
-        return [self._evaluate(body, frame) for body in op.body]
+        return [self._element_result(body, frame) for body in op.body]
+
+    def _element_result(self, body: Scalar, frame: _Frame) -> _Result:
+        """Index arithmetic does not wrap, so an element with a large number in it becomes data."""
+        result = self._evaluate(body, frame)
+        if not isinstance(result, Value) and any(abs(n) >> 31 for _, n in symbolic.terms(result)):
+            return self._as_value(result, dtype_of(body), frame.lanes)
+        return result
 
     def _as_value(self, result: _Result, dtype: str, lanes: Lanes) -> Value:
         if isinstance(result, Value):
