@@ -53,7 +53,8 @@ class Geometry:
 
 def store_channels_last(draft: Draft, problem: Convolution) -> None:
     """See to it that the channels of each input pixel lie together in memory."""
-    if draft.strides(problem.x)[-1] != 1 and problem.x.shape[-1] != 1:
+    stride = draft.strides(problem.x)[-1]
+    if stride is None or (stride != 1 and problem.x.shape[-1] != 1):
         generic.materialize(draft, problem.x)
 
 
