@@ -7,6 +7,7 @@ from . import peephole
 from .attention import recognize_attention
 from .folding import fold_constants
 from .layout import sink_transposes
+from .resizing import resize_rows_first
 from .rewriting import rewrite
 
 
@@ -16,4 +17,5 @@ def simplify(graph: Graph) -> Graph:
     graph = rewrite(graph, recognize_attention(graph))
     graph = rewrite(graph, peephole.merge_views, sink_transposes)
     graph = rewrite(graph, peephole.reshape_for_transpose, peephole.scale_weights(graph))
+    graph = rewrite(graph, resize_rows_first(graph))
     return rewrite(graph, peephole.merge_views, peephole.multiply_for_division)

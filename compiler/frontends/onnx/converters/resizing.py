@@ -1,4 +1,4 @@
-"""Resize and Upsample. Positions are worked out in float32, so that ties fall as in ONNX Runtime."""
+"""Resize and Upsample. Positions are in float32, so that ties fall as in ONNX Runtime."""
 
 from __future__ import annotations
 
