@@ -2,6 +2,7 @@
 
 import functools
 import hashlib
+import multiprocessing
 import struct
 import subprocess
 import sys
@@ -256,6 +257,19 @@ def test_a_run_that_waits_past_its_limit_times_out():
     assert executor.run_async([X]).result(WAIT)[0].shape == (2, 3)
     assert calls == [(None, ReturnCode.TIMEOUT, None)]
     assert not buffer.any()
+
+
+def test_a_forked_child_can_run_asynchronously():
+    executor = Executor(squaring())
+    executor.run_async([X]).result(WAIT)
+
+    def child():
+        assert executor.run_async([X]).result(WAIT)[0].tolist() == (X * X).tolist()
+
+    process = multiprocessing.get_context("fork").Process(target=child)
+    process.start()
+    process.join()
+    assert process.exitcode == 0
 
 
 def test_a_failing_callback_is_logged(caplog):

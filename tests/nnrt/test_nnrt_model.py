@@ -8,8 +8,8 @@ import pytest
 
 import nnkiln
 from nnkiln import nnrt
-from nnkiln.nnrt import Op, QuantParam, ReturnCode, TensorType
 from nnkiln.compiler.frontends.nnrt.registry import BUILDERS
+from nnkiln.nnrt import Op, QuantParam, ReturnCode, TensorType
 from nnrt.harness import run
 
 X, AXIS, Y = 0, 1, 2

@@ -7,7 +7,7 @@ import pytest
 
 import nnkiln
 from nnkiln import nnrt
-from nnkiln.compiler.frontends.nnrt import Op, QuantParam, ReturnCode, TensorType, registry
+from nnkiln.compiler.frontends.nnrt import registry
 from nnkiln.compiler.frontends.nnrt.operands import AnyData, Indices, tensor
 from nnkiln.compiler.frontends.nnrt.parameters import (
     FromOutputs,
@@ -17,6 +17,7 @@ from nnkiln.compiler.frontends.nnrt.parameters import (
     one_of,
 )
 from nnkiln.compiler.frontends.nnrt.quantization import stored
+from nnkiln.nnrt import Op, QuantParam, ReturnCode, TensorType
 
 
 @pytest.fixture

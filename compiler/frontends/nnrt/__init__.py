@@ -4,9 +4,3 @@
 of calls to the builders in `families`. `declaration` says how a builder is written. Nothing that
 needs TVM is imported here, since `life_cycle` must load without it.
 """
-
-from ....runtime.errors import ReturnCode
-from .enums import Op, TensorType
-from .values import QuantParam
-
-__all__ = ["Op", "QuantParam", "ReturnCode", "TensorType"]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import threading
 from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -31,8 +32,7 @@ class Executor:
         self.inputs: tuple[TensorDesc, ...] = tuple(map(describe, network.inputs))
         self.outputs: tuple[TensorDesc, ...] = tuple(map(describe, network.outputs))
         self._shapes = [output.shape for output in self.outputs]
-        self._turn = threading.Lock()
-        self._worker = ThreadPoolExecutor(1, "nnkiln-executor")  # starts on first use
+        self._start_queue()
 
     def input_dim_range(self, index: int) -> tuple[tuple[int, ...], tuple[int, ...]]:
         """Return the least and the greatest shape of an input, inclusive."""
@@ -102,10 +102,16 @@ class Executor:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
+    def _start_queue(self) -> None:
+        self._process, self._turn = os.getpid(), threading.Lock()
+        self._worker = ThreadPoolExecutor(1, "nnkiln-executor")  # whose thread starts on first use
+
     def _open(self) -> Network:
         network = self._network
         if network is None:
             raise Error("the executor is closed; make another", ReturnCode.OPERATION_FORBIDDEN)
+        if self._process != os.getpid():  # a forked child has none of its parent's threads
+            self._start_queue()
         return network
 
     def _buffers(self, outputs: Arrays | None) -> list[Array] | None:
