@@ -15,7 +15,9 @@ if TYPE_CHECKING:
     from .cli.calls.profiling import profile as profile
     from .cli.calls.verification import verify as verify
     from .compiler.driver import compile as compile
+    from .compiler.frontends.custom import operator as operator
     from .compiler.frontends.nnrt.builder import Builder as Builder
+    from .compiler.relax import to_relax as to_relax
     from .runtime.errors import Error as Error
     from .runtime.loader import Network as Network
     from .runtime.loader import load as load
@@ -30,7 +32,9 @@ _ATTRIBUTES = {
     "compile": ".compiler.driver",
     "inspect": ".cli.calls.inspection",
     "load": ".runtime.loader",
+    "operator": ".compiler.frontends.custom",
     "profile": ".cli.calls.profiling",
+    "to_relax": ".compiler.relax",
     "verify": ".cli.calls.verification",
 }
 _MODULES = {"nnrt": ".nnrt"}
@@ -44,7 +48,9 @@ __all__ = [
     "inspect",
     "load",
     "nnrt",
+    "operator",
     "profile",
+    "to_relax",
     "verify",
 ]
 

@@ -56,6 +56,17 @@ def to_tir(value: Extent) -> Scalar:
     return polynomial(value, _atom_to_tir)
 
 
+def spelled(value: Extent, variables: Mapping[Symbol, Scalar]) -> Scalar:
+    """As `to_tir`, but with the given variables for some symbols."""
+
+    def translate(atom: Atom) -> Scalar:
+        if isinstance(atom, Symbol):
+            return variables[atom] if atom in variables else _atom_to_tir(atom)
+        return _FUNCTIONS[atom.function](*(spelled(x, variables) for x in (atom.left, atom.right)))
+
+    return polynomial(value, translate)
+
+
 def extent_of(expression: Scalar, indices: Mapping[Scalar, Extent] = _VARIABLES) -> Extent | None:
     """Undo `to_tir`. Return None for anything but arithmetic on extents and the given `indices`."""
     kind = type(expression)

@@ -71,7 +71,7 @@ def _is_reduction(tensor: TensorRef) -> bool:
 
 
 def _is_view(tensor: TensorRef) -> bool:
-    return as_read(tensor.body) is not None or not any(_reads(tensor.body))
+    return as_read(tensor.body) is not None or not any(reads_in(tensor.body))
 
 
 def _reads_by_tensor(
@@ -82,7 +82,7 @@ def _reads_by_tensor(
 
     def visit(tensor: TensorRef) -> None:
         if tensor not in reads and tensor not in stored and isinstance(tensor.op, te.ComputeOp):
-            found = list(_reads(tensor.body))
+            found = list(reads_in(tensor.body))
             for source, _ in found:
                 visit(source)
             reads[tensor] = found
@@ -92,7 +92,7 @@ def _reads_by_tensor(
     return reads
 
 
-def _reads(body: Scalar) -> Iterator[_Read]:
+def reads_in(body: Scalar) -> Iterator[_Read]:
     pending, seen = [body], set()
     while pending:
         expr = pending.pop()

@@ -12,12 +12,14 @@ from ....runtime.errors import Error, ReturnCode
 from ....schedules.symbolic import Extent, symbol, symbols
 from ...checks import translating
 from ...graph import FLOATS, Graph, Tensor
+from ..custom import CustomOperator
 from ..shapes import Shapes
+from .applications import declare_application
 from .arrays import DType, dtype_name, is_integer, natural_dtype, to_array
 from .declaration import Declaration
 from .descriptions import read_name, read_range, read_shape
 from .families import Operators
-from .operands import Input
+from .operands import Input, Operand
 from .parameters import FromOutputs
 from .recipe import Constant, ModelInput, Operation, Recipe, unique_name
 from .values import QuantParam, Value, check_quant
@@ -95,6 +97,13 @@ class Builder(Operators):
         value = given.value({})
         self._recipe.constants[self._add(value)] = given
         return value
+
+    def apply(self, operator: CustomOperator, /, *operands: Operand, **attributes: Any) -> Any:
+        """Add an operator from `nnkiln.operator`. Return its `Value`, or a tuple of several."""
+        if not isinstance(operator, CustomOperator):
+            raise Error(f"the operator is {operator!r}; decorate a function with @nnkiln.operator")
+        results = self._call(declare_application(operator, attributes), [operands], {})
+        return results[0] if len(results) == 1 else tuple(results)
 
     def output(self, value: Value, name: str | None = None) -> None:
         """Make a value the model's next output, which is `output_0` and so on without a name."""

@@ -10,7 +10,9 @@ import onnx
 from ....runtime.errors import Error
 from ...checks import Check, translating
 from ...graph import Graph, Tensor
+from ..custom import STANDARD_DOMAINS
 from ..shapes import Shapes
+from .custom import translate_custom
 from .inputs import read_inputs
 from .ordering import describe, needed_nodes
 from .reading import damaged, inlined, read_model, read_tensor
@@ -72,8 +74,10 @@ def import_onnx(
 def _translate(
     node: onnx.NodeProto, values: Mapping[str, Tensor], opset: int, folder: Path | None
 ) -> Sequence[Tensor]:
+    operands = [values[name] if name else None for name in node.input]
+    if node.domain not in STANDARD_DOMAINS:
+        return translate_custom(node, operands, folder)
     schema, convert = find_schema(node.op_type, opset), find_converter(node.op_type, opset)
     assert convert is not None
-    operands = [values[name] if name else None for name in node.input]
     schema.check_operands(node, operands)
     return convert(operands, schema.read_attributes(node, folder), len(node.output))

@@ -8,17 +8,17 @@ from collections.abc import Sequence
 import onnx
 from onnx import defs
 
+from ..custom import ONNX_OPERATORS, STANDARD_DOMAINS
 from . import converters as converters  # importing them registers them
 from .ordering import node_name
 from .reading import damaged
 from .registry import NEWEST_OPSET, OLDEST_OPSET, find_converter, unsupported
 
-_STANDARD_DOMAINS = ("", "ai.onnx")
 _NAMES_SHOWN = 3
 
 
 def standard_opset(model: onnx.ModelProto) -> int:
-    versions = [entry.version for entry in model.opset_import if entry.domain in _STANDARD_DOMAINS]
+    versions = [entry.version for entry in model.opset_import if entry.domain in STANDARD_DOMAINS]
     if not model.opset_import:
         raise damaged("the model names no opset")
     # A model made only of other domains' operators is refused for those operators.
@@ -42,6 +42,11 @@ def require_supported(nodes: Sequence[onnx.NodeProto], opset: int) -> None:
     ]
     if lines:
         count = "1 operator that is" if len(lines) == 1 else f"{len(lines)} operators that are"
+        lines += [
+            f'try: write your own, as in @nnkiln.operator(onnx="{domain}.{op_type}")'
+            for domain, op_type in users
+            if domain not in STANDARD_DOMAINS and (domain, op_type) not in ONNX_OPERATORS
+        ][:1]
         raise unsupported(
             "\n".join([f"the model uses {count} not supported", *lines])
             + "\ntry: export the model with the operators in docs/onnx.md, or cut it short before "
@@ -51,7 +56,9 @@ def require_supported(nodes: Sequence[onnx.NodeProto], opset: int) -> None:
 
 def _obstacle(domain: str, op_type: str, opset: int) -> str | None:
     """Name the operator, with the reason if there is a special one, or None if it is supported."""
-    if domain not in _STANDARD_DOMAINS:
+    if (domain, op_type) in ONNX_OPERATORS:
+        return None
+    if domain not in STANDARD_DOMAINS:
         return f"{domain}.{op_type} (not a standard operator)"
     if not isinstance(op_type, str) or not defs.has(op_type, opset):
         return f"{op_type} (opset {opset} has no such operator)"
