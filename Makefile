@@ -8,7 +8,7 @@ MODEL := $(DEMO)/convnet.onnx
 
 export ORT_DISABLE_TELEMETRY := 1
 
-.PHONY: demo test lint bench install
+.PHONY: demo test lint docs bench install
 .DELETE_ON_ERROR:
 
 # make demo [MODEL=your.onnx] [ARGS="--shape input=1x3x224x224"]
@@ -27,6 +27,9 @@ lint: install
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+docs: install
+	$(BIN)/python -m nnkiln.compiler.frontends.nnrt.reference > docs/operators.md
 
 # make bench [ARGS="resnet18 --threads 1"]
 bench: install

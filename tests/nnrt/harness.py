@@ -61,9 +61,7 @@ def family(op):
 
 
 def read_records(file_name):
-    """Return the records of a case file whose operator has a builder."""
-    records = json.loads((DATA / file_name).read_text())
-    return [record for record in records if nnrt.Op[record["op"]] in BUILDERS]
+    return json.loads((DATA / file_name).read_text())
 
 
 def to_case(record):

@@ -1,4 +1,4 @@
-"""The contract's case files, for each operator that has a builder.
+"""The contract's case files.
 
 A family's cases share a library. Run one family alone with `-k indexing`, say. When a library
 cannot be built or run, each of its cases gets its own, so that only those at fault fail.
