@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping
 from functools import cache, cached_property
 from typing import Any, TypeAlias
 
-from tvm import ir, tirx
+from tvm import ir, te, tirx
 
 from . import symbolic
 from .symbolic import Apply, Atom, Extent, Shape, Symbol
@@ -110,7 +110,8 @@ class TensorRef:
 
     @property
     def body(self) -> Scalar:
-        return self.op.body[self.index]
+        """The rule's expression, or None for an input."""
+        return self.op.body[self.index] if isinstance(self.op, te.ComputeOp) else None
 
     @property
     def axes(self) -> list[Scalar]:

@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import KW_ONLY, dataclass, field
 from typing import Any, Protocol, TypeAlias
 
 from numpy.typing import NDArray
 
 from .expressions import TensorRef
 from .symbolic import Extent, Shape, Symbol
+
+# Two products of a uint8 and a weight of up to this size fit in an int16.
+NARROW_WEIGHT = 64
 
 
 @dataclass(frozen=True)
@@ -33,22 +36,31 @@ class Window:
 
 @dataclass(frozen=True)
 class Matmul:
-    """`a [..., M, K]` times `b [..., K, N]`. The leading axes broadcast."""
+    """`a [..., M, K]` times `b [..., K, N]`. The leading axes broadcast.
+
+    With `zero`, `a` is uint8 with that scalar zero point, `b` is int8 and the result int32.
+    `is_narrow` says that no element of `b` is beyond `NARROW_WEIGHT` either way.
+    """
 
     result: TensorRef
     a: TensorRef
     b: TensorRef
+    zero: TensorRef | None = None
+    is_narrow: bool = False
 
 
 @dataclass(frozen=True)
 class Convolution:
-    """`x [N, ..., C]` with `weight [O, ..., C / groups]`."""
+    """`x [N, ..., C]` with `weight [O, ..., C / groups]`. The rest is as in `Matmul`."""
 
     result: TensorRef
     x: TensorRef
     weight: TensorRef
+    zero: TensorRef | None = None
+    _: KW_ONLY
     window: Window
     groups: int
+    is_narrow: bool = False
 
 
 @dataclass(frozen=True)
@@ -129,7 +141,7 @@ class Launch:
 class Temporary:
     dtype: str
     shape: Shape
-    is_zero: bool = False  # read-only zeros, and not space to write in
+    fill: int | None = None  # if given, it is read-only and holds this throughout
 
 
 @dataclass(frozen=True)

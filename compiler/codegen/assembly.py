@@ -64,10 +64,10 @@ def _with_own_outputs(graph: Graph) -> tuple[Graph, dict[Tensor, str]]:
 
 
 def _temporary(wanted: Temporary) -> Buffer:
-    if not wanted.is_zero:
+    if wanted.fill is None:
         return Buffer(Storage.ARENA, wanted.dtype, wanted.shape)
-    zeros = np.zeros([estimate(extent) for extent in wanted.shape], wanted.dtype)
-    return Buffer(Storage.WEIGHT, wanted.dtype, wanted.shape, data=zeros)
+    data = np.full([estimate(extent) for extent in wanted.shape], wanted.fill, wanted.dtype)
+    return Buffer(Storage.WEIGHT, wanted.dtype, wanted.shape, data=data)
 
 
 class _Assembler:

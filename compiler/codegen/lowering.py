@@ -9,7 +9,7 @@ from ...schedules.expressions import TensorRef
 from ...schedules.problems import Computation, Options
 from ...schedules.symbolic import Shape, Symbol, ravel, unravel
 from ..graph import Node, Tensor
-from ..ops.definition import Computed, express, immediate, placeholder
+from ..ops.definition import Computed, express, expression, immediate, placeholder
 from ..ops.movement import transpose
 from ..passes.fusion import Group
 
@@ -25,10 +25,12 @@ class Lowering:
         """The tensors that are read from memory, and which of them each such node input is."""
         inside = {output for node in self.group.nodes for output in node.outputs}
         positions: dict[object, int] = {}
-        tensors, slots = [], {}
+        tensors: list[Tensor] = []
+        slots = {}
         for node in self.group.nodes:
             for index, tensor in enumerate(node.inputs):
-                is_anchors = node is self.group.anchor or node.operator.problem is not None
+                has_problem = node is self.group.anchor or node.operator.problem is not None
+                is_anchors = has_problem and tensor.rank > 0
                 if tensor in inside or (_is_immediate(tensor) and not is_anchors):
                     continue
                 # The anchor's constants may be packed, so nothing else can share them.
@@ -46,7 +48,8 @@ class Lowering:
     @cached_property
     def signature(self) -> str:
         """Text that is equal for two groups only if the same kernels compute both."""
-        slots, names = self._operands[1], {}
+        slots = self._operands[1]
+        names: dict[Tensor, str] = {}
         lines = [repr([symbol.name for symbol in self.symbols]), repr(self.options)]
         lines += [f"{tensor} constant={tensor.data is not None}" for tensor in self.inputs]
         for line, node in enumerate(self.group.nodes):
@@ -101,8 +104,8 @@ class Lowering:
         return indices
 
 
-def _reference(tensor: Computed) -> TensorRef:
-    return TensorRef(tensor.expression)
+def _reference(tensor: Tensor) -> TensorRef:
+    return TensorRef(expression(tensor))
 
 
 def _is_immediate(tensor: Tensor) -> bool:

@@ -140,7 +140,7 @@ class Operator(Generic[Parameters, Result]):
         exact = all(t.dtype in ("bool", *INTEGERS) for t in (*operands, result))
         if not self.on_extents or not exact or size > _LONGEST_SHAPE_TENSOR:
             return None
-        columns = [np.broadcast_to(array, result.shape).ravel().tolist() for array in arrays]
+        columns = [array.ravel().tolist() for array in np.broadcast_arrays(*arrays)]
         elements = [self.on_extents(*row, **attributes) for row in zip(*columns, strict=True)]
         if not all(_fits(element, result.dtype) for element in elements):
             return None

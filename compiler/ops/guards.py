@@ -62,9 +62,11 @@ def checked_indices(indices: Tensor, extent: Extent) -> Tensor:
             require_at_most(max(high + 1, -low), extent, *allowed, f", but is {worst}")
         except Error as error:
             raise Error(str(error), ReturnCode.FAILED) from None
-        if isinstance(extent, int) or low >= 0:
-            wide = indices.data.astype(np.int64)
-            return constant(np.where(wide < 0, wide + extent, wide) if low < 0 else wide)
+        wide = indices.data.astype(np.int64)
+        if low >= 0:
+            return constant(wide)
+        if isinstance(extent, int):
+            return constant(wide % extent)
     wide_indices, size = cast(indices, dtype="int64"), from_known(extent, "int64")
     zero = number(0, "int64")
     wrapped = where(less(wide_indices, zero), add(wide_indices, size), wide_indices)

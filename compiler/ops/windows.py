@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any, Literal
 
@@ -110,18 +110,28 @@ def correlate(x: Tensor, weight: Tensor, *, window: Window, groups: int) -> Tens
 
 def convolve(x: Tensor, weight: Tensor, window: Window, groups: int = 1) -> Tensor:
     """Convolve with `weight [O, ..., C / groups]`, which is not flipped. Padding is zero."""
-    if len(window.size) == 1 and x.rank == weight.rank == 3:
-        # As an image of one row, a sequence gets the two-dimensional schedules.
-        row = Window(
-            (1, *window.size),
-            (1, *window.strides),
-            (1, *window.dilations),
-            (0, *window.before),
-            (0, *window.after),
-        )
-        return squeeze(convolve(expand_dims(x, [1]), expand_dims(weight, [1]), row, groups), [1])
+
+    def apply(image: Tensor, filters: Tensor, window: Window) -> Tensor:
+        return correlate(image, filters, window=window, groups=groups)
+
     dtype = common_dtype(x, weight)
-    return cast(correlate(widened(x), widened(weight), window=window, groups=groups), dtype=dtype)
+    return cast(in_two_dimensions(apply, widened(x), widened(weight), window), dtype=dtype)
+
+
+def in_two_dimensions(
+    apply: Callable[[Tensor, Tensor, Window], Tensor], x: Tensor, weight: Tensor, window: Window
+) -> Tensor:
+    """Apply a convolution. As an image of one row, a sequence gets the same schedules."""
+    if len(window.size) != 1 or x.rank != 3 or weight.rank != 3:
+        return apply(x, weight, window)
+    row = Window(
+        (1, *window.size),
+        (1, *window.strides),
+        (1, *window.dilations),
+        (0, *window.before),
+        (0, *window.after),
+    )
+    return squeeze(apply(expand_dims(x, [1]), expand_dims(weight, [1]), row), [1])
 
 
 def _pool(x: Tensor, window: Window, reducer: str, pad: Any) -> Tensor:

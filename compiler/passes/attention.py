@@ -29,7 +29,9 @@ def recognize_attention(graph: Graph) -> Rule:
         for scaled, *bias in splits:
             products, scale = _unscaled(scaled)
             if (product := products.made_by(dot)) and products.shape == weights.shape:
-                query, key = product.inputs
+                # PyTorch's exporter scales the query and the key instead.
+                (query, first), (key, second) = map(_unscaled, product.inputs)
+                scale *= first * second
                 return attention(query, key, value, *bias, scale=scale)
         return None
 
@@ -42,6 +44,11 @@ def _unscaled(x: Tensor) -> tuple[Tensor, float]:
         orders = [node.inputs, node.inputs[::-1]] if node.operator is e.multiply else [node.inputs]
         for inner, factor in orders:
             number = scalar_value(factor)
-            if number and math.isfinite(number) and 2**-30 < abs(number) < 2**30:
+            if (
+                number
+                and math.isfinite(number)
+                and 2**-30 < abs(number) < 2**30
+                and inner.shape == x.shape
+            ):
                 return inner, number if node.operator is e.multiply else 1 / number
     return x, 1.0

@@ -14,17 +14,18 @@ from ...schedules.symbolic import symbols
 from ...targets.catalog import resolve
 from ..codegen.assembly import build_library
 from ..graph import Graph, Node, Tensor, ancestors, constant
-from ..ops.definition import Kind
+from ..ops.definition import Kind, Operator
 from .rewriting import rewrite
 
 # A result larger than this and than its operands is cheaper to compute in each run than to store.
 _FREE_ELEMENTS = 1 << 16
 
 
-def fold_constants(graph: Graph) -> Graph:
+def fold_constants(graph: Graph, keep: Operator[..., Any] | None = None) -> Graph:
+    """Replace what depends on constants alone by its value, except for the operator `keep`."""
     # An assertion fails the run, not the compilation.
     nodes = [node for node in graph.nodes if node.outputs[0] not in graph.assertions]
-    known = _constant_results(nodes, limited=True)
+    known = _constant_results([node for node in nodes if node.operator is not keep], limited=True)
     needed = [
         tensor
         for tensor in known

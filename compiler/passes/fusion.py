@@ -60,12 +60,15 @@ def fuse(graph: Graph, stored: set[Tensor]) -> list[Group]:
     uses: dict[Tensor, dict[Group, _Use]] = defaultdict(dict)
     groups: list[Group] = []
     reducing: set[Group] = set()
+    epilogues = _epilogues(graph)
     for node in reversed(graph.nodes):
         is_stored = any(output in stored or output in graph.assertions for output in node.outputs)
         readers = {g: use for output in node.outputs for g, use in uses[output].items()}
         if not readers and not is_stored:
             continue
-        if is_stored or not _can_join(node, readers, reducing):
+        # Beside an anchor's arithmetic, the loads of an epilogue cost nothing.
+        is_anchors = node in epilogues and not reducing.isdisjoint(readers)
+        if is_stored or is_anchors or not _can_join(node, readers, reducing):
             groups.append(Group([]))
             readers = {groups[-1]: _Use(_Access.ALIGNED)}
         for group, use in readers.items():
@@ -78,6 +81,18 @@ def fuse(graph: Graph, stored: set[Tensor]) -> list[Group]:
                 new = _use_of_input(node, position, use)
                 uses[tensor][group] = _merged(uses[tensor].get(group, new), new)
     return groups[::-1]
+
+
+def _epilogues(graph: Graph) -> set[Node]:
+    """Return the element-wise nodes at the end of an unshared chain from an anchor."""
+    found: set[Node] = set()
+    for node in graph.nodes:
+        if node.operator.kind is Kind.ELEMENTWISE or node.operator is reshape:
+            for x in node.inputs:
+                follows = x.node in found or (x.node and x.node.operator.kind is Kind.ANCHOR)
+                if follows and graph.used_once(x) and x.size == node.output.size:
+                    found.add(node)
+    return {node for node in found if node.operator is not reshape}
 
 
 def _can_join(node: Node, readers: dict[Group, _Use], reducing: set[Group]) -> bool:

@@ -11,14 +11,16 @@ from typing import Any
 
 import numpy as np
 
-from ..graph import Node, Tensor
+from ..graph import Graph, Node, Tensor
 from ..ops.definition import Kind
 from ..ops.guards import guard
+from ..ops.linear import dot
 from ..ops.movement import concat, pad, reshape, strided_view, transpose
+from ..ops.quantized import byte_dot
 from ..ops.reduction import reduce, softmax
 from ..ops.resizing import resample
 from .peephole import transposed
-from .rewriting import repeat
+from .rewriting import Rule, repeat
 
 # For operators that work in any layout: the attributes with an entry for each axis.
 _PER_AXIS: dict[Any, tuple[str, ...]] = {
@@ -31,10 +33,34 @@ _PER_AXIS: dict[Any, tuple[str, ...]] = {
 }
 
 
-def sink_transposes(node: Node, inputs: Sequence[Tensor]) -> Tensor | None:
-    is_elementwise = node.operator.kind is Kind.ELEMENTWISE and node.operator is not guard
-    if not is_elementwise and node.operator not in _PER_AXIS:
-        return None
+def sink_transposes(graph: Graph) -> Rule:
+    """Sink each transpose, unless it would meet no other and end up in a matrix product."""
+    meets_transpose: set[Tensor] = set()
+    meets_product: set[Tensor] = set()
+    for node in reversed(graph.nodes):
+        for ends, found in ((transpose,), meets_transpose), ((dot, byte_dot), meets_product):
+            if node.operator in ends or (_lets_through(node) and node.output in found):
+                found.update(node.inputs)
+
+    def rule(node: Node, inputs: Sequence[Tensor]) -> Tensor | None:
+        if not _lets_through(node):
+            return None
+        is_harmful = node.output in meets_product and node.output not in meets_transpose
+        return None if is_harmful else _sink(node, inputs)
+
+    return rule
+
+
+def _is_elementwise(node: Node) -> bool:
+    return node.operator.kind is Kind.ELEMENTWISE and node.operator is not guard
+
+
+def _lets_through(node: Node) -> bool:
+    return len(node.outputs) == 1 and (_is_elementwise(node) or node.operator in _PER_AXIS)
+
+
+def _sink(node: Node, inputs: Sequence[Tensor]) -> Tensor | None:
+    is_elementwise = _is_elementwise(node)
     rank = node.output.rank
     # Following a small broadcast operand would transpose the large ones.
     leaders = [x for x in inputs if not is_elementwise or x.shape == node.output.shape]

@@ -9,6 +9,7 @@ import numpy as np
 
 from ..graph import FLOATS, Graph, Node, Tensor, constant
 from ..ops import elementwise as e
+from ..ops.definition import number
 from ..ops.linear import dot
 from ..ops.movement import broadcast_to, reshape, transpose
 from ..ops.windows import correlate
@@ -56,8 +57,7 @@ def multiply_for_division(node: Node, inputs: Sequence[Tensor]) -> Tensor | None
     if node.operator is e.quotient and node.output.dtype in FLOATS:
         divisor = scalar_value(inputs[1])
         if divisor and 2**-14 <= abs(divisor) <= 2**14 and abs(math.frexp(divisor)[0]) == 0.5:
-            factor = np.full(np.shape(inputs[1].data), 1 / divisor, node.output.dtype)
-            return e.multiply(inputs[0], constant(factor))
+            return e.multiply(inputs[0], number(1 / divisor, node.output.dtype, inputs[1].shape))
     return None
 
 

@@ -3,19 +3,23 @@
 from __future__ import annotations
 
 from ..graph import Graph
+from ..ops.quantized import dequantize
 from . import peephole
 from .attention import recognize_attention
 from .folding import fold_constants
 from .layout import sink_transposes
+from .quantization import delay_dequantization, multiply_integers
 from .resizing import resize_rows_first
 from .rewriting import rewrite
 
 
 def simplify(graph: Graph) -> Graph:
+    graph = fold_constants(graph, keep=dequantize)
+    graph = rewrite(graph, delay_dequantization, multiply_integers)
     graph = fold_constants(graph)
     graph = rewrite(graph, peephole.merge_views, peephole.drop_neutral_operand)
     graph = rewrite(graph, recognize_attention(graph))
-    graph = rewrite(graph, peephole.merge_views, sink_transposes)
+    graph = rewrite(graph, peephole.merge_views, sink_transposes(graph))
     graph = rewrite(graph, peephole.reshape_for_transpose, peephole.scale_weights(graph))
     graph = rewrite(graph, resize_rows_first(graph))
     return rewrite(graph, peephole.merge_views, peephole.multiply_for_division)

@@ -36,9 +36,10 @@ def rewrite(graph: Graph, *rules: Rule, replacing: Mapping[Tensor, Tensor] | Non
         key = (node.operator, inputs, repr(sorted(node.attributes.items())))
         if key not in seen:
             with translating(node.source):
-                result = next(filter(None, (rule(node, inputs) for rule in rules)), None)
-                if result is None:
-                    result = node.outputs if inputs == node.inputs else repeat(node, inputs)
+                replaced = next(filter(None, (rule(node, inputs) for rule in rules)), None)
+                result = replaced or (
+                    node.outputs if inputs == node.inputs else repeat(node, inputs)
+                )
             seen[key] = (result,) if isinstance(result, Tensor) else result
         new.update(zip(node.outputs, seen[key], strict=True))
     outputs = {name: translated(t) for name, t in graph.outputs.items()}

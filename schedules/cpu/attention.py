@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterator
 from functools import partial
 
 from ...targets.cpu import Cpu
 from ..expressions import TensorRef
 from ..problems import Attention
-from ..symbolic import Extent, Shape, ceil_div, minimum, product, unravel
+from ..symbolic import Extent, Shape, ceil_div, minimum, product, round_up, unravel
+from .arithmetic import FLOAT32
 from .draft import Draft, Schedule
 from .evaluator import Evaluator
-from .functions import exp_flushing
+from .functions import exp_of_non_positive
 from .kernel import Lanes
 from .matmul import broadcast
 from .memory import Memory
@@ -19,13 +21,15 @@ from .panels import pack_panel
 from .tiles import Sums, Tile, register_tiles
 from .values import Value
 
-# Each task packs its head's keys and values. With this many queries that is a twentieth of its work.
+# Each task packs its head's keys and values. With this many queries that is 5% of its work.
 _QUERIES_PER_TASK = 256
+# An exponential is one long chain of work. This many at once keep the CPU busy.
+_ROW_VECTORS = 4
 
 
 def candidates(problem: Attention, cpu: Cpu) -> Iterator[Schedule]:
     if problem.result.dtype == "float32" and isinstance(problem.result.shape[-1], int):
-        for tile in register_tiles(cpu, "float32", *problem.result.shape[-2:]):
+        for tile in register_tiles(cpu, FLOAT32, *problem.result.shape[-2:]):
             yield partial(_write, problem, tile)
 
 
@@ -57,12 +61,13 @@ class _Head:
         self._problem, self._tile, self._evaluator, self._finish = problem, tile, evaluator, finish
         self._kernel = evaluator.kernel
         depth, self._keys = problem.key.shape[-2:]
+        self._row_width = _ROW_VECTORS * tile.width
         scratch = partial(Memory.scratch, self._kernel, "float32")
         key_panels = ceil_div(self._keys, tile.columns)
         value_panels = ceil_div(problem.result.shape[-1], tile.columns)
         self._packed_keys = scratch((key_panels, depth, tile.columns))
         self._packed_values = scratch((value_panels, self._keys, tile.columns))
-        self._scores = scratch((tile.rows, key_panels * tile.columns))
+        self._scores = scratch((tile.rows, key_panels * tile.columns + self._row_width))
         self._results = scratch((tile.rows, value_panels * tile.columns))
         self._shares = scratch((tile.rows,))
 
@@ -112,14 +117,14 @@ class _Head:
     def _multiply(self, left: Callable[[int, Extent], Value], panels: Memory, into: Memory) -> None:
         k, tile = self._kernel, self._tile
         with k.loop(panels.shape[0]) as panel:
-            sums = Sums(k, "float32", tile)
+            sums = Sums(k, FLOAT32, tile)
             sums.add(panels.shape[1], left, lambda i, j, lanes: panels.read((panel, i, j), lanes))
             sums.store(into, lambda r, column: (r, panel * tile.columns + column))
 
     def _exponentiate(self, at: Shape, query: Extent, r: Extent) -> None:
         """Turn a row of products into powers, and note the reciprocal of their sum."""
-        k, problem, width = self._kernel, self._problem, self._tile.width
-        largest, total = (k.variable("float32", width, x) for x in (float("-inf"), 0))
+        k, problem, width = self._kernel, self._problem, self._row_width
+        largest, total = (k.variable("float32", width, x) for x in (-math.inf, 0))
 
         def larger(a: Value, b: Value) -> Value:
             return (a > b).select(a, b)  # may drop a NaN, which reaches the sum all the same
@@ -131,18 +136,18 @@ class _Head:
             if problem.bias is not None:
                 value = value + self._read(problem.bias, (*at, query, key), lanes)
             if mask := k.mask(lanes):
-                value = mask.select(value, float("-inf"))
+                value = mask.select(value, -math.inf)
             self._scores.write(place, value, full)
             largest.set(larger(value, largest.value))
 
         def power(key: Extent, lanes: Lanes) -> None:
-            value = exp_flushing(self._scores.read((r, key), lanes) - peak)
+            value = exp_of_non_positive(self._scores.read((r, key), lanes) - peak)
             self._scores.write((r, key), value, lanes)
             total.set(total.value + value)
 
         k.vectors(self._keys, width, score)
         peak = largest.value.fold(larger)
-        k.vectors(ceil_div(self._keys, width) * width, width, power)
+        k.vectors(round_up(self._keys, width), width, power)
         # With no keys at all, the result is an empty sum.
         whole = total.value.fold(Value.__add__)
         self._shares.write((r,), whole.equals(0).select(0, 1.0 / whole))

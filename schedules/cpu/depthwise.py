@@ -27,12 +27,14 @@ _RUNS = (8, 7, 6, 4)
 class TapsFirst:
     """`weight [C, kh, kw, 1]` as `[kh, kw, C]`."""
 
+    dtype: str
+
     def __call__(self, weight: NDArray[Any]) -> NDArray[Any]:
-        return np.moveaxis(weight[..., 0], 0, -1)
+        return np.moveaxis(weight[..., 0], 0, -1).astype(self.dtype)
 
 
 def candidates(geometry: Geometry, cpu: Cpu) -> Iterator[Schedule]:
-    if geometry.inputs != 1 or geometry.outputs != 1:
+    if geometry.inputs != 1 or geometry.outputs != 1 or geometry.arithmetic.unit != 1:
         return
     width = geometry.pixels[2]
     runs = sorted(
@@ -45,8 +47,9 @@ def candidates(geometry: Geometry, cpu: Cpu) -> Iterator[Schedule]:
 
 def _write(geometry: Geometry, run: int, draft: Draft) -> None:
     problem, (height, width) = geometry.problem, geometry.window.size
-    store_channels_last(draft, problem)
-    weights = draft.packed(problem.weight, TapsFirst(), (height, width, problem.groups))
+    store_channels_last(draft, problem.x)
+    dtype = problem.result.dtype
+    weights = draft.packed(problem.weight, TapsFirst(dtype), dtype, (height, width, problem.groups))
     images, rows, _ = geometry.pixels
     cycles = ceil_div(geometry.flops, draft.cpu.vector_bytes // 2)
     with draft.kernel(f"depthwise{height}x{width} run {run}", geometry.flops, cycles) as evaluator:
@@ -112,7 +115,7 @@ class Row:
                     cell = geometry.cell(1, x, 0) + offset
                     with k.when(is_inner or both(k.less(-1, cell), k.less(cell, columns))):
                         at = (image, top + p * dilation, cell, channel)
-                        value = self.evaluator.read(problem.x, at, lanes)
+                        value = self.evaluator.read(geometry.x, at, lanes)
                         for pixel, tap in users[offset]:
                             sums[pixel].set(value.fma(weights[tap], sums[pixel].value))
             for pixel, total in enumerate(sums):

@@ -25,41 +25,55 @@ _TILES_PER_BAND = 64
 
 
 def candidates(geometry: Geometry, cpu: Cpu) -> Iterator[Schedule]:
-    problem, window = geometry.problem, geometry.window
-    dtype, depth = problem.result.dtype, geometry.taps * geometry.inputs
+    problem, window, arithmetic = geometry.problem, geometry.window, geometry.arithmetic
     advance = geometry.inputs * min(geometry.taps, window.strides[0] * window.strides[1])
-    row_bytes = advance * item_bytes(dtype)
     whole = Product(
-        problem.groups, product(geometry.pixels), geometry.outputs, depth, dtype, row_bytes
+        batches=problem.groups,
+        rows=product(geometry.pixels),
+        columns=geometry.outputs,
+        depth=geometry.taps * geometry.inputs,
+        arithmetic=arithmetic,
+        row_bytes=advance * item_bytes(arithmetic.operand),
     )
-    if geometry.inputs < _FEWEST_CHANNELS and geometry.taps > 1:
+    in_whole_steps = geometry.inputs % arithmetic.unit == 0
+    if not in_whole_steps or (geometry.inputs < _FEWEST_CHANNELS and geometry.taps > 1):
         images, rows, columns = geometry.pixels
         by_row = replace(whole, batches=images * rows * problem.groups, rows=columns)
-        for tile in register_tiles(cpu, dtype, columns, geometry.outputs):
+        for tile in register_tiles(cpu, arithmetic, columns, geometry.outputs):
             tiles = ceil_div(columns, tile.rows)
             most = min(tiles, _TILES_PER_BAND) if isinstance(tiles, int) else _TILES_PER_BAND
             yield partial(_from_bands, geometry, by_row, Blocking(tile, most, True))
-    for blocking in blockings(whole, cpu):
-        yield partial(_in_place, geometry, whole, blocking)
+    if in_whole_steps:
+        for blocking in blockings(whole, cpu):
+            yield partial(_in_place, geometry, whole, blocking)
 
 
-def _filters(draft: Draft, geometry: Geometry, columns: int, order: tuple[int, ...]) -> Argument:
-    groups = geometry.problem.groups
-    shape = (groups, ceil_div(geometry.outputs, columns), geometry.taps * geometry.inputs, columns)
-    return draft.packed(geometry.problem.weight, FilterPanels(columns, groups, order), shape)
+def _filters(
+    draft: Draft, geometry: Geometry, columns: int, order: tuple[int, ...], segments: int
+) -> Argument:
+    groups, arithmetic = geometry.problem.groups, geometry.arithmetic
+    depth = arithmetic.panel_depth(segments, geometry.taps * geometry.inputs // segments)
+    shape = (groups, ceil_div(geometry.outputs, columns), depth, columns)
+    packing = FilterPanels(arithmetic, columns, groups, order, segments)
+    return draft.packed(geometry.problem.weight, packing, arithmetic.dtype, shape)
 
 
 def _name(geometry: Geometry, blocking: Blocking) -> str:
-    return f"conv{geometry.window.size[0]}x{geometry.window.size[1]} {blocking}"
+    height, width = geometry.window.size
+    return f"conv{height}x{width}{geometry.arithmetic} {blocking}"
 
 
 def _in_place(geometry: Geometry, whole: Product, blocking: Blocking, draft: Draft) -> None:
     problem, (height, width) = geometry.problem, geometry.window.size
-    store_channels_last(draft, problem)
-    filters = _filters(draft, geometry, blocking.tile.columns, (1, 2, 3))
+    arithmetic, steps = geometry.arithmetic, geometry.arithmetic.steps(geometry.inputs)
+    store_channels_last(draft, geometry.x)
+    filters = _filters(draft, geometry, blocking.tile.columns, (1, 2, 3), geometry.taps)
     with draft.kernel(_name(geometry, blocking), whole.flops, whole.cycles(draft.cpu)) as evaluator:
         k, finish = evaluator.kernel, draft.epilogue(evaluator)
-        image = PaddedImage(draft, evaluator, problem)
+        image = PaddedImage(draft, evaluator, geometry)
+
+        def read(start: Extent, step: Extent) -> Value:
+            return arithmetic.read(k, lambda i, lanes: image.memory.load(start + i, lanes), step)
 
         def feed(group: Extent, rows: Sequence[Extent]) -> Iterator[Segment]:
             pixels = [unravel(row, geometry.pixels) for row in rows]
@@ -69,11 +83,7 @@ def _in_place(geometry: Geometry, whole: Product, blocking: Blocking, draft: Dra
                     y, x = geometry.cell(0, row, p), geometry.cell(1, column, q)
                     inside = both(geometry.is_inside(k, 0, y), geometry.is_inside(k, 1, x))
                     starts.append(image.start((n, y, x), inside) + group * geometry.inputs)
-                yield Segment(
-                    (p * width + q) * geometry.inputs,
-                    geometry.inputs,
-                    lambda r, channel: image.memory.load(starts[r] + channel),
-                )
+                yield Segment((p * width + q) * steps, steps, lambda r, i: read(starts[r], i))
 
         def store(group: Extent, row: Extent, column: Extent, sums: Value, lanes: Lanes) -> None:
             finish((*unravel(row, geometry.pixels), group * geometry.outputs + column), sums, lanes)
@@ -86,6 +96,7 @@ def _in_place(geometry: Geometry, whole: Product, blocking: Blocking, draft: Dra
             matrix=lambda group: group,
             left=lambda group, first, count: partial(feed, group),
             finish=store,
+            zero=evaluator.read(problem.zero, ()) if problem.zero else None,
         ).write()
 
 
@@ -96,8 +107,9 @@ def _from_bands(geometry: Geometry, whole: Product, blocking: Blocking, draft: D
     """
     problem = geometry.problem
     is_planar = draft.strides(problem.x)[2] == 1 or problem.groups > 1
+    order, lines = ((3, 1, 2), geometry.inputs) if is_planar else ((1, 2, 3), 1)
     filters = _filters(
-        draft, geometry, blocking.tile.columns, (3, 1, 2) if is_planar else (1, 2, 3)
+        draft, geometry, blocking.tile.columns, order, lines * geometry.window.size[0]
     )
     batches = (*geometry.pixels[:2], problem.groups)
     name = f"{_name(geometry, blocking)} banded"
@@ -117,6 +129,7 @@ def _from_bands(geometry: Geometry, whole: Product, blocking: Blocking, draft: D
             matrix=lambda batch: batch % problem.groups,
             left=lambda batch, first, count: band.fill(unravel(batch, batches), first),
             finish=store,
+            zero=evaluator.read(problem.zero, ()) if problem.zero else None,
         ).write()
 
 
@@ -127,23 +140,27 @@ class _Band:
         window, self._evaluator, self._geometry = geometry.window, evaluator, geometry
         self._cells = (length - 1) * window.strides[1] + window.spans[1]
         self._planes, self._depth = (geometry.inputs, 1) if is_planar else (1, geometry.inputs)
-        shape = (self._planes * window.size[0], self._cells * self._depth)
-        self._memory = Memory.scratch(evaluator.kernel, geometry.problem.x.dtype, shape)
+        # A step may read on past the last line; its weights there are zero.
+        shape = (
+            self._planes * window.size[0] + geometry.arithmetic.unit - 1,
+            self._cells * self._depth,
+        )
+        self._memory = Memory.scratch(evaluator.kernel, geometry.x.dtype, shape)
 
     def fill(self, batch: Shape, first: Extent) -> Feed:
         k, geometry, depth = self._evaluator.kernel, self._geometry, self._depth
-        (n, row, group), x, window = batch, geometry.problem.x, geometry.window
+        (n, row, group), x, window = batch, geometry.x, geometry.window
         left = geometry.cell(1, first, 0)
         start = k.let(minimum(maximum(-left, 0), self._cells), self._cells)
         stop = k.let(minimum(maximum(x.shape[2] - left, start), self._cells), self._cells)
         origin = k.let(maximum(left, 0))
-        width, zero = k.width(x.dtype), k.constant(0, x.dtype)
+        width, padding = k.width(x.dtype), k.constant(geometry.padding or 0, x.dtype)
         with k.loop(self._planes * window.size[0]) as line:
             plane, y = line // window.size[0], geometry.cell(0, row, line % window.size[0])
 
             def clear(begin: Extent, end: Extent) -> None:
                 with k.loop(end * depth, begin * depth) as i:
-                    self._memory.write((line, i), zero)
+                    self._memory.write((line, i), padding)
 
             def copy_element(i: Extent, lanes: Lanes) -> None:
                 channel = group * geometry.inputs + plane + i % depth
@@ -160,11 +177,14 @@ class _Band:
 
     def _feed(self, first: Extent, columns: Sequence[Extent]) -> Iterator[Segment]:
         geometry, depth, window = self._geometry, self._depth, self._geometry.window
-        length = window.size[1] * depth
+        k, steps = self._evaluator.kernel, geometry.arithmetic.steps(window.size[1] * depth)
 
         def read(line: Extent, r: int, step: Extent) -> Value:
-            cell = (columns[r] - first) * window.strides[1] + step // depth * window.dilations[1]
-            return self._memory.read((line, cell * depth + step % depth))
+            def elements(i: Extent, lanes: Lanes) -> Value:
+                cell = (columns[r] - first) * window.strides[1] + i // depth * window.dilations[1]
+                return self._memory.read((line, cell * depth + i % depth), lanes)
 
-        with self._evaluator.kernel.loop(self._planes * geometry.window.size[0]) as line:
-            yield Segment(line * length, length, partial(read, line))
+            return geometry.arithmetic.read(k, elements, step)
+
+        with k.loop(self._planes * window.size[0]) as line:
+            yield Segment(line * steps, steps, partial(read, line))

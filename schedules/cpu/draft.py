@@ -51,15 +51,14 @@ class Draft:
         """Return memory that lasts from one kernel to the next."""
         return self._add(Temporary(dtype, tuple(shape)))
 
-    def zeros(self, dtype: str, length: Extent) -> Argument:
-        """Return read-only zeros."""
-        return self._add(Temporary(dtype, (length,), is_zero=True))
+    def filled(self, dtype: str, length: int, value: int) -> Argument:
+        """Return read-only memory that holds one value throughout."""
+        return self._add(Temporary(dtype, (length,), value))
 
     def _add(self, temporary: Temporary) -> Argument:
-        if not (temporary.is_zero and temporary in self._temporaries):
-            self._temporaries.append(temporary)
-        last = len(self._temporaries) - 1 - self._temporaries[::-1].index(temporary)
-        return Argument(self._first_temporary + last, temporary.dtype, temporary.shape)
+        self._temporaries.append(temporary)
+        position = self._first_temporary + len(self._temporaries) - 1
+        return Argument(position, temporary.dtype, temporary.shape)
 
     def strides(self, tensor: TensorRef) -> list[Extent | None]:
         """Return how far apart a tensor's elements lie along each axis, where that is regular."""
@@ -67,13 +66,15 @@ class Draft:
         memories = {t: Memory.at(k, int64(0), a.dtype, a.shape) for t, a in self.stored.items()}
         at = [symbol(f"\0axis{i}", extent - 1) for i, extent in enumerate(tensor.shape)]
         found = Evaluator(k, memories).locate(tensor, at)
-        return [found and slope(found[1], index) for index in at]
+        return [None if found is None else slope(found[1], index) for index in at]
 
-    def packed(self, weight: TensorRef, packing: Packing, shape: Sequence[Extent]) -> Argument:
+    def packed(
+        self, weight: TensorRef, packing: Packing, dtype: str, shape: Sequence[Extent]
+    ) -> Argument:
         """Have a constant input rearranged at compile time. It can no longer be read as it was."""
         original = self.stored.pop(weight)
         self._packings[original.position] = packing
-        return Argument(original.position, original.dtype, tuple(shape))
+        return Argument(original.position, dtype, tuple(shape))
 
     @contextmanager
     def kernel(

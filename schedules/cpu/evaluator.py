@@ -199,7 +199,7 @@ class Evaluator:
                 return INDEX_ARITHMETIC[kind](left, right)
         a, b = (self._as_value(x, dtype, frame.lanes) for x in (left, right))
         if kind in _WRAPPING:
-            return _wrapping(kind, a, b)
+            return a.wrapping(kind, b)
         if kind in _DIRECT:
             return a.apply(kind, b, cycles=4 if kind in (tirx.Div, tirx.Mod) else 0.5)
         if kind in (tirx.FloorDiv, tirx.FloorMod):
@@ -315,16 +315,6 @@ class Evaluator:
         bound = self._evaluate(expr, frame)
         assert not isinstance(bound, Value), "a reduction's range depends on data"
         return symbolic.maximum(bound, 0) if isinstance(bound, int) else bound
-
-
-def _wrapping(kind: Any, a: Value, b: Value) -> Value:
-    """Integers wrap, as in NumPy. TVM tells LLVM that they cannot at 32 bits and up."""
-    if a.is_float or item_bytes(a.dtype) < 4:
-        return a.apply(kind, b)
-    # In twice the bits nothing overflows, and LLVM narrows the operation again.
-    signed, wide = a.dtype.removeprefix("u"), f"int{16 * item_bytes(a.dtype)}"
-    left, right = (x.cast(signed).cast(wide) for x in (a, b))
-    return left.apply(kind, right).cast(a.dtype)
 
 
 def _floor_divmod(a: Value, b: Value) -> tuple[Value, Value]:

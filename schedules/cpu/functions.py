@@ -19,6 +19,12 @@ _LN2_LOW = math.log(2) - _LN2_HIGH
 # Adding this rounds a float32 to a whole number, and leaves that number in the low bits.
 _ROUNDER = 1.5 * 2**23
 _EXP = (1.0, 1.0, 0.5, 0.166665778, 0.0416668542, 0.00836316496, 0.00139012979)
+_TWICE_EXP2 = tuple(
+    2 * c * math.log(2) ** power
+    for power, c in enumerate(
+        (1.0, 0.99999994, 0.499993771, 0.166669354, 0.0418752842, 0.00833332445)
+    )
+)
 _ERF = (
     (1.12837911, 0.193546847, 0.0531019717, 0.00388341816, 0.000284567184, 1.98676321e-06),
     (1.0, 0.504858971, 0.115350731, 0.0152073996, 0.00118558842, 3.74200426e-05),
@@ -60,6 +66,14 @@ def exp_flushing(x: Value) -> Value:
     """As `exp`, but quicker, and with 0 for results below 2e-38."""
     mantissa, bits = _exp_parts(x.clamp(-87.5, 89.0), 126, 2.0)
     return mantissa * _power_of_two(bits)
+
+
+def exp_of_non_positive(x: Value) -> Value:
+    """For a softmax: quicker still, since the smaller a term is, the less its last digits count."""
+    x = (x < -87.5).select(-87.5, x)
+    rounded = x.fma(math.log2(math.e), _ROUNDER + 126)
+    reduced = x.fma(math.log2(math.e), rounded.like(_ROUNDER + 126) - rounded)
+    return _horner(reduced, _TWICE_EXP2) * _power_of_two(rounded.reinterpret("int32"))
 
 
 def _sigmoid(x: Value) -> Value:

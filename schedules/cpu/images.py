@@ -3,10 +3,15 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from functools import cached_property
 
+from tvm import tirx
+
+from ..expressions import TensorRef
 from ..problems import Convolution, Window
-from ..symbolic import Extent, Shape
+from ..symbolic import Extent, Shape, product
 from . import generic
+from .arithmetic import Arithmetic
 from .draft import Draft
 from .evaluator import Evaluator
 from .kernel import Condition, Kernel, both
@@ -18,17 +23,32 @@ class Geometry:
     """A two-dimensional convolution with constant weights. `inputs` and `outputs` are per group."""
 
     problem: Convolution
+    arithmetic: Arithmetic
     window: Window
     pixels: Shape  # of the result: images, rows, columns
     inputs: int
     outputs: int
 
     @staticmethod
-    def of(problem: Convolution) -> Geometry:
+    def of(problem: Convolution, arithmetic: Arithmetic) -> Geometry:
         filters, *_, inputs = problem.weight.shape
         assert isinstance(filters, int) and isinstance(inputs, int)
-        pixels = problem.result.shape[:-1]
-        return Geometry(problem, problem.window, pixels, inputs, filters // problem.groups)
+        pixels, outputs = problem.result.shape[:-1], filters // problem.groups
+        return Geometry(problem, arithmetic, problem.window, pixels, inputs, outputs)
+
+    @cached_property
+    def x(self) -> TensorRef:
+        """The image as the arithmetic reads it."""
+        return self.arithmetic.left(self.problem.x, self.problem.zero)
+
+    @property
+    def padding(self) -> int | None:
+        """What `x` holds outside the image, or None if that is known only at run time."""
+        if not self.arithmetic.is_bytes:
+            return 0
+        assert self.problem.zero is not None
+        body = self.problem.zero.body
+        return int(body.value) - self.arithmetic.origin if isinstance(body, tirx.IntImm) else None
 
     @property
     def taps(self) -> int:
@@ -36,9 +56,9 @@ class Geometry:
 
     @property
     def flops(self) -> Extent:
-        images, rows, columns = self.pixels
-        channels = self.problem.groups * self.inputs * self.outputs
-        return 2 * images * rows * columns * self.taps * channels
+        return (
+            2 * product(self.pixels) * self.taps * self.problem.groups * self.inputs * self.outputs
+        )
 
     def cell(self, axis: int, position: Extent, tap: Extent) -> Extent:
         """Return the input index that a tap of an output position reads, along axis 0 or 1."""
@@ -51,27 +71,36 @@ class Geometry:
         return both(above, self.window.after[axis] == 0 or kernel.less(cell, extent))
 
 
+<<<<<<< HEAD
 def store_channels_last(draft: Draft, problem: Convolution) -> None:
     """See to it that the channels of each input pixel lie together in memory."""
     stride = draft.strides(problem.x)[-1]
     if stride is None or (stride != 1 and problem.x.shape[-1] != 1):
         generic.materialize(draft, problem.x)
+=======
+def store_channels_last(draft: Draft, x: TensorRef) -> None:
+    """See to it that an image is in memory, with the channels of each pixel together."""
+    if draft.strides(x)[-1] != (0 if x.shape[-1] == 1 else 1) and x not in draft.stored:
+        generic.materialize(draft, x)
+>>>>>>> aaf1963 (Compute quantised products in exact integer kernels)
 
 
 class PaddedImage:
-    """Finds the channels of a pixel. A pixel outside the image is a row of zeros elsewhere."""
+    """Finds the channels of a pixel. A pixel outside the image is a row of padding elsewhere."""
 
-    def __init__(self, draft: Draft, evaluator: Evaluator, problem: Convolution) -> None:
-        self._evaluator, self._x = evaluator, problem.x
+    def __init__(self, draft: Draft, evaluator: Evaluator, geometry: Geometry) -> None:
+        self._evaluator, self._x = evaluator, geometry.x
         self.memory = self._locate((0, 0, 0))[0]
-        zeros = draft.zeros(problem.x.dtype, problem.weight.shape[-1] * problem.groups)
-        self._zeros = self.memory.distance_to(draft.memory(zeros))
+        assert geometry.padding is not None
+        channels = geometry.inputs * geometry.problem.groups
+        padding = draft.filled(geometry.x.dtype, channels, geometry.padding)
+        self._padding = self.memory.distance_to(draft.memory(padding))
 
     def start(self, pixel: Shape, inside: Condition) -> Extent:
         k, position = self._evaluator.kernel, self._locate(pixel)[1]
         if isinstance(inside, bool):
-            return position if inside else self._zeros
-        chosen = inside.select(k.index_value(position), k.index_value(self._zeros))
+            return position if inside else self._padding
+        chosen = inside.select(k.index_value(position), k.index_value(self._padding))
         return k.let(chosen, signed=True)
 
     def _locate(self, pixel: Shape) -> tuple[Memory, Extent]:

@@ -246,7 +246,7 @@ class Kernel:
 
     @contextmanager
     def loop(self, stop: Extent, start: Extent = 0, last: Extent | None = None) -> Iterator[Extent]:
-        """Loop from `start`, which is not negative. `last` may give a simpler bound on the index."""
+        """Loop from `start`, which is not negative. `last` may bound the index more simply."""
         length = stop - start
         if length == 1:
             yield start

@@ -10,6 +10,7 @@ from ..expressions import TensorRef
 from ..problems import Matmul
 from ..symbolic import Extent, Shape, ceil_div, product, ravel, unravel
 from . import generic
+from .arithmetic import Arithmetic, arithmetics
 from .draft import Argument, Draft, Schedule
 from .kernel import Lanes
 from .panels import MatrixPanels, pack_panel
@@ -19,15 +20,15 @@ from .values import Value, item_bytes
 
 def candidates(problem: Matmul, cpu: Cpu) -> Iterator[Schedule]:
     *batch, rows, columns = problem.result.shape
-    dtype, depth = problem.result.dtype, problem.a.shape[-1]
-    if not dtype.startswith("float"):
-        return
+    depth = problem.a.shape[-1]
     # Against a single matrix, the batches are only more rows.
     if product(problem.b.shape[:-2]) == 1:
         batch, rows = [], product(batch) * rows
-    whole = Product(product(batch), rows, columns, depth, dtype, depth * item_bytes(dtype))
-    for blocking in blockings(whole, cpu):
-        yield partial(_write, problem, whole, blocking)
+    for arithmetic in arithmetics(cpu, problem):
+        row_bytes = depth * item_bytes(arithmetic.operand)
+        whole = Product(product(batch), rows, columns, depth, arithmetic, row_bytes)
+        for blocking in blockings(whole, cpu):
+            yield partial(_write, problem, whole, blocking)
 
 
 def broadcast(shape: Shape, at: Sequence[Extent]) -> Shape:
@@ -37,21 +38,27 @@ def broadcast(shape: Shape, at: Sequence[Extent]) -> Shape:
 
 
 def _write(problem: Matmul, whole: Product, blocking: Blocking, draft: Draft) -> None:
-    a, b, shape = problem.a, problem.b, problem.result.shape
-    panels = packed_panels(draft, b, blocking.tile.columns)
-    if draft.strides(a)[-1] is None:
+    arithmetic, b, shape = whole.arithmetic, problem.b, problem.result.shape
+    a = arithmetic.left(problem.a, problem.zero, whole_steps=True)
+    panels = packed_panels(draft, b, arithmetic, blocking.tile.columns)
+    stride = draft.strides(a)[-1]
+    if stride is None or (stride != 1 and arithmetic.unit > 1):
         generic.materialize(draft, a)
 
     def position(batch: Extent, row: Extent) -> Shape:
         return unravel(batch * whole.rows + row, shape[:-1])
 
-    with draft.kernel(f"matmul {blocking}", whole.flops, whole.cycles(draft.cpu)) as evaluator:
-        finish = draft.epilogue(evaluator)
+    name = f"matmul{arithmetic} {blocking}"
+    with draft.kernel(name, whole.flops, whole.cycles(draft.cpu)) as evaluator:
+        k, finish = evaluator.kernel, draft.epilogue(evaluator)
+
+        def read(start: Shape, step: Extent) -> Value:
+            return arithmetic.read(k, lambda i, lanes: evaluator.read(a, (*start, i), lanes), step)
 
         def left(batch: Extent, first: Extent, count: Extent) -> Feed:
             def feed(rows: Sequence[Extent]) -> Iterator[Segment]:
                 starts = [broadcast(a.shape[:-1], position(batch, row)) for row in rows]
-                yield Segment(0, whole.depth, lambda r, k: evaluator.read(a, (*starts[r], k)))
+                yield Segment(0, whole.steps, lambda r, step: read(starts[r], step))
 
             return feed
 
@@ -61,16 +68,16 @@ def _write(problem: Matmul, whole: Product, blocking: Blocking, draft: Draft) ->
         def store(batch: Extent, row: Extent, column: Extent, sums: Value, lanes: Lanes) -> None:
             finish((*position(batch, row), column), sums, lanes)
 
-        memory = draft.memory(panels)
-        Multiplication(evaluator.kernel, whole, blocking, memory, matrix, left, store).write()
+        zero = evaluator.read(problem.zero, ()) if problem.zero else None
+        Multiplication(k, whole, blocking, draft.memory(panels), matrix, left, store, zero).write()
 
 
-def packed_panels(draft: Draft, b: TensorRef, columns: int) -> Argument:
+def packed_panels(draft: Draft, b: TensorRef, arithmetic: Arithmetic, columns: int) -> Argument:
     """Pack the right operand: at compile time if it is constant, or else in a kernel."""
     *batch, depth, total = b.shape
-    shape = (product(batch), ceil_div(total, columns), depth, columns)
+    shape = (product(batch), ceil_div(total, columns), arithmetic.panel_depth(1, depth), columns)
     if b in draft.computation.constants:
-        return draft.packed(b, MatrixPanels(columns), shape)
+        return draft.packed(b, MatrixPanels(arithmetic, columns), arithmetic.dtype, shape)
     panels = draft.temporary(b.dtype, shape)
     with draft.kernel("pack") as evaluator, evaluator.kernel.tasks(shape[0] * shape[1]) as task:
         matrix, panel = unravel(task, shape[:2])

@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..symbolic import Extent, minimum
+from .arithmetic import Arithmetic
 from .kernel import Lanes
 from .memory import Memory
 from .values import Value
@@ -28,25 +29,27 @@ def to_panels(matrices: NDArray[Any], columns: int) -> NDArray[Any]:
 
 @dataclass(frozen=True)
 class MatrixPanels:
+    arithmetic: Arithmetic
     columns: int
 
     def __call__(self, weight: NDArray[Any]) -> NDArray[Any]:
-        return to_panels(weight, self.columns)
+        return to_panels(self.arithmetic.rows(weight[..., None, :, :]), self.columns)
 
 
 @dataclass(frozen=True)
 class FilterPanels:
     """For each group of `weight [O, kh, kw, C]`, a matrix whose depth runs over `order`."""
 
+    arithmetic: Arithmetic
     columns: int
     groups: int
-    order: tuple[int, ...] = (1, 2, 3)
+    order: tuple[int, ...]
+    segments: int
 
     def __call__(self, weight: NDArray[Any]) -> NDArray[Any]:
-        filters = weight.transpose(0, *self.order).reshape(
-            self.groups, len(weight) // self.groups, -1
-        )
-        return to_panels(filters.swapaxes(1, 2), self.columns)
+        shape = (self.groups, len(weight) // self.groups, self.segments, -1)
+        filters = weight.transpose(0, *self.order).reshape(shape)
+        return to_panels(self.arithmetic.rows(np.moveaxis(filters, 1, -1)), self.columns)
 
 
 def pack_panel(

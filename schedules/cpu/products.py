@@ -9,9 +9,10 @@ from typing import TypeAlias
 
 from ...targets.cpu import Cpu
 from ..symbolic import Extent, ceil_div, estimate, minimum, unravel
+from .arithmetic import Arithmetic
 from .kernel import CACHE_LINE, Kernel, Lanes
 from .memory import Memory
-from .tiles import UNROLL, MultiplyAdd, Sums, Tile, for_height, register_tiles
+from .tiles import UNROLL, Sums, Tile, for_height, register_tiles
 from .values import Value, item_bytes
 
 # Past this depth the epilogue is so small a part that a loop serves, and builds quicker.
@@ -30,9 +31,16 @@ class Product:
     rows: Extent
     columns: Extent
     depth: Extent
-    dtype: str
+    arithmetic: Arithmetic
     row_bytes: Extent  # how much of the left operand each further row brings into the cache
-    multiply_add: MultiplyAdd = Value.fma
+
+    @property
+    def dtype(self) -> str:
+        return self.arithmetic.dtype
+
+    @property
+    def steps(self) -> Extent:
+        return self.arithmetic.steps(self.depth)
 
     @property
     def flops(self) -> Extent:
@@ -41,7 +49,7 @@ class Product:
     def cycles(self, cpu: Cpu) -> Extent:
         """With few rows, reading the weights takes as long as two more."""
         width = cpu.vector_bytes // item_bytes(self.dtype)
-        return self.batches * (self.rows + 2) * ceil_div(self.columns * (self.depth + 4), 2 * width)
+        return self.batches * (self.rows + 2) * ceil_div(self.columns * (self.steps + 4), 2 * width)
 
 
 @dataclass(frozen=True)
@@ -72,8 +80,8 @@ Feed: TypeAlias = Callable[[Sequence[Extent]], Iterator[Segment]]
 def blockings(product: Product, cpu: Cpu) -> Iterator[Blocking]:
     """Keep the weights in L2 and stream the rows if they fit, or else the other way round."""
     rows = estimate(product.rows)
-    weight_bytes = estimate(product.columns * product.depth) * item_bytes(product.dtype)
-    for tile in register_tiles(cpu, product.dtype, product.rows, product.columns):
+    weight_bytes = estimate(product.columns * product.steps) * item_bytes(product.dtype)
+    for tile in register_tiles(cpu, product.arithmetic, product.rows, product.columns):
         count = max(-(-rows // tile.rows), 1)
         fitting = cpu.l2_bytes // 2 // max(estimate(product.row_bytes), 1)
         most = max(fitting, _ROWS_TO_HIDE_MEMORY) // tile.rows
@@ -103,6 +111,7 @@ class Multiplication:
     matrix: Callable[[Extent], Extent]
     left: Callable[[Extent, Extent, Extent], Feed]
     finish: Callable[[Extent, Extent, Extent, Value, Lanes], None]
+    zero: Value | None  # the left operand's zero point
 
     def write(self) -> None:
         k, product, blocking, tile = self.kernel, self.product, self.blocking, self.blocking.tile
@@ -162,7 +171,7 @@ class Multiplication:
         if isinstance(place.width, int):
             tile = replace(tile, vectors=-(-place.width // tile.width))
         is_static = isinstance(rows, int) and isinstance(place.width, int)
-        is_direct = is_static and estimate(product.depth) <= _DEEPEST_UNROLLED_EPILOGUE
+        is_direct = is_static and estimate(product.steps) <= _DEEPEST_UNROLLED_EPILOGUE
 
         def write(tile: Tile) -> None:
             start = k.let(first, rows - tile.rows)
@@ -173,29 +182,37 @@ class Multiplication:
                 sums.store(spill, lambda r, column: (r, column))
                 return
             for row, vectors in zip(indices, sums.totals(), strict=True):
-                self._finish_row(place, row, partial(_vector_at, vectors))
+                self._finish_row(place, row, tile.width, partial(_vector_at, vectors))
 
         for_height(k, tile, rows, rows - first, write)
         if not is_direct:
             with k.loop(minimum(rows - first, tile.rows), last=tile.rows - 1) as r:
                 row = k.let(first + r, rows - 1)
-                self._finish_row(place, row, lambda column, lanes: spill.read((r, column), lanes))
+                # Several registers as one vector, so that their long chains of work interleave.
+                width = tile.width * (1 << tile.vectors.bit_length() - 1)
+                self._finish_row(
+                    place, row, width, lambda column, lanes: spill.read((r, column), lanes)
+                )
 
     def _sums(self, place: _Place, tile: Tile, segments: Iterator[Segment]) -> Sums:
         product, panels = self.product, self.panels
-        sums = Sums(self.kernel, product.dtype, tile, product.multiply_add)
+        sums = Sums(self.kernel, product.arithmetic, tile)
         matrix = self.matrix(place.batch)
         following = panels.position((matrix, place.panel + 1, 0, 0))
+        fetch = None
+        if not self.blocking.all_panels:
+            fetch = panel_fetcher(panels, following, place.position, place.count)
+        if product.arithmetic.is_bytes:
+            assert self.zero is not None
+            share = self.zero.cast("int32") * -1 + product.arithmetic.origin
+            totals = (matrix, place.panel, panels.shape[2] - 1)
+            sums.add_row(lambda column, lanes: panels.read((*totals, column), lanes) * share)
         for segment in segments:
 
             def right(
                 step: Extent, column: Extent, lanes: Lanes, at: Extent = segment.start
             ) -> Value:
                 return panels.read((matrix, place.panel, at + step, column), lanes)
-
-            def fetch(step: Extent, at: Extent = segment.start) -> None:
-                if not self.blocking.all_panels:
-                    fetch_share(panels, following, place.position, place.count, at + step)
 
             sums.add(segment.depth, segment.read, right, fetch)
         return sums
@@ -215,7 +232,7 @@ class Multiplication:
                 )
 
     def _finish_row(
-        self, place: _Place, row: Extent, sums: Callable[[Extent, Lanes], Value]
+        self, place: _Place, row: Extent, width: int, sums: Callable[[Extent, Lanes], Value]
     ) -> None:
         k, tile = self.kernel, self.blocking.tile
 
@@ -226,8 +243,8 @@ class Multiplication:
         if not isinstance(place.width, int):
             k.vectors(place.width, tile.width, body)
             return
-        for start in range(0, place.width, tile.width):
-            lanes = k.lanes(tile.width, min(place.width - start, tile.width))
+        for start in range(0, place.width, width):
+            lanes = k.lanes(width, min(place.width - start, width))
             body(start + lanes.index, lanes)
 
 
@@ -247,19 +264,27 @@ def _vector_at(vectors: Sequence[Value], column: Extent, lanes: Lanes) -> Value:
     return vectors[start // lanes.width]
 
 
-def fetch_share(
-    panels: Memory, start: Extent, position: Extent, count: Extent, step: Extent
-) -> None:
-    """Prefetch the panel at `start` evenly while `count` tiles go over the present one.
+def panel_fetcher(
+    panels: Memory, start: Extent, position: Extent, count: Extent
+) -> Callable[[], None]:
+    """Return a function that prefetches, at each turn of a tile's loop, a piece of the next panel.
 
-    Weights come from main memory. This way they arrive while the arithmetic goes on.
+    Weights come from main memory. Spread evenly over the `count` tiles that use the present panel,
+    of which this is number `position`, they arrive while the arithmetic goes on.
     """
-    *_, depth, columns = panels.shape
+    k, (*_, depth, columns) = panels.kernel, panels.shape
     assert isinstance(columns, int)
     turn_bytes = UNROLL * columns * item_bytes(panels.dtype)
     # When the count is not known, two tiles are assumed; the CPU's prefetcher fills any gaps.
     requests = -(-turn_bytes // (CACHE_LINE * (count if isinstance(count, int) else 2)))
-    stride = ceil_div(columns, count)
-    for request in range(requests):
-        ahead = (position * depth + step) * stride + request * UNROLL * stride // requests
-        panels.prefetch(start + ahead, level=2)
+    stride = k.let(ceil_div(UNROLL * columns, count * requests))
+    cursor = k.variable(
+        "int64", 1, k.index_value(start + position * (depth // UNROLL) * requests * stride)
+    )
+
+    def fetch() -> None:
+        for _ in range(requests):
+            panels.prefetch(k.let(cursor.value), level=2)
+            cursor.set(cursor.value + k.index_value(stride))
+
+    return fetch

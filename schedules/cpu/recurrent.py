@@ -11,6 +11,7 @@ from ..expressions import TensorRef
 from ..problems import Recurrence
 from ..symbolic import Extent, ceil_div, minimum, unravel
 from . import functions
+from .arithmetic import Arithmetic
 from .draft import Draft, Schedule
 from .evaluator import Evaluator
 from .kernel import Lanes
@@ -23,17 +24,18 @@ from .values import Value
 
 def candidates(problem: Recurrence, cpu: Cpu) -> Iterator[Schedule]:
     batch = problem.gates.shape[1]
-    for tile in register_tiles(cpu, problem.gates.dtype, batch, problem.weight.shape[2]):
+    arithmetic = Arithmetic(problem.gates.dtype, problem.gates.dtype)
+    for tile in register_tiles(cpu, arithmetic, batch, problem.weight.shape[2]):
         if isinstance(batch, int):  # tasks of one size, since there are few to share out
             tile = replace(tile, rows=-(-batch // -(-batch // tile.rows)))
-        yield partial(_write, problem, tile)
+        yield partial(_write, problem, arithmetic, tile)
 
 
-def _write(problem: Recurrence, tile: Tile, draft: Draft) -> None:
+def _write(problem: Recurrence, arithmetic: Arithmetic, tile: Tile, draft: Draft) -> None:
     (steps, batch, _), (directions, units, columns) = problem.gates.shape, problem.weight.shape
     dtype = problem.gates.dtype
-    panels = packed_panels(draft, problem.weight, tile.columns)
-    work = Product(directions * steps, batch, columns, units, dtype, 0)
+    panels = packed_panels(draft, problem.weight, arithmetic, tile.columns)
+    work = Product(directions * steps, batch, columns, units, arithmetic, 0)
     with draft.kernel(f"lstm {tile}", work.flops, work.cycles(draft.cpu)) as evaluator:
         k, grid = evaluator.kernel, (directions, ceil_div(batch, tile.rows))
         y, last_hidden, last_cell = map(draft.memory, draft.outputs.values())
@@ -82,7 +84,7 @@ class _Task:
         with k.loop(count) as turn:
             # Every other step starts with the panels that the last one left in the nearest cache.
             panel = k.let(turn + step % 2 * (count - 1 - 2 * turn), count - 1)
-            totals = Sums(k, sums.dtype, tile)
+            totals = Sums(k, Arithmetic(sums.dtype, sums.dtype), tile)
             totals.add(
                 depth,
                 lambda r, u: hidden.read((r, u)),

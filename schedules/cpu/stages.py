@@ -12,7 +12,6 @@ from ..expressions import Scalar, TensorRef, as_read
 from ..symbolic import product
 from .values import item_bytes
 
-
 _Read: TypeAlias = tuple[TensorRef, list[Scalar]]
 
 

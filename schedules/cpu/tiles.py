@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 
 from ...targets.cpu import Cpu
 from ..symbolic import Extent, Shape, estimate
+from .arithmetic import Arithmetic
 from .kernel import Kernel, Lanes
 from .memory import Memory
 from .values import Value, item_bytes
@@ -54,12 +55,12 @@ def _step_cycles(rows: int, vectors: int) -> float:
     return max(rows * vectors, rows + vectors) / 2 + 0.05 * rows + 0.2 * vectors
 
 
-def register_tiles(cpu: Cpu, dtype: str, rows: Extent, columns: Extent) -> list[Tile]:
+def register_tiles(cpu: Cpu, arithmetic: Arithmetic, rows: Extent, columns: Extent) -> list[Tile]:
     """Return the tiles that fit in the registers, quickest first for this size of result."""
-    tiles = []
+    dtype, tiles = arithmetic.dtype, []
     for vectors in (2, 3, 4, 1):
-        # Besides the sums: a row of the right operand, a broadcast of the left, and any product.
-        spare = vectors + 1 + (not cpu.has_fma or not dtype.startswith("float"))
+        # Besides the sums: a row of the right operand and a broadcast of the left.
+        spare = vectors + 1 + arithmetic.spare_registers(cpu)
         height = min((cpu.vector_registers - spare) // vectors, _MOST_ROWS)
         tiles.append(Tile(height, vectors, cpu.vector_bytes // item_bytes(dtype)))
     return sorted(tiles, key=lambda tile: tile.cycles(estimate(rows), estimate(columns)))
@@ -82,14 +83,12 @@ def for_height(
         choose(*range(tile.rows, 0, -1))
 
 
-MultiplyAdd = Callable[[Value, Value, Value], Value]
-
-
 class Sums:
     """A tile of sums in registers. A small one keeps several copies, to stay busy."""
 
-    def __init__(self, kernel: Kernel, dtype: str, tile: Tile, madd: MultiplyAdd = Value.fma):
-        self._kernel, self._tile, self._multiply_add = kernel, tile, madd
+    def __init__(self, kernel: Kernel, arithmetic: Arithmetic, tile: Tile) -> None:
+        self._kernel, self._tile, self._arithmetic = kernel, tile, arithmetic
+        dtype = arithmetic.dtype
         size, copies = tile.rows * tile.vectors, 1
         while size * copies * 1.5 <= _INDEPENDENT_SUMS and copies < UNROLL:
             copies *= 2
@@ -106,7 +105,7 @@ class Sums:
         depth: Extent,
         left: Callable[[int, Extent], Value],
         right: Callable[[Extent, Extent, Lanes], Value],
-        each_turn: Callable[[Extent], None] = lambda step: None,
+        each_turn: Callable[[], None] | None = None,
     ) -> None:
         """Add `left(row, step) * right(step, column, lanes)` for each step up to `depth`."""
         k, tile = self._kernel, self._tile
@@ -121,17 +120,26 @@ class Sums:
                 for r, totals in enumerate(sums):
                     factor = left(r, step)
                     for total, vector in zip(totals, row, strict=True):
-                        total.set(self._multiply_add(factor, vector, total.value))
+                        total.set(self._arithmetic.multiply_add(factor, vector, total.value))
 
         if isinstance(depth, int) and depth <= _SHORT_DEPTH:
             steps(0, depth)
             return
         with k.loop(depth // UNROLL) as turn:
-            each_turn(turn * UNROLL)
+            if each_turn:
+                each_turn()
             steps(turn * UNROLL, UNROLL)
         if depth % UNROLL != 0:
             with k.loop(depth % UNROLL) as rest:
                 steps(depth // UNROLL * UNROLL + rest, 1)
+
+    def add_row(self, row: Callable[[Extent, Lanes], Value]) -> None:
+        """Add `row(column, lanes)` to each row of sums."""
+        lanes = self._kernel.lanes(self._tile.width)
+        for v in range(self._tile.vectors):
+            value = row(v * lanes.width + lanes.index, lanes)
+            for totals in self._copies[0]:
+                totals[v].set(totals[v].value + value)
 
     def store(self, memory: Memory, at: Callable[[int, Extent], Shape]) -> None:
         """Write each sum to `memory[at(row, column)]`."""

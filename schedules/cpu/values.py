@@ -72,14 +72,32 @@ class Value:
         """Call an LLVM intrinsic whose result has the type of its first argument."""
         return self.apply(lambda *xs: intrinsic_call(name, xs[0].ty, xs), *others, cycles=cycles)
 
+    def wrapping(self, node: Any, other: Operand) -> Value:
+        """Integers wrap, as in NumPy. TVM tells LLVM that they cannot at 32 bits and up."""
+        if self.is_float or item_bytes(self.dtype) < 4:
+            return self.apply(node, other)
+        # In twice the bits nothing overflows, and LLVM narrows the operation again.
+        signed, wide = self.dtype.removeprefix("u"), f"int{16 * item_bytes(self.dtype)}"
+
+        def widened(x: Scalar, width: int) -> Scalar:
+            if signed != self.dtype:
+                x = tirx.Cast(vector_type(signed, width), x)
+            return tirx.Cast(vector_type(wide, width), x)
+
+        def build(a: Scalar, b: Scalar) -> Scalar:
+            return tirx.Cast(a.ty, node(widened(a, width), widened(b, width)))
+
+        width = max(self.width, self.like(other).width)
+        return self.apply(build, other)
+
     def __add__(self, other: Operand) -> Value:
-        return self.apply(tirx.Add, other)
+        return self.wrapping(tirx.Add, other)
 
     def __sub__(self, other: Operand) -> Value:
-        return self.apply(tirx.Sub, other)
+        return self.wrapping(tirx.Sub, other)
 
     def __mul__(self, other: Operand) -> Value:
-        return self.apply(tirx.Mul, other)
+        return self.wrapping(tirx.Mul, other)
 
     def __truediv__(self, other: Operand) -> Value:
         return self.apply(tirx.Div, other, cycles=4)
@@ -116,6 +134,8 @@ class Value:
 
     def fma(self, factor: Operand, addend: Operand) -> Value:
         """Return `self * factor + addend`, in one rounding where the CPU can."""
+        if not self.is_float:
+            return self * factor + addend
         return self.intrinsic("llvm.fmuladd", factor, addend)
 
     def select(self, chosen: Operand, otherwise: Operand) -> Value:

@@ -16,26 +16,30 @@ from numpy.typing import NDArray
 
 from ...targets.cpu import Cpu
 from ..symbolic import Extent, Shape, ceil_div, estimate, minimum, product, round_up, unravel
+from .arithmetic import FLOAT32, Arithmetic
 from .draft import Draft, Schedule
 from .evaluator import Evaluator
 from .images import Geometry, PaddedImage, store_channels_last
 from .kernel import CACHE_LINE, Lanes, both
 from .memory import Memory
 from .panels import to_panels
-from .products import fetch_share
+from .products import panel_fetcher
 from .tiles import Sums, Tile, for_height, register_tiles
-from .values import Value
+from .values import Value, item_bytes
 
 # F(4, 3) interpolates at 0, +-A, +-B and infinity. These lose fewer digits than the usual 1 and 2,
 # and with A * B = 1 they need no more operations.
 _A, _B = 2 / 3, 3 / 2
+# On integers only F(2, 3) is exact. Its filters are scaled to whole numbers, and the sums back.
+_INTEGER_SCALE = 4
+_MOST_INTEGER_CHANNELS = 2**31 // (_INTEGER_SCALE * 9 * 255 * 128)
 # What one core reads from main memory in a cycle. Large transformed weights are bound by it.
 _MEMORY_BYTES_PER_CYCLE = 4
 # Both transforms of one point of one vector of channels, with their loads and stores.
 _TRANSFORM_CYCLES = 3.5
 # With this many blocks, threads can share them out whole and keep their transforms in cache.
 _FEWEST_PRIVATE_BLOCKS = 8
-# A panel that is used for this many tiles arrives from the shared cache in less time than they take.
+# A panel that is used for this many tiles arrives from the shared cache before they are done.
 _FEWEST_TILES_PER_BLOCK = 12
 
 
@@ -76,8 +80,9 @@ def _both_axes(
 
 @dataclass(frozen=True)
 class TransformedFilters:
-    """`weight [O, 3, 3, C]` as `[panels, points, C, columns]`."""
+    """`weight [O, 3, 3, C]` as `[panels, points, steps over C, columns]`."""
 
+    arithmetic: Arithmetic
     side: int
     columns: int
 
@@ -92,8 +97,9 @@ class TransformedFilters:
         inputs = weight.shape[-1]
         panels = to_panels(weight.reshape(len(weight), -1).T, self.columns)
         taps = panels.reshape(len(panels), 9, inputs * self.columns)
-        transformed: NDArray[Any] = (np.kron(g, g) @ taps).astype(weight.dtype)
-        return transformed.reshape(len(panels), -1, inputs, self.columns)
+        scale = _INTEGER_SCALE if self.arithmetic.unit > 1 else 1
+        transformed = (scale * np.kron(g, g)) @ taps
+        return self.arithmetic.rows(transformed.reshape(len(panels), -1, 1, inputs, self.columns))
 
 
 @dataclass(frozen=True)
@@ -118,13 +124,17 @@ class _Plan:
         return product(self.grid)
 
     @property
+    def steps(self) -> int:
+        return self.geometry.inputs // self.geometry.arithmetic.unit
+
+    @property
     def point_stride(self) -> Extent:
         """An odd number of cache lines, so that a tile's points fall in different cache sets."""
-        line = CACHE_LINE // 4
+        line = CACHE_LINE // item_bytes(self.geometry.arithmetic.operand)
         return round_up(self.block * self.geometry.inputs, 2 * line) + line
 
     def cycles(self) -> float:
-        tiles, inputs, outputs = estimate(self.tiles), self.geometry.inputs, self.geometry.outputs
+        tiles, inputs, outputs = estimate(self.tiles), self.steps, self.geometry.outputs
         products = self.points * inputs * self.tile.cycles(tiles, outputs)
         weights = self.points * inputs * outputs * 4 / _MEMORY_BYTES_PER_CYCLE
         vectors = -(-inputs // self.tile.width) + -(-outputs // self.tile.width)
@@ -135,21 +145,24 @@ def candidates(geometry: Geometry, cpu: Cpu) -> Iterator[Schedule]:
     """Yield the variants that the cost model expects to beat a direct convolution."""
     problem, window = geometry.problem, geometry.window
     is_plain = (window.size, window.strides, window.dilations) == ((3, 3), (1, 1), (1, 1))
-    if not is_plain or problem.groups != 1 or problem.result.dtype != "float32":
+    arithmetic, inputs = geometry.arithmetic, geometry.inputs
+    is_words = arithmetic.unit == 2 and inputs % 2 == 0 and inputs <= _MOST_INTEGER_CHANNELS
+    if not is_plain or problem.groups != 1 or not (arithmetic == FLOAT32 or is_words):
         return
     pixels = estimate(product(geometry.pixels))
-    tile = register_tiles(cpu, "float32", pixels, geometry.outputs)[0]
-    direct = 9 * geometry.inputs * tile.cycles(pixels, geometry.outputs)
-    for plan in sorted((_plan(geometry, side, cpu) for side in (4, 2)), key=_Plan.cycles):
+    tile = register_tiles(cpu, arithmetic, pixels, geometry.outputs)[0]
+    sides = (2,) if is_words else (4, 2)
+    direct = 9 * inputs // arithmetic.unit * tile.cycles(pixels, geometry.outputs)
+    for plan in sorted((_plan(geometry, side, cpu) for side in sides), key=_Plan.cycles):
         if plan.cycles() < 0.9 * direct:  # a small gain is not worth the larger weights
             yield partial(_write, plan)
 
 
 def _plan(geometry: Geometry, side: int, cpu: Cpu) -> _Plan:
     plan = _Plan(geometry, side, Tile(1, 1, 1), 1, False)
-    tile = register_tiles(cpu, "float32", plan.tiles, geometry.outputs)[0]
+    tile = register_tiles(cpu, geometry.arithmetic, plan.tiles, geometry.outputs)[0]
     count = max(-(-estimate(plan.tiles) // tile.rows), 1)
-    fitting = cpu.l2_bytes // 2 // (plan.points * geometry.inputs * 4)
+    fitting = cpu.l2_bytes // 2 // (plan.points * plan.steps * 4)
     most = -(-max(fitting, _FEWEST_TILES_PER_BLOCK) // tile.rows)
     is_private = count >= most * _FEWEST_PRIVATE_BLOCKS
     if not is_private:
@@ -161,18 +174,19 @@ def _plan(geometry: Geometry, side: int, cpu: Cpu) -> _Plan:
 
 def _write(plan: _Plan, draft: Draft) -> None:
     geometry, problem, tile = plan.geometry, plan.geometry.problem, plan.tile
-    store_channels_last(draft, problem)
+    arithmetic = geometry.arithmetic
+    store_channels_last(draft, geometry.x)
     panels, blocks = ceil_div(geometry.outputs, tile.columns), ceil_div(plan.tiles, plan.block)
-    packing = TransformedFilters(plan.side, tile.columns)
-    shape = (panels, plan.points, geometry.inputs, tile.columns)
-    filters = draft.packed(problem.weight, packing, shape)
-    name = f"winograd{plan.side} {tile} block {plan.block}"
-    cycles = plan.tiles * (plan.points * geometry.inputs * geometry.outputs // (2 * tile.width))
+    packing = TransformedFilters(arithmetic, plan.side, tile.columns)
+    shape = (panels, plan.points, plan.steps, tile.columns)
+    filters = draft.packed(problem.weight, packing, arithmetic.dtype, shape)
+    name = f"winograd{plan.side}{arithmetic} {tile} block {plan.block}"
+    cycles = plan.tiles * (plan.points * plan.steps * geometry.outputs // (2 * tile.width))
 
     if plan.is_private:
         with draft.kernel(name, geometry.flops, cycles) as evaluator:
-            k, image = evaluator.kernel, PaddedImage(draft, evaluator, problem)
-            inputs = Memory.scratch(k, "float32", (1, plan.points, plan.point_stride))
+            k, image = evaluator.kernel, PaddedImage(draft, evaluator, geometry)
+            inputs = Memory.scratch(k, arithmetic.operand, (1, plan.points, plan.point_stride))
             writer = _Products(plan, evaluator, draft, inputs, draft.memory(filters))
             with k.tasks(blocks) as block:
                 with k.loop(_tiles_in(plan, block), last=plan.block - 1) as t:
@@ -181,9 +195,9 @@ def _write(plan: _Plan, draft: Draft) -> None:
                     writer.write(block, 0, panel)
         return
 
-    shared = draft.temporary("float32", (blocks, plan.points, plan.point_stride))
+    shared = draft.temporary(arithmetic.operand, (blocks, plan.points, plan.point_stride))
     with draft.kernel(f"winograd{plan.side} input") as evaluator:
-        image = PaddedImage(draft, evaluator, problem)
+        image = PaddedImage(draft, evaluator, geometry)
         with evaluator.kernel.tasks(plan.tiles) as t:
             _transform_tile(plan, image, t, draft.memory(shared), t // plan.block, t % plan.block)
     with draft.kernel(name, geometry.flops, cycles) as evaluator:
@@ -228,7 +242,7 @@ def _transform_tile(
             lambda i, j, value: inputs.write((block, i * across + j, at), value, lanes),
         )
 
-    k.vectors(geometry.inputs, plan.tile.width, channels)
+    k.vectors(geometry.inputs, k.width(inputs.dtype), channels)
 
 
 class _Products:
@@ -241,8 +255,10 @@ class _Products:
         self._kernel = k = evaluator.kernel
         self._finish = draft.epilogue(evaluator)
         # One spare point, so that the tiles of a block fall in different cache sets.
-        self._sums = Memory.scratch(k, "float32", (plan.block, plan.points + 1, plan.tile.columns))
-        self._pixels = Memory.scratch(k, "float32", (plan.side, plan.side, plan.tile.columns))
+        self._sums = Memory.scratch(
+            k, filters.dtype, (plan.block, plan.points + 1, plan.tile.columns)
+        )
+        self._pixels = Memory.scratch(k, filters.dtype, (plan.side, plan.side, plan.tile.columns))
 
     def write(self, block: Extent, stored_as: Extent, panel: Extent) -> None:
         k, plan, tile = self._kernel, self._plan, self._plan.tile
@@ -262,14 +278,19 @@ class _Products:
     ) -> None:
         first, depth = group * self._plan.tile.rows, self._plan.geometry.inputs
         following = self._filters.position((panel, point + 1, 0, 0))
-        sums = Sums(self._kernel, "float32", tile)
+        k, arithmetic = self._kernel, self._plan.geometry.arithmetic
+
+        def read(r: int, channel: Extent, lanes: Lanes) -> Value:
+            return self._inputs.read((block, point, (first + r) * depth + channel), lanes)
+
+        sums = Sums(k, arithmetic, tile)
         sums.add(
-            depth,
-            lambda r, channel: self._inputs.read((block, point, (first + r) * depth + channel)),
+            self._plan.steps,
+            lambda r, step: arithmetic.read(k, partial(read, r), step),
             lambda channel, column, lanes: self._filters.read(
                 (panel, point, channel, column), lanes
             ),
-            partial(fetch_share, self._filters, following, group, groups),
+            panel_fetcher(self._filters, following, group, groups),
         )
         sums.store(self._sums, lambda r, column: (first + r, point, column))
 
@@ -298,6 +319,8 @@ class _Products:
                 for start in range(0, channels, width):
                     lanes = k.lanes(width, min(channels - start, width))
                     value = self._pixels.read((i, j, start + lanes.index), lanes)
+                    if not value.is_float:
+                        value >>= _INTEGER_SCALE.bit_length() - 1
                     self._finish((n, y, x, panel * size + start + lanes.index), value, lanes)
 
         k.branch(

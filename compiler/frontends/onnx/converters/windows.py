@@ -19,11 +19,11 @@ from ..operands import require_choice
 from ..registry import converter, unsupported
 
 
-def _to_core(x: Tensor) -> Tensor:
+def to_core(x: Tensor) -> Tensor:
     return transpose(x, order=windows.channels_last(x))
 
 
-def _from_core(x: Tensor) -> Tensor:
+def from_core(x: Tensor) -> Tensor:
     return transpose(x, order=windows.channels_first(x))
 
 
@@ -63,6 +63,25 @@ def _window(
     )
 
 
+def filter_window(
+    x: Tensor,
+    weight: Tensor,
+    kernel_shape: Sequence[int],
+    strides: Sequence[int],
+    dilations: Sequence[int],
+    pads: Sequence[int],
+    auto_pad: str,
+) -> Window:
+    require_rank(x, 3)
+    require_rank(weight, x.rank, f"for an input of {x}, the weight", exact=True)
+    fixed = [extent for extent in weight.shape if isinstance(extent, int)]
+    if len(fixed) < weight.rank:
+        raise unsupported(f"the weight is {weight}; fix its extents with --shape")
+    if kernel_shape and list(kernel_shape) != fixed[2:]:
+        raise Error(f"kernel_shape is {list(kernel_shape)}; the weight needs {fixed[2:]}")
+    return _window(x, fixed[2:], strides, dilations, pads, auto_pad)
+
+
 def _rounded(x: Tensor, window: Window, ceil_mode: int, auto_pad: str) -> Window:
     """The SAME modes fix the output's extents, whatever the rounding."""
     if ceil_mode and not auto_pad.startswith("SAME"):
@@ -83,8 +102,8 @@ def conv(
     pads: Sequence[int] = (),
     strides: Sequence[int] = (),
 ) -> Tensor:
-    window = _window(x, _kernel_shape(x, weight, kernel_shape), strides, dilations, pads, auto_pad)
-    return _biased(windows.convolve(_to_core(x), _to_core(weight), window, group), bias)
+    window = filter_window(x, weight, kernel_shape, strides, dilations, pads, auto_pad)
+    return _biased(windows.convolve(to_core(x), to_core(weight), window, group), bias)
 
 
 @converter("ConvTranspose")
@@ -102,7 +121,7 @@ def conv_transpose(
     pads: Sequence[int] = (),
     strides: Sequence[int] = (),
 ) -> Tensor:
-    window = _window(x, _kernel_shape(x, weight, kernel_shape), strides, dilations, pads, auto_pad)
+    window = filter_window(x, weight, kernel_shape, strides, dilations, pads, auto_pad)
     window = _cuts(x, window, auto_pad, output_padding, output_shape)
     inputs, outputs, *size = weight.shape
     if group < 1 or inputs % group != 0:
@@ -110,7 +129,7 @@ def conv_transpose(
     grouped = reshape(weight, shape=(group, inputs // group, outputs, *size))
     by_output = transpose(grouped, order=windows.channels_last(grouped))
     filters = reshape(by_output, shape=(group * outputs, *size, inputs // group))
-    return _biased(convolve_transposed(_to_core(x), filters, window, group), bias)
+    return _biased(convolve_transposed(to_core(x), filters, window, group), bias)
 
 
 def _cuts(
@@ -141,23 +160,12 @@ def _cuts(
     return replace(window, before=tuple(before), after=tuple(after))
 
 
-def _kernel_shape(x: Tensor, weight: Tensor, stated: Sequence[int]) -> list[int]:
-    require_rank(x, 3)
-    require_rank(weight, x.rank, f"for an input of {x}, the weight", exact=True)
-    fixed = [extent for extent in weight.shape if isinstance(extent, int)]
-    if len(fixed) < weight.rank:
-        raise unsupported(f"the weight is {weight}; fix its extents with --shape")
-    if stated and list(stated) != fixed[2:]:
-        raise Error(f"kernel_shape is {list(stated)}; the weight needs {fixed[2:]}")
-    return fixed[2:]
-
-
 def _biased(result: Tensor, bias: Tensor | None) -> Tensor:
     """Finish a convolution: add any bias, and put the channels first again."""
     if bias is not None:
         require_shape(bias, result.shape[-1:], "the bias")
         result = e.add(result, bias)
-    return _from_core(result)
+    return from_core(result)
 
 
 @converter("MaxPool")
@@ -174,7 +182,7 @@ def max_pool(
 ) -> Tensor:
     window = _window(x, kernel_shape, strides, dilations, pads, auto_pad)
     window = _rounded(x, window, ceil_mode, auto_pad)
-    return _from_core(windows.max_pool(_to_core(x), window=window))
+    return from_core(windows.max_pool(to_core(x), window=window))
 
 
 @converter("AveragePool")
@@ -192,7 +200,7 @@ def average_pool(
     stated = _window(x, kernel_shape, strides, dilations, pads, auto_pad)
     window = _rounded(x, stated, ceil_mode, auto_pad)
     counted = stated if count_include_pad else None
-    return _from_core(windows.average_pool(_to_core(x), window=window, counted=counted))
+    return from_core(windows.average_pool(to_core(x), window=window, counted=counted))
 
 
 @converter("GlobalAveragePool")

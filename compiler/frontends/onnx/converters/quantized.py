@@ -1,0 +1,123 @@
+"""Quantisation to 8 and 16 bits, and integer products."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Literal
+
+from .....runtime.errors import Error
+from ....graph import Tensor
+from ....ops import elementwise as e
+from ....ops import quantized
+from ....ops.definition import normalize_axis, number
+from ....ops.movement import expand_dims, reshape, squeeze
+from ....ops.reduction import reduce
+from ....ops.requirements import require_rank, require_shape
+from ..reading import read_dtype
+from ..registry import converter, unsupported
+from .windows import filter_window, from_core, to_core
+
+
+def _along(x: Tensor, parameter: Tensor, axis: int, role: str) -> Tensor:
+    """Line up one number, or one for each position along `axis`, with `x`."""
+    if parameter.size == 1 and parameter.rank <= 1:
+        return reshape(parameter, shape=())
+    axis = normalize_axis(axis, x.rank)
+    require_shape(parameter, (x.shape[axis],), role)
+    return reshape(parameter, shape=(*parameter.shape, *(1,) * (x.rank - 1 - axis)))
+
+
+def _parameters(
+    x: Tensor, scale: Tensor, zero: Tensor | None, dtype: str, axis: int, block_size: int
+) -> tuple[Tensor, Tensor]:
+    if block_size:
+        raise unsupported(f"block_size is {block_size}; quantise by tensor or by axis")
+    offset = number(0, dtype) if zero is None else _along(x, zero, axis, "the zero point")
+    return _along(x, scale, axis, "the scale"), offset
+
+
+@converter("QuantizeLinear")
+def quantize_linear(
+    x: Tensor,
+    scale: Tensor,
+    zero: Tensor | None = None,
+    *,
+    axis: int = 1,
+    block_size: int = 0,
+    output_dtype: int = 0,
+    saturate: int = 1,  # bears only on 8-bit floats, which are refused
+) -> Tensor:
+    dtype = read_dtype(output_dtype, "output_dtype") if output_dtype else "uint8"
+    if zero is not None and output_dtype and zero.dtype != dtype:
+        raise Error(f"output_dtype is {dtype} and the zero point is {zero.dtype}; they must agree")
+    scale, zero = _parameters(x, scale, zero, dtype, axis, block_size)
+    return quantized.quantize(e.cast(x, dtype=scale.dtype), scale, zero)
+
+
+@converter("DequantizeLinear")
+def dequantize_linear(
+    x: Tensor, scale: Tensor, zero: Tensor | None = None, *, axis: int = 1, block_size: int = 0
+) -> Tensor:
+    return quantized.dequantize(x, *_parameters(x, scale, zero, x.dtype, axis, block_size))
+
+
+@converter("DynamicQuantizeLinear")
+def dynamic_quantize_linear(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    zero, levels = number(0, x.dtype), number(255, x.dtype)
+
+    def extreme(reducer: Literal["min", "max"]) -> Tensor:
+        # By rows first, which threads can share.
+        rows = reduce(x, axes=tuple(range(x.rank))[-1:], reducer=reducer)
+        return reshape(reduce(rows, axes=tuple(range(x.rank)), reducer=reducer), shape=())
+
+    low, high = e.minimum(extreme("min"), zero), e.maximum(extreme("max"), zero)
+    # A tensor of zeros gets a scale of 1, as in ONNX Runtime.
+    scale = e.where(
+        e.equal(low, high), number(1, x.dtype), e.quotient(e.subtract(high, low), levels)
+    )
+    offset = quantized.quantize(e.negative(low), scale, number(0, "uint8"))
+    return quantized.quantize(x, scale, offset), scale, offset
+
+
+def _zero(x: Tensor, zero: Tensor | None, axis: int, role: str) -> Tensor:
+    if zero is None:
+        return number(0, x.dtype)
+    return zero if zero.rank > 1 else _along(x, zero, axis, role)
+
+
+@converter("MatMulInteger")
+def matmul_integer(
+    a: Tensor, b: Tensor, a_zero: Tensor | None = None, b_zero: Tensor | None = None
+) -> Tensor:
+    require_rank(a, 1, "A")
+    require_rank(b, 1, "B")
+    if b.rank == 1:
+        return squeeze(matmul_integer(a, expand_dims(b, [1]), a_zero, b_zero), [-1])
+    if a.rank == 1:
+        return squeeze(matmul_integer(expand_dims(a, [0]), b, a_zero, b_zero), [-2])
+    left, right = _zero(a, a_zero, -2, "a_zero_point"), _zero(b, b_zero, -1, "b_zero_point")
+    return quantized.integer_matmul(a, left, b, right)
+
+
+@converter("ConvInteger")
+def conv_integer(
+    x: Tensor,
+    weight: Tensor,
+    x_zero: Tensor | None = None,
+    weight_zero: Tensor | None = None,
+    *,
+    auto_pad: str = "NOTSET",
+    dilations: Sequence[int] = (),
+    group: int = 1,
+    kernel_shape: Sequence[int] = (),
+    pads: Sequence[int] = (),
+    strides: Sequence[int] = (),
+) -> Tensor:
+    window = filter_window(x, weight, kernel_shape, strides, dilations, pads, auto_pad)
+    if x_zero is not None and x_zero.size != 1:
+        raise Error(f"x_zero_point is {x_zero}; it must hold one number")
+    left = number(0, x.dtype) if x_zero is None else reshape(x_zero, shape=())
+    right = _zero(weight, weight_zero, 0, "w_zero_point")
+    return from_core(
+        quantized.integer_convolve(to_core(x), left, to_core(weight), right, window, group)
+    )

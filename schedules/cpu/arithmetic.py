@@ -1,0 +1,170 @@
+"""How a register tile multiplies: floats one by one, or small integers several to a lane."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from tvm import te, tirx
+
+from ...targets.cpu import Cpu
+from ..expressions import Scalar, TensorRef, to_tir
+from ..problems import Convolution, Matmul
+from ..symbolic import Extent, ceil_div
+from .kernel import Kernel, Lanes
+from .values import Value, intrinsic_call, item_bytes, vector_type
+
+# Each by the CPU's feature and vector size. These two sum four products of bytes into a lane.
+_UNSIGNED_BYTES = {
+    ("avx512vnni", 64): ("llvm.x86.avx512.vpdpbusd.512",),
+    ("avxvnni", 32): ("llvm.x86.avx512.vpdpbusd.256",),
+}
+_SIGNED_BYTES = {("dotprod", 16): ("llvm.aarch64.neon.sdot",)}
+# Two products of 16-bit words.
+_WORDS = {
+    ("avx512bw", 64): ("llvm.x86.avx512.pmaddw.d.512",),
+    ("avx2", 32): ("llvm.x86.avx2.pmadd.wd",),
+    ("sse2", 16): ("llvm.x86.sse2.pmadd.wd",),
+}
+# Two products of bytes into a word, then two words into a lane. The first step saturates, so this
+# is exact only for narrow weights.
+_NARROW_BYTES = {
+    ("avx512bw", 64): ("llvm.x86.avx512.pmaddubs.w.512", *_WORDS["avx512bw", 64]),
+    ("avx2", 32): ("llvm.x86.avx2.pmadd.ub.sw", *_WORDS["avx2", 32]),
+    ("ssse3", 16): ("llvm.x86.ssse3.pmadd.ub.sw.128", *_WORDS["sse2", 16]),
+}
+
+
+@dataclass(frozen=True)
+class Arithmetic:
+    """Each step of a reduction takes `unit` elements of the left operand, stored as `operand`.
+
+    Words have their zero point taken off beforehand. Bytes cannot, so the last row of each panel
+    holds the sums of its columns, and the zero point's share is taken off the result.
+    """
+
+    dtype: str  # of the sums
+    operand: str
+    intrinsics: tuple[str, ...] = ()  # with none, the same is computed from plain operations
+
+    @property
+    def unit(self) -> int:
+        return item_bytes(self.dtype) // item_bytes(self.operand)
+
+    @property
+    def is_bytes(self) -> bool:
+        return self.unit == 4
+
+    @property
+    def is_one_instruction(self) -> bool:
+        return self.is_bytes and len(self.intrinsics) == 1
+
+    def spare_registers(self, cpu: Cpu) -> int:
+        """Return how many registers a multiply-add needs for itself."""
+        if self.dtype.startswith("float"):
+            return int(not cpu.has_fma)
+        return 0 if self.is_one_instruction else max(len(self.intrinsics), 1)
+
+    def __str__(self) -> str:
+        return "" if self.dtype == self.operand == "float32" else f" {self.operand}"
+
+    def steps(self, length: Extent) -> Extent:
+        return ceil_div(length, self.unit)
+
+    def panel_depth(self, segments: int, length: Extent) -> Extent:
+        return segments * self.steps(length) + self.is_bytes
+
+    def left(self, x: TensorRef, zero: TensorRef | None, whole_steps: bool = False) -> TensorRef:
+        """Return the left operand as tiles read it, with its last axis padded if that is asked."""
+        length = self.steps(x.shape[-1]) * self.unit if whole_steps else x.shape[-1]
+        if zero is None or (x.dtype == self.operand and length == x.shape[-1]):
+            return x
+
+        def element(*at: Scalar) -> Scalar:
+            last = at[-1] if length == x.shape[-1] else tirx.min(at[-1], to_tir(x.shape[-1] - 1))
+            value = x.tensor(*at[:-1], last)
+            origin = tirx.const(self.origin, "int32") if self.is_bytes else zero.tensor()
+            wide = "int32" if self.operand == "int32" else "int16"
+            return tirx.Sub(value.astype(wide), origin.astype(wide)).astype(self.operand)
+
+        return TensorRef(te.compute([*map(to_tir, (*x.shape[:-1], length))], element))
+
+    @property
+    def origin(self) -> int:
+        """The uint8 that is stored as 0 in a byte operand."""
+        return 128 if self.operand == "int8" else 0
+
+    def read(self, kernel: Kernel, read: Callable[[Extent, Lanes], Value], step: Extent) -> Value:
+        """Read one step's elements of the left operand as a scalar."""
+        lanes = kernel.lanes(self.unit)
+        value = read(step * self.unit + lanes.index, lanes).broadcast(self.unit)
+        return value.reinterpret(self.dtype) if self.unit > 1 else value
+
+    def multiply_add(self, left: Value, right: Value, sums: Value) -> Value:
+        if sums.is_float:
+            return left.fma(right, sums)
+        result = self._integer_multiply_add(left, right, sums)
+        if self.dtype != "int32":
+            return result
+        # LLVM would regroup the additions of unrolled steps, and run out of registers.
+        return result.reinterpret("float32").intrinsic("llvm.arithmetic.fence").reinterpret("int32")
+
+    def _integer_multiply_add(self, left: Value, right: Value, sums: Value) -> Value:
+        if self.unit == 1:
+            return left.fma(right, sums)
+        a = left.broadcast(right.width).reinterpret(self.operand)
+        b = right.reinterpret(self.operand.removeprefix("u"))
+        if not self.intrinsics:
+            products = a.cast(self.dtype) * b.cast(self.dtype)
+            parts = [products.shuffle(range(i, a.width, self.unit)) for i in range(self.unit)]
+            return sum(parts, sums)
+        k, (name, *others) = sums.kernel, self.intrinsics
+
+        def call(name: str, dtype: str, *operands: Value) -> Value:
+            width = sums.width * 4 // item_bytes(dtype)
+            expr = intrinsic_call(name, vector_type(dtype, width), [x.expr for x in operands])
+            return k.hold(expr, dtype, width)
+
+        if self.is_one_instruction:
+            return call(name, "int32", sums, a, b)
+        if others:
+            a = call(name, "int16", a, b)
+            b, name = a.like(1).broadcast(a.width), others[0]
+        return sums + call(name, "int32", a, b)
+
+    def rows(self, weights: NDArray[Any]) -> NDArray[Any]:
+        """Make `[..., segments, length, n]` into the `[..., panel depth, n]` that tiles read."""
+        *batch, _, length, n = weights.shape
+        if self.unit == 1:
+            return weights.reshape(*batch, -1, n).astype(self.dtype, copy=False)
+        padding = [(0, 0)] * (weights.ndim - 2) + [(0, -length % self.unit), (0, 0)]
+        narrow = np.pad(weights.astype(self.operand.removeprefix("u")), padding)
+        units = narrow.reshape(*batch, -1, self.unit, n).swapaxes(-1, -2)
+        rows = np.ascontiguousarray(units).view(self.dtype)[..., 0]
+        if self.is_bytes:
+            totals = weights.sum((-3, -2), self.dtype)[..., None, :]
+            rows = np.concatenate([rows, totals], -2)
+        return rows
+
+
+FLOAT32 = Arithmetic("float32", "float32")
+
+
+def arithmetics(cpu: Cpu, problem: Matmul | Convolution) -> list[Arithmetic]:
+    """Return the ways to compute a problem's sums, quickest first."""
+    if problem.zero is None:
+        dtype = problem.result.dtype
+        return [Arithmetic(dtype, dtype)] if item_bytes(dtype) >= 4 else []
+    tables: list[tuple[str, Mapping[tuple[str, int], tuple[str, ...]]]]
+    tables = [("uint8", _UNSIGNED_BYTES), ("int8", _SIGNED_BYTES)]
+    tables += [("uint8", _NARROW_BYTES)] * problem.is_narrow + [("int16", _WORDS)]
+    found = [
+        Arithmetic("int32", operand, intrinsics)
+        for operand, table in tables
+        for (feature, size), intrinsics in table.items()
+        if feature in cpu.features and size == cpu.vector_bytes
+    ]
+    return [*found, Arithmetic("int32", "int32")]
