@@ -1,6 +1,6 @@
 """Build the benchmark suite of ONNX models.
 
-    python make_models.py OUTPUT_DIR [NAME ...]
+    python -m benchmarks.make_models OUTPUT_DIR [NAME ...]
 
 Each model is written as ``NAME.onnx`` (weights inside the file), beside
 ``NAME.inputs.npz``, a seeded sample input keyed by input name. Every model is
@@ -9,8 +9,8 @@ run once in ONNX Runtime, and those exported here are compared with PyTorch.
 It needs ``requirements.txt``, which ``python -m benchmarks`` installs in an
 environment of its own, so that PyTorch is no dependency of nnkiln.
 
-``mobilenetv2``, ``lstm`` and ``mlp`` have seeded random weights, and
-``resnet18_qdq`` is calibrated on synthetic images. They measure speed and
+``mobilenetv2``, ``lstm``, ``mlp`` and those of ``networks.py`` have seeded random
+weights, and ``resnet18_qdq`` is calibrated on synthetic images. They measure speed and
 agreement between runtimes; they say nothing about accuracy on a task.
 """
 
@@ -36,6 +36,8 @@ from numpy.typing import NDArray
 from onnxruntime import quantization
 from safetensors.torch import load_file
 from torch import Tensor, nn
+
+from . import networks
 
 OPSET = 18
 SEED = 0
@@ -260,6 +262,26 @@ def mlp(path: Path) -> Feed:
     return export(model, path, {"input": normal(1, 64)}, "logits")
 
 
+def unet(path: Path) -> Feed:
+    return export(networks.UNet(), path, {"input": normal(1, 3, 181, 243)}, "mask")
+
+
+def senet(path: Path) -> Feed:
+    return export(networks.squeeze_excite_net(), path, {"input": images(1)}, "logits")
+
+
+def convnext(path: Path) -> Feed:
+    return export(networks.convnext(), path, {"input": images(1)}, "logits")
+
+
+def resnext(path: Path) -> Feed:
+    return export(networks.resnext(), path, {"input": images(4, size=128)}, "logits")
+
+
+def conv1d(path: Path) -> Feed:
+    return export(networks.audio_net(), path, {"input": normal(1, 1, 16000)}, "logits")
+
+
 BUILDERS: dict[str, Callable[[Path], Feed]] = {
     builder.__name__: builder
     for builder in (
@@ -273,6 +295,11 @@ BUILDERS: dict[str, Callable[[Path], Feed]] = {
         resnet18_qdq,
         vit_base,
         distilgpt2,
+        unet,
+        senet,
+        convnext,
+        resnext,
+        conv1d,
     )
 }
 

@@ -9,6 +9,8 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeAlias
 
+from .suite import MODELS
+
 Record: TypeAlias = Mapping[str, Any]
 
 ENGINES = {"nnkiln": "nnkiln", "onnxruntime": "ONNX Runtime", "openvino": "OpenVINO"}
@@ -17,9 +19,12 @@ ENGINES = {"nnkiln": "nnkiln", "onnxruntime": "ONNX Runtime", "openvino": "OpenV
 def geometric_means(rows: Sequence[Record]) -> list[dict[str, Any]]:
     """Return the mean speed-up for each group of rows and thread count, and the rows it is over."""
     timed = [row for row in rows if row["speedup"]]
+    extra = [row for row in timed if row["model"] in MODELS and MODELS[row["model"]].extra]
+    floats = [row for row in timed if not row["quantised"] and row not in extra]
     groups = {
         # mlp measures the cost of a call, not of kernels, and would flatter the mean.
-        "float32 without mlp": [r for r in timed if not r["quantised"] and r["model"] != "mlp"],
+        "standard float32 without mlp": [row for row in floats if row["model"] != "mlp"],
+        "extra networks": extra,
         "all": timed,
     }
     means = []

@@ -10,6 +10,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+import numpy as np
+
 from nnkiln.cli.calls.inputs import Feed, read_arrays
 
 HERE = Path(__file__).parent
@@ -20,6 +22,7 @@ BUILD = HERE.parent / "build" / "benchmarks"
 class Model:
     name: str
     quantised: bool = False
+    extra: bool = False  # unlike the standard models, and so reported apart from them
     # Sequence lengths at which to time the one library. None takes the sample input as it is.
     lengths: tuple[int | None, ...] = (None,)
 
@@ -34,7 +37,9 @@ class Model:
         sample = read_arrays(self.sample(folder))
         return {
             self.name if length is None else f"{self.name}, {length} tokens": (
-                sample if length is None else {k: v[:, :length].copy() for k, v in sample.items()}
+                sample
+                if length is None
+                else {k: np.resize(v, (1, length)) for k, v in sample.items()}
             )
             for length in self.lengths
         }
@@ -46,13 +51,14 @@ MODELS = {
         Model("resnet18"),
         Model("resnet50"),
         Model("mobilenetv2"),
-        Model("minilm", lengths=(16, 128)),
+        Model("minilm", lengths=(16, 128, 512)),
         Model("distilgpt2", lengths=(64,)),
         Model("vit_base"),
         Model("lstm"),
         Model("mlp"),
         Model("resnet18_qdq", quantised=True),
         Model("minilm_int8", quantised=True, lengths=(128,)),
+        *(Model(name, extra=True) for name in ("unet", "senet", "convnext", "resnext", "conv1d")),
     )
 }
 
@@ -63,9 +69,17 @@ def build_missing(models: Sequence[Model], folder: Path, python: Path | None) ->
         m.name for m in models if not (m.file(folder).exists() and m.sample(folder).exists())
     ]
     if missing:
-        command = [python or _exporter_python(), "-P", HERE / "make_models.py", folder, *missing]
+        command = [
+            (python or _exporter_python()).absolute(),
+            "-m",
+            "benchmarks.make_models",
+            folder,
+            *missing,
+        ]
         quiet = {"ORT_DISABLE_TELEMETRY": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
-        subprocess.run(list(map(str, command)), env=os.environ | quiet, stdout=sys.stderr)
+        subprocess.run(
+            list(map(str, command)), cwd=HERE.parent, env=os.environ | quiet, stdout=sys.stderr
+        )
 
 
 def _exporter_python() -> Path:
