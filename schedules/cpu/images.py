@@ -71,18 +71,10 @@ class Geometry:
         return both(above, self.window.after[axis] == 0 or kernel.less(cell, extent))
 
 
-<<<<<<< HEAD
-def store_channels_last(draft: Draft, problem: Convolution) -> None:
-    """See to it that the channels of each input pixel lie together in memory."""
-    stride = draft.strides(problem.x)[-1]
-    if stride is None or (stride != 1 and problem.x.shape[-1] != 1):
-        generic.materialize(draft, problem.x)
-=======
 def store_channels_last(draft: Draft, x: TensorRef) -> None:
     """See to it that an image is in memory, with the channels of each pixel together."""
     if draft.strides(x)[-1] != (0 if x.shape[-1] == 1 else 1) and x not in draft.stored:
         generic.materialize(draft, x)
->>>>>>> aaf1963 (Compute quantised products in exact integer kernels)
 
 
 class PaddedImage:
