@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Annotated
 
-from .....schedules.symbolic import Shape
+from .....schedules.symbolic import Extent, Shape, product
 from ....checks import require_at_most
 from ....graph import Tensor
-from ....ops.movement import narrow, pad, reshape, transpose
+from ....ops.movement import narrow, pad, reshape, strided_view, transpose
 from ....ops.requirements import divided, require_rank
 from ..enums import DepthToSpaceMode, Op
 from ..operands import AnyData, Operand, tensor
@@ -38,9 +38,9 @@ class Blocks(Family):
         (n, h, w, channels), b = _image_shape(x), block_size
         c = divided(channels, b * b, f"for a block_size of {b}, the channels")
         if mode == DepthToSpaceMode.DCR:
-            blocks = _reordered(tensor(x), (n, h, w, b, b, c), (0, 1, 3, 2, 4, 5))
+            blocks = _reordered(tensor(x), (n, h, w, (b, b, c)), (0, 1, 3, 2, 4, 5))
         else:
-            blocks = _reordered(tensor(x), (n, h, w, c, b, b), (0, 1, 4, 2, 5, 3))
+            blocks = _reordered(tensor(x), (n, h, w, (c, b, b)), (0, 1, 4, 2, 5, 3))
         return reshape(blocks, shape=(n, h * b, w * b, c))
 
     @builds(Op.SPACE_TO_DEPTH, quantized=kept)
@@ -49,7 +49,7 @@ class Blocks(Family):
         (n, height, width, c), b = _image_shape(x), block_size
         h = divided(height, b, f"for a block_size of {b}, the height")
         w = divided(width, b, f"for a block_size of {b}, the width")
-        blocks = _reordered(tensor(x), (n, h, b, w, b, c), (0, 1, 3, 2, 4, 5))
+        blocks = _reordered(tensor(x), (n, (h, b), (w, b), c), (0, 1, 3, 2, 4, 5))
         return reshape(blocks, shape=(n, h, w, b * b * c))
 
     @builds(Op.SPACE_TO_BATCH_ND, quantized=kept)
@@ -70,7 +70,7 @@ class Blocks(Family):
         )
         h = divided(padded.shape[1], bh, "for this block_shape, the height with its paddings")
         w = divided(padded.shape[2], bw, "for this block_shape, the width with its paddings")
-        blocks = _reordered(padded, (n, h, bh, w, bw, c), (2, 4, 0, 1, 3, 5))
+        blocks = _reordered(padded, (n, (h, bh), (w, bw), c), (2, 4, 0, 1, 3, 5))
         return reshape(blocks, shape=(bh * bw * n, h, w, c))
 
     @builds(Op.BATCH_TO_SPACE_ND, quantized=kept)
@@ -78,7 +78,7 @@ class Blocks(Family):
         """Undo `space_to_batch_nd`, and cut off `crops = [[top, bottom], [left, right]]`."""
         (batch, h, w, c), (bh, bw) = _image_shape(x), block_size
         n = divided(batch, bh * bw, "for this block_size, the batch")
-        blocks = _reordered(tensor(x), (bh, bw, n, h, w, c), (2, 3, 0, 4, 1, 5))
+        blocks = _reordered(tensor(x), ((bh, bw, n), h, w, c), (2, 3, 0, 4, 1, 5))
         y = reshape(blocks, shape=(n, h * bh, w * bw, c))
         for axis, (before, after) in enumerate(crops, 1):
             cut, extent = before + after, y.shape[axis]
@@ -92,5 +92,9 @@ def _image_shape(x: Operand) -> Shape:
     return tensor(x).shape
 
 
-def _reordered(x: Tensor, shape: Shape, order: tuple[int, ...]) -> Tensor:
-    return transpose(reshape(x, shape=shape), order=order)
+def _reordered(x: Tensor, axes: Sequence[Extent | Shape], order: tuple[int, ...]) -> Tensor:
+    """Split each axis that is given as a tuple into those factors, and transpose."""
+    factors = [axis if isinstance(axis, tuple) else (axis,) for axis in axes]
+    # Restated as `2 * (n // 2)`, a dynamic extent splits with no division left in the kernel.
+    whole = strided_view(x, starts=(0,) * 4, steps=(1,) * 4, shape=tuple(map(product, factors)))
+    return transpose(reshape(whole, shape=sum(factors, ())), order=order)
