@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from itertools import count
 from typing import Any, TypeAlias
@@ -43,6 +44,10 @@ class Lanes:
 SCALAR = Lanes(0, 1, 1)
 
 
+class _TooCostlyError(Exception):
+    """Ends a trial that has passed its limit."""
+
+
 class Kernel:
     """A function with the signature that `compiler.codegen.program` describes."""
 
@@ -53,6 +58,7 @@ class Kernel:
         self.scratch_bytes: Extent = 0
         self.on_access: Callable[[Any, Extent], None] = lambda memory, position: None
         self._repeats = 1.0
+        self._limit = math.inf
         self._names = count()
         self._declarations: list[Any] = []
         self._statements: list[Any] = []
@@ -80,14 +86,17 @@ class Kernel:
     def spend(self, cycles: float, dtype: str = "bool", width: int = 1) -> None:
         registers = -(-width * item_bytes(dtype) // self.cpu.vector_bytes)
         self.cycles += cycles * registers * self._repeats
+        if self.cycles > self._limit:
+            raise _TooCostlyError
 
-    def trial(self, write: Callable[[], object]) -> float:
-        """Return the rough cycles of what `write` emits, and throw it away."""
+    def trial(self, write: Callable[[], object], limit: float = math.inf) -> float:
+        """Return the rough cycles of what `write` emits, and throw it away. Stop past `limit`."""
+        outer_limit, self._limit = self._limit, limit
         saved = self.cycles, self._repeats, self.scratch_bytes, self.task_count
         self.cycles, self._repeats = 0.0, 1.0
-        with self._block():
+        with self._block(), suppress(_TooCostlyError):
             write()
-        cost = self.cycles
+        cost, self._limit = self.cycles, outer_limit
         self.cycles, self._repeats, self.scratch_bytes, self.task_count = saved
         return cost
 

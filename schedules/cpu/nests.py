@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass
+from functools import partial
 from typing import TypeAlias
 
 from ..symbolic import Extent, Shape, ceil_div, estimate, minimum, product, unravel
@@ -91,7 +93,12 @@ def cheapest_nest(
     nests = list(_nests(kernel, shape, dtype, reduces))
     if len(nests) == 1:
         return nests[0]
-    return min(nests, key=lambda nest: kernel.trial(lambda: write(nest)))
+    best, least = nests[0], math.inf
+    for nest in nests:
+        # Gathers take seconds to write out, so a trial ends as soon as it has lost.
+        if (cost := kernel.trial(partial(write, nest), least)) < least:
+            best, least = nest, cost
+    return best
 
 
 def _nests(kernel: Kernel, shape: Shape, dtype: str | None, reduces: bool) -> Iterator[Nest]:
