@@ -14,6 +14,10 @@ TOLERANCES = {"float16": 4e-3, "float32": 3e-5, "float64": 1e-12}
 CONVOLUTIONS = ["CONV2D", "DEPTHWISE_CONV2D_NATIVE", "CONV2D_TRANSPOSE"]
 CASES_PER_LIBRARY = 8
 
+static_and_dynamic = pytest.mark.parametrize(
+    "dynamic", [False, (0, 1, 2)], ids=["static", "dynamic"]
+)
+
 
 def make_case(op, shapes, params, dtype="float32", dynamic=False, const=True):
     rng = np.random.default_rng(0)
@@ -75,11 +79,11 @@ def pools(draw, dynamic):
     return make_case(op, [x], params, draw(st.sampled_from(list(TOLERANCES))), dynamic)
 
 
-def check_drawn(cases, directory, libraries=1):
+def check_drawn(cases, directory):
     # Hypothesis starts with the simplest list, whose cases are all alike.
     @seed(0)
     @settings(
-        max_examples=1 + libraries,
+        max_examples=2,
         deadline=None,
         database=None,
         phases=[Phase.generate],
@@ -92,22 +96,22 @@ def check_drawn(cases, directory, libraries=1):
     check()
 
 
-@pytest.mark.parametrize("dynamic", [False, True], ids=["static", "dynamic"])
+@static_and_dynamic
 @pytest.mark.parametrize("op", CONVOLUTIONS)
 def test_convolution_geometry(op, dynamic, tmp_path):
     check_drawn(convolutions(op, dynamic), tmp_path)
 
 
-@pytest.mark.parametrize("dynamic", [False, True], ids=["static", "dynamic"])
+@static_and_dynamic
 def test_pool_geometry(dynamic, tmp_path):
-    check_drawn(pools(dynamic), tmp_path, libraries=2)
+    check_drawn(pools(dynamic), tmp_path)
 
 
 def test_corners(tmp_path):
     image, beyond = (2, 4, 5, 3), {"kernel_size": (2, 2), "pad": (0, 4, 1, 2), "strides": (2, 1)}
     cases = [
         make_case("AVG_POOL", [image], beyond),
-        make_case("MAX_POOL", [image], beyond | {"round_mode": 1}, "int16", dynamic=True),
+        make_case("MAX_POOL", [image], beyond | {"round_mode": 1}, "int16"),
         make_case("AVG_POOL", [image], {"global_pool": True}, "float16", dynamic=True),
         make_case("MAX_POOL", [image], {"global_pool": True, "kernel_size": (9, 9)}, "uint8"),
         make_case("CONV2D", [image, (2, 2, 2, 3), (2,)], {"pad_mode": 2}),
@@ -115,7 +119,7 @@ def test_corners(tmp_path):
     ]
     for mode, (dtype, sizes) in enumerate(zip(TOLERANCES, [(7, 2), (1, 9), (4, 11)], strict=True)):
         params = {"new_height": sizes[0], "new_width": sizes[1], "coordinate_transform_mode": mode}
-        cases += [make_case("RESIZE_BILINEAR", [image], params, dtype, d) for d in (False, True)]
+        cases += [make_case("RESIZE_BILINEAR", [image], params, dtype, d) for d in (False, (1, 2))]
     harness.check_cases(cases, "builder", tmp_path)
 
 

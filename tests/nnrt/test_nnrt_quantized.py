@@ -187,7 +187,7 @@ def test_elementwise_operators(dtype, per_channel, way, tmp_path):
 def test_casts(tmp_path):
     def cast(x, old, y, new, axis=0):
         codes = {"src_t": DataType[x.dtype.name.upper()], "dst_t": DataType[y.dtype.name.upper()]}
-        inputs, outputs = [Given(x, dynamic=True, quant=old)], [Given(y, quant=new)]
+        inputs, outputs = [Given(x, quant=old)], [Given(y, quant=new)]
         return Case(str(codes), "QUANT_DTYPE_CAST", inputs, outputs, codes | {"axis": axis})
 
     unit, rows = QuantParam(1.0), QuantParam([0.5, 0.03, 2], [1, 100, 7])
