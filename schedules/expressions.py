@@ -19,6 +19,9 @@ TeTensor: TypeAlias = Any  # a te.Tensor
 # Annotates a loop whose turns may run as the lanes of a vector.
 INDEPENDENT = "nnkiln.independent"
 
+# Starts the tag of a rule that is a named function of the values that its outer `Let`s bind.
+WELL_KNOWN = "nnkiln."
+
 _FUNCTIONS = {"div": tirx.FloorDiv, "mod": tirx.FloorMod, "min": tirx.Min, "max": tirx.Max}
 
 INDEX_ARITHMETIC: dict[type, Callable[[Extent, Extent], Extent]] = {

@@ -97,6 +97,14 @@ Problem: TypeAlias = Matmul | Convolution | Attention | Recurrence
 
 
 @dataclass(frozen=True)
+class Region:
+    """Where a tensor starts in the larger dense one that it is stored in."""
+
+    whole: Shape
+    start: Shape
+
+
+@dataclass(frozen=True)
 class Options:
     """The user's choices that schedules must follow."""
 
@@ -116,6 +124,7 @@ class Computation:
     constants: frozenset[TensorRef]  # the inputs that can be packed at compile time
     symbols: tuple[Symbol, ...]  # in the order of the kernel's `extents` argument
     options: Options
+    regions: Mapping[TensorRef, Region]  # of the inputs and outputs that are not dense
     problem: Problem | None = None
     place: Callable[[Shape], Shape] = lambda indices: indices
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -16,7 +16,7 @@ from ..checks import translating
 from ..graph import Graph, Tensor
 from ..ops.guards import guard
 from ..ops.movement import copy, reshape
-from ..passes.fusion import fuse
+from ..passes.joining import Placement, fuse_in_place
 from .kernels import Built, Progress, build_kernels
 from .library import write_library
 from .lowering import Lowering
@@ -34,10 +34,11 @@ def build_library(
     dump: Path | None = None,
 ) -> Path:
     graph, homes = _with_own_outputs(graph)
-    lowerings = [Lowering(group, graph.symbols, options) for group in fuse(graph, set(homes))]
+    groups, placements = fuse_in_place(graph, set(homes))
+    lowerings = [Lowering(group, graph.symbols, options, placements) for group in groups]
     kernels = build_kernels(lowerings, cpu, progress, dump)
     progress("weights", 0, 1)
-    program = _Assembler(graph, homes).program(lowerings, kernels)
+    program = _Assembler(graph, homes, placements).program(lowerings, kernels)
     progress("link", 0, 1)
     with tempfile.TemporaryDirectory(prefix="nnkiln-") as folder:
         objects = {}
@@ -71,8 +72,10 @@ def _temporary(wanted: Temporary) -> Buffer:
 
 
 class _Assembler:
-    def __init__(self, graph: Graph, homes: dict[Tensor, str]) -> None:
-        self._graph = graph
+    def __init__(
+        self, graph: Graph, homes: dict[Tensor, str], placements: Mapping[Tensor, Placement]
+    ) -> None:
+        self._graph, self._placements = graph, placements
         self._outputs = {
             name: Buffer(Storage.OUTPUT, t.dtype, t.shape, name)
             for name, t in graph.outputs.items()
@@ -121,6 +124,8 @@ class _Assembler:
         return steps
 
     def _buffer(self, tensor: Tensor, packing: Packing | None = None) -> Buffer:
+        if tensor in self._placements:
+            tensor = self._placements[tensor].whole
         if tensor.data is None:
             return self._buffers.setdefault(
                 tensor, Buffer(Storage.ARENA, tensor.dtype, tensor.shape)

@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
 
 from ...schedules.expressions import TensorRef
-from ...schedules.problems import Computation, Options
+from ...schedules.problems import Computation, Options, Region
 from ...schedules.symbolic import Shape, Symbol, ravel, unravel
 from ..graph import Node, Tensor
 from ..ops.definition import Computed, express, expression, immediate, placeholder
 from ..ops.movement import transpose
 from ..passes.fusion import Group
+from ..passes.joining import Placement
 
 
 @dataclass(frozen=True)
@@ -19,6 +21,7 @@ class Lowering:
     group: Group
     symbols: tuple[Symbol, ...]
     options: Options
+    placements: Mapping[Tensor, Placement]
 
     @cached_property
     def _operands(self) -> tuple[list[Tensor], dict[tuple[Node, int], int]]:
@@ -45,6 +48,12 @@ class Lowering:
     def inputs(self) -> list[Tensor]:
         return self._operands[0]
 
+    @property
+    def _regions(self) -> dict[int, Region]:
+        """By position among the inputs and then the outputs."""
+        tensors = enumerate([*self.inputs, *self.group.root.outputs])
+        return {i: self.placements[x].region for i, x in tensors if x in self.placements}
+
     @cached_property
     def signature(self) -> str:
         """Text that is equal for two groups only if the same kernels compute both."""
@@ -52,6 +61,7 @@ class Lowering:
         names: dict[Tensor, str] = {}
         lines = [repr([symbol.name for symbol in self.symbols]), repr(self.options)]
         lines += [f"{tensor} constant={tensor.data is not None}" for tensor in self.inputs]
+        lines.append(repr(self._regions))
         for line, node in enumerate(self.group.nodes):
             operands = []
             for index, tensor in enumerate(node.inputs):
@@ -78,9 +88,12 @@ class Lowering:
             if node.operator.problem:
                 tensors = map(_reference, [values[node.outputs[0]], *operands])
                 problem = node.operator.problem(*tensors, **node.attributes)
+        outputs = [values[output] for output in self.group.root.outputs]
+        arguments = tuple(map(_reference, inputs + outputs))
         return Computation(
-            inputs=tuple(map(_reference, inputs)),
-            outputs=tuple(_reference(values[output]) for output in self.group.root.outputs),
+            inputs=arguments[: len(inputs)],
+            outputs=arguments[len(inputs) :],
+            regions={arguments[position]: region for position, region in self._regions.items()},
             constants=frozenset(
                 _reference(x)
                 for x, t in zip(inputs, self.inputs, strict=True)

@@ -90,13 +90,21 @@ def affine(x: Tensor, scale: float, shift: float) -> Tensor:
     return e.add(x, number(shift, x.dtype)) if shift != 0 else x
 
 
+def _exact_gelu(x: Scalar) -> Scalar:
+    error = scalar.function("erf", scalar.multiply(x, math.sqrt(0.5)))
+    return scalar.multiply(x, scalar.add(scalar.multiply(error, 0.5), 0.5))
+
+
+exact_gelu = e.well_known("exact_gelu", _exact_gelu)
+gated = e.well_known("gated", lambda x, gate: scalar.multiply(x, scalar.function("sigmoid", gate)))
+
+
 def gelu(x: Tensor, approximate: bool = False) -> Tensor:
     require_dtype(x, FLOATS)
     wide = widened(x)
-    if approximate:
-        # 0.5 * (1 + tanh(u)) is sigmoid(2 * u), which is cheaper and keeps the digits of the tail.
-        twice = 2 * math.sqrt(2 / math.pi)
-        gate = e.sigmoid(e.multiply(wide, affine(e.multiply(wide, wide), 0.044715 * twice, twice)))
-    else:
-        gate = affine(e.erf(affine(wide, math.sqrt(0.5), 0)), 0.5, 0.5)
-    return e.cast(e.multiply(wide, gate), dtype=x.dtype)
+    if not approximate:
+        return e.cast(exact_gelu(wide), dtype=x.dtype)
+    # 0.5 * (1 + tanh(u)) is sigmoid(2 * u), which is cheaper and keeps the digits of the tail.
+    twice = 2 * math.sqrt(2 / math.pi)
+    gate = e.multiply(wide, affine(e.multiply(wide, wide), 0.044715 * twice, twice))
+    return e.cast(gated(wide, gate), dtype=x.dtype)

@@ -67,11 +67,13 @@ class Computed(Tensor):
         return self.expression(*(as_index(index) for index in indices))
 
 
-def compute(shape: Sequence[Extent], dtype: str, rule: Callable[..., Scalar]) -> Tensor:
+def compute(
+    shape: Sequence[Extent], dtype: str, rule: Callable[..., Scalar], tag: str = ""
+) -> Tensor:
     """Define a tensor by the rule that gives the element at any indices."""
 
     def build() -> TeTensor:
-        result = te.compute([to_tir(extent) for extent in shape], lambda *at: rule(*at))
+        result = te.compute([to_tir(extent) for extent in shape], lambda *at: rule(*at), tag=tag)
         assert dtype_of(result.op.body[0]) == dtype, f"a rule for {dtype} gave {result.dtype}"
         return result
 

@@ -5,9 +5,11 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from tvm import tirx
+
 from ...runtime.errors import Error
 from ...schedules import symbolic
-from ...schedules.expressions import Scalar, dtype_of
+from ...schedules.expressions import WELL_KNOWN, Scalar, dtype_of
 from ...schedules.symbolic import Extent, Shape, at_most
 from ..checks import require_equal, shape_text
 from ..graph import DTYPES, FLOATS, NUMBERS, SIGNED, Tensor
@@ -38,11 +40,13 @@ def broadcast_indices(shape: Shape, at: Sequence[Scalar]) -> list[Scalar]:
     return [0 if extent == 1 else index for extent, index in zip(shape, aligned, strict=True)]
 
 
-def pointwise(rule: Callable[..., Scalar], operands: Sequence[Tensor], dtype: str) -> Tensor:
+def pointwise(
+    rule: Callable[..., Scalar], operands: Sequence[Tensor], dtype: str, tag: str = ""
+) -> Tensor:
     """Define the tensor that applies `rule` to the broadcast operands' elements."""
     shape = broadcast_shapes(*(operand.shape for operand in operands))
     return compute(
-        shape, dtype, lambda *at: rule(*(x[broadcast_indices(x.shape, at)] for x in operands))
+        shape, dtype, lambda *at: rule(*(x[broadcast_indices(x.shape, at)] for x in operands)), tag
     )
 
 
@@ -62,6 +66,23 @@ def elementwise(
         return pointwise(lambda *xs: rule(*xs, **attributes), operands, result or dtype)
 
     return Operator(name, Kind.ELEMENTWISE, define, on_extents=on_extents)
+
+
+def well_known(name: str, rule: Callable[..., Scalar]) -> Elementwise:
+    """Make a float operator that a schedule may know by name, and compute in a quicker way."""
+
+    def bound(*elements: Scalar) -> Scalar:
+        names = [tirx.Var("argument", dtype_of(element)) for element in elements]
+        body = rule(*names)
+        for variable, element in zip(reversed(names), reversed(elements), strict=True):
+            body = tirx.Let(variable, element, body)
+        return body
+
+    def define(*operands: Tensor) -> Tensor:
+        require_dtype(operands[0], FLOATS)
+        return pointwise(bound, operands, common_dtype(*operands), WELL_KNOWN + name)
+
+    return Operator(name, Kind.ELEMENTWISE, define)
 
 
 def _float_function(name: str, tir_name: str = "") -> Elementwise:

@@ -1,4 +1,7 @@
-"""Depthwise convolution: channels in the lanes, and a run of pixels that share their loads."""
+"""Depthwise convolution: channels in the lanes, and a run of pixels that share their loads.
+
+Small groups come here too: each input channel of a group is spread over the group's lanes in turn.
+"""
 
 from __future__ import annotations
 
@@ -17,7 +20,7 @@ from .evaluator import Evaluator
 from .images import Geometry, store_channels_last
 from .kernel import Lanes, both
 from .memory import Memory
-from .values import Value
+from .values import Value, Variable, item_bytes
 
 # Pixels in a run. Eight sums keep the multiply-adds busy; seven divides the usual image sides.
 _RUNS = (8, 7, 6, 4)
@@ -25,16 +28,19 @@ _RUNS = (8, 7, 6, 4)
 
 @dataclass(frozen=True)
 class TapsFirst:
-    """`weight [C, kh, kw, 1]` as `[kh, kw, C]`."""
+    """`weight [C, kh, kw, inputs]` as `[kh, kw, inputs, C]`."""
 
     dtype: str
 
     def __call__(self, weight: NDArray[Any]) -> NDArray[Any]:
-        return np.moveaxis(weight[..., 0], 0, -1).astype(self.dtype)
+        return np.moveaxis(weight, 0, -1).astype(self.dtype)
 
 
 def candidates(geometry: Geometry, cpu: Cpu) -> Iterator[Schedule]:
-    if geometry.inputs != 1 or geometry.outputs != 1 or geometry.arithmetic.unit != 1:
+    lanes, group = cpu.vector_bytes // item_bytes(geometry.arithmetic.dtype), geometry.inputs
+    is_within_vector = geometry.outputs == group and lanes % group == 0
+    is_grouped = geometry.problem.groups > 1 or group == 1
+    if not (is_within_vector and is_grouped) or geometry.arithmetic.unit != 1:
         return
     width = geometry.pixels[2]
     runs = sorted(
@@ -49,7 +55,12 @@ def _write(geometry: Geometry, run: int, draft: Draft) -> None:
     problem, (height, width) = geometry.problem, geometry.window.size
     store_channels_last(draft, problem.x)
     dtype = problem.result.dtype
-    weights = draft.packed(problem.weight, TapsFirst(dtype), dtype, (height, width, problem.groups))
+    weights = draft.packed(
+        problem.weight,
+        TapsFirst(dtype),
+        dtype,
+        (height, width, geometry.inputs, problem.result.shape[-1]),
+    )
     images, rows, _ = geometry.pixels
     cycles = ceil_div(geometry.flops, draft.cpu.vector_bytes // 2)
     with draft.kernel(f"depthwise{height}x{width} run {run}", geometry.flops, cycles) as evaluator:
@@ -97,6 +108,7 @@ class Row:
         k, geometry = self.evaluator.kernel, self.geometry
         problem, window = geometry.problem, geometry.window
         dtype, (_, rows, columns, _) = problem.result.dtype, problem.x.shape
+        group = geometry.inputs
         top, dilation = geometry.cell(0, y, 0), window.dilations[0]
         first_tap = k.let(maximum(ceil_div(-top, dilation), 0))
         end_tap = k.let(minimum(ceil_div(rows - top, dilation), window.size[0]), signed=True)
@@ -107,19 +119,29 @@ class Row:
                 offset = pixel * window.strides[1] + tap * window.dilations[1]
                 users.setdefault(offset, []).append((pixel, tap))
 
+        def accumulate(
+            sums: list[Variable], p: Extent, channel: Extent, lanes: Lanes, j: int
+        ) -> None:
+            weights = [self.weights.read((p, q, j, channel), lanes) for q in range(window.size[1])]
+            for offset in sorted(users):
+                cell = geometry.cell(1, x, 0) + offset
+                with k.when(is_inner or both(k.less(-1, cell), k.less(cell, columns))):
+                    at = (image, top + p * dilation, cell, channel)
+                    value = self.evaluator.read(geometry.x, at, lanes)
+                    if group > 1:
+                        value = value.shuffle([i - i % group + j for i in range(lanes.width)])
+                    for pixel, tap in users[offset]:
+                        sums[pixel].set(value.fma(weights[tap], sums[pixel].value))
+
+        def finish(total: Variable, pixel: int, channel: Extent, lanes: Lanes) -> None:
+            with k.when(is_inner or k.less(x + pixel, geometry.pixels[2])):
+                self.finish((image, y, x + pixel, channel), total.value, lanes)
+
         def channels(channel: Extent, lanes: Lanes) -> None:
             sums = [k.variable(dtype, lanes.width, 0) for _ in range(count)]
             with k.loop(end_tap, first_tap, last=window.size[0] - 1) as p:
-                weights = [self.weights.read((p, q, channel), lanes) for q in range(window.size[1])]
-                for offset in sorted(users):
-                    cell = geometry.cell(1, x, 0) + offset
-                    with k.when(is_inner or both(k.less(-1, cell), k.less(cell, columns))):
-                        at = (image, top + p * dilation, cell, channel)
-                        value = self.evaluator.read(geometry.x, at, lanes)
-                        for pixel, tap in users[offset]:
-                            sums[pixel].set(value.fma(weights[tap], sums[pixel].value))
-            for pixel, total in enumerate(sums):
-                with k.when(is_inner or k.less(x + pixel, geometry.pixels[2])):
-                    self.finish((image, y, x + pixel, channel), total.value, lanes)
+                for j in range(group):
+                    accumulate(sums, p, channel, lanes, j)
+            k.interleave([partial(finish, s, i, channel, lanes) for i, s in enumerate(sums)])
 
-        k.vectors(problem.groups, k.width(dtype), channels)
+        k.vectors(problem.result.shape[-1], k.width(dtype), channels)

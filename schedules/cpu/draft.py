@@ -9,7 +9,7 @@ from typing import Any, TypeAlias
 
 from ...targets.cpu import Cpu
 from ..expressions import TensorRef, int64
-from ..problems import Computation, Launch, Packing, Plan, Temporary
+from ..problems import Computation, Launch, Packing, Plan, Region, Temporary
 from ..symbolic import Extent, Shape, slope, symbol
 from .evaluator import Evaluator
 from .kernel import Kernel, Lanes
@@ -24,6 +24,7 @@ class Argument:
     position: int
     dtype: str
     shape: Shape
+    region: Region | None = None
 
 
 class Draft:
@@ -32,7 +33,9 @@ class Draft:
         self.cpu = cpu
         self.functions: list[Any] = []
         tensors = (*computation.inputs, *computation.outputs)
-        arguments = [Argument(i, t.dtype, t.shape) for i, t in enumerate(tensors)]
+        arguments = [
+            Argument(i, t.dtype, t.shape, computation.regions.get(t)) for i, t in enumerate(tensors)
+        ]
         count = len(computation.inputs)
         self.outputs = dict(zip(computation.outputs, arguments[count:], strict=True))
         # What is in memory by now, for the next kernel to read.
@@ -63,7 +66,9 @@ class Draft:
     def strides(self, tensor: TensorRef) -> list[Extent | None]:
         """Return how far apart a tensor's elements lie along each axis, where that is regular."""
         k = Kernel(self.cpu, self.computation.symbols)
-        memories = {t: Memory.at(k, int64(0), a.dtype, a.shape) for t, a in self.stored.items()}
+        memories = {
+            t: Memory.at(k, int64(0), a.dtype, a.shape, a.region) for t, a in self.stored.items()
+        }
         at = [symbol(f"\0axis{i}", extent - 1) for i, extent in enumerate(tensor.shape)]
         found = Evaluator(k, memories).locate(tensor, at)
         return [None if found is None else slope(found[1], index) for index in at]
@@ -93,7 +98,9 @@ class Draft:
         assert self._kernel is not None
         if argument not in self._memories:
             address = self._kernel.argument_address(argument.position)
-            memory = Memory.at(self._kernel, address, argument.dtype, argument.shape)
+            memory = Memory.at(
+                self._kernel, address, argument.dtype, argument.shape, argument.region
+            )
             self._memories[argument] = memory
         return self._memories[argument]
 

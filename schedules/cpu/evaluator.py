@@ -119,6 +119,12 @@ class Evaluator:
         frame = _Frame(variables, frame.lanes, frame.elements, ChainMap())
         if isinstance(op.body[0], tirx.Reduce):
             return self._reduce(op.body[0], frame)
+        if (shortcut := functions.SHORTCUTS.get(op.tag)) and dtype_of(op.body[0]) == "float32":
+            arguments, body = [], op.body[0]
+            while isinstance(body, tirx.Let):
+                arguments.append(self._value(body.value, frame))
+                body = body.body
+            return [shortcut(*arguments)]
         return [self._element_result(body, frame) for body in op.body]
 
     def _element_result(self, body: Scalar, frame: _Frame) -> _Result:

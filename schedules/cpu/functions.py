@@ -11,6 +11,7 @@ from collections.abc import Callable, Sequence
 
 from tvm import tirx
 
+from ..expressions import WELL_KNOWN
 from .values import Value, pack
 
 # Split so that the product of the first part and any exponent is exact.
@@ -24,6 +25,15 @@ _TWICE_EXP2 = tuple(
     for power, c in enumerate(
         (1.0, 0.99999994, 0.499993771, 0.166669354, 0.0418752842, 0.00833332445)
     )
+)
+_NORMAL_TAIL = (
+    1.04427373,
+    0.052073814,
+    0.022085974,
+    0.0034046832,
+    5.487007e-05,
+    4.54633191e-05,
+    6.36236518e-06,
 )
 _ERF = (
     (1.12837911, 0.193546847, 0.0531019717, 0.00388341816, 0.000284567184, 1.98676321e-06),
@@ -68,12 +78,33 @@ def exp_flushing(x: Value) -> Value:
     return mantissa * _power_of_two(bits)
 
 
+def _quick_exp(x: Value, sign: int) -> tuple[Value, Value]:
+    """Return two factors of exp(sign * x), which may be from -87.5 to 89.
+
+    The error grows to 2e-6 at the ends, where a softmax or a gate no longer feels it.
+    """
+    rounded = x.fma(sign * math.log2(math.e), _ROUNDER + 126)
+    reduced = x.fma(sign * math.log2(math.e), rounded.like(_ROUNDER + 126) - rounded)
+    return _horner(reduced, _TWICE_EXP2), _power_of_two(rounded.reinterpret("int32"))
+
+
 def exp_of_non_positive(x: Value) -> Value:
-    """For a softmax: quicker still, since the smaller a term is, the less its last digits count."""
-    x = (x < -87.5).select(-87.5, x)
-    rounded = x.fma(math.log2(math.e), _ROUNDER + 126)
-    reduced = x.fma(math.log2(math.e), rounded.like(_ROUNDER + 126) - rounded)
-    return _horner(reduced, _TWICE_EXP2) * _power_of_two(rounded.reinterpret("int32"))
+    mantissa, power = _quick_exp((x < -87.5).select(-87.5, x), 1)
+    return mantissa * power
+
+
+def _gated(x: Value, gate: Value) -> Value:
+    mantissa, power = _quick_exp(gate.clamp(-89.0, 87.5), -1)
+    return x / mantissa.fma(power, 1.0)
+
+
+def _exact_gelu(x: Value) -> Value:
+    """The normal distribution's tail is close to one over the 16th power of a polynomial."""
+    root = _horner(x.intrinsic("llvm.fabs"), _NORMAL_TAIL)
+    for _ in range(4):
+        root = root * root
+    tail = 1.0 / root
+    return x * (x.reinterpret("int32") < 0).select(tail, tail.like(1.0) - tail)
 
 
 def _sigmoid(x: Value) -> Value:
@@ -109,6 +140,10 @@ _FLOAT32: dict[str, Callable[[Value], Value]] = {
     "sigmoid": _sigmoid,
     "erf": lambda x: _saturating(x, _ERF, 5.0),
     "tanh": lambda x: _saturating(x, _TANH, 12.0),
+}
+SHORTCUTS: dict[str, Callable[..., Value]] = {
+    WELL_KNOWN + "exact_gelu": _exact_gelu,
+    WELL_KNOWN + "gated": _gated,
 }
 _INSTRUCTIONS = {"fabs", "floor", "ceil", "trunc", "nearbyint", "sqrt", "copysign", "fma"}
 _LIBM = {

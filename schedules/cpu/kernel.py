@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from itertools import count
+from itertools import count, zip_longest
 from typing import Any, TypeAlias
 
 from tvm import ir, tirx
@@ -20,6 +20,8 @@ from .values import Value, Variable, intrinsic_call, item_bytes, pack, vector_ty
 Condition: TypeAlias = Value | bool
 
 CACHE_LINE = 64
+# Enough chains of work to keep two four-cycle units nearly busy, within sixteen registers.
+_INTERLEAVED = 4
 
 # Variables are slots of small arrays, which LLVM splits into registers. A TIR `Bind` would do, but
 # TVM's code generator runs its analyzer on each one, and that fails on vectors of bool.
@@ -275,6 +277,20 @@ class Kernel:
             with self.when(self.less(0, rest)):
                 lanes = self.lanes(width, self.let(rest, width - 1))
                 body(full * width + lanes.index, lanes)
+
+    def interleave(self, writers: Sequence[Callable[[], None]]) -> None:
+        """Write independent pieces of code with their statements taking turns.
+
+        A CPU looks only so far ahead, so long chains of work overlap only if they are mixed.
+        """
+        pieces = []
+        for write in writers:
+            with self._block() as statements:
+                write()
+            pieces.append(statements)
+        for first in range(0, len(pieces), _INTERLEAVED):
+            for turn in zip_longest(*pieces[first : first + _INTERLEAVED]):
+                self._statements += [statement for statement in turn if statement is not None]
 
     @contextmanager
     def when(self, condition: Condition) -> Iterator[None]:

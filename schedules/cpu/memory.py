@@ -9,6 +9,7 @@ from typing import Any
 from tvm import ir, tirx
 
 from ..expressions import Scalar, int64
+from ..problems import Region
 from ..symbolic import Extent, Shape, product, ravel
 from .kernel import SCALAR, Condition, Kernel, Lanes
 from .values import Value, item_bytes, pack, vector_type
@@ -16,18 +17,25 @@ from .values import Value, item_bytes, pack, vector_type
 
 @dataclass(frozen=True, eq=False)
 class Memory:
-    """A dense row-major tensor. `read` and `write` take indices; `load` and `store` a position."""
+    """A row-major tensor. `read` and `write` take indices; `load` and `store` a position."""
 
     kernel: Kernel
     dtype: str
     shape: Shape
     start: Scalar  # its address, as an int64
     buffer: Any
+    region: Region | None
 
     @staticmethod
-    def at(kernel: Kernel, address: Scalar, dtype: str, shape: Sequence[Extent]) -> Memory:
+    def at(
+        kernel: Kernel,
+        address: Scalar,
+        dtype: str,
+        shape: Sequence[Extent],
+        region: Region | None = None,
+    ) -> Memory:
         return Memory(
-            kernel, dtype, tuple(shape), address, kernel.buffer_at(address, _stored(dtype))
+            kernel, dtype, tuple(shape), address, kernel.buffer_at(address, _stored(dtype)), region
         )
 
     @staticmethod
@@ -37,7 +45,9 @@ class Memory:
         return Memory.at(kernel, address, dtype, shape)
 
     def position(self, indices: Sequence[Extent]) -> Extent:
-        return ravel(indices, self.shape)
+        if self.region is None:
+            return ravel(indices, self.shape)
+        return ravel(indices, self.region.whole) + ravel(self.region.start, self.region.whole)
 
     def read(self, indices: Sequence[Extent], lanes: Lanes = SCALAR) -> Value:
         return self.load(self.position(indices), lanes)

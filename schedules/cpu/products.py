@@ -181,18 +181,22 @@ class Multiplication:
             if not is_direct:
                 sums.store(spill, lambda r, column: (r, column))
                 return
-            for row, vectors in zip(indices, sums.totals(), strict=True):
-                self._finish_row(place, row, tile.width, partial(_vector_at, vectors))
+            readers = [partial(_vector_at, vectors) for vectors in sums.totals()]
+            self._finish_rows(place, indices, readers)
 
         for_height(k, tile, rows, rows - first, write)
-        if not is_direct:
-            with k.loop(minimum(rows - first, tile.rows), last=tile.rows - 1) as r:
-                row = k.let(first + r, rows - 1)
-                # Several registers as one vector, so that their long chains of work interleave.
-                width = tile.width * (1 << tile.vectors.bit_length() - 1)
-                self._finish_row(
-                    place, row, width, lambda column, lanes: spill.read((r, column), lanes)
-                )
+        if is_direct:
+            return
+        # Narrow rows go in pairs, to have enough to interleave. An odd last row is done twice.
+        together = 2 if tile.vectors <= 2 and tile.rows % 2 == 0 and rows != 1 else 1
+        height = k.let(minimum(rows - first, tile.rows), tile.rows)
+        with k.loop(ceil_div(height, together)) as turn:
+            chosen = [k.let(minimum(turn * together + i, height - 1)) for i in range(together)]
+            self._finish_rows(
+                place,
+                [k.let(first + r, rows - 1) for r in chosen],
+                [partial(_spilled, spill, r) for r in chosen],
+            )
 
     def _sums(self, place: _Place, tile: Tile, segments: Iterator[Segment]) -> Sums:
         product, panels = self.product, self.panels
@@ -231,21 +235,31 @@ class Multiplication:
                     partial(self.finish, place.batch, row, column, zero, k.lanes(1)), row
                 )
 
-    def _finish_row(
-        self, place: _Place, row: Extent, width: int, sums: Callable[[Extent, Lanes], Value]
+    def _finish_rows(
+        self,
+        place: _Place,
+        rows: Sequence[Extent],
+        sums: Sequence[Callable[[Extent, Lanes], Value]],
     ) -> None:
         k, tile = self.kernel, self.blocking.tile
 
-        def body(column: Extent, lanes: Lanes) -> None:
+        def finish(r: int, column: Extent, lanes: Lanes) -> None:
             at = place.panel * tile.columns + column
-            self.finish(place.batch, row, at, sums(column, lanes), lanes)
+            self.finish(place.batch, rows[r], at, sums[r](column, lanes), lanes)
 
         if not isinstance(place.width, int):
-            k.vectors(place.width, tile.width, body)
+            for r in range(len(rows)):
+                k.vectors(place.width, tile.width, partial(finish, r))
             return
-        for start in range(0, place.width, width):
-            lanes = k.lanes(width, min(place.width - start, width))
-            body(start + lanes.index, lanes)
+        starts = range(0, place.width, tile.width)
+        vectors = [(i, k.lanes(tile.width, min(place.width - i, tile.width))) for i in starts]
+        k.interleave(
+            [
+                partial(finish, r, i + lanes.index, lanes)
+                for r in range(len(rows))
+                for i, lanes in vectors
+            ]
+        )
 
 
 @dataclass(frozen=True)
@@ -256,6 +270,10 @@ class _Place:
     tile: Extent
     position: Extent  # of the tile in its block
     count: Extent  # of tiles in the block
+
+
+def _spilled(spill: Memory, r: Extent, column: Extent, lanes: Lanes) -> Value:
+    return spill.read((r, column), lanes)
 
 
 def _vector_at(vectors: Sequence[Value], column: Extent, lanes: Lanes) -> Value:

@@ -1,0 +1,78 @@
+"""Makes a concatenation free: each part is computed straight into its place in the whole."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from ...schedules.problems import Region
+from ...schedules.symbolic import Extent, estimate, product
+from ..checks import translating
+from ..graph import Graph, Node, Tensor
+from ..ops.definition import Kind
+from ..ops.guards import guard
+from ..ops.movement import concat, copy, replaced, reshape
+from .fusion import Group, fuse
+
+# Below this many elements in a part, its own launch costs more than one kernel for them all.
+_SMALLEST_PART = 1024
+# Parts that interleave in shorter runs than this would each touch every cache line of the whole.
+_SHORTEST_RUN = 8
+
+
+@dataclass(frozen=True)
+class Placement:
+    whole: Tensor
+    region: Region
+
+
+def fuse_in_place(
+    graph: Graph, stored: set[Tensor]
+) -> tuple[list[Group], Mapping[Tensor, Placement]]:
+    """As `fuse`, and say which tensors are stored inside others."""
+    groups = fuse(graph, stored)
+    joins = [group.root for group in groups if _is_worthwhile(group.root)]
+    if not joins:
+        return groups, {}
+    placements: dict[Tensor, Placement] = {}
+    copies: dict[Node, list[Node]] = {}
+    for node in reversed(joins):  # so that a whole has its own place before its parts
+        axis, whole, copies[node] = node.attributes["axis"], node.output, []
+        outer = placements.get(whole, Placement(whole, Region(whole.shape, (0,) * whole.rank)))
+        start: Extent = outer.region.start[axis]
+        for part in node.inputs:
+            if part in placements or part in stored or not _can_move(graph, part):
+                with translating(node.source):
+                    part = copy(part)
+                assert part.node is not None
+                copies[node].append(part.node)
+            region = Region(outer.region.whole, replaced(outer.region.start, axis, start))
+            placements[part] = Placement(outer.whole, region)
+            start += part.shape[axis]
+    parts = {part for node in joins for part in (node.output, *node.inputs) if part.node}
+    groups = []
+    for group in fuse(graph, stored | parts):
+        if group.root in copies:
+            groups += [Group([node]) for node in copies[group.root]]
+        else:
+            groups.append(group)
+    return groups, placements
+
+
+def _is_worthwhile(node: Node) -> bool:
+    if node.operator is not concat:
+        return False
+    runs = (estimate(product(part.shape[node.attributes["axis"] :])) for part in node.inputs)
+    is_large = estimate(node.output.size) >= _SMALLEST_PART * len(node.inputs)
+    return is_large and max(runs) >= _SHORTEST_RUN
+
+
+def _can_move(graph: Graph, part: Tensor) -> bool:
+    """Say whether all that writes and reads a tensor can follow any strides."""
+    if part.node is None or len(part.node.outputs) > 1:
+        return False
+    needs_dense = any(
+        node.operator.kind is Kind.OPAQUE or node.operator is guard
+        for node in (part.node, *graph.readers[part])
+    )
+    return not needs_dense and all(node.operator is not reshape for node in graph.readers[part])
