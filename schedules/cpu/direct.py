@@ -33,6 +33,7 @@ def candidates(geometry: Geometry, cpu: Cpu) -> Iterator[Schedule]:
         columns=geometry.outputs,
         depth=geometry.taps * geometry.inputs,
         arithmetic=arithmetic,
+        is_one_segment=geometry.taps == 1,
         row_bytes=advance * item_bytes(arithmetic.operand),
     )
     in_whole_steps = geometry.inputs % arithmetic.unit == 0
@@ -179,9 +180,13 @@ class _Band:
         geometry, depth, window = self._geometry, self._depth, self._geometry.window
         k, steps = self._evaluator.kernel, geometry.arithmetic.steps(window.size[1] * depth)
 
+        # Neighbouring pixels read the same cells, which LLVM would keep in registers we lack.
+        offsets = [k.hidden(r * window.strides[1]) for r in range(len(columns))]
+        starts = [(columns[0] - first) * window.strides[1] + offset for offset in offsets]
+
         def read(line: Extent, r: int, step: Extent) -> Value:
             def elements(i: Extent, lanes: Lanes) -> Value:
-                cell = (columns[r] - first) * window.strides[1] + i // depth * window.dilations[1]
+                cell = starts[r] + i // depth * window.dilations[1]
                 return self._memory.read((line, cell * depth + i % depth), lanes)
 
             return geometry.arithmetic.read(k, elements, step)

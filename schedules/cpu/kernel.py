@@ -251,9 +251,10 @@ class Kernel:
         with self._loop(begin, tirx.Sub(end, begin), count - 1, 1) as task:
             yield 0 if count == 1 else task
 
-    def is_first_task(self, task: Extent) -> Condition:
-        """Say whether this call of the kernel starts here, so that scratch holds nothing yet."""
-        return self.index_value(task).equals(Value(self, self._parameters[3], "int64"))
+    def hidden(self, value: Extent) -> Extent:
+        """Return an index whose value LLVM cannot see, so that it cannot merge loads through it."""
+        zero = tirx.RShift(self._parameters[3], int64(63))  # the first task is not negative
+        return self.let(self.hold(tirx.BitwiseXor(self.index(value), zero), "int64", 1))
 
     @contextmanager
     def loop(self, stop: Extent, start: Extent = 0, last: Extent | None = None) -> Iterator[Extent]:

@@ -9,14 +9,13 @@ import tvm
 
 from ...targets.cpu import Cpu
 
-# Schedules have done their own unrolling and vectorising. LLVM's would only add build time and
-# code, and unrolling a register tile makes it spill.
-_OPTIONS = ["-unroll-count:uint=1", "-vectorize-loops:bool=0", "-vectorize-slp:bool=0"]
+# Schedules have done their own unrolling and vectorising. Higher levels only build more slowly.
+_OPTIMIZATION_LEVEL = 1
 
 
 def generate(functions: Mapping[str, Any], cpu: Cpu) -> Any:
     """Return the `tvm.runtime.Module` of these TIR functions, each exported under its key."""
-    target = tvm.target.Target({**cpu.llvm_options(), "cl-opt": _OPTIONS})
+    target = tvm.target.Target({**cpu.llvm_options(), "opt-level": _OPTIMIZATION_LEVEL})
     module = tvm.IRModule(
         {
             name: function.with_attr({"global_symbol": name, "target": target})

@@ -26,7 +26,7 @@ def candidates(problem: Matmul, cpu: Cpu) -> Iterator[Schedule]:
         batch, rows = [], product(batch) * rows
     for arithmetic in arithmetics(cpu, problem):
         row_bytes = depth * item_bytes(arithmetic.operand)
-        whole = Product(product(batch), rows, columns, depth, arithmetic, row_bytes)
+        whole = Product(product(batch), rows, columns, depth, arithmetic, True, row_bytes)
         for blocking in blockings(whole, cpu):
             yield partial(_write, problem, whole, blocking)
 

@@ -21,6 +21,7 @@ _DEEPEST_UNROLLED_EPILOGUE = 512
 _FEWEST_TASKS = 16
 # A panel that is used for this many rows arrives from memory in less time than they take.
 _ROWS_TO_HIDE_MEMORY = 48
+_ROWS_IN_SHARED_CACHE = 256
 
 
 @dataclass(frozen=True)
@@ -32,6 +33,7 @@ class Product:
     columns: Extent
     depth: Extent
     arithmetic: Arithmetic
+    is_one_segment: bool
     row_bytes: Extent  # how much of the left operand each further row brings into the cache
 
     @property
@@ -59,6 +61,7 @@ class Blocking:
     tile: Tile
     tiles: int
     all_panels: bool
+    slices: int = 1  # of the depth. All the tiles of a task go over one before the next.
 
     def __str__(self) -> str:
         return f"{self.tile} block {self.tiles * self.tile.rows}x{'all' if self.all_panels else 1}"
@@ -84,15 +87,28 @@ def blockings(product: Product, cpu: Cpu) -> Iterator[Blocking]:
     for tile in register_tiles(cpu, product.arithmetic, product.rows, product.columns):
         count = max(-(-rows // tile.rows), 1)
         fitting = cpu.l2_bytes // 2 // max(estimate(product.row_bytes), 1)
-        most = max(fitting, _ROWS_TO_HIDE_MEMORY) // tile.rows
+        # If too few rows fit in L2 they come from the shared cache anyway, and more is better.
+        most = (fitting if fitting >= _ROWS_TO_HIDE_MEMORY else _ROWS_IN_SHARED_CACHE) // tile.rows
         if isinstance(product.rows, int):
             most = -(-count // -(-count // most))
-        by_panel, by_rows = Blocking(tile, most, False), Blocking(tile, 1, True)
+        by_panel, by_rows = (
+            Blocking(tile, most, False, _slices(product, tile, cpu)),
+            Blocking(tile, 1, True),
+        )
         fits = weight_bytes <= cpu.l2_bytes // 2
         if fits and count * estimate(product.batches) >= _FEWEST_TASKS:
             yield from (by_rows, by_panel)
         else:
             yield from (by_panel, by_rows)
+
+
+def _slices(product: Product, tile: Tile, cpu: Cpu) -> int:
+    """Cut a deep panel into equal slices, such that one and the next stay in L2 beside the rows."""
+    depth = product.steps
+    if not product.is_one_segment or not isinstance(depth, int):
+        return 1
+    fewest = -(-depth * tile.columns * item_bytes(product.dtype) * 8 // cpu.l2_bytes)
+    return next((n for n in range(fewest, 2 * fewest) if depth % n == 0), 1)
 
 
 @dataclass(frozen=True)
@@ -121,7 +137,11 @@ class Multiplication:
             ceil_div(tiles, blocking.tiles),
             1 if blocking.all_panels else panels,
         )
-        spill = Memory.scratch(k, product.dtype, (tile.rows, tile.columns))
+        spill = Memory.scratch(
+            k,
+            product.dtype,
+            (blocking.tiles if blocking.slices > 1 else 1, tile.rows, tile.columns),
+        )
         with k.tasks(grid[0] * grid[1] * grid[2]) as task:
             batch, block, chosen = map(k.let, unravel(task, grid), (n - 1 for n in grid))
             first = block * blocking.tiles
@@ -132,8 +152,8 @@ class Multiplication:
             feed = self.left(batch, first * tile.rows, height)
 
             def columns(panel: Extent, width: Extent) -> None:
-                with k.loop(count) as position:
-                    place = _Place(batch, panel, width, first + position, position, count)
+                with k.loop(blocking.slices) as part, k.loop(count) as position:
+                    place = _Place(batch, panel, width, first + position, position, count, part)
                     self._rows(place, feed, spill)
 
             if blocking.all_panels:
@@ -171,15 +191,23 @@ class Multiplication:
         if isinstance(place.width, int):
             tile = replace(tile, vectors=-(-place.width // tile.width))
         is_static = isinstance(rows, int) and isinstance(place.width, int)
-        is_direct = is_static and estimate(product.steps) <= _DEEPEST_UNROLLED_EPILOGUE
+        slices = self.blocking.slices
+        slot = place.position if slices > 1 else 0
+        is_last = k.less(slices - 2, place.slice)
+        is_direct = (
+            slices == 1 and is_static and estimate(product.steps) <= _DEEPEST_UNROLLED_EPILOGUE
+        )
 
         def write(tile: Tile) -> None:
             start = k.let(first, rows - tile.rows)
             indices = [start + r for r in range(tile.rows)]
-            self._fetch_results(place, indices)
+            with k.when(is_last):
+                self._fetch_results(place, indices)
             sums = self._sums(place, tile, feed(indices))
+            with k.when(k.less(0, place.slice)):
+                sums.add_tile(lambda r, column, lanes: spill.read((slot, r, column), lanes))
             if not is_direct:
-                sums.store(spill, lambda r, column: (r, column))
+                sums.store(spill, lambda r, column: (slot, r, column))
                 return
             readers = [partial(_vector_at, vectors) for vectors in sums.totals()]
             self._finish_rows(place, indices, readers)
@@ -190,35 +218,44 @@ class Multiplication:
         # Narrow rows go in pairs, to have enough to interleave. An odd last row is done twice.
         together = 2 if tile.vectors <= 2 and tile.rows % 2 == 0 and rows != 1 else 1
         height = k.let(minimum(rows - first, tile.rows), tile.rows)
-        with k.loop(ceil_div(height, together)) as turn:
+        with k.when(is_last), k.loop(ceil_div(height, together)) as turn:
             chosen = [k.let(minimum(turn * together + i, height - 1)) for i in range(together)]
             self._finish_rows(
                 place,
                 [k.let(first + r, rows - 1) for r in chosen],
-                [partial(_spilled, spill, r) for r in chosen],
+                [partial(_spilled, spill, slot, r) for r in chosen],
             )
 
     def _sums(self, place: _Place, tile: Tile, segments: Iterator[Segment]) -> Sums:
         product, panels = self.product, self.panels
         sums = Sums(self.kernel, product.arithmetic, tile)
         matrix = self.matrix(place.batch)
-        following = panels.position((matrix, place.panel + 1, 0, 0))
+        slices = self.blocking.slices
+        length = product.steps // slices if slices > 1 else panels.shape[2]
+        skipped = place.slice * length
+        following = panels.position((matrix, place.panel, skipped + length, 0))
         fetch = None
         if not self.blocking.all_panels:
-            fetch = panel_fetcher(panels, following, place.position, place.count)
+            fetch = panel_fetcher(panels, following, length, place.position, place.count)
         if product.arithmetic.is_bytes:
             assert self.zero is not None
             share = self.zero.cast("int32") * -1 + product.arithmetic.origin
             totals = (matrix, place.panel, panels.shape[2] - 1)
-            sums.add_row(lambda column, lanes: panels.read((*totals, column), lanes) * share)
+            with self.kernel.when(self.kernel.less(place.slice, 1)):
+                sums.add_tile(
+                    lambda r, column, lanes: panels.read((*totals, column), lanes) * share
+                )
         for segment in segments:
 
             def right(
-                step: Extent, column: Extent, lanes: Lanes, at: Extent = segment.start
+                step: Extent, column: Extent, lanes: Lanes, at: Extent = segment.start + skipped
             ) -> Value:
                 return panels.read((matrix, place.panel, at + step, column), lanes)
 
-            sums.add(segment.depth, segment.read, right, fetch)
+            def left(r: int, step: Extent, segment: Segment = segment) -> Value:
+                return segment.read(r, skipped + step)
+
+            sums.add(segment.depth // slices, left, right, fetch)
         return sums
 
     def _fetch_results(self, place: _Place, rows: Sequence[Extent]) -> None:
@@ -270,10 +307,11 @@ class _Place:
     tile: Extent
     position: Extent  # of the tile in its block
     count: Extent  # of tiles in the block
+    slice: Extent
 
 
-def _spilled(spill: Memory, r: Extent, column: Extent, lanes: Lanes) -> Value:
-    return spill.read((r, column), lanes)
+def _spilled(spill: Memory, slot: Extent, r: Extent, column: Extent, lanes: Lanes) -> Value:
+    return spill.read((slot, r, column), lanes)
 
 
 def _vector_at(vectors: Sequence[Value], column: Extent, lanes: Lanes) -> Value:
@@ -283,25 +321,26 @@ def _vector_at(vectors: Sequence[Value], column: Extent, lanes: Lanes) -> Value:
 
 
 def panel_fetcher(
-    panels: Memory, start: Extent, position: Extent, count: Extent
+    panels: Memory, start: Extent, depth: Extent, position: Extent, count: Extent
 ) -> Callable[[], None]:
     """Return a function that prefetches, at each turn of a tile's loop, a piece of the next panel.
 
     Weights come from main memory. Spread evenly over the `count` tiles that use the present panel,
     of which this is number `position`, they arrive while the arithmetic goes on.
     """
-    k, (*_, depth, columns) = panels.kernel, panels.shape
+    k, columns = panels.kernel, panels.shape[-1]
     assert isinstance(columns, int)
     turn_bytes = UNROLL * columns * item_bytes(panels.dtype)
     # When the count is not known, two tiles are assumed; the CPU's prefetcher fills any gaps.
     requests = -(-turn_bytes // (CACHE_LINE * (count if isinstance(count, int) else 2)))
-    stride = k.let(ceil_div(UNROLL * columns, count * requests))
+    # A lone tile has no time to hide anything in, and prefetching would only disturb the CPU's own.
+    stride = k.let(ceil_div(UNROLL * columns, count * requests) * minimum(count - 1, 1))
     cursor = k.variable(
         "int64", 1, k.index_value(start + position * (depth // UNROLL) * requests * stride)
     )
 
     def fetch() -> None:
-        for _ in range(requests):
+        for _ in range(requests if count != 1 else 0):
             panels.prefetch(k.let(cursor.value), level=2)
             cursor.set(cursor.value + k.index_value(stride))
 

@@ -35,7 +35,7 @@ def _write(problem: Recurrence, arithmetic: Arithmetic, tile: Tile, draft: Draft
     (steps, batch, _), (directions, units, columns) = problem.gates.shape, problem.weight.shape
     dtype = problem.gates.dtype
     panels = packed_panels(draft, problem.weight, arithmetic, tile.columns)
-    work = Product(directions * steps, batch, columns, units, arithmetic, 0)
+    work = Product(directions * steps, batch, columns, units, arithmetic, True, 0)
     with draft.kernel(f"lstm {tile}", work.flops, work.cycles(draft.cpu)) as evaluator:
         k, grid = evaluator.kernel, (directions, ceil_div(batch, tile.rows))
         y, last_hidden, last_cell = map(draft.memory, draft.outputs.values())

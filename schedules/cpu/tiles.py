@@ -111,9 +111,9 @@ class Sums:
         k, tile = self._kernel, self._tile
         lanes = k.lanes(tile.width)
 
-        def steps(first: Extent, count: int) -> None:
+        def steps(first: Extent, count: int, apart: Extent = 1) -> None:
             for offset in range(count):
-                step, sums = first + offset, self._copies[offset % len(self._copies)]
+                step, sums = first + offset * apart, self._copies[offset % len(self._copies)]
                 row = [
                     right(step, v * tile.width + lanes.index, lanes) for v in range(tile.vectors)
                 ]
@@ -128,18 +128,21 @@ class Sums:
         with k.loop(depth // UNROLL) as turn:
             if each_turn:
                 each_turn()
-            steps(turn * UNROLL, UNROLL)
+            if len(self._copies) > 1:
+                # Few rows are bound by memory, which delivers several streams quicker than one.
+                steps(turn, UNROLL, depth // UNROLL)
+            else:
+                steps(turn * UNROLL, UNROLL)
         if depth % UNROLL != 0:
             with k.loop(depth % UNROLL) as rest:
                 steps(depth // UNROLL * UNROLL + rest, 1)
 
-    def add_row(self, row: Callable[[Extent, Lanes], Value]) -> None:
-        """Add `row(column, lanes)` to each row of sums."""
+    def add_tile(self, read: Callable[[int, Extent, Lanes], Value]) -> None:
+        """Add `read(row, column, lanes)` to each sum."""
         lanes = self._kernel.lanes(self._tile.width)
-        for v in range(self._tile.vectors):
-            value = row(v * lanes.width + lanes.index, lanes)
-            for totals in self._copies[0]:
-                totals[v].set(totals[v].value + value)
+        for r, totals in enumerate(self._copies[0]):
+            for v, total in enumerate(totals):
+                total.set(total.value + read(r, v * lanes.width + lanes.index, lanes))
 
     def store(self, memory: Memory, at: Callable[[int, Extent], Shape]) -> None:
         """Write each sum to `memory[at(row, column)]`."""

@@ -290,7 +290,7 @@ class _Products:
             lambda channel, column, lanes: self._filters.read(
                 (panel, point, channel, column), lanes
             ),
-            panel_fetcher(self._filters, following, group, groups),
+            panel_fetcher(self._filters, following, self._plan.steps, group, groups),
         )
         sums.store(self._sums, lambda r, column: (first + r, point, column))
 
