@@ -34,6 +34,9 @@ class Window:
         return tuple((n + lo + hi - span) // step + 1 for n, lo, hi, span, step in geometry)
 
 
+POINTWISE = Window((1, 1), (1, 1), (1, 1), (0, 0), (0, 0))
+
+
 @dataclass(frozen=True)
 class Matmul:
     """`a [..., M, K]` times `b [..., K, N]`. The leading axes broadcast.
@@ -116,7 +119,8 @@ class Computation:
     """A fused group as tensor expressions.
 
     If there is a `problem`, the one output depends on its result element by element, and `place`
-    says which element of the output each element of the result ends up in.
+    says which element of the output each element of the result ends up in. Each of `feeders`
+    leads in the same way to the input of the next, and the last to the problem's.
     """
 
     inputs: tuple[TensorRef, ...]
@@ -126,6 +130,7 @@ class Computation:
     options: Options
     regions: Mapping[TensorRef, Region]  # of the inputs and outputs that are not dense
     problem: Problem | None = None
+    feeders: tuple[Convolution, ...] = ()
     place: Callable[[Shape], Shape] = lambda indices: indices
 
 

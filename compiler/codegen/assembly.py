@@ -16,6 +16,7 @@ from ..checks import translating
 from ..graph import Graph, Tensor
 from ..ops.guards import guard
 from ..ops.movement import copy, reshape
+from ..passes.chaining import chain_convolutions
 from ..passes.joining import Placement, fuse_in_place
 from .kernels import Built, Progress, build_kernels
 from .library import write_library
@@ -35,6 +36,7 @@ def build_library(
 ) -> Path:
     graph, homes = _with_own_outputs(graph)
     groups, placements = fuse_in_place(graph, set(homes))
+    groups = chain_convolutions(graph, groups, {*homes, *placements}, cpu.l2_bytes)
     lowerings = [Lowering(group, graph.symbols, options, placements) for group in groups]
     kernels = build_kernels(lowerings, cpu, progress, dump)
     progress("weights", 0, 1)

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from ...schedules.expressions import TensorRef
-from ...schedules.problems import Computation, Options, Region
+from ...schedules.problems import Computation, Convolution, Options, Region
 from ...schedules.symbolic import Shape, Symbol, ravel, unravel
 from ..graph import Node, Tensor
 from ..ops.definition import Computed, express, expression, immediate, placeholder
@@ -78,7 +78,7 @@ class Lowering:
     def computation(self) -> Computation:
         inputs, slots = [placeholder(tensor) for tensor in self.inputs], self._operands[1]
         values: dict[Tensor, Computed] = {}
-        problem = None
+        problems = []
         for node in self.group.nodes:
             operands = [
                 inputs[slots[node, i]] if (node, i) in slots else values.get(x) or immediate(x)
@@ -87,7 +87,7 @@ class Lowering:
             values.update(zip(node.outputs, express(node, operands), strict=True))
             if node.operator.problem:
                 tensors = map(_reference, [values[node.outputs[0]], *operands])
-                problem = node.operator.problem(*tensors, **node.attributes)
+                problems.append(node.operator.problem(*tensors, **node.attributes))
         outputs = [values[output] for output in self.group.root.outputs]
         arguments = tuple(map(_reference, inputs + outputs))
         return Computation(
@@ -101,7 +101,8 @@ class Lowering:
             ),
             symbols=self.symbols,
             options=self.options,
-            problem=problem,
+            problem=problems[-1] if problems else None,
+            feeders=tuple(p for p in problems[:-1] if isinstance(p, Convolution)),
             place=self._place,
         )
 

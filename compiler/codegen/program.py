@@ -7,6 +7,7 @@ Every kernel has one C signature, and computes the tasks from `begin` up to `end
 
 `buffers` follows `Step.buffers` and `extents` follows `Program.symbols`. `scratch` belongs to the
 calling thread and is 64-byte aligned. Tasks are independent, so any split gives the same result.
+The int64 before `scratch` is 1 if this thread's last call was of this launch and ended at `begin`.
 """
 
 from __future__ import annotations

@@ -44,7 +44,8 @@ def _is_gelu(x: Tensor) -> bool:
 
 def _factors(operands: Sequence[Tensor], depth: int = 2) -> tuple[float, list[Tensor]]:
     """Split a product into its halves and doubles, and the rest."""
-    scale, factors = 1.0, []
+    scale = 1.0
+    factors: list[Tensor] = []
     for x in operands:
         if scalar_value(x) in (0.5, 2.0):
             scale *= scalar_value(x)

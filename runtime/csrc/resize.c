@@ -144,13 +144,15 @@ static size_t keep_apart(int64_t bytes) {
 static nnkiln_status place_tensors(nnkiln_context *context) {
   const kiln_program *program = &kiln_tables;
   size_t tensor_bytes = keep_apart(context->values[program->arena_bytes]), bytes;
-  context->scratch_stride = keep_apart(context->values[program->scratch_bytes]);
+  context->scratch_stride = keep_apart(context->values[program->scratch_bytes]) + KILN_APART;
   if (__builtin_mul_overflow(context->scratch_stride, (size_t)context->executor.threads, &bytes) ||
       __builtin_add_overflow(bytes, tensor_bytes, &bytes) || !kiln_reserve(&context->arena, bytes))
     return blame_shapes(context, kiln_fail(context, NNKILN_MEMORY_ERROR,
                                            "cannot allocate %zu bytes, and %zu for each thread,",
                                            tensor_bytes, context->scratch_stride));
-  context->scratch = context->arena.data + tensor_bytes;
+  context->scratch = context->arena.data + tensor_bytes + KILN_APART;
+  for (int32_t i = 0; i < context->executor.threads; i++)
+    ((kiln_trail *)(context->scratch + (size_t)i * context->scratch_stride))[-1] = (kiln_trail){0};
   for (int32_t i = 0; i < program->argument_count; i++) {
     const kiln_argument *argument = &program->arguments[i];
     if (argument->storage == KILN_ARENA)

@@ -89,6 +89,10 @@ static void call_kernel(void *job, int32_t worker, int64_t begin, int64_t end) {
   const kiln_launch *launch = job;
   nnkiln_context *context = launch->context;
   char *scratch = context->scratch + (size_t)worker * context->scratch_stride;
+  kiln_trail *trail = (kiln_trail *)scratch - 1;
+  trail->follows_on = begin > 0 && trail->serial == launch->serial && trail->end == begin;
+  trail->serial = launch->serial;
+  trail->end = end;
   int32_t status = launch->kernel(launch->buffers, context->values, scratch, begin, end);
   if (status) atomic_store_explicit(&context->kernel_status, status, memory_order_relaxed);
 }
@@ -96,9 +100,11 @@ static void call_kernel(void *job, int32_t worker, int64_t begin, int64_t end) {
 static nnkiln_status run_step(nnkiln_context *context, int32_t index) {
   kiln_launch *launch = &context->launches[index];
   if (launch->tasks > 0 && launch->workers == 1) call_kernel(launch, 0, 0, launch->tasks);
-  else if (launch->tasks > 0)
+  else if (launch->tasks > 0) {
+    launch->serial = ++context->launches_shared;
     context->executor.parallel_for(context->executor.state, call_kernel, launch, launch->tasks,
                                    launch->grain, launch->workers);
+  }
   if (atomic_load_explicit(&context->kernel_status, memory_order_relaxed))
     return kiln_fail(context, NNKILN_FAILED, "the kernel of step %d returned %d", index,
                      atomic_exchange(&context->kernel_status, 0));

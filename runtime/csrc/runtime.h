@@ -31,7 +31,15 @@ typedef struct {
   void *const *buffers;
   int64_t tasks, grain;
   int32_t workers;
+  uint64_t serial; /* different each time that any step is shared out */
 } kiln_launch;
+
+/* The cache line before each thread's scratch: what that thread did last. */
+typedef struct {
+  uint64_t serial;
+  int64_t end, unused[5];
+  int64_t follows_on; /* read by kernels */
+} kiln_trail;
 
 typedef struct {
   kiln_region owned; /* for a caller who gives no buffer */
@@ -55,6 +63,7 @@ struct nnkiln_context {
   kiln_result *results;
   kiln_region arena;
   char error[2048];
+  uint64_t launches_shared;
 };
 
 /* errors.c: `kiln_fail` starts the error's text, and the `kiln_append` functions add to it. */

@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 
 from ...targets.cpu import Cpu
 from ..symbolic import Extent, Shape, ceil_div, maximum, minimum, unravel
-from .draft import Draft, Schedule
+from .draft import Argument, Draft, Schedule
 from .evaluator import Evaluator
 from .images import Geometry, store_channels_last
 from .kernel import Lanes, both
@@ -42,25 +42,28 @@ def candidates(geometry: Geometry, cpu: Cpu) -> Iterator[Schedule]:
     is_grouped = geometry.problem.groups > 1 or group == 1
     if not (is_within_vector and is_grouped) or geometry.arithmetic.unit != 1:
         return
-    width = geometry.pixels[2]
-    runs = sorted(
-        _RUNS,
-        key=lambda run: (-(-width // run), -width % run) if isinstance(width, int) else (0, 0),
-    )
-    for run in runs:
+    for run in runs(geometry):
         yield partial(_write, geometry, run)
 
 
+def runs(geometry: Geometry) -> list[int]:
+    """Return the lengths of run, those that cover a row in the fewest and fullest first."""
+    width = geometry.pixels[2]
+    if not isinstance(width, int):
+        return list(_RUNS)
+    return sorted(_RUNS, key=lambda run: (-(-width // run), -width % run))
+
+
+def packed_taps(draft: Draft, geometry: Geometry) -> Argument:
+    result = geometry.problem.result
+    shape = (*geometry.window.size, geometry.inputs, result.shape[-1])
+    return draft.packed(geometry.problem.weight, TapsFirst(result.dtype), result.dtype, shape)
+
+
 def _write(geometry: Geometry, run: int, draft: Draft) -> None:
-    problem, (height, width) = geometry.problem, geometry.window.size
-    store_channels_last(draft, problem.x)
-    dtype = problem.result.dtype
-    weights = draft.packed(
-        problem.weight,
-        TapsFirst(dtype),
-        dtype,
-        (height, width, geometry.inputs, problem.result.shape[-1]),
-    )
+    height, width = geometry.window.size
+    store_channels_last(draft, geometry.problem.x)
+    weights = packed_taps(draft, geometry)
     images, rows, _ = geometry.pixels
     cycles = ceil_div(geometry.flops, draft.cpu.vector_bytes // 2)
     with draft.kernel(f"depthwise{height}x{width} run {run}", geometry.flops, cycles) as evaluator:
@@ -83,13 +86,13 @@ class Row:
         """Runs that touch the padding get code of their own, so that the rest test nothing."""
         k, geometry, run = self.evaluator.kernel, self.geometry, self.run
         window, total = geometry.window, geometry.pixels[2]
-        runs, step = ceil_div(total, run), run * window.strides[1]
+        count, step = ceil_div(total, run), run * window.strides[1]
         reach = (run - 1) * window.strides[1] + window.spans[1]
-        first_inner = minimum(ceil_div(window.before[1], step), runs)
+        first_inner = minimum(ceil_div(window.before[1], step), count)
         room = geometry.problem.x.shape[2] + window.before[1] - reach
         end_inner = maximum(minimum(room // step + 1, total // run), first_inner)
-        if not all(isinstance(n, int) for n in (first_inner, end_inner, runs)):
-            with k.loop(runs) as i:
+        if not all(isinstance(n, int) for n in (first_inner, end_inner, count)):
+            with k.loop(count) as i:
                 is_inner = both(k.less(first_inner - 1, i), k.less(i, end_inner))
                 write = partial(self._run, image, y, i * run, run)
                 k.branch(is_inner, lambda: write(True), lambda: write(False))

@@ -8,13 +8,14 @@ from functools import partial
 
 from ...targets.cpu import Cpu
 from ..symbolic import Extent, Shape, ceil_div, maximum, minimum, product, unravel
+from .blocking import Blocking, Product, blockings
 from .draft import Argument, Draft, Schedule
 from .evaluator import Evaluator
 from .images import Geometry, PaddedImage, store_channels_last
 from .kernel import Lanes, both
 from .memory import Memory
 from .panels import FilterPanels
-from .products import Blocking, Feed, Multiplication, Product, Segment, blockings
+from .products import Feed, Multiplication, Segment
 from .tiles import register_tiles
 from .values import Value, item_bytes
 
@@ -49,7 +50,7 @@ def candidates(geometry: Geometry, cpu: Cpu) -> Iterator[Schedule]:
             yield partial(_in_place, geometry, whole, blocking)
 
 
-def _filters(
+def packed_filters(
     draft: Draft, geometry: Geometry, columns: int, order: tuple[int, ...], segments: int
 ) -> Argument:
     groups, arithmetic = geometry.problem.groups, geometry.arithmetic
@@ -68,7 +69,7 @@ def _in_place(geometry: Geometry, whole: Product, blocking: Blocking, draft: Dra
     problem, (height, width) = geometry.problem, geometry.window.size
     arithmetic, steps = geometry.arithmetic, geometry.arithmetic.steps(geometry.inputs)
     store_channels_last(draft, geometry.x)
-    filters = _filters(draft, geometry, blocking.tile.columns, (1, 2, 3), geometry.taps)
+    filters = packed_filters(draft, geometry, blocking.tile.columns, (1, 2, 3), geometry.taps)
     with draft.kernel(_name(geometry, blocking), whole.flops, whole.cycles(draft.cpu)) as evaluator:
         k, finish = evaluator.kernel, draft.epilogue(evaluator)
         image = PaddedImage(draft, evaluator, geometry)
@@ -109,7 +110,7 @@ def _from_bands(geometry: Geometry, whole: Product, blocking: Blocking, draft: D
     problem = geometry.problem
     is_planar = draft.strides(problem.x)[2] == 1 or problem.groups > 1
     order, lines = ((3, 1, 2), geometry.inputs) if is_planar else ((1, 2, 3), 1)
-    filters = _filters(
+    filters = packed_filters(
         draft, geometry, blocking.tile.columns, order, lines * geometry.window.size[0]
     )
     batches = (*geometry.pixels[:2], problem.groups)

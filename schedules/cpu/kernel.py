@@ -251,6 +251,12 @@ class Kernel:
         with self._loop(begin, tirx.Sub(end, begin), count - 1, 1) as task:
             yield 0 if count == 1 else task
 
+    def follows_on(self, task: Extent) -> Value:
+        """Say whether this thread did the task before, so that scratch is as that one left it."""
+        flag = self.buffer_at(tirx.Sub(self._parameters[2], int64(8)), "int64")[int64(0)]
+        is_later = Value(self, self._parameters[3], "int64") < self.index_value(task)
+        return is_later | Value(self, flag, "int64").cast("bool")
+
     def hidden(self, value: Extent) -> Extent:
         """Return an index whose value LLVM cannot see, so that it cannot merge loads through it."""
         zero = tirx.RShift(self._parameters[3], int64(63))  # the first task is not negative

@@ -11,10 +11,11 @@ from ..problems import Matmul
 from ..symbolic import Extent, Shape, ceil_div, product, ravel, unravel
 from . import generic
 from .arithmetic import Arithmetic, arithmetics
+from .blocking import Blocking, Product, blockings
 from .draft import Argument, Draft, Schedule
 from .kernel import Lanes
 from .panels import MatrixPanels, pack_panel
-from .products import Blocking, Feed, Multiplication, Product, Segment, blockings
+from .products import Feed, Multiplication, Segment
 from .values import Value, item_bytes
 
 

@@ -7,64 +7,15 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import TypeAlias
 
-from ...targets.cpu import Cpu
 from ..symbolic import Extent, ceil_div, estimate, minimum, unravel
-from .arithmetic import Arithmetic
+from .blocking import Blocking, Product
 from .kernel import CACHE_LINE, Kernel, Lanes
 from .memory import Memory
-from .tiles import UNROLL, Sums, Tile, for_height, register_tiles
+from .tiles import UNROLL, Sums, Tile, for_height
 from .values import Value, item_bytes
 
 # Past this depth the epilogue is so small a part that a loop serves, and builds quicker.
 _DEEPEST_UNROLLED_EPILOGUE = 512
-# Fewer tasks than this leave threads idle while the last ones finish.
-_FEWEST_TASKS = 16
-# A panel that is used for this many rows arrives from memory in less time than they take.
-_ROWS_TO_HIDE_MEMORY = 48
-_ROWS_IN_SHARED_CACHE = 256
-
-
-@dataclass(frozen=True)
-class Product:
-    """`batches` results of `rows` by `columns`, each element a sum of `depth` terms."""
-
-    batches: Extent
-    rows: Extent
-    columns: Extent
-    depth: Extent
-    arithmetic: Arithmetic
-    is_one_segment: bool
-    row_bytes: Extent  # how much of the left operand each further row brings into the cache
-
-    @property
-    def dtype(self) -> str:
-        return self.arithmetic.dtype
-
-    @property
-    def steps(self) -> Extent:
-        return self.arithmetic.steps(self.depth)
-
-    @property
-    def flops(self) -> Extent:
-        return 2 * self.batches * self.rows * self.columns * self.depth
-
-    def cycles(self, cpu: Cpu) -> Extent:
-        """With few rows, reading the weights takes as long as two more."""
-        width = cpu.vector_bytes // item_bytes(self.dtype)
-        return self.batches * (self.rows + 2) * ceil_div(self.columns * (self.steps + 4), 2 * width)
-
-
-@dataclass(frozen=True)
-class Blocking:
-    """A task is up to `tiles` tiles of rows, against one panel or against all of them."""
-
-    tile: Tile
-    tiles: int
-    all_panels: bool
-    slices: int = 1  # of the depth. All the tiles of a task go over one before the next.
-
-    def __str__(self) -> str:
-        return f"{self.tile} block {self.tiles * self.tile.rows}x{'all' if self.all_panels else 1}"
 
 
 @dataclass(frozen=True)
@@ -78,37 +29,6 @@ class Segment:
 
 # Given the rows of a tile, yields each segment from inside the loops that repeat it.
 Feed: TypeAlias = Callable[[Sequence[Extent]], Iterator[Segment]]
-
-
-def blockings(product: Product, cpu: Cpu) -> Iterator[Blocking]:
-    """Keep the weights in L2 and stream the rows if they fit, or else the other way round."""
-    rows = estimate(product.rows)
-    weight_bytes = estimate(product.columns * product.steps) * item_bytes(product.dtype)
-    for tile in register_tiles(cpu, product.arithmetic, product.rows, product.columns):
-        count = max(-(-rows // tile.rows), 1)
-        fitting = cpu.l2_bytes // 2 // max(estimate(product.row_bytes), 1)
-        # If too few rows fit in L2 they come from the shared cache anyway, and more is better.
-        most = (fitting if fitting >= _ROWS_TO_HIDE_MEMORY else _ROWS_IN_SHARED_CACHE) // tile.rows
-        if isinstance(product.rows, int):
-            most = -(-count // -(-count // most))
-        by_panel, by_rows = (
-            Blocking(tile, most, False, _slices(product, tile, cpu)),
-            Blocking(tile, 1, True),
-        )
-        fits = weight_bytes <= cpu.l2_bytes // 2
-        if fits and count * estimate(product.batches) >= _FEWEST_TASKS:
-            yield from (by_rows, by_panel)
-        else:
-            yield from (by_panel, by_rows)
-
-
-def _slices(product: Product, tile: Tile, cpu: Cpu) -> int:
-    """Cut a deep panel into equal slices, such that one and the next stay in L2 beside the rows."""
-    depth = product.steps
-    if not product.is_one_segment or not isinstance(depth, int):
-        return 1
-    fewest = -(-depth * tile.columns * item_bytes(product.dtype) * 8 // cpu.l2_bytes)
-    return next((n for n in range(fewest, 2 * fewest) if depth % n == 0), 1)
 
 
 @dataclass(frozen=True)
@@ -130,36 +50,32 @@ class Multiplication:
     zero: Value | None  # the left operand's zero point
 
     def write(self) -> None:
-        k, product, blocking, tile = self.kernel, self.product, self.blocking, self.blocking.tile
-        tiles, panels = ceil_div(product.rows, tile.rows), self.panels.shape[1]
-        grid = (
-            product.batches,
-            ceil_div(tiles, blocking.tiles),
-            1 if blocking.all_panels else panels,
-        )
-        spill = Memory.scratch(
-            k,
-            product.dtype,
-            (blocking.tiles if blocking.slices > 1 else 1, tile.rows, tile.columns),
-        )
+        k, blocking = self.kernel, self.blocking
+        blocks = ceil_div(self.product.rows, blocking.tile.rows * blocking.tiles)
+        grid = (self.product.batches, blocks, 1 if blocking.all_panels else self.panels.shape[1])
         with k.tasks(grid[0] * grid[1] * grid[2]) as task:
-            batch, block, chosen = map(k.let, unravel(task, grid), (n - 1 for n in grid))
-            first = block * blocking.tiles
+            self.write_task(*map(k.let, unravel(task, grid), (n - 1 for n in grid)))
+
+    def write_task(self, batch: Extent, block: Extent, chosen: Extent) -> None:
+        k, product, blocking, tile = self.kernel, self.product, self.blocking, self.blocking.tile
+        kept = blocking.tiles if blocking.slices > 1 else 1
+        spill = Memory.scratch(k, product.dtype, (kept, tile.rows, tile.columns))
+        tiles, first = ceil_div(product.rows, tile.rows), block * blocking.tiles
+        count: Extent = blocking.tiles
+        if tiles % blocking.tiles != 0:
             count = k.let(minimum(tiles - first, blocking.tiles), blocking.tiles)
-            if tiles % blocking.tiles == 0:
-                count = blocking.tiles
-            height = minimum(product.rows - first * tile.rows, blocking.tiles * tile.rows)
-            feed = self.left(batch, first * tile.rows, height)
+        height = minimum(product.rows - first * tile.rows, blocking.tiles * tile.rows)
+        feed = self.left(batch, first * tile.rows, height)
 
-            def columns(panel: Extent, width: Extent) -> None:
-                with k.loop(blocking.slices) as part, k.loop(count) as position:
-                    place = _Place(batch, panel, width, first + position, position, count, part)
-                    self._rows(place, feed, spill)
+        def columns(panel: Extent, width: Extent) -> None:
+            with k.loop(blocking.slices) as part, k.loop(count) as position:
+                place = _Place(batch, panel, width, first + position, position, count, part)
+                self._rows(place, feed, spill)
 
-            if blocking.all_panels:
-                self._all_panels(columns)
-            else:
-                self._one_panel(chosen, columns)
+        if blocking.all_panels:
+            self._all_panels(columns)
+        else:
+            self._one_panel(chosen, columns)
 
     def _all_panels(self, columns: Callable[[Extent, Extent], None]) -> None:
         k, total, size = self.kernel, self.product.columns, self.blocking.tile.columns

@@ -12,12 +12,12 @@ from ..problems import Recurrence
 from ..symbolic import Extent, ceil_div, minimum, unravel
 from . import functions
 from .arithmetic import Arithmetic
+from .blocking import Product
 from .draft import Draft, Schedule
 from .evaluator import Evaluator
 from .kernel import Lanes
 from .matmul import packed_panels
 from .memory import Memory
-from .products import Product
 from .tiles import Sums, Tile, for_height, register_tiles
 from .values import Value
 

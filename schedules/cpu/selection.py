@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from ...targets.cpu import Cpu
 from ..expressions import TensorRef
 from ..problems import Attention, Computation, Convolution, Matmul, Problem, Recurrence
-from . import attention, depthwise, direct, extern, generic, matmul, recurrent, winograd
+from . import attention, chains, depthwise, direct, extern, generic, matmul, recurrent, winograd
 from .arithmetic import arithmetics
 from .draft import Schedule
 from .images import Geometry
@@ -21,6 +21,8 @@ def candidates(computation: Computation, cpu: Cpu) -> Iterator[Schedule]:
                 yield from matmul.candidates(problem, cpu)
         case Attention() if not _is_empty(problem):
             yield from attention.candidates(problem, cpu)
+        case Convolution() if computation.feeders:
+            yield chains.schedule
         case Convolution() if not _is_empty(problem) and _is_usual(problem, computation):
             yield from _convolutions(problem, computation, cpu)
         case Recurrence() if not _is_empty(problem):

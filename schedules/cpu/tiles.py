@@ -60,7 +60,8 @@ def register_tiles(cpu: Cpu, arithmetic: Arithmetic, rows: Extent, columns: Exte
     dtype, tiles = arithmetic.dtype, []
     for vectors in (2, 3, 4, 1):
         # Besides the sums: a row of the right operand and a broadcast of the left.
-        spare = vectors + 1 + arithmetic.spare_registers(cpu)
+        # With no register at all to spare, LLVM spills.
+        spare = vectors + 1 + max(arithmetic.spare_registers(cpu), 1)
         height = min((cpu.vector_registers - spare) // vectors, _MOST_ROWS)
         tiles.append(Tile(height, vectors, cpu.vector_bytes // item_bytes(dtype)))
     return sorted(tiles, key=lambda tile: tile.cycles(estimate(rows), estimate(columns)))

@@ -1,0 +1,129 @@
+"""A depthwise convolution with its pointwise neighbours, one row of the result at a time.
+
+The wide images between them never exist: each is a ring of the few rows that the next one needs.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from typing import TypeAlias
+
+from ..problems import POINTWISE, Convolution
+from ..symbolic import Extent, Shape, ceil_div, maximum, minimum, unravel
+from . import depthwise
+from .arithmetic import FLOAT32
+from .blocking import Blocking, Product
+from .direct import packed_filters
+from .draft import Argument, Draft
+from .evaluator import Evaluator
+from .images import Geometry
+from .kernel import Lanes, both
+from .memory import Memory
+from .products import Multiplication, Segment
+from .tiles import Tile, register_tiles
+from .values import Value
+
+_Finish: TypeAlias = Callable[[Shape, Value, Lanes], None]
+_RowWriter: TypeAlias = Callable[[Extent, Extent], None]
+
+
+def schedule(draft: Draft) -> None:
+    computation = draft.computation
+    assert isinstance(computation.problem, Convolution)
+    links = [Geometry.of(p, FLOAT32) for p in (*computation.feeders, computation.problem)]
+    tiles = [register_tiles(draft.cpu, FLOAT32, link.pixels[2], link.outputs)[0] for link in links]
+    weights = [
+        depthwise.packed_taps(draft, link)
+        if _is_depthwise(link)
+        else packed_filters(draft, link, tile.columns, (1, 2, 3), 1)
+        for link, tile in zip(links, tiles, strict=True)
+    ]
+    names = ["{}x{}".format(*link.window.size) for link in links]
+    flops = sum(link.flops for link in links)
+    cycles = ceil_div(flops, draft.cpu.vector_bytes)
+    with draft.kernel(f"chain {' '.join(names)}", flops, cycles) as evaluator:
+        k, finish = evaluator.kernel, draft.epilogue(evaluator)
+        writers: list[_RowWriter] = []
+        for i in reversed(range(len(links))):
+            writers.insert(0, _row_writer(draft, evaluator, links[i], tiles[i], weights[i], finish))
+            if i:
+                finish = _through_ring(evaluator, links[i - 1].problem, links[i])
+        images, rows, _ = links[-1].pixels
+        with k.tasks(images * rows) as task:
+            image, y = map(k.let, unravel(task, (images, rows)), (images - 1, rows - 1))
+            if not _is_depthwise(links[0]):
+                _refill(evaluator, links[1], task, y, partial(writers.pop(0), image))
+            for write in writers:
+                write(image, y)
+
+
+def _is_depthwise(link: Geometry) -> bool:
+    return link.window != POINTWISE or link.problem.groups > 1
+
+
+def _through_ring(evaluator: Evaluator, maker: Convolution, reader: Geometry) -> _Finish:
+    """Have `reader` take its input from a ring, and return what puts `maker`'s results there."""
+    x, span = reader.problem.x, reader.window.spans[0]
+    ring = Memory.scratch(evaluator.kernel, x.dtype, (span, *x.shape[2:]))
+    computing = Evaluator(evaluator.kernel, evaluator.sources)
+    evaluator.sources[x] = lambda at, lanes: ring.read((at[1] % span, *at[2:]), lanes)
+
+    def finish(at: Shape, sums: Value, lanes: Lanes) -> None:
+        with computing.substituting(maker.result, lambda *_: sums):
+            ring.write((at[1] % span, *at[2:]), computing.read(x, at, lanes), lanes)
+
+    return finish
+
+
+def _refill(
+    evaluator: Evaluator, reader: Geometry, task: Extent, y: Extent, write: Callable[[Extent], None]
+) -> None:
+    """Compute the rows under the window of row `y`, but not those that the row before left."""
+    k, window, height = evaluator.kernel, reader.window, reader.problem.x.shape[1]
+    top = reader.cell(0, y, 0)
+    kept = k.variable("int64", 1, 0)
+    with k.when(both(k.follows_on(task), k.less(0, y))):
+        kept.set(max(window.spans[0] - window.strides[0], 0))
+    first = k.let(maximum(top + k.let(kept.value), 0))
+    with k.loop(minimum(top + window.spans[0], height), first, last=height - 1) as row:
+        write(row)
+
+
+def _row_writer(
+    draft: Draft,
+    evaluator: Evaluator,
+    link: Geometry,
+    tile: Tile,
+    weights: Argument,
+    finish: _Finish,
+) -> _RowWriter:
+    if _is_depthwise(link):
+        run = depthwise.runs(link)[0]
+        return depthwise.Row(evaluator, link, draft.memory(weights), run, finish).write
+    width = link.pixels[2]
+    product = Product(1, width, link.outputs, link.inputs, FLOAT32, True, 0)
+
+    def write(image: Extent, y: Extent) -> None:
+        def feed(columns: Sequence[Extent]) -> Iterator[Segment]:
+            def read(r: int, channel: Extent) -> Value:
+                return evaluator.read(link.problem.x, (image, y, columns[r], channel))
+
+            yield Segment(0, link.inputs, read)
+
+        multiplication = Multiplication(
+            evaluator.kernel,
+            product,
+            Blocking(tile, 1, True),
+            draft.memory(weights),
+            matrix=lambda batch: 0,
+            left=lambda batch, first, count: feed,
+            finish=lambda batch, x, channel, sums, lanes: finish(
+                (image, y, x, channel), sums, lanes
+            ),
+            zero=None,
+        )
+        with evaluator.kernel.loop(ceil_div(width, tile.rows)) as block:
+            multiplication.write_task(0, block, 0)
+
+    return write
