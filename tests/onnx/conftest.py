@@ -8,6 +8,7 @@ import pytest
 from onnx import helper, numpy_helper
 
 import nnkiln
+from nnkiln.runtime.description import read_description
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 
@@ -88,6 +89,11 @@ class Sketch:
                     except AssertionError as error:
                         faults.append(f"{output.name}: {error}")
         assert not faults, "\n".join(faults)
+
+    def kernels(self, node):
+        """After `check`, return the names of the kernels that compute a node."""
+        steps = read_description(self.folder / "model.so").steps
+        return [step.schedule for step in steps if any(f'"{node}"' in s for s in step.sources)]
 
 
 @pytest.fixture

@@ -6,13 +6,14 @@ from collections.abc import Sequence
 from typing import Literal
 
 from .....runtime.errors import Error
+from .....schedules.problems import Window
 from ....graph import Tensor
 from ....ops import elementwise as e
 from ....ops import quantized
 from ....ops.definition import normalize_axis, number
 from ....ops.movement import expand_dims, reshape, squeeze
 from ....ops.reduction import reduce
-from ....ops.requirements import require_rank, require_shape
+from ....ops.requirements import require_broadcasts, require_rank, require_shape
 from ..reading import read_dtype
 from ..registry import converter, unsupported
 from .windows import filter_window, from_core, to_core
@@ -82,7 +83,30 @@ def dynamic_quantize_linear(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
 def _zero(x: Tensor, zero: Tensor | None, axis: int, role: str) -> Tensor:
     if zero is None:
         return number(0, x.dtype)
-    return zero if zero.rank > 1 else _along(x, zero, axis, role)
+    return _by_line(x, zero, axis, role)
+
+
+def _by_line(x: Tensor, parameter: Tensor, axis: int, role: str) -> Tensor:
+    """As `_along`, but a parameter of a higher rank is lined up already."""
+    if parameter.rank <= 1:
+        return _along(x, parameter, axis, role)
+    require_broadcasts(parameter, x.shape, role)
+    return parameter
+
+
+def _single(parameter: Tensor, role: str) -> Tensor:
+    if parameter.size != 1:
+        raise Error(f"{role} is {parameter}; it must hold one number")
+    return reshape(parameter, shape=())
+
+
+def _requantized(sums: Tensor, left: Tensor, right: Tensor, scale: Tensor, zero: Tensor) -> Tensor:
+    """The three scales are combined first, as in ONNX Runtime."""
+    sums, left, right, scale = (
+        e.cast(x, dtype="float32") for x in (sums, left, right, _single(scale, "y_scale"))
+    )
+    steps = e.multiply(sums, e.quotient(e.multiply(left, right), scale))
+    return quantized.quantize(steps, number(1, "float32"), _single(zero, "y_zero_point"))
 
 
 @converter("MatMulInteger")
@@ -114,10 +138,67 @@ def conv_integer(
     strides: Sequence[int] = (),
 ) -> Tensor:
     window = filter_window(x, weight, kernel_shape, strides, dilations, pads, auto_pad)
-    if x_zero is not None and x_zero.size != 1:
-        raise Error(f"x_zero_point is {x_zero}; it must hold one number")
-    left = number(0, x.dtype) if x_zero is None else reshape(x_zero, shape=())
-    right = _zero(weight, weight_zero, 0, "w_zero_point")
-    return from_core(
-        quantized.integer_convolve(to_core(x), left, to_core(weight), right, window, group)
-    )
+    return from_core(_convolved(x, x_zero, weight, weight_zero, window, group))
+
+
+@converter("QLinearMatMul")
+def qlinear_matmul(
+    a: Tensor,
+    a_scale: Tensor,
+    a_zero: Tensor,
+    b: Tensor,
+    b_scale: Tensor,
+    b_zero: Tensor,
+    y_scale: Tensor,
+    y_zero: Tensor,
+) -> Tensor:
+    sums = matmul_integer(a, b, a_zero, b_zero)
+    if min(a.rank, b.rank) == 1:
+        left, right = _single(a_scale, "a_scale"), _single(b_scale, "b_scale")
+    else:
+        left, right = _by_line(a, a_scale, -2, "a_scale"), _by_line(b, b_scale, -1, "b_scale")
+    return _requantized(sums, left, right, y_scale, y_zero)
+
+
+@converter("QLinearConv")
+def qlinear_conv(
+    x: Tensor,
+    x_scale: Tensor,
+    x_zero: Tensor,
+    weight: Tensor,
+    weight_scale: Tensor,
+    weight_zero: Tensor,
+    y_scale: Tensor,
+    y_zero: Tensor,
+    bias: Tensor | None = None,
+    *,
+    auto_pad: str = "NOTSET",
+    dilations: Sequence[int] = (),
+    group: int = 1,
+    kernel_shape: Sequence[int] = (),
+    pads: Sequence[int] = (),
+    strides: Sequence[int] = (),
+) -> Tensor:
+    window = filter_window(x, weight, kernel_shape, strides, dilations, pads, auto_pad)
+    sums = _convolved(x, x_zero, weight, weight_zero, window, group)
+    if bias is not None:
+        require_shape(bias, sums.shape[-1:], "B")
+        sums = e.add(sums, bias)
+    left, right = _single(x_scale, "x_scale"), _along(sums, weight_scale, -1, "w_scale")
+    return from_core(_requantized(sums, left, right, y_scale, y_zero))
+
+
+def _convolved(
+    x: Tensor,
+    x_zero: Tensor | None,
+    weight: Tensor,
+    weight_zero: Tensor | None,
+    window: Window,
+    group: int,
+) -> Tensor:
+    """Return the sums, channels last."""
+    left = number(0, x.dtype) if x_zero is None else _single(x_zero, "x_zero_point")
+    right = number(0, weight.dtype)
+    if weight_zero is not None:
+        right = _along(weight, weight_zero, 0, "w_zero_point")
+    return quantized.integer_convolve(to_core(x), left, to_core(weight), right, window, group)
