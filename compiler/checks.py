@@ -9,10 +9,12 @@ from dataclasses import dataclass
 from typing import Literal, TypeAlias
 
 from ..runtime.errors import Error
-from ..schedules.symbolic import Expr, Extent, Symbol, as_atom, at_most
+from ..schedules.symbolic import Expr, Extent, Symbol, as_atom, at_most, minimum, substitute
 
 # Text with extents in it, which the library prints as their values.
 Message: TypeAlias = tuple[str | Extent, ...]
+
+_HUGE = 2**40
 
 
 @dataclass(frozen=True)
@@ -60,6 +62,7 @@ def current_source() -> str:
 def require_equal(left: Extent, right: Extent, *message: str | Extent) -> Extent:
     """Tie two extents together, and return the simpler of them."""
     if left != right:
+        message += _cap_text(left, right) + _cap_text(right, left)
         _require(Check(left, "==", right, message), refuted=isinstance(left - right, int))
     return min(left, right, key=_complexity)
 
@@ -82,6 +85,16 @@ def _require(check: Check, refuted: bool) -> None:
     assert scope is not None, "operators on dynamic extents are called inside `translating`"
     message = (f"{scope.source}: ", *check.message)
     scope.checks.append(Check(check.left, check.relation, check.right, message))
+
+
+def _cap_text(free: Extent, capped: Extent) -> Message:
+    """Spell out `n == min(n, limit)`, which is what the slice of a table of positions leads to."""
+    if not isinstance(free, Expr) or not isinstance(atom := as_atom(free), Symbol):
+        return ()
+    limit = substitute(capped, {atom: _HUGE})
+    if not isinstance(limit, int) or capped != minimum(free, limit):
+        return ()
+    return (f"; {free} is ", free, f", and this model takes at most {limit}")
 
 
 def _complexity(extent: Extent) -> int:

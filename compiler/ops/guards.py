@@ -3,27 +3,24 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
-from ...runtime.errors import Error, ReturnCode
-from ...schedules.symbolic import Extent, minimum
-from ..checks import Message, require_at_most
+from ...schedules.symbolic import Extent, at_most, minimum
+from ..checks import Message
 from ..graph import INTEGERS, Tensor, ancestors, constant
+from .arranging import select
 from .definition import Kind, compute, from_known, normalize_axis, number, operator, require_dtype
 from .elementwise import add, cast, less, less_equal, logical_not, logical_or, where
-from .movement import narrow, reshape, squeeze, take
+from .movement import narrow, reshape, take
 from .reduction import reduce
 
 
 @operator(Kind.ELEMENTWISE)
-def guard(
-    x: Tensor, failed: Tensor, evidence: Tensor, *, message: Message, always: bool = False
-) -> Tensor:
-    """Pass `x` on, unless the scalar `failed` is set: then report `message` and `evidence`.
-
-    With `always`, the check is to be made even if nothing reads the result.
-    """
+def guard(x: Tensor, failed: Tensor, evidence: Tensor, *, message: Message) -> Tensor:
+    """Pass `x` on, unless the scalar `failed` is set: then report `message` and `evidence`."""
     return compute(x.shape, x.dtype, lambda *at: x[at])
 
 
@@ -42,28 +39,24 @@ def assertion(holds: Tensor, x: Tensor, shown: int) -> Tensor:
         return x
     evidence = narrow(reshape(x, shape=(x.size,)), 0, 0, minimum(shown, x.size))
     message = "the condition is false" + ("; the data starts with " if evidence.size != 0 else "")
-    return guard(x, logical_not(holds), evidence, message=(message,), always=True)
+    return guard(x, logical_not(holds), evidence, message=(message,))
 
 
 def assertions_among(tensors: Iterable[Tensor]) -> tuple[Tensor, ...]:
-    """Return the results of `assertion` that these tensors are, or depend on."""
-    guards = (node for node in ancestors(tensors) if node.operator is guard)
-    return tuple(node.output for node in guards if node.attributes.get("always"))
+    """Return the guards that these tensors depend on, for a graph that must check them in each run.
+
+    Otherwise a guard that nothing reads is dropped, and one on constants fails the compilation.
+    """
+    return tuple(node.output for node in ancestors(tensors) if node.operator is guard)
 
 
 def checked_indices(indices: Tensor, extent: Extent) -> Tensor:
     """Return int64 indices from 0 to `extent - 1`; negative ones count from the end."""
     require_dtype(indices, INTEGERS, "indices")
     allowed = ("an index is out of range: it must be from ", -extent, " to ", extent - 1)
-    if indices.data is not None and indices.data.size:
-        low, high = int(indices.data.min()), int(indices.data.max())
-        worst = high if high >= -low else low
-        try:
-            require_at_most(max(high + 1, -low), extent, *allowed, f", but is {worst}")
-        except Error as error:
-            raise Error(str(error), ReturnCode.FAILED) from None
+    if indices.data is not None and at_most(_reach(indices.data), extent):
         wide = indices.data.astype(np.int64)
-        if low >= 0:
+        if not (wide < 0).any():
             return constant(wide)
         if isinstance(extent, int):
             return constant(wide % extent)
@@ -81,7 +74,11 @@ def gather(x: Tensor, indices: Tensor, axis: int) -> Tensor:
     axis = normalize_axis(axis, x.rank)
     extent = x.shape[axis]
     checked = checked_indices(indices, extent)
-    if indices.data is not None and indices.rank == 0:
-        index = int(indices.data)
-        return squeeze(narrow(x, axis, index + extent if index < 0 else index, 1), [axis])
+    if indices.data is not None and indices.rank == 0 and at_most(_reach(indices.data), extent):
+        return select(x, axis, int(indices.data), "the index")
     return take(x, checked, axis=axis)
+
+
+def _reach(indices: NDArray[Any]) -> int:
+    """Return the least extent for which all the indices are in range."""
+    return max(int(indices.max()) + 1, -int(indices.min())) if indices.size else 0

@@ -46,11 +46,14 @@ def scatter_nd(indices: Tensor, updates: Tensor, shape: Shape) -> Tensor:
     """Return zeros with `updates` at `indices`. An index out of range fails the run."""
     non_negative(shape, "shape")
     depth = indices.shape[-1] if indices.rank else 0
-    if not isinstance(depth, int) or not 1 <= depth <= len(shape):
+    if not isinstance(depth, int):  # the ranks leave it one value
+        depth = indices.rank - 1 + len(shape) - updates.rank
+    if not 1 <= depth <= len(shape):
         raise Error(
-            f"indices is {indices}; its last extent must be fixed, and from 1 to the result's "
-            f"rank, {len(shape)}"
+            f"indices is {indices} and updates is {updates}; an index's length must be from 1 to "
+            f"the result's rank, {len(shape)}"
         )
+    require_shape(indices, (*indices.shape[:-1], depth), "the tensor of indices")
     require_shape(updates, (*indices.shape[:-1], *shape[depth:]), "the tensor of updates")
     last, places = indices.rank - 1, number(0, "int64")
     for axis, extent in enumerate(shape[:depth]):

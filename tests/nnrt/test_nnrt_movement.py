@@ -143,6 +143,24 @@ def test_an_index_out_of_range_fails_the_run(tmp_path):
             assert caught.value.code == nnrt.ReturnCode.FAILED
 
 
+@pytest.mark.parametrize(
+    ("extent", "operation", "message"),
+    [
+        (3, lambda b, x: b.gather(x, [0, 3], 0), "from -3 to 2, but is 3"),
+        (3, lambda b, x: b.gather_nd([1, 2], [[-3]]), "from -2 to 1, but is -3"),
+        (-1, lambda b, x: b.gather(x, 3, 0), "from -3 to 2, but is 3"),
+        (3, lambda b, x: b.div(x, [1, 0, 1]), "division by zero"),
+    ],
+)
+def test_a_bad_constant_fails_the_run_and_not_the_build(extent, operation, message, tmp_path):
+    b = nnkiln.Builder()
+    b.output(operation(b, b.input("x", "int32", [extent])))
+    network = nnkiln.load(nnkiln.compile(b, tmp_path / "model.so"))
+    with network, pytest.raises(nnkiln.Error, match=message) as caught:
+        network.run([np.int32([1, 2, 3])])
+    assert caught.value.code == nnrt.ReturnCode.FAILED
+
+
 def test_quantised_data_is_padded_and_joined_by_its_real_values(tmp_path):
     fine, coarse = nnrt.QuantParam(0.5, -10), nnrt.QuantParam(1.0, 3)
     b = nnkiln.Builder()
@@ -197,3 +215,13 @@ def test_refusals(build, message):
     b = nnkiln.Builder()
     with pytest.raises(nnkiln.Error, match=message):
         build(b, b.input("x", "uint8", (2, 3)))
+
+
+def test_a_sequence_longer_than_its_table_of_positions_is_told_the_limit(tmp_path):
+    b = nnkiln.Builder()
+    x = b.input("x", "float32", ["length"])
+    b.output(b.add(x, b.strided_slice(np.float32([1, 2, 3]), [0], [x.shape[0]], [1])))
+    with nnkiln.load(nnkiln.compile(b, tmp_path / "model.so")) as network:
+        assert network.run([np.float32([5, 5])])[0].tolist() == [6, 7]
+        with pytest.raises(nnkiln.Error, match="length is 4, and this model takes at most 3"):
+            network.run([np.zeros(4, "float32")])

@@ -31,7 +31,7 @@ def test_every_dtype_with_repeated_and_negative_indices(tmp_path):
 
 def test_dynamic_shapes_on_threads_and_bad_indices(tmp_path):
     b, rng = nnkiln.Builder(), np.random.default_rng(1)
-    indices, updates = b.input("i", "int32", ["n", 2]), b.input("u", "float32", ["n", "width"])
+    indices, updates = b.input("i", "int32", ["n", -1]), b.input("u", "float32", ["n", "width"])
     b.output(b.scatter_nd(indices, updates, [3, 4, updates.shape[1]]))
     with nnkiln.load(nnkiln.compile(b, tmp_path / "model.so"), threads=2) as network:
         for count, width in (300, 2500), (5, 1), (0, 3), (2, 0):
@@ -41,6 +41,8 @@ def test_dynamic_shapes_on_threads_and_bad_indices(tmp_path):
             with pytest.raises(nnkiln.Error, match=r"\(SCATTER_ND\).*out of range") as caught:
                 network.run([np.array([bad], "int32"), np.ones((1, 2), "float32")])
             assert caught.value.code == nnkiln.nnrt.ReturnCode.FAILED
+        with pytest.raises(nnkiln.Error, match=r"indices is \[1, 3\]; it must be \[1, 2\]"):
+            network.run([np.zeros((1, 3), "int32"), np.ones((1, 2), "float32")])
 
 
 @pytest.mark.parametrize(

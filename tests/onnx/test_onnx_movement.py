@@ -51,6 +51,14 @@ def test_gathers(sketch):
     m.check(rtol=0, atol=0)
 
 
+@pytest.mark.parametrize("index", [4, [0, 4]])
+def test_a_constant_index_out_of_range_is_refused(index, sketch, tmp_path):
+    m = sketch()
+    m.Gather(m.random(4, 3), np.int64(index))
+    with pytest.raises(nnkiln.Error, match=r"Gather0.*from -4 to 3"):
+        nnkiln.compile(m.model(), tmp_path / "model.so")
+
+
 def test_an_index_past_its_own_axis_names_the_node(sketch, tmp_path):
     m = sketch()
     m.GatherND(m.random(4, 3), m.input([[0, 3]]))

@@ -6,13 +6,14 @@ from collections.abc import Sequence
 from typing import Annotated
 
 from .....runtime.errors import Error
-from .....schedules.symbolic import Extent, format_shape, maximum, minimum
+from .....schedules.symbolic import Extent, format_shape, maximum
 from ....checks import require_at_most
 from ....graph import Tensor
 from ....ops import elementwise as e
 from ....ops import gathering, guards
+from ....ops.arranging import select
 from ....ops.definition import normalize_axes, normalize_axis
-from ....ops.movement import expand_dims, narrow, replaced, slice_axis, squeeze
+from ....ops.movement import expand_dims, narrow, replaced, slice_axis
 from ....ops.requirements import as_scalar, non_negative
 from ..enums import Op
 from ..operands import AnyData, ConstIndices, Indices, extents, integer, integers, tensor
@@ -156,7 +157,7 @@ class Indexing(Family):
                 y = expand_dims(y, [axis])
                 axis += 1
             elif shrink_axis_mask >> i & 1:
-                y = _pick(y, axis, start, f"begin[{i}]")
+                y = select(y, axis, start, f"begin[{i}]")
             else:
                 first = None if begin_mask >> i & 1 else start
                 y = slice_axis(y, axis, first, None if end_mask >> i & 1 else stop, step)
@@ -168,13 +169,3 @@ def _window(x: Tensor, axis: int, start: Extent, length: Extent, names: str) -> 
     end, extent = start + length, x.shape[axis]
     require_at_most(end, extent, f"{names} reach ", end, f" on axis {axis}; x has only ", extent)
     return narrow(x, axis, start, length)
-
-
-def _pick(x: Tensor, axis: int, index: Extent, name: str) -> Tensor:
-    """Take one position of an axis, and remove the axis."""
-    extent = x.shape[axis]
-    message = (f"{name} is ", index, " on an axis that is removed; it must be from ", -extent)
-    require_at_most(-extent, index, *message, " to ", extent - 1)
-    require_at_most(index, extent - 1, *message, " to ", extent - 1)
-    is_negative = minimum(maximum(-index, 0), 1)
-    return squeeze(narrow(x, axis, index + is_negative * extent, 1), [axis])

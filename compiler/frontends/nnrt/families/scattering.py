@@ -5,6 +5,7 @@ from __future__ import annotations
 from .....runtime.errors import Error
 from ....graph import Tensor
 from ....ops import scatter
+from ....ops.requirements import require_shape
 from ..enums import Op
 from ..operands import AnyData, ConstIndices, Indices, extents, tensor
 from ..registry import Family, builds
@@ -26,6 +27,8 @@ class Scattering(Family):
         positions, sides = tensor(indices), extents(shape, "shape")
         if len(sides) != 2:
             raise Error(f"input shape is {list(sides)}; it must hold two extents")
-        if positions.shape[1:] != (2,):
-            raise Error(f"input indices is {positions}; its shape must be [n, 2]")
+        if positions.rank != 2 or tensor(values).rank != 1:
+            found = f"inputs indices and values are {positions} and {tensor(values)}"
+            raise Error(f"{found}; their shapes must be [n, 2] and [n]")
+        require_shape(positions, (positions.shape[0], 2), "input indices")
         return scatter.scatter_nd(positions, tensor(values), sides)

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from .....runtime.errors import Error
 from .....schedules.symbolic import Extent, ceil_div, format_shape, maximum
 from ....checks import require_at_most, shape_text
-from ....graph import Tensor
+from ....graph import INTEGERS, Tensor
 from ....ops import arranging, gathering, guards
 from ....ops import elementwise as e
 from ....ops.definition import normalize_axes, normalize_axis, number
@@ -87,6 +87,9 @@ def split_into(
 
 @converter("Gather")
 def gather(x: Tensor, indices: Tensor, *, axis: int = 0) -> Tensor:
+    if indices.data is not None and indices.rank == 0 and indices.dtype in INTEGERS:
+        # This stays a view on a dynamic axis too, since the index is checked with the shapes.
+        return arranging.select(x, normalize_axis(axis, x.rank), int(indices.data), "the index")
     return guards.gather(x, indices, axis)
 
 
