@@ -190,3 +190,9 @@ def test_the_manual_lists_every_operator():
     manual = (Path(__file__).parents[2] / "docs" / "onnx.md").read_text()
     listed = manual.split("## Operators")[1].split("|")[0]
     assert re.findall(r"\w+", listed) == sorted(CONVERTERS)
+
+
+def test_a_tflite_file_is_unsupported_and_not_damaged(tmp_path):
+    (tmp_path / "model.tflite").write_bytes(b"\x1c\0\0\0TFL3" + bytes(8))
+    with pytest.raises(Error, match="is a TFLite model, which is not supported"):
+        import_onnx(tmp_path / "model.tflite")

@@ -32,6 +32,9 @@ def read_model(path: Path) -> onnx.ModelProto:
         message = f"cannot read {path}: {error.strerror}; give the path of an .onnx file"
         raise Error(message, ReturnCode.INVALID_PATH) from None
     except DecodeError:
+        if path.suffix == ".tflite":
+            message = f"{path} is a TFLite model, which is not supported; convert it to ONNX"
+            raise Error(message, ReturnCode.UNSUPPORTED) from None
         size = path.stat().st_size
         raise damaged(f"{path} ({size} bytes) is cut short or is not an ONNX model") from None
 
