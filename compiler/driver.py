@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeAlias
 
@@ -13,6 +13,7 @@ from ..targets.catalog import resolve
 from .codegen.assembly import build_library
 from .codegen.kernels import Progress
 from .codegen.library import check_destination
+from .frontends.shapes import Shapes
 from .graph import Graph
 from .passes.pipeline import simplify
 
@@ -23,7 +24,6 @@ if TYPE_CHECKING:
     from .frontends.nnrt.model import Model
 
 AnyModel: TypeAlias = "str | os.PathLike[str] | onnx.ModelProto | Builder | Model"
-Shapes: TypeAlias = Mapping[str, Sequence[int | str]]
 
 
 def compile(

@@ -12,7 +12,8 @@ from tvm import ir, relax, s_tir, te, tirx
 from ..schedules.expressions import Scalar, dtype_of, spelled, to_tir
 from ..schedules.symbolic import Extent, as_atom, symbol, symbols
 from .checks import Check, Message
-from .driver import AnyModel, Shapes, read_graph
+from .driver import AnyModel, read_graph
+from .frontends.shapes import Shapes
 from .graph import Graph, Node, Tensor
 from .ops import scalar
 from .ops.definition import express, placeholder
@@ -37,7 +38,7 @@ def to_relax(
         model, shapes, output_names: As for `nnkiln.compile`.
         checks: Whether "main" asserts what a library checks as it runs: ties and ranges of
             extents, indices and divisors. Without them it is a pure function of one dataflow
-            block, and bad input may make it read outside a tensor.
+            block, and bad input may make it read outside a tensor or, in a scatter, write there.
     """
     return _Writer(simplify(read_graph(model, shapes, output_names)), checks).module()
 
