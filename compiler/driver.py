@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeAlias
 
@@ -85,6 +85,10 @@ def read_graph(
     from .frontends.nnrt.builder import Builder
     from .frontends.nnrt.model import Model
 
+    if shapes is not None and not isinstance(shapes, Mapping):
+        raise Error(f'shapes is {shapes!r}; give them by input, such as {{"ids": (1, "seq")}}')
+    if isinstance(output_names, str):
+        raise Error(f"output_names is {output_names!r}; give a list, such as [{output_names!r}]")
     if isinstance(model, Builder | Model):
         if output_names is not None:
             raise Error("output_names is for ONNX models; a built model names its own outputs")

@@ -6,6 +6,7 @@ import onnx
 import pytest
 from onnx import TensorProto, helper, numpy_helper
 
+from nnkiln.compiler.driver import read_graph
 from nnkiln.compiler.frontends.onnx.importer import import_onnx
 from nnkiln.compiler.frontends.onnx.registry import CONVERTERS
 from nnkiln.runtime.errors import Error, ReturnCode
@@ -196,3 +197,10 @@ def test_a_tflite_file_is_unsupported_and_not_damaged(tmp_path):
     (tmp_path / "model.tflite").write_bytes(b"\x1c\0\0\0TFL3" + bytes(8))
     with pytest.raises(Error, match="is a TFLite model, which is not supported"):
         import_onnx(tmp_path / "model.tflite")
+
+
+def test_options_of_the_wrong_form_are_shown_the_right_one():
+    with pytest.raises(Error, match="give them by input"):
+        read_graph("model.onnx", shapes=(1, 4))
+    with pytest.raises(Error, match=r"give a list, such as \['logits'\]"):
+        read_graph("model.onnx", output_names="logits")
