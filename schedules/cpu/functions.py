@@ -81,7 +81,7 @@ def exp_flushing(x: Value) -> Value:
 def _quick_exp(x: Value, sign: int) -> tuple[Value, Value]:
     """Return two factors of exp(sign * x), which may be from -87.5 to 89.
 
-    The error grows to 2e-6 at the ends, where a softmax or a gate no longer feels it.
+    The error grows to 1.4e-6 at the ends (4e-6 with no FMA), where no softmax or gate feels it.
     """
     rounded = x.fma(sign * math.log2(math.e), _ROUNDER + 126)
     reduced = x.fma(sign * math.log2(math.e), rounded.like(_ROUNDER + 126) - rounded)

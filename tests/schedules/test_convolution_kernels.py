@@ -123,3 +123,13 @@ def test_convolutions_sized_for_other_cpus(tmp_path, name):
     convolution(c, "depthwise", (1, 4, 9, 21), 21, window((3, 3), before=1), groups=21)
     convolution(c, "winograd", (1, 19, 18, 49), 67, window((3, 3), before=1))
     c.check()
+
+
+@pytest.mark.parametrize("vector_bytes", [16, 32, 64])
+def test_small_groups(tmp_path, vector_bytes):
+    c = Cases(tmp_path / "m.so", replace(HOST, vector_bytes=vector_bytes))
+    lanes, shape = vector_bytes // 4, window((2, 2), (1, 2), before=1, after=0)
+    for group, groups in (2, lanes + 1), (lanes // 2, 3), (lanes, 2):
+        channels, planar = group * groups, group == lanes
+        convolution(c, "depthwise", (1, 2, 3, channels), channels, shape, groups, planar)
+    c.check()

@@ -1,11 +1,16 @@
 """The vector polynomials, over the whole float32 range."""
 
+import math
+
 import numpy as np
 import pytest
 
 import nnkiln
 from core_cases import HOST, OTHER_CPUS, Cases, np_erf
+from nnkiln.compiler.graph import constant
 from nnkiln.compiler.ops import elementwise as e
+from nnkiln.compiler.ops.arithmetic import exact_gelu, gated
+from nnkiln.compiler.ops.linear import attention
 
 ORACLES = {
     "exp": np.exp,
@@ -71,3 +76,29 @@ def test_saturation(functions):
         assert np.abs(functions(every(7, 2, limit))[name]).max() == 1
     x = every(1009, 105)
     np.testing.assert_array_equal(functions(x)["sigmoid"], x > 0)
+
+
+@pytest.mark.parametrize("name", ["host", *{"x86-64-v2"} & set(OTHER_CPUS)])
+@np.errstate(all="ignore")
+def test_shortcuts(tmp_path, name):
+    c = Cases(tmp_path / "m.so", OTHER_CPUS.get(name, HOST))
+    with c.case("shortcuts"):
+        x, ones, scores = c.input("n"), c.input("n"), c.input("n", 1)
+        # The scores are 0 and x, so the second weight is a sigmoid made of attention's exponential.
+        key, value = (constant(np.float32(rows)) for rows in ([[0, 1]], [[0], [1]]))
+        for result in exact_gelu(x), gated(ones, x), attention(scores, key, value, scale=1.0):
+            c.expect(result, None)
+    special = np.float32([*SPECIAL, np.nan])
+    x = np.concatenate([every(20011), every(1009, 2**-4, 128), special, -special])
+    with nnkiln.load(c.build()) as network:
+        gelu, gate, weight = network.run([x, np.ones_like(x), x[:, None]])
+    x, finite = x.astype(np.float64), np.isfinite(x)
+    exact, sigmoid = x * (1 + np_erf(x / math.sqrt(2))) / 2, ORACLES["sigmoid"](x)
+    np.testing.assert_array_equal(gelu[~finite], exact[~finite])
+    np.testing.assert_array_equal(gate[~finite], sigmoid[~finite])
+    assert (np.abs(gelu - exact) <= 1.7e-6 * np.abs(x) + 1e-45)[finite].all()
+    assert np.abs(gelu - exact)[finite & (x < 1)].max() <= 7e-7
+    for found in gate, weight[:, 0]:
+        errors = np.abs(found - sigmoid)
+        assert (errors <= 4.1e-6 * sigmoid + 2e-38)[finite].all()
+        assert (errors <= 8e-7 * sigmoid)[finite & (x > -10)].all()

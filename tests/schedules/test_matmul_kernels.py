@@ -1,9 +1,11 @@
 """Matrix products and attention, at sizes around their tiles, blocks and tasks."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
-from core_cases import OTHER_CPUS, Cases, np_gelu, np_softmax
+from core_cases import HOST, OTHER_CPUS, Cases, np_gelu, np_softmax
 from nnkiln.compiler.ops import elementwise as e
 from nnkiln.compiler.ops.arithmetic import gelu
 from nnkiln.compiler.ops.definition import number
@@ -66,6 +68,16 @@ def test_static_products(tmp_path):
     product(c, (3, 0), (0, 9))
     product(c, (0, 4), (4, 9))
     c.check()
+
+
+def test_sliced_depths(tmp_path):
+    """In this L2, 210 steps are cut into slices for every tile, and 211 cannot be cut."""
+    c = Cases(tmp_path / "m.so", replace(HOST, vector_bytes=32, l2_bytes=32 << 10))
+    product(c, (1, 210), (210, 27))
+    product(c, (3, 211), (211, 16))
+    product(c, (2, 263, 210), (2, 210, 27))
+    product(c, ("m", 210), (210, "n"), packed=False)
+    c.check(*({"m": m, "n": 1 + m * 7 % 50} for m in (0, 1, 2, 3, 4, 5, 6, 7, 13, 300)))
 
 
 def test_operands_that_are_views(tmp_path):
