@@ -24,10 +24,11 @@ from nnkiln.runtime.errors import InternalError
 
 from .costs import measure_compiling, measure_startup
 from .report import geometric_means, markdown, summary
+from .scaling import measure_scaling
 from .speed import FAILED, WRONG, measure_speed, untimed
 from .suite import BUILD, MODELS, Model, build_missing
 
-MEASURES = ("speed", "compile", "startup")
+MEASURES = ("speed", "compile", "startup", "scaling")
 
 
 def parse_options() -> argparse.Namespace:
@@ -88,6 +89,8 @@ def measure(model: Model, options: argparse.Namespace, scratch: Path) -> Iterato
             yield "compile", measure_compiling(model, folder)
         if "startup" in options.measure:
             yield "startup", measure_startup(model, folder, library, max(options.threads))
+        for threads in options.threads if "scaling" in options.measure else ():
+            yield "scaling", measure_scaling(model, folder, scratch, threads, options.seconds)
     except nnkiln.Error as error:
         yield "speed", untimed(model, error)
 

@@ -52,6 +52,9 @@ def markdown(results: Record) -> str:
         parts.append(_table(["Model", "Compile, empty cache (s)", "Full cache (s)"], cells))
     if results["startup"]:
         parts.append(_startup(results["startup"]))
+    if scaling := results.get("scaling"):
+        cells = [[r["model"], r["threads"], r["factor"], f"{r['time_ratio']:.1f}"] for r in scaling]
+        parts.append(_table(["Model", "Threads", "Times the batch", "Times the time"], cells))
     if untimed := [row for row in results["speed"] if row["reason"]]:
         parts.append("\n".join(f"- {summary(row)}" for row in untimed))
     return "\n\n".join(parts) + "\n"

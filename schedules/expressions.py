@@ -116,6 +116,15 @@ class TensorRef:
         """The rule's expression, or None for an input."""
         return self.op.body[self.index] if isinstance(self.op, te.ComputeOp) else None
 
+    def tagged(self, tag: str) -> TensorRef:
+        """Return the nearest tensor with this tag that this one is computed from."""
+        pending = [self]
+        for tensor in pending:
+            if tensor.op.tag == tag:
+                return tensor
+            pending += [x for x in map(TensorRef, tensor.op.input_tensors) if x not in pending]
+        raise LookupError(tag)
+
     @property
     def axes(self) -> list[Scalar]:
         return [axis.var for axis in self.op.axis]

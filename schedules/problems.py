@@ -68,14 +68,15 @@ class Convolution:
 
 @dataclass(frozen=True)
 class Attention:
-    """`softmax(scale * query @ key + bias) @ value`, where `key` is `[..., D, S]`."""
+    """`softmax(scores) @ value`. The scores depend on `products = query @ key` one by one."""
 
     result: TensorRef
     query: TensorRef
     key: TensorRef
     value: TensorRef
-    bias: TensorRef | None = None
-    scale: float = 1.0
+    products: TensorRef
+    scores: TensorRef
+    zero_nans: bool  # whether a row of weights that are NaN counts as zeros
 
 
 @dataclass(frozen=True)

@@ -2,14 +2,26 @@
 
 from __future__ import annotations
 
+from dataclasses import dataclass
+from typing import Any
+
 from ...runtime.errors import Error
-from ...schedules.expressions import Scalar
+from ...schedules.expressions import Scalar, TensorRef
 from ...schedules.problems import Attention, Matmul
 from ..checks import require_equal, shape_text
 from ..graph import FLOATS, INTEGERS, Tensor
 from . import scalar
-from .definition import Kind, common_dtype, compute, number, operator, reduce_axis, require_dtype
-from .elementwise import add, broadcast_indices, broadcast_shapes, cast, multiply
+from .definition import (
+    Kind,
+    Operator,
+    common_dtype,
+    compute,
+    number,
+    operator,
+    reduce_axis,
+    require_dtype,
+)
+from .elementwise import add, broadcast_indices, broadcast_shapes, cast, is_nan, multiply, where
 from .reduction import softmax, widened
 
 
@@ -44,11 +56,54 @@ def matmul(a: Tensor, b: Tensor) -> Tensor:
     return cast(dot(widened(a), widened(b)), dtype=dtype)
 
 
-@operator(Kind.ANCHOR, problem=Attention)
-def attention(query: Tensor, key: Tensor, value: Tensor, *bias: Tensor, scale: float) -> Tensor:
-    """`softmax(scale * query @ key + bias) @ value`, with at most one bias."""
+@dataclass(frozen=True)
+class ScoreStep:
+    """An element-wise operator of `count` operands, of which the scores are at `position`."""
+
+    operator: Operator[..., Any]
+    position: int
+    count: int
+
+
+def _attention_problem(
+    result: TensorRef,
+    query: TensorRef,
+    key: TensorRef,
+    value: TensorRef,
+    *_: TensorRef,
+    **options: Any,
+) -> Attention:
+    products, scores = result.tagged("products"), result.tagged("scores")
+    return Attention(result, query, key, value, products, scores, options.get("zero_nans", False))
+
+
+@operator(Kind.ANCHOR, problem=_attention_problem)
+def attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    *operands: Tensor,
+    scale: float,
+    steps: tuple[ScoreStep, ...] | None = None,
+    zero_nans: bool = False,
+) -> Tensor:
+    """`softmax(scores) @ value`, where the scores are `scale * query @ key` after `steps`.
+
+    The steps take their other operands from `operands` in turn; by default they add them.
+    With `zero_nans`, weights that are NaN count as 0.
+    """
     require_dtype(query, FLOATS)
-    scores = multiply(dot(query, key), number(scale, query.dtype))
-    if bias:
-        scores = add(scores, *bias)
-    return dot(softmax(scores, axis=scores.rank - 1), value)
+    scores = multiply(_tagged(dot(query, key), "products"), number(scale, query.dtype))
+    rest = iter(operands)
+    for step in (ScoreStep(add, 0, 2),) * len(operands) if steps is None else steps:
+        scores = step.operator(
+            *(scores if i == step.position else next(rest) for i in range(step.count))
+        )
+    weights = softmax(_tagged(scores, "scores"), axis=scores.rank - 1)
+    if zero_nans:
+        weights = where(is_nan(weights), number(0, weights.dtype), weights)
+    return dot(weights, value)
+
+
+def _tagged(x: Tensor, tag: str) -> Tensor:
+    return compute(x.shape, x.dtype, lambda *at: x[at], tag)

@@ -1,4 +1,4 @@
-"""Recognises `softmax(scale * query @ key + bias) @ value`."""
+"""Recognises `softmax(scores) @ value`, where the scores come from `query @ key` one by one."""
 
 from __future__ import annotations
 
@@ -7,35 +7,66 @@ from collections.abc import Sequence
 
 from ..graph import Graph, Node, Tensor
 from ..ops import elementwise as e
-from ..ops.linear import attention, dot
+from ..ops.definition import Kind
+from ..ops.guards import guard
+from ..ops.linear import ScoreStep, attention, dot
 from ..ops.reduction import softmax
 from .rewriting import Rule, scalar_value
+
+# Enough for a scale, a soft cap, a position bias and two masks.
+_MOST_STEPS = 8
 
 
 def recognize_attention(graph: Graph) -> Rule:
     def rule(node: Node, inputs: Sequence[Tensor]) -> Tensor | None:
         if node.operator is not dot or node.output.dtype != "float32":
             return None
-        weights, value = inputs
+        weights, value = _without_nan_guard(inputs[0]), inputs[1]
         normalized = weights.made_by(softmax)
         if normalized is None or normalized.attributes["axis"] != weights.rank - 1:
             return None
-        if not graph.used_once(node.inputs[0]):
+        path = _path_from_product(normalized.inputs[0], _MOST_STEPS)
+        if path is None or not graph.used_once(node.inputs[0]):
             return None
-        (scores,) = normalized.inputs
-        splits: list[tuple[Tensor, ...]] = [(scores,)]
-        if biased := scores.made_by(e.add):
-            splits += [biased.inputs, biased.inputs[::-1]]
-        for scaled, *bias in splits:
-            products, scale = _unscaled(scaled)
-            if (product := products.made_by(dot)) and products.shape == weights.shape:
-                # PyTorch's exporter scales the query and the key instead.
-                (query, first), (key, second) = map(_unscaled, product.inputs)
-                scale *= first * second
-                return attention(query, key, value, *bias, scale=scale)
-        return None
+        product, *steps = (step for step, _ in path)
+        # PyTorch's exporter scales the query and the key instead of their product.
+        (query, first), (key, second) = map(_unscaled, product.inputs)
+        scale, positions = first * second, [position for _, position in path[1:]]
+        if steps and (found := _unscaled(steps[0].output))[0] is product.output:
+            scale, steps, positions = scale * found[1], steps[1:], positions[1:]
+        pairs = list(zip(steps, positions, strict=True))
+        return attention(
+            *(query, key, value),
+            *(x for step, at in pairs for i, x in enumerate(step.inputs) if i != at),
+            scale=scale,
+            steps=tuple(ScoreStep(step.operator, at, len(step.inputs)) for step, at in pairs),
+            zero_nans=weights is not inputs[0],
+        )
 
     return rule
+
+
+def _without_nan_guard(x: Tensor) -> Tensor:
+    """Look through `where(is_nan(w), 0, w)`, which PyTorch adds for rows that are all masked."""
+    if node := x.made_by(e.where):
+        condition, filler, weights = node.inputs
+        test = condition.made_by(e.is_nan)
+        if test and test.inputs[0] is weights and scalar_value(filler) == 0:
+            return weights if weights.shape == x.shape else x
+    return x
+
+
+def _path_from_product(scores: Tensor, most: int) -> list[tuple[Node, int]] | None:
+    """Return a product and the element-wise nodes after it, each with the input that leads on."""
+    node = scores.node
+    if node is None or node.operator is dot:
+        return [(node, 0)] if node else None
+    is_plain = node.operator.kind is Kind.ELEMENTWISE and node.operator is not guard
+    for position, x in enumerate(node.inputs) if most and is_plain and not node.attributes else ():
+        is_scores = (x.dtype, x.shape) == (scores.dtype, scores.shape) and node.inputs.count(x) == 1
+        if is_scores and (path := _path_from_product(x, most - 1)):
+            return [*path, (node, position)]
+    return None
 
 
 def _unscaled(x: Tensor) -> tuple[Tensor, float]:
@@ -44,11 +75,7 @@ def _unscaled(x: Tensor) -> tuple[Tensor, float]:
         orders = [node.inputs, node.inputs[::-1]] if node.operator is e.multiply else [node.inputs]
         for inner, factor in orders:
             number = scalar_value(factor)
-            if (
-                number
-                and math.isfinite(number)
-                and 2**-30 < abs(number) < 2**30
-                and inner.shape == x.shape
-            ):
+            is_ordinary = number and math.isfinite(number) and 2**-30 < abs(number) < 2**30
+            if is_ordinary and inner.shape == x.shape:
                 return inner, number if node.operator is e.multiply else 1 / number
     return x, 1.0

@@ -27,6 +27,21 @@ def merge_views(node: Node, inputs: Sequence[Tensor]) -> Tensor | None:
     return None
 
 
+def reshape_before_transpose(node: Node, inputs: Sequence[Tensor]) -> Tensor | None:
+    """Swap the two when they touch different axes, so that each may meet another of its kind."""
+    inner = inputs[0].made_by(transpose) if node.operator is reshape else None
+    if inner is None:
+        return None
+    (x,), order, shape = inner.inputs, inner.attributes["order"], node.output.shape
+    kept = next(axis for axis, source in enumerate(order) if axis != source)
+    shift = len(shape) - x.rank
+    if kept + shift < 0 or shape[kept + shift :] != inputs[0].shape[kept:]:
+        return None
+    source = x.node.inputs[0] if x.node and x.node.operator is reshape else x
+    reshaped = reshape(source, shape=(*shape[: kept + shift], *x.shape[kept:]))
+    return transposed(reshaped, [*range(kept + shift), *(axis + shift for axis in order[kept:])])
+
+
 def transposed(x: Tensor, order: Sequence[int]) -> Tensor:
     """Transpose, as one step with a transpose that made `x`."""
     if inner := x.made_by(transpose):

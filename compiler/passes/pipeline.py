@@ -19,6 +19,7 @@ def simplify(graph: Graph) -> Graph:
     graph = fold_constants(graph, keep=dequantize)
     graph = rewrite(graph, delay_dequantization, multiply_integers)
     graph = fold_constants(graph)
+    graph = rewrite(graph, peephole.reshape_before_transpose)
     graph = rewrite(graph, peephole.merge_views, peephole.drop_neutral_operand)
     graph = rewrite(graph, peephole.multiply_for_division)
     graph = rewrite(graph, recognize_attention(graph), recognize_activations)

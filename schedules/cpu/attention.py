@@ -132,9 +132,9 @@ class _Head:
         def score(key: Extent, lanes: Lanes) -> None:
             full = k.lanes(width)
             place = (r, key - lanes.index + full.index)
-            value = self._scores.read(place, full) * problem.scale
-            if problem.bias is not None:
-                value = value + self._read(problem.bias, (*at, query, key), lanes)
+            products = self._scores.read(place, full)
+            with self._evaluator.substituting(problem.products, lambda *_: products):
+                value = self._read(problem.scores, (*at, query, key), lanes)
             if mask := k.mask(lanes):
                 value = mask.select(value, -math.inf)
             self._scores.write(place, value, full)
@@ -148,6 +148,10 @@ class _Head:
         k.vectors(self._keys, width, score)
         peak = largest.value.fold(larger)
         k.vectors(round_up(self._keys, width), width, power)
+        whole = k.variable("float32", 1, total.value.fold(Value.__add__))
+        with k.when(problem.zero_nans and ~whole.value.equals(whole.value)):
+            whole.set(0)
+            with k.loop(self._keys) as key:
+                self._scores.write((r, key), whole.value)
         # With no keys at all, the result is an empty sum.
-        whole = total.value.fold(Value.__add__)
-        self._shares.write((r,), whole.equals(0).select(0, 1.0 / whole))
+        self._shares.write((r,), whole.value.equals(0).select(0, 1.0 / whole.value))
