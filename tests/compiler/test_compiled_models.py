@@ -117,7 +117,7 @@ def test_a_transformer_layer_at_many_lengths(tmp_path):
     assert_agrees(source, path, *feeds)
     assert kernel_of(path, "c0").schedule.startswith("attention")
     assert kernel_of(path, "q0") == kernel_of(path, "k0") == kernel_of(path, "v0")
-    for first, last in ("q1", "c0"), ("c0", "c1"), ("o0", "o1"), ("f0", "f5"), ("f6", "f"):
+    for first, last in ("q1", "c0"), ("c0", "c1"), ("o0", "o1"), ("f0", "f4"), ("f6", "f"):
         assert kernel_of(path, first) == kernel_of(path, last)
     for name in "q", "k", "v", "c":
         assert kernel_of(path, name).schedule.startswith(("matmul", "attention"))
