@@ -112,7 +112,7 @@ class _Assembler:
                 tasks=launch.tasks,
                 cycles=launch.cycles,
                 scratch_bytes=launch.scratch_bytes,
-                sources=tuple(dict.fromkeys(node.source for node in group.nodes)),
+                sources=tuple(dict.fromkeys(node.source for node in group.nodes if node.source)),
                 schedule=launch.schedule,
                 shape=group.root.outputs[0].shape,
                 flops=launch.flops,

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
+from ..checks import translating
 from ..graph import Graph, Node, Tensor
 from ..ops import elementwise as e
 from ..ops.definition import Kind
@@ -35,13 +36,16 @@ def recognize_attention(graph: Graph) -> Rule:
         if steps and (found := _unscaled(steps[0].output))[0] is product.output:
             scale, steps, positions = scale * found[1], steps[1:], positions[1:]
         pairs = list(zip(steps, positions, strict=True))
-        return attention(
-            *(query, key, value),
-            *(x for step, at in pairs for i, x in enumerate(step.inputs) if i != at),
-            scale=scale,
-            steps=tuple(ScoreStep(step.operator, at, len(step.inputs)) for step, at in pairs),
-            zero_nans=weights is not inputs[0],
-        )
+        absorbed = [*(step for step, _ in path), normalized, node]
+        sources = ", ".join(dict.fromkeys(part.source for part in absorbed))
+        with translating(sources):
+            return attention(
+                *(query, key, value),
+                *(x for step, at in pairs for i, x in enumerate(step.inputs) if i != at),
+                scale=scale,
+                steps=tuple(ScoreStep(step.operator, at, len(step.inputs)) for step, at in pairs),
+                zero_nans=weights is not inputs[0],
+            )
 
     return rule
 

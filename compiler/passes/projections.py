@@ -72,6 +72,7 @@ def _merge(x: Tensor, family: dict[Node, _Projection]) -> dict[Node, Tensor]:
         whole = e.add(dot(x, constant(weight)), constant(bias))
     parts, start = {}, 0
     for node, member in family.items():
-        parts[node] = narrow(whole, whole.rank - 1, start, len(member.bias))
+        with translating(""):  # the view does none of the nodes' work
+            parts[node] = narrow(whole, whole.rank - 1, start, len(member.bias))
         start += len(member.bias)
     return parts

@@ -116,8 +116,8 @@ def test_a_transformer_layer_at_many_lengths(tmp_path):
         feeds.append({"ids": ids, "mask": (ids % 4 > 0).astype(np.int64)})
     assert_agrees(source, path, *feeds)
     assert kernel_of(path, "c0").schedule.startswith("attention")
-    assert kernel_of(path, "q0") == kernel_of(path, "k0") == kernel_of(path, "v0")
-    for first, last in ("q1", "c0"), ("c0", "c1"), ("o0", "o1"), ("f0", "f4"), ("f6", "f"):
+    assert kernel_of(path, "q0") == kernel_of(path, "k1") == kernel_of(path, "v1")
+    for first, last in ("q0", "q1"), ("c0", "c1"), ("o0", "o1"), ("f0", "f4"), ("f6", "f"):
         assert kernel_of(path, first) == kernel_of(path, last)
     for name in "q", "k", "v", "c":
         assert kernel_of(path, name).schedule.startswith(("matmul", "attention"))
