@@ -70,6 +70,9 @@ def compile(
     shape: options.Shapes = None,
     output_names: options.OutputNames = None,
     threads: Annotated[int | None, Option(min=1, help="The count to plan for; any runs.")] = None,
+    winograd: Annotated[
+        bool, Option(help="Quicker 3x3 convolutions, in which a NaN spreads to its tile.")
+    ] = True,
     dump: Annotated[
         Path | None, Option(metavar="DIR", help="Write each stage, and kernels' TIR and assembly.")
     ] = None,
@@ -84,6 +87,7 @@ def compile(
             shapes=parse_shapes(shape),
             threads=threads,
             output_names=parse_names(output_names),
+            winograd=winograd,
             dump=dump,
             progress=progress,
         )

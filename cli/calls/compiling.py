@@ -30,6 +30,7 @@ def compile_file(
     shapes: Shapes | None = None,
     threads: int | None = None,
     output_names: Sequence[str] | None = None,
+    winograd: bool = True,
     dump: File | None = None,
     progress: Progress = silent,
 ) -> Compilation:
@@ -44,6 +45,7 @@ def compile_file(
         shapes=shapes,
         threads=threads,
         output_names=output_names,
+        winograd=winograd,
         dump=dump,
         progress=progress,
     )

@@ -7,10 +7,12 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from onnx import helper
 
 import nnkiln
+from nnkiln.runtime.description import read_description
 
-from .networks import perceptron_answer, save, single
+from .networks import floats, make, perceptron_answer, save, single
 
 HOSTILE = "[bold]x[/nope]:smile:\x1b[2J\x9b\u202e"
 
@@ -162,3 +164,13 @@ def test_a_terminal_gets_a_progress_bar_and_json_stays_clean(library):
     with os.fdopen(screen, "rb", buffering=0) as shown:
         assert b"timing" in shown.read(4096)
     assert list(json.loads(done.stdout)["timings"]) == ["nnkiln"]
+
+
+def test_winograd_can_be_turned_off(command):
+    node = helper.make_node("Conv", ["x", "w"], ["y"], pads=[1] * 4)
+    image, weight = (1, 64, 32, 32), np.ones((64, 64, 3, 3), np.float32)
+    save(make([node], [floats("x", *image)], [floats("y", *image)], w=weight), "convnet.onnx")
+    for options, expected in ((), True), (("--no-winograd",), False):
+        command("compile", "convnet.onnx", "-o", "m.so", *options)
+        schedules = [step.schedule for step in read_description("m.so").steps]
+        assert any("winograd" in schedule for schedule in schedules) == expected
