@@ -27,8 +27,12 @@ class Symbol:
     def __hash__(self) -> int:
         return hash(self.name)
 
-    def __repr__(self) -> str:
+    def __str__(self) -> str:
         return self.name
+
+    def __repr__(self) -> str:
+        # Exporters name extents "n + 1", which must not read as the expression.
+        return self.name if self.name.isidentifier() else repr(self.name)
 
 
 @dataclass(frozen=True)
@@ -41,7 +45,7 @@ class Apply:
 
     def __repr__(self) -> str:
         if self.function in ("min", "max"):
-            return f"{self.function}({self.left}, {self.right})"
+            return f"{self.function}({self.left!r}, {self.right!r})"
         sign = "//" if self.function == "div" else "%"
         return f"({_bracket(self.left)} {sign} {_bracket(self.right)})"
 
@@ -98,6 +102,10 @@ class Expr:
     def __repr__(self) -> str:
         return self._text
 
+    def __str__(self) -> str:
+        atom = as_atom(self)
+        return atom.name if isinstance(atom, Symbol) else self._text
+
     @cached_property
     def _hash(self) -> int:
         return hash(self.terms)
@@ -106,7 +114,7 @@ class Expr:
     def _text(self) -> str:
         text = ""
         for monomial, coefficient in self.terms:
-            factors = [str(atom) for atom in monomial]
+            factors = [repr(atom) for atom in monomial]
             if abs(coefficient) != 1 or not factors:
                 factors.insert(0, str(abs(coefficient)))
             text += (" - " if coefficient < 0 else " + ") + "*".join(factors)
@@ -239,7 +247,7 @@ def format_shape(shape: Sequence[Extent]) -> str:
 
 
 def _bracket(value: Extent) -> str:
-    return str(value) if isinstance(value, int) or as_atom(value) else f"({value})"
+    return repr(value) if isinstance(value, int) or as_atom(value) else f"({value})"
 
 
 def _lift(atom: Atom) -> Expr:

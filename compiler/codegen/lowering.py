@@ -60,7 +60,7 @@ class Lowering:
         slots = self._operands[1]
         names: dict[Tensor, str] = {}
         lines = [repr([symbol.name for symbol in self.symbols]), repr(self.options)]
-        lines += [f"{tensor} constant={tensor.data is not None}" for tensor in self.inputs]
+        lines += [f"{x.dtype} {x.shape!r} constant={x.data is not None}" for x in self.inputs]
         lines.append(repr(self._regions))
         for line, node in enumerate(self.group.nodes):
             operands = []

@@ -6,7 +6,7 @@ from core_cases import Cases
 from nnkiln.compiler.graph import Graph, Tensor
 from nnkiln.compiler.ops import elementwise as e
 from nnkiln.compiler.ops.arithmetic import gelu
-from nnkiln.compiler.ops.movement import concat, narrow, reshape, transpose
+from nnkiln.compiler.ops.movement import concat, narrow, pad, reshape, transpose
 from nnkiln.compiler.passes.fusion import fuse
 
 
@@ -45,3 +45,15 @@ def test_a_long_chain_of_shuffles(tmp_path):
         assert group_count(x, y) > 1
         c.expect(y, oracle, x)
     c.check()
+
+
+def test_an_extent_named_like_an_expression_gets_kernels_of_its_own(tmp_path):
+    c = Cases(tmp_path / "m.so")
+    with c.case("named, and computed"):
+        x, named = c.input("n"), c.input("n + 1")
+        longer = pad(x, before=(0,), after=(1,), mode="constant", value=0)
+        # As an output, the padded tensor is in memory, so both relus read an extent "n + 1".
+        c.expect(longer, lambda x: np.pad(x, (0, 1)), x)
+        c.expect(e.relu(longer), lambda x: np.maximum(np.pad(x, (0, 1)), 0), x)
+        c.expect(e.relu(named), lambda x: np.maximum(x, 0), named)
+    c.check({"n": 3, "n + 1": 40})
