@@ -48,10 +48,9 @@ def compile(
         threads: The count that the library is meant for. Any count runs, and the default
             schedules are the same for all.
         output_names: For ONNX, the values at which to end the model.
-        winograd: Whether 3x3 convolutions may use Winograd's algorithm. It is much quicker, but
+        winograd: Whether 3-tap convolutions may use Winograd's algorithm. It is much quicker, but
             an infinity or NaN in the input then spreads to a tile of up to 4x4 outputs.
-        dump: A folder for the graph before and after simplification, and each kernel's TIR and
-            assembly.
+        dump: A folder for the graph at each stage, and each kernel's TIR and assembly.
         progress: Called with a stage's name, how much of it is done, and out of how much.
 
     A failure raises `nnkiln.Error` and leaves an earlier library at `path` as it was.

@@ -37,6 +37,8 @@ def build_library(
     graph, homes = _with_own_outputs(graph)
     groups, placements = fuse_in_place(graph, set(homes))
     groups = chain_convolutions(graph, groups, {*homes, *placements}, cpu.l2_bytes)
+    if dump:
+        (dump / "3-fused.txt").write_text("".join(f"{group}\n" for group in groups))
     lowerings = [Lowering(group, graph.symbols, options, placements) for group in groups]
     kernels = build_kernels(lowerings, cpu, progress, dump)
     progress("weights", 0, 1)

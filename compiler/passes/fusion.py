@@ -47,6 +47,10 @@ class Group:
     def root(self) -> Node:
         return self.nodes[-1]
 
+    def __str__(self) -> str:
+        lines = [f"  {node.operator} -> {node.outputs[0]}  # {node.source}" for node in self.nodes]
+        return "\n".join([f"group with anchor {self.anchor and self.anchor.operator}", *lines])
+
 
 @dataclass(frozen=True)
 class _Use:
