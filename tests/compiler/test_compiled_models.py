@@ -143,6 +143,17 @@ def test_a_cnn_stays_channels_last_and_folds_its_batch_norms(tmp_path):
         assert kernel_of(path, name).schedule.startswith(schedule)
 
 
+def test_one_dimensional_convolutions_stay_channels_last(tmp_path):
+    text = """line (float[2, 4, 50] x) => (float[2, 4, 50] y) {
+        a = Conv<pads = [1, 1]>(x, up, bias)  b = Relu(a)  c = Conv(b, mix)  d = Add(b, c)
+        y = Conv<pads = [2, 2], dilations = [2]>(d, down) }"""
+    source = model(text, up=(16, 4, 3), bias=(16,), mix=(16, 16, 1), down=(4, 16, 3))
+    path = nnkiln.compile(source, tmp_path / "m.so")
+    assert_agrees(source, path, {"x": np.random.default_rng(0).normal(size=(2, 4, 50)).astype("f")})
+    operators = [node.operator.name for node in simplify(read_graph(source)).nodes]
+    assert operators.count("transpose") == 2  # of the input and of the output
+
+
 @pytest.mark.parametrize(("target", "machine"), [("x86-64-v4", "x86_64"), ("aarch64", "aarch64")])
 def test_other_targets_build(tmp_path, target, machine):
     for source, shapes in (cnn(), None), (transformer_layer(), {"ids": (1, 9), "mask": (1, 9)}):
