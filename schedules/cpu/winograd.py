@@ -1,38 +1,37 @@
-"""Winograd's 3x3 convolution, F(4x4, 3x3) and F(2x2, 3x3): 4 or 2.25 times fewer multiplications.
+"""Winograd's convolution, for 3x3, 1x3 and 3x1 windows: up to four times fewer multiplications.
 
-Each tile of the input is transformed into 36 or 16 points; at each point there is a matrix product
-over the channels; and the products are transformed back into a tile of the output.
+Each tile of the input is transformed into points; at each point there is a matrix product over the
+channels; and the products are transformed back into a tile of the output. The cells of a tile lie
+as far apart as the taps of a dilated window.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
-
-import numpy as np
-from numpy.typing import NDArray
 
 from ...targets.cpu import Cpu
 from ..symbolic import Extent, Shape, ceil_div, estimate, minimum, product, round_up, unravel
-from .arithmetic import FLOAT32, Arithmetic
+from .arithmetic import FLOAT32
 from .draft import Draft, Schedule
 from .evaluator import Evaluator
 from .images import Geometry, PaddedImage, store_channels_last
 from .kernel import CACHE_LINE, Lanes, both
 from .memory import Memory
-from .panels import to_panels
 from .products import panel_fetcher
 from .tiles import Sums, Tile, for_height, register_tiles
 from .values import Value, item_bytes
+from .winograd_transforms import (
+    INTEGER_SCALE,
+    MOST_INTEGER_CHANNELS,
+    TransformedFilters,
+    both_axes,
+    input_transform,
+    output_transform,
+)
 
-# F(4, 3) interpolates at 0, +-A, +-B and infinity. These lose fewer digits than the usual 1 and 2,
-# and with A * B = 1 they need no more operations.
-_A, _B = 2 / 3, 3 / 2
-# On integers only F(2, 3) is exact. Its filters are scaled to whole numbers, and the sums back.
-_INTEGER_SCALE = 4
-_MOST_INTEGER_CHANNELS = 2**31 // (_INTEGER_SCALE * 9 * 255 * 128)
 # What one core reads from main memory in a cycle. Large transformed weights are bound by it.
 _MEMORY_BYTES_PER_CYCLE = 4
 # Both transforms of one point of one vector of channels, with their loads and stores.
@@ -41,65 +40,6 @@ _TRANSFORM_CYCLES = 3.5
 _FEWEST_PRIVATE_BLOCKS = 8
 # A panel that is used for this many tiles arrives from the shared cache before they are done.
 _FEWEST_TILES_PER_BLOCK = 12
-
-
-def _input_transform(d: Sequence[Value]) -> list[Value]:
-    if len(d) == 4:
-        return [d[0] - d[2], d[1] + d[2], d[2] - d[1], d[3] - d[1]]
-    squares = _A * _A + _B * _B
-    result = [d[2].fma(-squares, d[0] + d[4])]
-    for point, other in (_A, _B), (_B, _A):
-        even, odd = d[2].fma(-other * other, d[4]), d[1].fma(-other * other, d[3])
-        result += [odd.fma(point, even), odd.fma(-point, even)]
-    return [*result, d[3].fma(-squares, d[1] + d[5])]
-
-
-def _output_transform(m: Sequence[Value]) -> list[Value]:
-    if len(m) == 4:
-        return [m[0] + m[1] + m[2], m[1] - m[2] + m[3]]
-    even_a, odd_a, even_b, odd_b = m[1] + m[2], m[1] - m[2], m[3] + m[4], m[3] - m[4]
-    return [
-        m[0] + even_a + even_b,
-        odd_a.fma(_A, odd_b * _B),
-        even_a.fma(_A**2, even_b * _B**2),
-        odd_a.fma(_A**3, odd_b.fma(_B**3, m[5])),
-    ]
-
-
-def _both_axes(
-    transform: Callable[[Sequence[Value]], list[Value]],
-    points: int,
-    read: Callable[[int, int], Value],
-    write: Callable[[int, int, Value], None],
-) -> None:
-    rows = [transform([read(i, j) for j in range(points)]) for i in range(points)]
-    for j, column in enumerate(zip(*rows, strict=True)):
-        for i, value in enumerate(transform(column)):
-            write(i, j, value)
-
-
-@dataclass(frozen=True)
-class TransformedFilters:
-    """`weight [O, 3, 3, C]` as `[panels, points, steps over C, columns]`."""
-
-    arithmetic: Arithmetic
-    side: int
-    columns: int
-
-    def __call__(self, weight: NDArray[Any]) -> NDArray[Any]:
-        if self.side == 2:
-            g = np.array([[1, 0, 0], [0.5, 0.5, 0.5], [0.5, -0.5, 0.5], [0, 0, 1]])
-        else:
-            points = [0, _A, -_A, _B, -_B]
-            scales = [np.prod([p - other for other in points if other != p]) for p in points]
-            rows = [[1 / s, p / s, p * p / s] for p, s in zip(points, scales, strict=True)]
-            g = np.array([*rows, [0, 0, 1]])
-        inputs = weight.shape[-1]
-        panels = to_panels(weight.reshape(len(weight), -1).T, self.columns)
-        taps = panels.reshape(len(panels), 9, inputs * self.columns)
-        scale = _INTEGER_SCALE if self.arithmetic.unit > 1 else 1
-        transformed = (scale * np.kron(g, g)) @ taps
-        return self.arithmetic.rows(transformed.reshape(len(panels), -1, 1, inputs, self.columns))
 
 
 @dataclass(frozen=True)
@@ -111,13 +51,28 @@ class _Plan:
     is_private: bool  # whether a task transforms its own input, or an earlier kernel does all
 
     @property
+    def sides(self) -> tuple[int, ...]:
+        return tuple(self.side if taps == 3 else 1 for taps in self.geometry.window.size)
+
+    @property
+    def across(self) -> tuple[int, ...]:
+        """The cells of input that a tile reads along each axis."""
+        return tuple(side + 2 if side > 1 else 1 for side in self.sides)
+
+    @property
     def points(self) -> int:
-        return (self.side + 2) ** 2
+        return self.across[0] * self.across[1]
 
     @property
     def grid(self) -> Shape:
-        images, rows, columns = self.geometry.pixels
-        return images, ceil_div(rows, self.side), ceil_div(columns, self.side)
+        images, *extents = self.geometry.pixels
+        axes = zip(extents, self.sides, self.geometry.window.dilations, strict=True)
+        return images, *(ceil_div(n, side * apart) * apart for n, side, apart in axes)
+
+    def corner(self, axis: int, tile: Extent) -> Extent:
+        """Return the first output of a tile along an axis."""
+        apart = self.geometry.window.dilations[axis]
+        return tile // apart * apart * self.sides[axis] + tile % apart
 
     @property
     def tiles(self) -> Extent:
@@ -144,15 +99,15 @@ class _Plan:
 def candidates(geometry: Geometry, cpu: Cpu) -> Iterator[Schedule]:
     """Yield the variants that the cost model expects to beat a direct convolution."""
     problem, window = geometry.problem, geometry.window
-    is_plain = (window.size, window.strides, window.dilations) == ((3, 3), (1, 1), (1, 1))
+    is_plain = window.size in ((3, 3), (1, 3), (3, 1)) and window.strides == (1, 1)
     arithmetic, inputs = geometry.arithmetic, geometry.inputs
-    is_words = arithmetic.unit == 2 and inputs % 2 == 0 and inputs <= _MOST_INTEGER_CHANNELS
+    is_words = arithmetic.unit == 2 and inputs % 2 == 0 and inputs <= MOST_INTEGER_CHANNELS
     if not is_plain or problem.groups != 1 or not (arithmetic == FLOAT32 or is_words):
         return
     pixels = estimate(product(geometry.pixels))
     tile = register_tiles(cpu, arithmetic, pixels, geometry.outputs)[0]
     sides = (2,) if is_words else (4, 2)
-    direct = 9 * inputs // arithmetic.unit * tile.cycles(pixels, geometry.outputs)
+    direct = geometry.taps * inputs // arithmetic.unit * tile.cycles(pixels, geometry.outputs)
     for plan in sorted((_plan(geometry, side, cpu) for side in sides), key=_Plan.cycles):
         if plan.cycles() < 0.9 * direct:  # a small gain is not worth the larger weights
             yield partial(_write, plan)
@@ -164,6 +119,11 @@ def _plan(geometry: Geometry, side: int, cpu: Cpu) -> _Plan:
     count = max(-(-estimate(plan.tiles) // tile.rows), 1)
     fitting = cpu.l2_bytes // 2 // (plan.points * plan.steps * 4)
     most = -(-max(fitting, _FEWEST_TILES_PER_BLOCK) // tile.rows)
+    # Filters that stay in L2 cost little to read again, so blocks can shrink to be private.
+    filter_bytes = plan.points * plan.steps * geometry.outputs * 4
+    smaller = count // _FEWEST_PRIVATE_BLOCKS
+    if filter_bytes <= cpu.l2_bytes and smaller * tile.rows >= _FEWEST_TILES_PER_BLOCK:
+        most = min(most, smaller)
     is_private = count >= most * _FEWEST_PRIVATE_BLOCKS
     if not is_private:
         most *= _FEWEST_PRIVATE_BLOCKS
@@ -177,7 +137,7 @@ def _write(plan: _Plan, draft: Draft) -> None:
     arithmetic = geometry.arithmetic
     store_channels_last(draft, geometry.x)
     panels, blocks = ceil_div(geometry.outputs, tile.columns), ceil_div(plan.tiles, plan.block)
-    packing = TransformedFilters(arithmetic, plan.side, tile.columns)
+    packing = TransformedFilters(arithmetic, plan.sides, tile.columns)
     shape = (panels, plan.points, plan.steps, tile.columns)
     filters = draft.packed(problem.weight, packing, arithmetic.dtype, shape)
     name = f"winograd{plan.side}{arithmetic} {tile} block {plan.block}"
@@ -214,12 +174,12 @@ def _tiles_in(plan: _Plan, block: Extent) -> Extent:
 def _transform_tile(
     plan: _Plan, image: PaddedImage, tile: Extent, inputs: Memory, block: Extent, slot: Extent
 ) -> None:
-    k, geometry, across = inputs.kernel, plan.geometry, plan.side + 2
-    n, *corner = unravel(tile, plan.grid)
+    k, geometry, across = inputs.kernel, plan.geometry, plan.across
+    n, *place = unravel(tile, plan.grid)
     ys, xs = (
         [
-            k.let(geometry.cell(axis, corner[axis] * plan.side, 0), signed=True) + i
-            for i in range(across)
+            k.let(geometry.cell(axis, plan.corner(axis, place[axis]), i), signed=True)
+            for i in range(across[axis])
         ]
         for axis in (0, 1)
     )
@@ -235,11 +195,11 @@ def _transform_tile(
 
     def channels(channel: Extent, lanes: Lanes) -> None:
         at = slot * geometry.inputs + channel
-        _both_axes(
-            _input_transform,
+        both_axes(
+            input_transform,
             across,
             lambda i, j: image.memory.load(starts[i][j] + channel, lanes),
-            lambda i, j, value: inputs.write((block, i * across + j, at), value, lanes),
+            lambda i, j, value: inputs.write((block, i * across[1] + j, at), value, lanes),
         )
 
     k.vectors(geometry.inputs, k.width(inputs.dtype), channels)
@@ -258,7 +218,7 @@ class _Products:
         self._sums = Memory.scratch(
             k, filters.dtype, (plan.block, plan.points + 1, plan.tile.columns)
         )
-        self._pixels = Memory.scratch(k, filters.dtype, (plan.side, plan.side, plan.tile.columns))
+        self._pixels = Memory.scratch(k, filters.dtype, (*plan.sides, plan.tile.columns))
 
     def write(self, block: Extent, stored_as: Extent, panel: Extent) -> None:
         k, plan, tile = self._kernel, self._plan, self._plan.tile
@@ -295,32 +255,35 @@ class _Products:
         sums.store(self._sums, lambda r, column: (first + r, point, column))
 
     def _transform_back(self, tile: Extent, slot: Extent, panel: Extent) -> None:
-        k, plan, side = self._kernel, self._plan, self._plan.side
+        k, plan = self._kernel, self._plan
         size, width, outputs = plan.tile.columns, plan.tile.width, plan.geometry.outputs
 
         def transform(column: Extent, lanes: Lanes) -> None:
-            _both_axes(
-                _output_transform,
-                side + 2,
-                lambda i, j: self._sums.read((slot, i * (side + 2) + j, column), lanes),
+            both_axes(
+                output_transform,
+                plan.across,
+                lambda i, j: self._sums.read((slot, i * plan.across[1] + j, column), lanes),
                 lambda i, j, value: self._pixels.write((i, j, column), value, lanes),
             )
 
         k.vectors(size, width, transform)
-        n, top, left = map(k.let, unravel(tile, plan.grid), (extent - 1 for extent in plan.grid))
-        _, rows, columns = plan.geometry.pixels
+        n, *place = map(k.let, unravel(tile, plan.grid), (extent - 1 for extent in plan.grid))
+
+        @contextmanager
+        def along(axis: int) -> Iterator[tuple[Extent, Extent]]:
+            """Loop over the tile's outputs that exist: their places in it, and in the image."""
+            extent, side = plan.geometry.pixels[axis + 1], plan.sides[axis]
+            first, apart = plan.corner(axis, place[axis]), plan.geometry.window.dilations[axis]
+            with k.loop(minimum(ceil_div(extent - first, apart), side), last=side - 1) as i:
+                yield i, k.let(first + i * apart, extent - 1)
 
         def finish(panel: Extent, channels: int) -> None:
-            with (
-                k.loop(minimum(rows - top * side, side), last=side - 1) as i,
-                k.loop(minimum(columns - left * side, side), last=side - 1) as j,
-            ):
-                y, x = k.let(top * side + i, rows - 1), k.let(left * side + j, columns - 1)
+            with along(0) as (i, y), along(1) as (j, x):
                 for start in range(0, channels, width):
                     lanes = k.lanes(width, min(channels - start, width))
                     value = self._pixels.read((i, j, start + lanes.index), lanes)
                     if not value.is_float:
-                        value >>= _INTEGER_SCALE.bit_length() - 1
+                        value >>= INTEGER_SCALE.bit_length() - 1
                     self._finish((n, y, x, panel * size + start + lanes.index), value, lanes)
 
         k.branch(

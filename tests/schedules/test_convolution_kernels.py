@@ -115,6 +115,16 @@ def test_winograd(tmp_path, side, is_shared, image, filters, shape):
     assert len(read_description(c.path).steps) == 1 + is_shared
 
 
+def test_winograd_on_one_axis_and_dilated(tmp_path):
+    c = Cases(tmp_path / "m.so", SMALL_CACHE)
+    convolution(c, "winograd", (2, 203, 70), 65, window((3,), before=1), fused=True)
+    convolution(c, "winograd", (1, 301, 64), 72, window((3,), 1, 7, 14, 0), planar=True)
+    convolution(c, "winograd", (1, 29, 9, 64), 64, window((3, 1), 1, (1, 2), (1, 0)))
+    convolution(c, "winograd", (1, 23, 31, 33), 40, window((3, 3), 1, (2, 3), (2, 3)), fused=True)
+    convolution(c, "winograd", ("n", "h", "w", 24), 24, window((3, 3), 1, (3, 2), (3, 2)))
+    c.check(*images())
+
+
 @pytest.mark.parametrize("name", OTHER_CPUS)
 def test_convolutions_sized_for_other_cpus(tmp_path, name):
     c = Cases(tmp_path / "m.so", OTHER_CPUS[name])
