@@ -13,7 +13,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from numbers import Integral
-from typing import Literal, TypeAlias
+from typing import Literal, TypeAlias, TypeVar
 
 
 @dataclass(frozen=True)
@@ -131,6 +131,7 @@ class Expr:
 
 Extent: TypeAlias = int | Expr
 Shape: TypeAlias = tuple[Extent, ...]
+_Index = TypeVar("_Index")  # an extent, or an index of a tensor expression
 
 
 def symbol(name: str, last: Extent | None = None, signed: bool = False) -> Expr:
@@ -240,6 +241,12 @@ def unravel(flat: Extent, shape: Sequence[Extent]) -> Shape:
         flat, index = _divmod(flat, shape[axis])
         indices.append(index)
     return ()
+
+
+def broadcast_indices(shape: Shape, at: Sequence[_Index]) -> tuple[_Index | int, ...]:
+    """Return the indices into a tensor of `shape` that broadcasting pairs with `at`."""
+    aligned = at[len(at) - len(shape) :]
+    return tuple(0 if extent == 1 else i for extent, i in zip(shape, aligned, strict=True))
 
 
 def format_shape(shape: Sequence[Extent]) -> str:

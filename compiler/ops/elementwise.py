@@ -10,7 +10,7 @@ from tvm import tirx
 from ...runtime.errors import Error
 from ...schedules import symbolic
 from ...schedules.expressions import WELL_KNOWN, Scalar, dtype_of
-from ...schedules.symbolic import Extent, Shape, at_most
+from ...schedules.symbolic import Extent, Shape, at_most, broadcast_indices
 from ..checks import require_equal, shape_text
 from ..graph import DTYPES, FLOATS, NUMBERS, SIGNED, Tensor
 from . import scalar
@@ -32,12 +32,6 @@ def broadcast_shapes(*shapes: Shape) -> Shape:
             elif extent != 1:
                 result[axis] = require_equal(result[axis], extent, *message)
     return tuple(result)
-
-
-def broadcast_indices(shape: Shape, at: Sequence[Scalar]) -> list[Scalar]:
-    """Return the indices into a tensor of `shape` that broadcasting pairs with `at`."""
-    aligned = at[len(at) - len(shape) :]
-    return [0 if extent == 1 else index for extent, index in zip(shape, aligned, strict=True)]
 
 
 def pointwise(

@@ -8,6 +8,7 @@ from typing import Any
 from ...runtime.errors import Error
 from ...schedules.expressions import Scalar, TensorRef
 from ...schedules.problems import Attention, Matmul
+from ...schedules.symbolic import broadcast_indices
 from ..checks import require_equal, shape_text
 from ..graph import FLOATS, INTEGERS, Tensor
 from . import scalar
@@ -21,7 +22,7 @@ from .definition import (
     reduce_axis,
     require_dtype,
 )
-from .elementwise import add, broadcast_indices, broadcast_shapes, cast, is_nan, multiply, where
+from .elementwise import add, broadcast_shapes, cast, is_nan, multiply, where
 from .reduction import softmax, widened
 
 

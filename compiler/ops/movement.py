@@ -11,12 +11,20 @@ from tvm import tirx
 
 from ...runtime.errors import Error
 from ...schedules.expressions import Scalar, int64, to_tir
-from ...schedules.symbolic import Expr, Extent, Shape, format_shape, maximum, minimum, product
+from ...schedules.symbolic import (
+    Expr,
+    Extent,
+    Shape,
+    broadcast_indices,
+    format_shape,
+    maximum,
+    minimum,
+    product,
+)
 from ..checks import require_at_most, require_equal, shape_text
 from ..graph import Tensor
 from . import scalar
 from .definition import Kind, common_dtype, compute, normalize_axes, normalize_axis, operator
-from .elementwise import broadcast_indices
 
 
 def replaced(values: Sequence[Any], axis: int, value: Any) -> tuple[Any, ...]:

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import Literal
 
 from ...schedules.expressions import Scalar, to_tir
-from ...schedules.symbolic import Extent, minimum
+from ...schedules.symbolic import Extent, broadcast_indices, minimum
 from ..checks import require_at_most
 from ..graph import FLOATS, Tensor
 from . import elementwise as e
@@ -75,7 +75,7 @@ def resample(x: Tensor, *tables: Tensor, slots: tuple[int | None, ...]) -> Tenso
     def element(*at: Scalar) -> Scalar:
         cells, blended = list(at), []
         for axis, table in chosen.items():
-            place = table[e.broadcast_indices(table.shape, at)]
+            place = table[broadcast_indices(table.shape, at)]
             cells[axis] = low = scalar.cast(place, "int32")
             if table.dtype in FLOATS:
                 last = scalar.cast(to_tir(x.shape[axis] - 1), "int32")

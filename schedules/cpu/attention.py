@@ -9,13 +9,20 @@ from functools import partial
 from ...targets.cpu import Cpu
 from ..expressions import TensorRef
 from ..problems import Attention
-from ..symbolic import Extent, Shape, ceil_div, minimum, product, round_up, unravel
+from ..symbolic import (
+    Extent,
+    Shape,
+    broadcast_indices,
+    ceil_div,
+    minimum,
+    product,
+    round_up,
+)
 from .arithmetic import FLOAT32
 from .draft import Draft, Schedule
 from .evaluator import Evaluator
 from .functions import exp_of_non_positive
 from .kernel import Lanes
-from .matmul import broadcast
 from .memory import Memory
 from .panels import pack_panel
 from .tiles import Sums, Tile, register_tiles
@@ -41,7 +48,7 @@ def _write(problem: Attention, tile: Tile, draft: Draft) -> None:
     with draft.kernel(f"attention {tile}", flops, flops // (2 * tile.width)) as evaluator:
         k, head = evaluator.kernel, _Head(problem, tile, evaluator, draft.epilogue(evaluator))
         with k.tasks(product(grid)) as task:
-            *at, block = map(k.let, unravel(task, grid), (extent - 1 for extent in grid))
+            *at, block = k.unravel(task, grid)
             head.pack(tuple(at))
             first = block * _QUERIES_PER_TASK
             count = k.let(minimum(queries - first, _QUERIES_PER_TASK))
@@ -112,7 +119,7 @@ class _Head:
             k.vectors(features, tile.width, finish)
 
     def _read(self, tensor: TensorRef, at: Shape, lanes: Lanes) -> Value:
-        return self._evaluator.read(tensor, broadcast(tensor.shape, at), lanes)
+        return self._evaluator.read(tensor, broadcast_indices(tensor.shape, at), lanes)
 
     def _multiply(self, left: Callable[[int, Extent], Value], panels: Memory, into: Memory) -> None:
         k, tile = self._kernel, self._tile

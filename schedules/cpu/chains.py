@@ -10,7 +10,7 @@ from functools import partial
 from typing import TypeAlias
 
 from ..problems import POINTWISE, Convolution
-from ..symbolic import Extent, Shape, ceil_div, maximum, minimum, unravel
+from ..symbolic import Extent, Shape, ceil_div, maximum, minimum
 from . import depthwise
 from .arithmetic import FLOAT32
 from .blocking import Blocking, Product
@@ -51,7 +51,7 @@ def schedule(draft: Draft) -> None:
                 finish = _through_ring(evaluator, links[i - 1].problem, links[i])
         images, rows, _ = links[-1].pixels
         with k.tasks(images * rows) as task:
-            image, y = map(k.let, unravel(task, (images, rows)), (images - 1, rows - 1))
+            image, y = k.unravel(task, (images, rows))
             if not _is_depthwise(links[0]):
                 _refill(evaluator, links[1], task, y, partial(writers.pop(0), image))
             for write in writers:
@@ -117,7 +117,7 @@ def _row_writer(
             Blocking(tile, 1, True),
             draft.memory(weights),
             matrix=lambda batch: 0,
-            left=lambda batch, first, count: feed,
+            left=lambda batch, first: feed,
             finish=lambda batch, x, channel, sums, lanes: finish(
                 (image, y, x, channel), sums, lanes
             ),

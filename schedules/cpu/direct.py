@@ -96,7 +96,7 @@ def _in_place(geometry: Geometry, whole: Product, blocking: Blocking, draft: Dra
             blocking,
             draft.memory(filters),
             matrix=lambda group: group,
-            left=lambda group, first, count: partial(feed, group),
+            left=lambda group, first: partial(feed, group),
             finish=store,
             zero=evaluator.read(problem.zero, ()) if problem.zero else None,
         ).write()
@@ -129,7 +129,7 @@ def _from_bands(geometry: Geometry, whole: Product, blocking: Blocking, draft: D
             blocking,
             draft.memory(filters),
             matrix=lambda batch: batch % problem.groups,
-            left=lambda batch, first, count: band.fill(unravel(batch, batches), first),
+            left=lambda batch, first: band.fill(unravel(batch, batches), first),
             finish=store,
             zero=evaluator.read(problem.zero, ()) if problem.zero else None,
         ).write()

@@ -193,6 +193,11 @@ class Kernel:
             self._vectors[symbol] = value
         return result
 
+    def unravel(self, flat: Extent, grid: Sequence[Extent]) -> list[Extent]:
+        """Split a position in a grid into named indices, each known to be within its extent."""
+        indices = zip(symbolic.unravel(flat, grid), grid, strict=True)
+        return [self.let(index, extent - 1) for index, extent in indices]
+
     def varies(self, value: Extent) -> bool:
         """Say whether an index may differ from lane to lane."""
         return isinstance(value, Expr) and not self._vectors.keys().isdisjoint(value.symbols)

@@ -8,7 +8,7 @@ from functools import partial
 from ...targets.cpu import Cpu
 from ..expressions import TensorRef
 from ..problems import Matmul
-from ..symbolic import Extent, Shape, ceil_div, product, ravel, unravel
+from ..symbolic import Extent, Shape, broadcast_indices, ceil_div, product, ravel, unravel
 from . import generic
 from .arithmetic import Arithmetic, arithmetics
 from .blocking import Blocking, Product, blockings
@@ -32,12 +32,6 @@ def candidates(problem: Matmul, cpu: Cpu) -> Iterator[Schedule]:
             yield partial(_write, problem, whole, blocking)
 
 
-def broadcast(shape: Shape, at: Sequence[Extent]) -> Shape:
-    """Return the indices into a tensor of `shape` that broadcasting pairs with `at`."""
-    aligned = at[len(at) - len(shape) :]
-    return tuple(0 if extent == 1 else i for extent, i in zip(shape, aligned, strict=True))
-
-
 def _write(problem: Matmul, whole: Product, blocking: Blocking, draft: Draft) -> None:
     arithmetic, b, shape = whole.arithmetic, problem.b, problem.result.shape
     a = arithmetic.left(problem.a, problem.zero, whole_steps=True)
@@ -56,15 +50,15 @@ def _write(problem: Matmul, whole: Product, blocking: Blocking, draft: Draft) ->
         def read(start: Shape, step: Extent) -> Value:
             return arithmetic.read(k, lambda i, lanes: evaluator.read(a, (*start, i), lanes), step)
 
-        def left(batch: Extent, first: Extent, count: Extent) -> Feed:
+        def left(batch: Extent, first: Extent) -> Feed:
             def feed(rows: Sequence[Extent]) -> Iterator[Segment]:
-                starts = [broadcast(a.shape[:-1], position(batch, row)) for row in rows]
+                starts = [broadcast_indices(a.shape[:-1], position(batch, row)) for row in rows]
                 yield Segment(0, whole.steps, lambda r, step: read(starts[r], step))
 
             return feed
 
         def matrix(batch: Extent) -> Extent:
-            return ravel(broadcast(b.shape[:-2], position(batch, 0)[:-1]), b.shape[:-2])
+            return ravel(broadcast_indices(b.shape[:-2], position(batch, 0)[:-1]), b.shape[:-2])
 
         def store(batch: Extent, row: Extent, column: Extent, sums: Value, lanes: Lanes) -> None:
             finish((*position(batch, row), column), sums, lanes)

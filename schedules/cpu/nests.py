@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import TypeAlias
 
-from ..symbolic import Extent, Shape, ceil_div, estimate, minimum, product, unravel
+from ..symbolic import Extent, Shape, ceil_div, minimum, product, unravel
 from .kernel import SCALAR, Kernel, Lanes
 
 Body: TypeAlias = Callable[[Shape, Lanes], None]
@@ -50,12 +50,7 @@ class Nest:
         piece = self.width * (1 if is_heavy else _VECTORS_PER_TASK)
         pieces = ceil_div(length, piece)
         with k.tasks(product(self.outer) * pieces) as task:
-            *row, part = (
-                k.let(index, extent - 1)
-                for index, extent in zip(
-                    unravel(task, (*self.outer, pieces)), (*self.outer, pieces), strict=True
-                )
-            )
+            *row, part = k.unravel(task, (*self.outer, pieces))
             if not isinstance(length, int):
                 self._walk(tuple(row), part * piece, minimum(length - part * piece, piece), body)
             elif length % piece == 0 or length < piece:
@@ -113,5 +108,5 @@ def _nests(kernel: Kernel, shape: Shape, dtype: str | None, reduces: bool) -> It
         length = product(shape[-merged:])
         fitting = 1 << (length - 1).bit_length() if isinstance(length, int) else width
         yield Nest(kernel, shape, merged, min(width, fitting))
-        if isinstance(length, int) and estimate(length) >= _LONG_ROW * kernel.width(dtype):
+        if isinstance(length, int) and length >= _LONG_ROW * kernel.width(dtype):
             return

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import TypeAlias
 
-from ..symbolic import Extent, ceil_div, estimate, minimum, unravel
+from ..symbolic import Extent, ceil_div, estimate, minimum
 from .blocking import Blocking, Product
 from .kernel import CACHE_LINE, Kernel, Lanes
 from .memory import Memory
@@ -36,7 +36,7 @@ class Multiplication:
     """Writes a product's tasks.
 
     `panels` is `[matrices, panels, depth, columns]`, and `matrix(batch)` says which a batch uses.
-    `left(batch, first row, rows)` readies a task's rows. `finish(batch, row, column, sums, lanes)`
+    `left(batch, first row)` readies a task's rows. `finish(batch, row, column, sums, lanes)`
     takes the results.
     """
 
@@ -45,7 +45,7 @@ class Multiplication:
     blocking: Blocking
     panels: Memory
     matrix: Callable[[Extent], Extent]
-    left: Callable[[Extent, Extent, Extent], Feed]
+    left: Callable[[Extent, Extent], Feed]
     finish: Callable[[Extent, Extent, Extent, Value, Lanes], None]
     zero: Value | None  # the left operand's zero point
 
@@ -54,7 +54,7 @@ class Multiplication:
         blocks = ceil_div(self.product.rows, blocking.tile.rows * blocking.tiles)
         grid = (self.product.batches, blocks, 1 if blocking.all_panels else self.panels.shape[1])
         with k.tasks(grid[0] * grid[1] * grid[2]) as task:
-            self.write_task(*map(k.let, unravel(task, grid), (n - 1 for n in grid)))
+            self.write_task(*k.unravel(task, grid))
 
     def write_task(self, batch: Extent, block: Extent, chosen: Extent) -> None:
         k, product, blocking, tile = self.kernel, self.product, self.blocking, self.blocking.tile
@@ -64,8 +64,7 @@ class Multiplication:
         count: Extent = blocking.tiles
         if tiles % blocking.tiles != 0:
             count = k.let(minimum(tiles - first, blocking.tiles), blocking.tiles)
-        height = minimum(product.rows - first * tile.rows, blocking.tiles * tile.rows)
-        feed = self.left(batch, first * tile.rows, height)
+        feed = self.left(batch, first * tile.rows)
 
         def columns(panel: Extent, width: Extent) -> None:
             with k.loop(blocking.slices) as part, k.loop(count) as position:

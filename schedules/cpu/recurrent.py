@@ -9,7 +9,7 @@ from functools import partial
 from ...targets.cpu import Cpu
 from ..expressions import TensorRef
 from ..problems import Recurrence
-from ..symbolic import Extent, ceil_div, minimum, unravel
+from ..symbolic import Extent, ceil_div, minimum
 from . import functions
 from .arithmetic import Arithmetic
 from .blocking import Product
@@ -42,7 +42,7 @@ def _write(problem: Recurrence, arithmetic: Arithmetic, tile: Tile, draft: Draft
         hidden, cell = (Memory.scratch(k, dtype, (tile.rows, units)) for _ in range(2))
         sums = Memory.scratch(k, dtype, (tile.rows, panels.shape[1] * tile.columns))
         with k.tasks(grid[0] * grid[1]) as number:
-            direction, block = map(k.let, unravel(number, grid), (n - 1 for n in grid))
+            direction, block = k.unravel(number, grid)
             first = block * tile.rows
             rows = tile.rows if batch % tile.rows == 0 else minimum(batch - first, tile.rows)
             task = _Task(problem, evaluator, direction, first, k.let(rows, tile.rows))

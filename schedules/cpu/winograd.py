@@ -267,7 +267,7 @@ class _Products:
             )
 
         k.vectors(size, width, transform)
-        n, *place = map(k.let, unravel(tile, plan.grid), (extent - 1 for extent in plan.grid))
+        n, *place = k.unravel(tile, plan.grid)
 
         @contextmanager
         def along(axis: int) -> Iterator[tuple[Extent, Extent]]:

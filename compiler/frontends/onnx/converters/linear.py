@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 from ....graph import INTEGERS, Tensor
 from ....ops import elementwise as e
 from ....ops import linear
@@ -12,15 +14,20 @@ from ....ops.requirements import require_broadcasts, require_rank
 from ..registry import converter, unsupported
 
 
-@converter("MatMul")
-def matmul(a: Tensor, b: Tensor) -> Tensor:
+def with_vectors(multiply: Callable[[Tensor, Tensor], Tensor], a: Tensor, b: Tensor) -> Tensor:
+    """Apply a product of matrices, taking an operand of rank 1 as a row or a column."""
     require_rank(a, 1, "A")
     require_rank(b, 1, "B")
     if b.rank == 1:
-        return squeeze(matmul(a, expand_dims(b, [1])), [-1])
+        return squeeze(with_vectors(multiply, a, expand_dims(b, [1])), [-1])
     if a.rank == 1:
-        return squeeze(matmul(expand_dims(a, [0]), b), [-2])
-    return linear.matmul(a, b)
+        return squeeze(multiply(expand_dims(a, [0]), b), [-2])
+    return multiply(a, b)
+
+
+@converter("MatMul")
+def matmul(a: Tensor, b: Tensor) -> Tensor:
+    return with_vectors(linear.matmul, a, b)
 
 
 @converter("Gemm")

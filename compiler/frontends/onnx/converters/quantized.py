@@ -11,11 +11,12 @@ from ....graph import Tensor
 from ....ops import elementwise as e
 from ....ops import quantized
 from ....ops.definition import normalize_axis, number
-from ....ops.movement import expand_dims, reshape, squeeze
+from ....ops.movement import reshape
 from ....ops.reduction import reduce
-from ....ops.requirements import require_broadcasts, require_rank, require_shape
+from ....ops.requirements import require_broadcasts, require_shape
 from ..reading import read_dtype
 from ..registry import converter, unsupported
+from .linear import with_vectors
 from .windows import filter_window, from_core, to_core
 
 
@@ -113,14 +114,11 @@ def _requantized(sums: Tensor, left: Tensor, right: Tensor, scale: Tensor, zero:
 def matmul_integer(
     a: Tensor, b: Tensor, a_zero: Tensor | None = None, b_zero: Tensor | None = None
 ) -> Tensor:
-    require_rank(a, 1, "A")
-    require_rank(b, 1, "B")
-    if b.rank == 1:
-        return squeeze(matmul_integer(a, expand_dims(b, [1]), a_zero, b_zero), [-1])
-    if a.rank == 1:
-        return squeeze(matmul_integer(expand_dims(a, [0]), b, a_zero, b_zero), [-2])
-    left, right = _zero(a, a_zero, -2, "a_zero_point"), _zero(b, b_zero, -1, "b_zero_point")
-    return quantized.integer_matmul(a, left, b, right)
+    def multiply(a: Tensor, b: Tensor) -> Tensor:
+        left, right = _zero(a, a_zero, -2, "a_zero_point"), _zero(b, b_zero, -1, "b_zero_point")
+        return quantized.integer_matmul(a, left, b, right)
+
+    return with_vectors(multiply, a, b)
 
 
 @converter("ConvInteger")
