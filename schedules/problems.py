@@ -113,6 +113,7 @@ class Options:
     """The user's choices that schedules must follow."""
 
     winograd: bool = True
+    precision: str = "float32"  # "float16" lets tensor cores round the operands of products
 
 
 @dataclass(frozen=True)
@@ -142,6 +143,20 @@ class Packing(Protocol):
 
 
 @dataclass(frozen=True)
+class Grid:
+    """How a kernel is launched on a GPU: a line of `Launch.tasks` blocks, each a line of threads.
+
+    The kernel takes a pointer to each buffer that it reads, then to each that it writes, and then
+    each symbol that it uses, as an int64. Its shared memory is static.
+    """
+
+    threads: int
+    reads: tuple[int, ...]  # positions among the plan's buffers
+    writes: tuple[int, ...]  # it may read these too
+    symbols: tuple[Symbol, ...]
+
+
+@dataclass(frozen=True)
 class Launch:
     """How to run one kernel. `cycles` is a rough cost of all its tasks together."""
 
@@ -150,6 +165,7 @@ class Launch:
     cycles: Extent
     scratch_bytes: Extent
     flops: Extent = 0
+    grid: Grid | None = None  # None on a CPU
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,32 @@
+"""What schedules and the library's launcher need to know about an accelerator."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Literal
+
+from .cpu import Cpu
+
+
+@dataclass(frozen=True)
+class Gpu:
+    name: str
+    api: Literal["cuda", "opencl"]
+    host: Cpu  # runs the library, and the operators that have no GPU schedule
+    multiprocessors: int  # how many blocks it takes to occupy the device
+    block_threads: int  # the most in one block
+    shared_bytes: int  # the most for one block
+    has_tensor_cores: bool
+    has_float64: bool
+    has_float16: bool  # as a type for arithmetic
+    architectures: tuple[str, ...] = ()  # CUDA's, oldest first
+
+
+def cuda(host: Cpu) -> Gpu:
+    """The A100's 108 multiprocessors and the H100's 132 both want about 128 blocks."""
+    return Gpu("cuda", "cuda", host, 128, 1024, 48 << 10, True, True, True, ("sm_80", "sm_90"))
+
+
+def opencl(host: Cpu) -> Gpu:
+    """The limits are the least that common OpenCL 1.2 devices have, those in phones included."""
+    return Gpu("opencl", "opencl", host, 16, 256, 32 << 10, False, False, False)
