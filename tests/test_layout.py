@@ -12,7 +12,8 @@ import pytest
 import nnkiln
 
 ROOT = Path(__file__).resolve().parent.parent
-LAYERS = ["cli", "compiler", "schedules", "targets", "runtime"]  # each may import those after it
+# Each may import those after it.
+LAYERS = ["cli", "tuning", "compiler", "schedules", "targets", "runtime"]
 
 
 def imports(layer):

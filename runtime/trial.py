@@ -1,0 +1,250 @@
+"""Checks a candidate library and times it against others. This is all that a device runs.
+
+A trial runs the code in it, so take trials only from those you trust.
+"""
+
+from __future__ import annotations
+
+import math
+import mmap
+import tempfile
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from functools import lru_cache
+from itertools import cycle
+from pathlib import Path
+
+import numpy as np
+
+from .arrays import Array, aligned_empty
+from .errors import Error
+from .loader import Network, load
+
+FORMAT_VERSION = 1
+
+# The same code, loaded twice, can differ by this much through where its memory happens to lie.
+LEAST_GAIN = 0.01
+_FEWEST_TURNS = 5
+# A turn is long enough to outlast the clock's jitter, and short enough to share the machine's.
+_TURN_SECONDS = 0.001
+_MOST_RUNS_IN_TURN = 8
+# A candidate that seems to win is timed afresh for this many times as long.
+_CONFIRMATION = 3
+# Each copy of the weights costs a few Python objects. Past this many they are spread out instead.
+_MOST_COPIES = 256
+# Of the largest element. Another algorithm rounds differently, but a fault is far beyond these.
+_TOLERANCES = {"float16": 1e-2, "float32": 2e-4, "float64": 1e-10}
+_PAGE = 4096
+
+
+@dataclass(frozen=True)
+class Entrant:
+    """A library. `weights` are inputs of its own, and its first `untimed` steps only prepare."""
+
+    library: bytes = field(repr=False)
+    weights: Mapping[str, Array] = field(default_factory=dict, repr=False)
+    untimed: int = 0
+
+
+@dataclass(frozen=True)
+class Trial:
+    """Is `candidate` right, as `default` is, and quicker than `incumbent`?
+
+    Between two uses of a weight the real model reads `cold_bytes` of other memory. With `screens`,
+    a short timing comes first and ends the trial unless the candidate is ahead. A trial that is not
+    over after `limit_seconds` has hung.
+    """
+
+    default: Entrant
+    incumbent: Entrant
+    candidate: Entrant
+    inputs: Mapping[str, Array] = field(repr=False)
+    threads: int
+    seconds: float
+    limit_seconds: float
+    cold_bytes: int = 0
+    screens: bool = True
+    tolerance: float | None = None  # for floats, in place of one kernel's
+    version: int = FORMAT_VERSION
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """For each entrant, the milliseconds of each step in each turn. Turns pair up by position.
+
+    A `failure` is the candidate's fault, unless `is_lost`: then the device went away.
+    """
+
+    default: Sequence[Sequence[float]] = ()  # empty if the candidate lost the screening
+    incumbent: Sequence[Sequence[float]] = ()
+    candidate: Sequence[Sequence[float]] = ()
+    failure: str | None = None
+    is_lost: bool = False
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """`speedup` is above 1 if the second is quicker. `noise` is twice its standard error."""
+
+    first_ms: float
+    second_ms: float
+    speedup: float
+    noise: float
+
+    @classmethod
+    def of(cls, first: Sequence[Sequence[float]], second: Sequence[Sequence[float]]) -> Comparison:
+        # A step with no tasks may take no time that the clock can see.
+        a, b = (np.maximum([sum(turn) for turn in turns], 1e-6) for turns in (first, second))
+        low, middle, high = np.percentile(np.log(a / b), [25, 50, 75])
+        # The median's standard error is 0.93 of the interquartile range over the root of the count.
+        noise = 2 * 0.93 * float(high - low) / math.sqrt(len(a))
+        return cls(float(np.median(a)), float(np.median(b)), math.exp(middle), noise)
+
+    @property
+    def is_gain(self) -> bool:
+        return self.speedup > 1 + max(self.noise, LEAST_GAIN)
+
+    @property
+    def is_loss(self) -> bool:
+        return 1 / self.speedup > 1 + max(self.noise, LEAST_GAIN)
+
+
+def run_trial(trial: Trial) -> Outcome:
+    """Run a trial in this process, which a faulty candidate may crash or hang."""
+    if trial.version != FORMAT_VERSION:
+        message = f"the trial has version {trial.version}, but this device runs {FORMAT_VERSION}"
+        return Outcome(failure=f"{message}; install the same nnkiln on both", is_lost=True)
+    try:
+        with tempfile.TemporaryDirectory(prefix="nnkiln-") as folder:
+            return _run(trial, Path(folder))
+    except Error as error:
+        return Outcome(failure=str(error))
+    except (OSError, MemoryError) as error:
+        return Outcome(failure=f"the device cannot hold the trial: {error!r}", is_lost=True)
+
+
+def _run(trial: Trial, folder: Path) -> Outcome:
+    entrants = (trial.default, trial.incumbent, trial.candidate)
+    paths = {id(entrant): folder / f"{i}.so" for i, entrant in enumerate(entrants)}
+    for entrant in {id(entrant): entrant for entrant in entrants}.values():
+        paths[id(entrant)].write_bytes(entrant.library)
+    inputs = {name: _aligned(array) for name, array in trial.inputs.items()}
+
+    def timed(chosen: Sequence[Entrant], seconds: float) -> list[list[list[float]]]:
+        """Load the libraries anew, so that a second timing does not inherit the first's luck."""
+        distinct = {id(entrant): entrant for entrant in chosen}
+        with ExitStack() as stack:
+            nets = [stack.enter_context(load(paths[key], trial.threads)) for key in distinct]
+            found = _in_turn(nets, list(distinct.values()), inputs, trial.cold_bytes, seconds)
+        return [found[list(distinct).index(id(entrant))] for entrant in chosen]
+
+    if trial.candidate is not trial.default:
+        expected, found = (
+            _results(paths[id(entrant)], {**inputs, **entrant.weights}, trial.threads)
+            for entrant in (trial.default, trial.candidate)
+        )
+        for wanted, got in zip(expected, found, strict=True):
+            if not _agrees(wanted, got, trial.tolerance):
+                return Outcome(failure="its output differs from the default's")
+    if not trial.screens:
+        return Outcome(*timed(entrants, trial.seconds))
+    incumbent, candidate = timed(entrants[1:], trial.seconds)
+    if Comparison.of(incumbent, candidate).speedup < 1 + LEAST_GAIN:
+        return Outcome((), incumbent, candidate)
+    return Outcome(*timed(entrants, trial.seconds * _CONFIRMATION))
+
+
+def _aligned(array: Array) -> Array:
+    copy = aligned_empty(array.shape, array.dtype, array.nbytes)
+    copy[...] = array
+    return copy
+
+
+def _results(path: Path, inputs: Mapping[str, Array], threads: int) -> list[Array]:
+    """Run into arrays of ones, so that whatever a kernel leaves unwritten is the same for all."""
+    with load(path, threads) as net:
+        shapes = [tensor.shape for tensor in net.outputs]
+        if any(isinstance(extent, str) for shape in shapes for extent in shape):
+            return net.run(inputs)
+        ones = [np.ones([int(n) for n in tensor.shape], tensor.dtype) for tensor in net.outputs]
+        return net.run(inputs, ones)
+
+
+def _agrees(expected: Array, found: Array, tolerance: float | None) -> bool:
+    if expected.shape != found.shape:
+        return False
+    if expected.dtype.kind != "f":
+        return bool(np.array_equal(expected, found))
+    finite = np.isfinite(expected)
+    if not finite.all():
+        if not np.array_equal(expected[~finite], found[~finite], equal_nan=True):
+            return False
+        expected, found = expected[finite], found[finite]
+    allowed = max(tolerance or 0, _TOLERANCES[expected.dtype.name])
+    with np.errstate(all="ignore"):
+        error = float(np.abs(expected - found).max(initial=0))
+    return error <= allowed * float(np.abs(expected).max(initial=0))
+
+
+def _in_turn(
+    nets: Sequence[Network],
+    entrants: Sequence[Entrant],
+    inputs: Mapping[str, Array],
+    cold_bytes: int,
+    seconds: float,
+) -> list[list[list[float]]]:
+    feeds = _cold_feeds(entrants, inputs, cold_bytes)
+    turns: list[list[list[float]]] = [[] for _ in nets]
+    order = list(range(len(nets)))
+    deadline = time.perf_counter() + seconds
+    while len(turns[0]) < _FEWEST_TURNS or time.perf_counter() < deadline:
+        for i in order:
+            turns[i].append(_turn(nets[i], feeds[i], entrants[i].untimed))
+        order = [*order[1:], order[0]]
+    return turns
+
+
+def _turn(net: Network, feeds: Iterator[Mapping[str, Array]], untimed: int) -> list[float]:
+    """Return each step's median. The first run only takes the caches back from the last entrant."""
+    net.profile(next(feeds))
+    ends: list[list[int]] = []
+    deadline = time.perf_counter() + _TURN_SECONDS
+    while not ends or (len(ends) < _MOST_RUNS_IN_TURN and time.perf_counter() < deadline):
+        ends.append([0, *(end for _, end in net.profile(next(feeds)))])
+    steps: list[float] = (np.median(np.diff(ends)[:, untimed:], axis=0) / 1e6).tolist()
+    return steps
+
+
+def _cold_feeds(
+    entrants: Sequence[Entrant], inputs: Mapping[str, Array], cold_bytes: int
+) -> list[Iterator[Mapping[str, Array]]]:
+    """Give each run the oldest of many copies of the weights. Flushing would chill the rest too."""
+    sizes = [_padded(array.nbytes) for entrant in entrants for array in entrant.weights.values()]
+    if not sum(sizes):
+        return [cycle([{**inputs, **entrant.weights}]) for entrant in entrants]
+    copies = min(max(-(-cold_bytes // sum(sizes)), 1), _MOST_COPIES)
+    memory = _memory(1 << (max(copies * sum(sizes), cold_bytes) - 1).bit_length())
+    feeds: list[list[Mapping[str, Array]]] = [[] for _ in entrants]
+    offset = 0
+    for _ in range(copies):
+        for entrant, own in zip(entrants, feeds, strict=True):
+            feed = dict(inputs)
+            for name, array in entrant.weights.items():
+                feed[name] = np.ndarray(array.shape, array.dtype, memory, offset)
+                feed[name][...] = array
+                offset += _padded(array.nbytes)
+            own.append(feed)
+    memory[offset:cold_bytes] = 0  # the rest of the model's traffic
+    return [cycle(own) for own in feeds]
+
+
+def _padded(size: int) -> int:
+    return -(-size // _PAGE) * _PAGE
+
+
+@lru_cache(maxsize=1)
+def _memory(size: int) -> Array:
+    """Kept from trial to trial, since touching new pages takes longer than most timings."""
+    return np.frombuffer(mmap.mmap(-1, size, mmap.MAP_PRIVATE), np.uint8)

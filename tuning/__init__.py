@@ -1,0 +1,1 @@
+"""Finds quicker kernels by measuring them, and keeps what it finds as records."""
