@@ -67,6 +67,15 @@ def compile(
         Path | None, Option("--output", "-o", help="Default: MODEL's name with .so, here.")
     ] = None,
     target: Annotated[str, Option(help="A name from `nnkiln targets`.")] = "host",
+    mcpu: Annotated[
+        str | None, Option(metavar="NAME", help="A processor, such as cortex-a76 or znver4.")
+    ] = None,
+    mattr: Annotated[
+        list[str] | None, Option(metavar="+A,-B", help="CPU features to add or remove.")
+    ] = None,
+    cc: Annotated[
+        str | None, Option(metavar="COMMAND", help="A C compiler to link with, in place of zig.")
+    ] = None,
     shape: options.Shapes = None,
     output_names: options.OutputNames = None,
     threads: Annotated[int | None, Option(min=1, help="The count to plan for; any runs.")] = None,
@@ -84,6 +93,9 @@ def compile(
             model,
             output or Path(f"{model.stem}.so"),
             target=target,
+            mcpu=mcpu,
+            mattr=mattr,
+            cc=cc,
             shapes=parse_shapes(shape),
             threads=threads,
             output_names=parse_names(output_names),
@@ -106,7 +118,7 @@ def run(
     seed: options.Seed = 0,
     json: options.Json = False,
 ) -> None:
-    """Run a library once."""
+    """Run a library once; through qemu-user if it is for another architecture."""
     with _working(json):
         result = running.run_file(
             library, output, inputs=inputs, shapes=parse_shapes(shape), threads=threads, seed=seed
@@ -118,6 +130,9 @@ def run(
 def verify(
     model: options.Model,
     library: options.Compiled = None,
+    target: Annotated[
+        str | None, Option(help="To compile for, if there is no LIBRARY. Default: host.")
+    ] = None,
     tolerance: Annotated[
         float, Option(min=0, help="The largest difference, over the largest output.")
     ] = TOLERANCE,
@@ -133,6 +148,7 @@ def verify(
         result = verification.verify(
             model,
             library,
+            target=target,
             tolerance=tolerance,
             inputs=inputs,
             shapes=parse_shapes(shape),

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, TypeAlias
 from ..runtime.errors import Error, ReturnCode
 from ..schedules.problems import Options
 from ..targets.catalog import resolve
+from ..targets.custom import customize
 from .codegen.assembly import build_library
 from .codegen.kernels import Progress
 from .codegen.library import check_destination
@@ -31,6 +32,9 @@ def compile(
     path: str | os.PathLike[str],
     *,
     target: str = "host",
+    mcpu: str | None = None,
+    mattr: str | Sequence[str] | None = None,
+    cc: str | None = None,
     shapes: Shapes | None = None,
     threads: int | None = None,
     output_names: Sequence[str] | None = None,
@@ -44,6 +48,9 @@ def compile(
         model: The path of an ONNX file, an `onnx.ModelProto`, a `Builder` or a finished
             `nnrt.Model`.
         target: A name from `nnkiln targets`.
+        mcpu: LLVM's name for a processor of the target's architecture, whose features to use.
+        mattr: LLVM's names for features to add or remove, as in "+dotprod,-fullfp16".
+        cc: The command of a C compiler that builds the runtime and links, in place of zig.
         shapes: By input, extents to fix (ints) or to rename (names). The rest stay dynamic.
         threads: The count that the library is meant for. Any count runs, and the default
             schedules are the same for all.
@@ -55,7 +62,7 @@ def compile(
 
     A failure raises `nnkiln.Error` and leaves an earlier library at `path` as it was.
     """
-    cpu, destination = resolve(target), Path(path)
+    cpu, destination = customize(resolve(target), mcpu, mattr, cc), Path(path)
     if threads is not None and (not isinstance(threads, int) or threads < 1):
         raise Error(f"threads is {threads!r}; give a positive number, or None")
     check_destination(destination, header=True)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import struct
+from pathlib import Path
 from typing import BinaryIO
 
 from .errors import Error, ReturnCode
@@ -49,6 +50,12 @@ def read_section(file: BinaryIO, name: str) -> tuple[str, bytes]:
         if names.startswith(name.encode() + b"\0", name_at):
             return _ARCHITECTURES.get(machine, f"ELF machine {machine}"), read(offset, size)
     raise _invalid(f"it has no {name} section, so nnkiln did not compile it")
+
+
+def needs_musl(path: Path) -> bool:
+    """Say whether a library was linked against a musl, whose file has no version in its name."""
+    with path.open("rb") as file:
+        return b"\0libc.so\0" in read_section(file, ".dynstr")[1]
 
 
 def _invalid(reason: str) -> Error:

@@ -32,20 +32,25 @@ def load(path: str | os.PathLike[str], threads: int | None = None) -> Network:
 
     `threads` counts the calling thread. By default it is the cores that this process may use.
     """
-    if threads is not None and (not isinstance(threads, Integral) or threads < 1):
-        raise Error(f"threads is {threads!r}; give a whole number from 1 up, or None")
+    check_threads(threads)
     while True:
         identity = _identity(path)
         description = read_description(path)
         if description.architecture != os.uname().machine:
             raise Error(
                 f"cannot load {path}: it is for {description.architecture}, but this machine is "
-                f"{os.uname().machine}; compile the model for the target 'host'",
+                f"{os.uname().machine}; compile the model for the target 'host', or use "
+                "`nnkiln run`, which emulates",
                 ReturnCode.UNSUPPORTED,
             )
         library = Library(Path(path))
         if _identity(path) == identity:  # or else a compile has just replaced the file
             return Network(library, description, int(threads or usable_cores()))
+
+
+def check_threads(threads: object) -> None:
+    if threads is not None and (not isinstance(threads, Integral) or int(threads) < 1):
+        raise Error(f"threads is {threads!r}; give a whole number from 1 up, or None")
 
 
 def _identity(path: str | os.PathLike[str]) -> tuple[int, int] | None:

@@ -7,10 +7,7 @@ from . import portable
 from .cpu import Cpu
 from .host import detect_host
 
-_PORTABLE = {
-    cpu.name: cpu
-    for cpu in (portable.X86_64_V2, portable.X86_64_V3, portable.X86_64_V4, portable.AARCH64)
-}
+_PORTABLE = {cpu.name: cpu for cpu in portable.NAMED}
 
 
 def names() -> tuple[str, ...]:

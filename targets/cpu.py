@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from .features import X86_64, X86_64_UNUSED
 
@@ -18,6 +18,8 @@ class Cpu:
     vector_registers: int
     l1_bytes: int  # data cache of one core
     l2_bytes: int  # of one core
+    # The C compiler's command, if it is not zig. It is no part of a kernel's cache key.
+    cc: tuple[str, ...] = field(default=(), repr=False)
 
     @property
     def architecture(self) -> str:
@@ -26,6 +28,16 @@ class Cpu:
     @property
     def has_fma(self) -> bool:
         return self.architecture != "x86_64" or "fma" in self.features
+
+    @property
+    def has_indexed_lanes(self) -> bool:
+        """Whether a multiply-add can take one lane of a register as its factor, at no cost."""
+        return "neon" in self.features
+
+    @property
+    def has_masks(self) -> bool:
+        """Whether a load or store of some lanes, of any type, is as quick as a whole one."""
+        return self.vector_bytes == 64 and "avx512bw" in self.features
 
     def llvm_options(self) -> dict[str, object]:
         """Return the configuration of the `tvm.target.Target` that generates code for this CPU."""
@@ -36,9 +48,11 @@ class Cpu:
             if self.vector_bytes == 64:
                 unwanted.append("prefer-256-bit")
             attributes = [f"-{feature}" for feature in unwanted] + attributes
+        abi = {"mabi": "lp64d"} if self.architecture == "riscv64" else {}
         return {
             "kind": "llvm",
             "mtriple": self.triple,
             "mcpu": self.mcpu,
             "mattr": attributes,
+            **abi,
         }

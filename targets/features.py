@@ -57,7 +57,21 @@ AARCH64 = {
     "i8mm": Probe("i8mm", _HWCAP2, 0, 0, 13),
 }
 
-PROBES = {"x86_64": X86_64, "aarch64": AARCH64}
+# Two leaves that the auxiliary vector lacks; runtime/csrc/features.c has the same numbers.
+HWPROBE, _VECTOR_BYTES = 0x1_0000, 0x1_0001
+
+# The length of a vector can be read only once "v" is known to be there.
+RISCV64 = {
+    **{letter: Probe(letter, _HWCAP, 0, 0, ord(letter) - ord("a")) for letter in "mafdcv"},
+    "zvl256b": Probe("zvl256b", _VECTOR_BYTES, 0, 0, 5),
+    "zvl512b": Probe("zvl512b", _VECTOR_BYTES, 0, 0, 6),
+    "zba": Probe("zba", HWPROBE, 0, 0, 3),
+    "zbb": Probe("zbb", HWPROBE, 0, 0, 4),
+    "zfh": Probe("zfh", HWPROBE, 0, 0, 27),
+    "zvfh": Probe("zvfh", HWPROBE, 0, 0, 30),
+}
+
+PROBES = {"x86_64": X86_64, "aarch64": AARCH64, "riscv64": RISCV64}
 
 # The rest of what an x86-64 `mcpu` can imply and LLVM can choose without being asked by an
 # intrinsic. Kernels gain little from these, so they are switched off rather than probed.

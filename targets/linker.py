@@ -1,4 +1,7 @@
-"""Compiles C and links libraries, with the clang and lld inside the `ziglang` package."""
+"""Compiles C and links libraries, with the clang and lld inside the `ziglang` package.
+
+A target may name a C compiler to use in their place.
+"""
 
 from __future__ import annotations
 
@@ -14,6 +17,7 @@ from pathlib import Path
 from ..runtime.errors import Error, InternalError, ReturnCode
 from .cache import cache_directory
 from .cpu import Cpu
+from .toolchain import run_driver
 
 RUNTIME_SOURCES = Path(__file__).resolve().parent.parent / "runtime" / "csrc"
 
@@ -29,7 +33,7 @@ _EXPORTS = "{ global: nnkiln_get_model; nnkiln_model_*; local: *; };\n"
 def runtime_object(target: Cpu) -> Path:
     """Return the compiled C runtime, from the cache if a whole copy is there."""
     directory = cache_directory() / "runtime"
-    path = directory / f"{target.linker_triple}-{_runtime_digest()}.o"
+    path = directory / f"{target.linker_triple}-{_runtime_digest()}{_driver_digest(target.cc)}.o"
     if _is_sealed(path):
         return path
     directory.mkdir(exist_ok=True)
@@ -37,8 +41,11 @@ def runtime_object(target: Cpu) -> Path:
         work = Path(name)
         sources = sorted(RUNTIME_SOURCES.glob("*.c"))
         (work / "all.c").write_text("".join(f"#include <{source.name}>\n" for source in sources))
-        options = ["-target", target.linker_triple, *_RUNTIME_FLAGS, "-I", str(RUNTIME_SOURCES)]
-        _zig(["cc", *options, "-c", "all.c", "-o", "all.o"], work)
+        options = [*_RUNTIME_FLAGS, "-I", str(RUNTIME_SOURCES), "-c"]
+        if target.cc:
+            run_driver(target.cc, [*options, work / "all.c", "-o", work / "all.o"])
+        else:
+            _zig(["cc", "-target", target.linker_triple, *options, "all.c", "-o", "all.o"], work)
         code = (work / "all.o").read_bytes()
         (work / "sealed.o").write_bytes(code + hashlib.sha256(code).digest())
         (work / "sealed.o").replace(path)
@@ -48,6 +55,9 @@ def runtime_object(target: Cpu) -> Path:
 def compile_entry(source: Path, target: Cpu) -> Path:
     """Compile generated C, which needs no libc, to an object beside it."""
     output = source.with_suffix(".o")
+    if target.cc:
+        run_driver(target.cc, ["-fPIC", "-I", RUNTIME_SOURCES, "-c", source, "-o", output])
+        return output
     # Plain clang, as `zig cc` would keep a copy of every model's tables in its cache.
     options = ["-target", target.triple, "-fPIC", "-ffreestanding", "-nostdinc"]
     includes = ["-isystem", str(_zig_folder() / "lib" / "include"), "-I", str(RUNTIME_SOURCES)]
@@ -60,6 +70,9 @@ def link(objects: Sequence[Path], output: Path, target: Cpu) -> None:
     work = output.parent
     (work / "layout.ld").write_text(_LAYOUT)
     (work / "exports.map").write_text(_EXPORTS)
+    if target.cc:
+        _link_with_driver(objects, output, target.cc)
+        return
     options = ["-target", target.linker_triple, "-shared", "-O2", "-s", "-Wl,-z,defs"]
     scripts = ["-Wl,-T,layout.ld", "-Wl,--version-script=exports.map"]
     files = [path.absolute() for path in objects]
@@ -71,6 +84,28 @@ def link(objects: Sequence[Path], output: Path, target: Cpu) -> None:
         if "undefined symbol" not in str(error):
             raise
         _zig([*command, "-o", output.name], work)
+
+
+def build_program(source: Path, linker_triple: str, work: Path) -> Path:
+    """Build a C program that loads libraries, in a private folder. zig caches the work."""
+    options = ["-target", linker_triple, "-O2", "-s", "-dynamic", "-rtlib=none"]
+    _zig(["cc", *options, "-I", RUNTIME_SOURCES, source, "-ldl", "-o", source.stem], work)
+    return work / source.stem
+
+
+def _link_with_driver(objects: Sequence[Path], output: Path, cc: Sequence[str]) -> None:
+    work = output.parent
+    scripts = [f"--script={work / 'layout.ld'}", f"--version-script={work / 'exports.map'}"]
+    # Not with -Wl, which would split a path at its commas.
+    options = [word for option in ("-zdefs", *scripts) for word in ("-Xlinker", option)]
+    run_driver(cc, ["-shared", "-s", *options, *objects, "-lm", "-ldl", "-pthread", "-o", output])
+
+
+def _driver_digest(cc: Sequence[str]) -> str:
+    if not cc:
+        return ""
+    identity = repr((cc, run_driver(cc, ["--version"]), Path.cwd()))
+    return "-" + hashlib.sha256(identity.encode()).hexdigest()[:16]
 
 
 def _is_sealed(path: Path) -> bool:

@@ -53,3 +53,23 @@ AARCH64 = Cpu(
     l1_bytes=32 << 10,
     l2_bytes=256 << 10,
 )
+# Armv8.2 as it is sold: Cortex-A55 and A75 on, Neoverse, Apple.
+AARCH64_DOTPROD = replace(AARCH64, name="aarch64-dotprod", features=("neon", "fullfp16", "dotprod"))
+# OpenHarmony's C library is a musl. zig has no other, and `cc` can name the SDK's clang.
+AARCH64_OHOS = replace(
+    AARCH64, name="aarch64-ohos", triple="aarch64-linux-ohos", linker_triple="aarch64-linux-musl"
+)
+# Vectors of 128 bits, the least that the V extension allows, run on every longer unit too.
+RISCV64_V = Cpu(
+    name="riscv64-v",
+    triple="riscv64-linux-gnu",
+    linker_triple="riscv64-linux-gnu.2.27",
+    mcpu="generic-rv64",
+    features=("m", "a", "f", "d", "c", "v"),
+    vector_bytes=16,
+    vector_registers=32,
+    l1_bytes=32 << 10,
+    l2_bytes=256 << 10,
+)
+
+NAMED = (X86_64_V2, X86_64_V3, X86_64_V4, AARCH64, AARCH64_DOTPROD, AARCH64_OHOS, RISCV64_V)

@@ -27,6 +27,9 @@ def compile_file(
     library: File,
     *,
     target: str = "host",
+    mcpu: str | None = None,
+    mattr: Sequence[str] | None = None,
+    cc: str | None = None,
     shapes: Shapes | None = None,
     threads: int | None = None,
     output_names: Sequence[str] | None = None,
@@ -42,6 +45,9 @@ def compile_file(
         model,
         library,
         target=target,
+        mcpu=mcpu,
+        mattr=mattr,
+        cc=cc,
         shapes=shapes,
         threads=threads,
         output_names=output_names,
@@ -49,11 +55,12 @@ def compile_file(
         dump=dump,
         progress=progress,
     )
+    description = read_description(path)
     return Compilation(
         library=str(path),
         header=str(path.with_suffix(".h")),
-        target=target,
+        target=description.target,
         bytes=path.stat().st_size,
-        steps=len(read_description(path).steps),
+        steps=len(description.steps),
         seconds=time.perf_counter() - start,
     )

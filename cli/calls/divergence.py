@@ -8,7 +8,7 @@ import onnx
 
 from ...compiler.frontends.onnx.ordering import describe, node_name
 from ...runtime.errors import Error
-from ...runtime.loader import load
+from ...targets.emulation import load_or_emulate
 from .comparison import Comparison, compare
 from .inputs import Shapes
 from .libraries import library_of
@@ -28,6 +28,7 @@ class Search:
     threads: int | None
     tolerance: float
     progress: Progress
+    target: str = "host"
 
     def explain(self, output: str) -> tuple[str | None, str]:
         """Return the name of the first node that differs, if there is one, and a sentence."""
@@ -72,8 +73,8 @@ class Search:
 
     def _compare(self, name: str) -> Comparison:
         with (
-            library_of(self.reference.path, self.shapes, [name]) as library,
-            load(library, self.threads) as net,
+            library_of(self.reference.path, self.shapes, [name], target=self.target) as library,
+            load_or_emulate(library, self.threads) as net,
         ):
             (found,) = net.run(self.reference.feed)
         return compare(name, found, self.reference.values([name])[0], self.tolerance)

@@ -44,6 +44,7 @@ def library_of(
     shapes: Shapes | None = None,
     output_names: Sequence[str] | None = None,
     progress: Progress = silent,
+    target: str = "host",
 ) -> Iterator[Path]:
     """Yield `model` if it is a library, or else a temporary library compiled from it."""
     if is_library(model):
@@ -51,6 +52,8 @@ def library_of(
             raise Error(f"{model} is already compiled; to choose its outputs, give the model")
         yield Path(model)
         return
+    # A library's description names its target with what `mcpu` and `mattr` changed in it.
+    name, *changes = target.split() or [target]
     progress("starting the compiler", 0, 1)
     from ...compiler.driver import compile
 
@@ -58,6 +61,9 @@ def library_of(
         yield compile(
             model,
             Path(folder, "model.so"),
+            target=name,
+            mcpu=next((word for word in changes if word[0] not in "+-"), None),
+            mattr=[word for word in changes if word[0] in "+-"],
             shapes=shapes,
             output_names=output_names,
             progress=progress,

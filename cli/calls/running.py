@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ...runtime.arrays import Array
-from ...runtime.loader import load
+from ...targets.emulation import load_or_emulate
 from .inputs import Inputs, Shapes, make_feed, shapes_of, write_arrays
 from .libraries import File, check_not_among, require_library
 
@@ -41,7 +41,7 @@ def run_file(
 ) -> Run:
     require_library(library)
     check_not_among(output, library, inputs)
-    with load(library, threads) as net:
+    with load_or_emulate(library, threads) as net:
         feed = make_feed(net.description, inputs, shapes, seed)
         results = dict(zip((tensor.name for tensor in net.outputs), net.run(feed), strict=True))
     if output:

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ...runtime.errors import Error
-from ...runtime.loader import load
+from ...targets.emulation import load_or_emulate
 from .comparison import TOLERANCE, Comparison, compare
 from .inputs import Inputs, Shapes, make_feed, shapes_of
 from .libraries import File, is_library, library_of, require_library
@@ -30,6 +30,7 @@ def verify(
     model: File,
     library: File | None = None,
     *,
+    target: str | None = None,
     tolerance: float = TOLERANCE,
     inputs: Inputs | None = None,
     shapes: Shapes | None = None,
@@ -41,6 +42,7 @@ def verify(
     """Run `library`, or else a new one for the ONNX file `model`, and compare every output.
 
     `tolerance` bounds the largest difference, over the largest magnitude in the reference.
+    A new library is for `target`. One for another architecture runs through qemu-user.
     """
     if not 0 <= tolerance < math.inf:
         raise Error(f"the tolerance is {tolerance}; give a finite number from 0 up, such as 1e-4")
@@ -51,10 +53,12 @@ def verify(
         )
     if library:
         require_library(library)
+        if target is not None:
+            raise Error(f"{library} is already compiled; give either a library or a target")
     import_peer("onnxruntime")
     with (
-        library_of(library or model, shapes, output_names, progress) as path,
-        load(path, threads) as net,
+        library_of(library or model, shapes, output_names, progress, target or "host") as path,
+        load_or_emulate(path, threads) as net,
     ):
         feed = make_feed(net.description, inputs, shapes, seed)
         names, found = [tensor.name for tensor in net.outputs], net.run(feed)
@@ -68,6 +72,6 @@ def verify(
     outputs = [compare(*pair, tolerance) for pair in pairs]
     node = explanation = None
     if wrong := [output.name for output in outputs if output.problem]:
-        search = Search(reference, shapes, threads, tolerance, progress)
+        search = Search(reference, shapes, threads, tolerance, progress, net.description.target)
         node, explanation = search.explain(wrong[0])
     return Verification(not wrong, tolerance, shapes_of(feed), outputs, node, explanation)

@@ -20,6 +20,25 @@ static bool is_present(const kiln_feature *feature) {
   __asm__ volatile("xgetbv" : "=a"(saved), "=d"(high) : "c"(0));
   return (saved & feature->saved_state) == feature->saved_state;
 }
+#elif defined(__riscv)
+#include <sys/auxv.h>
+#include <unistd.h>
+
+enum { LEAF_HWPROBE = 0x10000, LEAF_VECTOR_BYTES };
+
+static bool is_present(const kiln_feature *feature) {
+  if (feature->leaf == LEAF_VECTOR_BYTES) {
+    unsigned long bytes;
+    __asm__ volatile("csrr %0, 0xc22" : "=r"(bytes)); /* vlenb; the table lists "v" first */
+    return bytes >> feature->bit;
+  }
+  if (feature->leaf == LEAF_HWPROBE) {
+    enum { RISCV_HWPROBE = 258, KEY_EXTENSIONS = 4 }; /* from Linux 6.4 on */
+    int64_t pair[2] = {KEY_EXTENSIONS, 0};
+    return !syscall(RISCV_HWPROBE, pair, 1L, 0L, NULL, 0L) && pair[1] >> feature->bit & 1;
+  }
+  return getauxval(feature->leaf) >> feature->bit & 1;
+}
 #else
 #include <sys/auxv.h>
 

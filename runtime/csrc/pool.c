@@ -15,6 +15,14 @@
 #include <sys/syscall.h>
 #include <unistd.h>
 
+#ifdef __GLIBC__
+#define CAN_STEER true
+#else /* a phone's C library may not export these */
+__attribute__((weak)) int pthread_getaffinity_np(pthread_t, size_t, cpu_set_t *);
+__attribute__((weak)) int pthread_setaffinity_np(pthread_t, size_t, const cpu_set_t *);
+#define CAN_STEER (pthread_getaffinity_np && pthread_setaffinity_np)
+#endif
+
 #ifndef MADV_WIPEONFORK
 #define MADV_WIPEONFORK 18
 #endif
@@ -115,6 +123,7 @@ static uint64_t take_all(Pool *pool, int32_t self, int32_t owner) {
 /* Linux often puts a woken thread on the core that woke it, above all in a virtual machine, and
  * takes milliseconds to part the two. Forbidding that core for a moment parts them at once. */
 static void steer_away(Member *member, pthread_t thread, int cpu) {
+  if (!CAN_STEER) return;
   if (cpu < 0 || pthread_getaffinity_np(thread, sizeof member->cpus, &member->cpus)) return;
   cpu_set_t others = member->cpus;
   CPU_CLR(cpu, &others);

@@ -1,0 +1,96 @@
+"""Runs a library for another architecture, through qemu-user and the small program runner.c."""
+
+from __future__ import annotations
+
+import os
+import signal
+import subprocess
+import tempfile
+from pathlib import Path
+from typing import BinaryIO, Self
+
+import numpy as np
+
+from ..runtime.arrays import Array, Arrays, dense_input, in_order
+from ..runtime.cores import usable_cores
+from ..runtime.description import TensorInfo, read_description
+from ..runtime.elf import needs_musl
+from ..runtime.errors import Error, ReturnCode
+from ..runtime.loader import Network, check_threads, load
+from . import linker
+from .qemu import Qemu, find_qemu
+
+_RUNNER = Path(__file__).with_name("runner.c")
+_FAILURE = 64  # as in runner.c
+
+
+def load_or_emulate(
+    path: str | os.PathLike[str], threads: int | None = None
+) -> Network | EmulatedNetwork:
+    if read_description(path).architecture == os.uname().machine:
+        return load(path, threads)
+    return EmulatedNetwork(path, threads)
+
+
+class EmulatedNetwork:
+    """Stands in for a `Network`. Each run is a process of its own, and says nothing about speed."""
+
+    def __init__(self, path: str | os.PathLike[str], threads: int | None = None) -> None:
+        check_threads(threads)
+        self.description = read_description(path)
+        self.inputs, self.outputs = self.description.inputs, self.description.outputs
+        self.threads = int(threads or usable_cores())
+        self._path = Path(path).absolute()
+        bits = max(
+            n for n in (128, 256, 512) if n == 128 or f"zvl{n}b" in self.description.features
+        )
+        try:
+            self.qemu: Qemu = find_qemu(self.description.architecture, needs_musl(self._path), bits)
+        except Error as error:
+            raise Error(f"cannot run {path}: {error}", error.code) from None
+
+    def run(self, inputs: Arrays) -> list[Array]:
+        arrays = list(map(dense_input, in_order(inputs, self.inputs, "input"), self.inputs))
+        with tempfile.TemporaryDirectory(prefix="nnkiln-") as folder:
+            request, reply = Path(folder, "request"), Path(folder, "reply")
+            with request.open("wb") as file:
+                for array in arrays:
+                    file.write(np.array([array.ndim, *array.shape, array.nbytes], "<i8").tobytes())
+                    file.write(array.tobytes())
+            runner = linker.build_program(_RUNNER, self.qemu.linker_triple, Path(folder))
+            arguments = [runner, self._path, str(self.threads), request, reply]
+            # These name libraries of the host's, which the guest's loader would try to use.
+            environment = {k: v for k, v in os.environ.items() if not k.startswith("LD_")}
+            done = subprocess.run(
+                [*self.qemu.command, *map(str, arguments)],
+                env=environment,
+                stdin=subprocess.DEVNULL,
+                capture_output=True,
+                text=True,
+                errors="replace",
+            )
+            if done.returncode:
+                raise self._failure(done.returncode, done.stderr, reply)
+            with reply.open("rb") as result:
+                return [_receive(result, tensor) for tensor in self.outputs]
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        """Nothing outlives a run."""
+
+    def _failure(self, status: int, report: str, reply: Path) -> Error:
+        if status - _FAILURE in list(ReturnCode) and reply.exists():
+            return Error(reply.read_text(errors="replace"), ReturnCode(status - _FAILURE))
+        ending = signal.strsignal(-status) if status < 0 else f"status {status}"
+        return Error(
+            f"running {self._path} with `{' '.join(self.qemu.command)}` failed ({ending}): "
+            f"{report.strip()}",
+            ReturnCode.FAILED,
+        )
+
+
+def _receive(file: BinaryIO, tensor: TensorInfo) -> Array:
+    _, *shape, size = np.frombuffer(file.read(8 * (len(tensor.shape) + 2)), "<i8").tolist()
+    return np.frombuffer(file.read(size), tensor.dtype).reshape(shape).copy()
