@@ -17,6 +17,7 @@ from .codegen.library import check_destination
 from .frontends.shapes import Shapes
 from .graph import Graph
 from .passes.pipeline import simplify
+from .records import records_for
 
 if TYPE_CHECKING:
     import onnx
@@ -36,6 +37,7 @@ def compile(
     mattr: str | Sequence[str] | None = None,
     cc: str | None = None,
     shapes: Shapes | None = None,
+    records: str | os.PathLike[str] | None = None,
     threads: int | None = None,
     output_names: Sequence[str] | None = None,
     winograd: bool = True,
@@ -52,8 +54,10 @@ def compile(
         mattr: LLVM's names for features to add or remove, as in "+dotprod,-fullfp16".
         cc: The command of a C compiler that builds the runtime and links, in place of zig.
         shapes: By input, extents to fix (ints) or to rename (names). The rest stay dynamic.
-        threads: The count that the library is meant for. Any count runs, and the default
-            schedules are the same for all.
+        records: A file that `nnkiln.tune` wrote. `progress` is told, as the stage "records", how
+            many kernels follow one. What cannot be used is skipped with a warning.
+        threads: The count whose records to use; by default, the one in the file that is nearest
+            to the cores here. Any count runs, and the default schedules are the same for all.
         output_names: For ONNX, the values at which to end the model.
         winograd: Whether 3-tap convolutions may use Winograd's algorithm. It is much quicker, but
             an infinity or NaN in the input then spreads to a tile of up to 4x4 outputs.
@@ -63,11 +67,13 @@ def compile(
     A failure raises `nnkiln.Error` and leaves an earlier library at `path` as it was.
     """
     cpu, destination = customize(resolve(target), mcpu, mattr, cc), Path(path)
-    if threads is not None and (not isinstance(threads, int) or threads < 1):
-        raise Error(f"threads is {threads!r}; give a positive number, or None")
+    check_threads(threads)
     check_destination(destination, header=True)
     if isinstance(model, str | os.PathLike) and Path(model).resolve() == destination.resolve():
         raise Error(f"{destination} is the model itself; give the library another path")
+    if records is not None and Path(records).resolve() == destination.resolve():
+        raise Error(f"{destination} is the records themselves; give the library another path")
+    found = None if records is None else records_for(records, cpu, threads)
     report = progress or (lambda stage, done, total: None)
     folder = _dump_folder(dump)
     report("import", 0, 1)
@@ -79,8 +85,19 @@ def compile(
     if folder:
         (folder / "2-simplified.txt").write_text(f"{graph}\n")
     return build_library(
-        graph, cpu, destination, options=Options(winograd), progress=report, dump=folder
+        graph,
+        cpu,
+        destination,
+        options=Options(winograd),
+        progress=report,
+        dump=folder,
+        records=found,
     )
+
+
+def check_threads(threads: int | None) -> None:
+    if threads is not None and (not isinstance(threads, int) or threads < 1):
+        raise Error(f"threads is {threads!r}; give a positive number, or None")
 
 
 def read_graph(

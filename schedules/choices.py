@@ -16,21 +16,29 @@ class Choices:
     """Answers a schedule's questions: with the wanted option, or else with its best guess.
 
     Options are known by labels, so that a set of answers is plain data. Which questions are asked
-    may depend on earlier answers; `offered` and `taken` hold those of this one writing.
+    may depend on earlier answers; `offered` and `taken` hold those of this one writing. If
+    `is_lenient`, the best guess also stands in for a wanted option that is not offered.
     """
 
-    def __init__(self, wanted: Mapping[str, str] | None = None) -> None:
-        self.wanted = dict(wanted or {})
+    def __init__(self, wanted: Mapping[str, str] | None = None, is_lenient: bool = False) -> None:
+        self.wanted, self._is_lenient = dict(wanted or {}), is_lenient
         self.offered: dict[str, tuple[str, ...]] = {}
         self.taken: dict[str, str] = {}
 
+    @property
+    def changes(self) -> dict[str, str]:
+        """The answers that are not the best guess."""
+        return {q: answer for q, answer in self.taken.items() if answer != self.offered[q][0]}
+
     def pick(self, question: str, options: Iterable[T], label: Callable[[T], str] = str) -> T:
-        """Return one of `options`, which come best guess first."""
+        """Return one of `options`, which come best guess first and then most promising first."""
         by_label: dict[str, T] = {}
         for option in options:
             by_label.setdefault(label(option), option)
         answer = self.wanted.get(question, next(iter(by_label)))
         if answer not in by_label:
-            raise StaleChoiceError(f"{question} cannot be {answer!r}")
+            if not self._is_lenient:
+                raise StaleChoiceError(f"{question} cannot be {answer!r}")
+            answer = next(iter(by_label))
         self.offered[question], self.taken[question] = tuple(by_label), answer
         return by_label[answer]

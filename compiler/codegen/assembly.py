@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import tempfile
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -18,10 +18,12 @@ from ..ops.guards import guard
 from ..ops.movement import copy, reshape
 from ..passes.chaining import chain_convolutions
 from ..passes.joining import Placement, fuse_in_place
+from ..records import Record
 from .kernels import Built, Progress, build_kernels
 from .library import write_library
 from .lowering import Lowering
 from .program import Buffer, Failure, Program, Step, Storage
+from .recorded import build_as_recorded
 
 
 def build_library(
@@ -33,17 +35,46 @@ def build_library(
     header: bool = True,
     progress: Progress = lambda stage, done, total: None,
     dump: Path | None = None,
+    records: Sequence[Record] | None = None,
 ) -> Path:
+    lowered = lower(graph, cpu, options)
+    if dump:
+        (dump / "3-fused.txt").write_text("".join(f"{x.group}\n" for x in lowered.lowerings))
+    kernels, used = build_as_recorded(
+        lowered.lowerings, records or (), lambda some: build_kernels(some, cpu, progress, dump)
+    )
+    if records is not None:
+        progress("records", sum(record is not None for record in used), len(used))
+    progress("weights", 0, 1)
+    program = lowered.program(kernels)
+    progress("link", 0, 1)
+    return link_program(program, kernels, path, cpu, header=header)
+
+
+@dataclass(frozen=True)
+class Lowered:
+    """A graph as groups, in order. Each of `homes` is stored in the output of that name."""
+
+    graph: Graph
+    homes: dict[Tensor, str]
+    placements: Mapping[Tensor, Placement]
+    lowerings: Sequence[Lowering]
+
+    def program(self, kernels: Sequence[Built]) -> Program:
+        return _Assembler(self.graph, self.homes, self.placements).program(self.lowerings, kernels)
+
+
+def lower(graph: Graph, cpu: Cpu, options: Options) -> Lowered:
     graph, homes = _with_own_outputs(graph)
     groups, placements = fuse_in_place(graph, set(homes))
     groups = chain_convolutions(graph, groups, {*homes, *placements}, cpu.l2_bytes)
-    if dump:
-        (dump / "3-fused.txt").write_text("".join(f"{group}\n" for group in groups))
     lowerings = [Lowering(group, graph.symbols, options, placements) for group in groups]
-    kernels = build_kernels(lowerings, cpu, progress, dump)
-    progress("weights", 0, 1)
-    program = _Assembler(graph, homes, placements).program(lowerings, kernels)
-    progress("link", 0, 1)
+    return Lowered(graph, homes, placements, lowerings)
+
+
+def link_program(
+    program: Program, kernels: Sequence[Built], path: Path, cpu: Cpu, *, header: bool = False
+) -> Path:
     with tempfile.TemporaryDirectory(prefix="nnkiln-") as folder:
         objects = {}
         for built in kernels:

@@ -17,6 +17,7 @@ from pathlib import Path
 import tvm
 
 from ...runtime.errors import Error, InternalError
+from ...schedules.choices import Choices
 from ...schedules.cpu.draft import Draft
 from ...schedules.cpu.llvm import generate
 from ...schedules.cpu.selection import candidates
@@ -39,6 +40,7 @@ class Built:
     plan: Plan
     names: tuple[str, ...]
     code: bytes
+    choices: Choices  # what the schedule asked, and which of the wanted answers it could take
 
 
 def build_kernels(
@@ -59,6 +61,11 @@ def build_kernels(
     return [built[key] for key in keys]
 
 
+def build_uncached(lowering: Lowering, cpu: Cpu) -> Built:
+    """Build one group's kernels here. The cache would only fill up with a tuner's candidates."""
+    return _Job(_key(lowering, cpu), lowering, cpu, None).build()
+
+
 @dataclass(frozen=True)
 class _Job:
     key: str
@@ -76,7 +83,8 @@ class _Job:
 
     def _build(self) -> Built:
         computation = self.lowering.computation()
-        draft = Draft(computation, self.cpu)
+        choices = Choices(self.lowering.choices, is_lenient=True)
+        draft = Draft(computation, self.cpu, choices)
         next(candidates(computation, self.cpu))(draft)
         plan = draft.plan()
         names = tuple(
@@ -92,7 +100,7 @@ class _Job:
         with tempfile.TemporaryDirectory(prefix="nnkiln-") as folder:
             path = Path(folder, "kernel.o")
             module.write_to_file(str(path))
-            return Built(plan, names, path.read_bytes())
+            return Built(plan, names, path.read_bytes(), choices)
 
     def __str__(self) -> str:
         sources = dict.fromkeys(node.source for node in self.lowering.group.nodes)

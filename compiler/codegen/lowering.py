@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 
 from ...schedules.expressions import TensorRef
@@ -22,6 +22,7 @@ class Lowering:
     symbols: tuple[Symbol, ...]
     options: Options
     placements: Mapping[Tensor, Placement]
+    choices: Mapping[str, str] = field(default_factory=dict)  # wanted of the schedule
 
     @cached_property
     def _operands(self) -> tuple[list[Tensor], dict[tuple[Node, int], int]]:
@@ -60,6 +61,7 @@ class Lowering:
         slots = self._operands[1]
         names: dict[Tensor, str] = {}
         lines = [repr([symbol.name for symbol in self.symbols]), repr(self.options)]
+        lines.append(repr(sorted(self.choices.items())))
         lines += [f"{x.dtype} {x.shape!r} constant={x.data is not None}" for x in self.inputs]
         lines.append(repr(self._regions))
         for line, node in enumerate(self.group.nodes):

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 from ...targets.cpu import Cpu
+from ..choices import Choices
 from ..expressions import TensorRef, int64
 from ..problems import Computation, Launch, Packing, Plan, Region, Temporary
 from ..symbolic import Extent, Shape, slope, symbol
@@ -28,9 +29,10 @@ class Argument:
 
 
 class Draft:
-    def __init__(self, computation: Computation, cpu: Cpu) -> None:
+    def __init__(self, computation: Computation, cpu: Cpu, choices: Choices | None = None) -> None:
         self.computation = computation
         self.cpu = cpu
+        self.choices = choices or Choices()
         self.functions: list[Any] = []
         tensors = (*computation.inputs, *computation.outputs)
         arguments = [
