@@ -100,6 +100,10 @@ class Recurrence:
 Problem: TypeAlias = Matmul | Convolution | Attention | Recurrence
 
 
+def is_empty(problem: Problem) -> bool:
+    return any(isinstance(x, TensorRef) and 0 in x.shape for x in vars(problem).values())
+
+
 @dataclass(frozen=True)
 class Region:
     """Where a tensor starts in the larger dense one that it is stored in."""

@@ -25,6 +25,9 @@ from .nests import cheapest_nest
 from .values import Value, item_bytes
 
 Source: TypeAlias = Memory | Callable[[Shape, Lanes], Value]
+Combine: TypeAlias = Callable[[Sequence[Value], Sequence[Value]], list[Value]]
+# Given a vector width and what loops over a reduction's terms, writes it and returns its totals.
+Totals: TypeAlias = Callable[[int, Callable[[Callable[[Shape, Lanes], None]], None]], list[Value]]
 # An int64 expression of indices alone stays an `Extent`, so that it can be simplified, and a
 # condition that is decided at compile time is a Python bool.
 _Result: TypeAlias = Value | Extent
@@ -159,7 +162,7 @@ class Evaluator:
         if kind is tirx.IntImm:
             return int(expr.value)
         if kind is tirx.FloatImm:
-            return Value(self.kernel, expr, dtype_of(expr))
+            return self.kernel.constant(expr.value, dtype_of(expr))
         if kind is tirx.Var:
             result = frame.variables[expr] if expr in frame.variables else extent_of(expr)
             assert result is not None, f"{expr} is not bound"
@@ -258,7 +261,6 @@ class Evaluator:
         return condition.select(side(then, condition), side(otherwise, ~condition))
 
     def _reduce(self, reduction: Scalar, frame: _Frame) -> Sequence[Value]:
-        """Keep a total in each lane. A scalar reduction spreads its own axes over lanes."""
         k, combiner, axes = self.kernel, reduction.combiner, list(reduction.axis)
         starts, extents = (
             [self._bound(getattr(axis.dom, part), frame) for axis in axes]
@@ -298,23 +300,28 @@ class Evaluator:
             loop(step)
             return [total.value for total in totals]
 
-        if frame.lanes.width > 1 or frame.lanes.condition is not None:
-            widest = None
-        else:
-            widest = max(map(dtype_of, reduction.source), key=item_bytes)
-        nest = cheapest_nest(
-            k,
-            tuple(extents),
-            widest,
-            True,
-            lambda n: run(max(n.width, frame.lanes.width), n.serial),
-        )
-        totals = run(max(nest.width, frame.lanes.width), nest.serial)
-        while frame.lanes.width == 1 and (half := totals[0].width // 2):
-            low = [total.shuffle(range(half)) for total in totals]
-            totals = combine(low, [total.shuffle(range(half, 2 * half)) for total in totals])
+        widest = max(map(dtype_of, reduction.source), key=item_bytes)
+        totals = self.accumulate(tuple(extents), widest, frame.lanes, run, combine)
         if reduction.init:
             totals = combine([self._value(x, frame) for x in reduction.init], totals)
+        return totals
+
+    def accumulate(
+        self, extents: Shape, dtype: str, lanes: Lanes, run: Totals, combine: Combine
+    ) -> list[Value]:
+        """Keep a total in each lane. A scalar reduction spreads its own axes over lanes."""
+        has_lanes = lanes.width > 1 or lanes.condition is not None
+        nest = cheapest_nest(
+            self.kernel,
+            extents,
+            None if has_lanes else dtype,
+            True,
+            lambda n: run(max(n.width, lanes.width), n.serial),
+        )
+        totals = run(max(nest.width, lanes.width), nest.serial)
+        while lanes.width == 1 and (half := totals[0].width // 2):
+            low = [total.shuffle(range(half)) for total in totals]
+            totals = combine(low, [total.shuffle(range(half, 2 * half)) for total in totals])
         return totals
 
     def _bound(self, expr: Scalar, frame: _Frame) -> Extent:

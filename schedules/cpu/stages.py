@@ -8,8 +8,8 @@ from typing import Any, TypeAlias
 
 from tvm import ir, te, tirx
 
-from ..expressions import Scalar, TensorRef, as_read
-from ..symbolic import product
+from ..expressions import Scalar, TensorRef, as_read, extent_of
+from ..symbolic import TYPICAL_EXTENT, Extent, estimate, product
 from .values import item_bytes
 
 _Read: TypeAlias = tuple[TensorRef, list[Scalar]]
@@ -20,6 +20,7 @@ class Stage:
     tensor: TensorRef
     reduces: bool  # whether a reduction is computed as part of it
     widest_dtype: str
+    terms: Extent  # of its longest reduction
 
 
 @dataclass(frozen=True)
@@ -61,12 +62,18 @@ def find_stages(outputs: Sequence[TensorRef], stored: Collection[TensorRef]) -> 
         # Indices and masks are few beside the data, so a wide integer does not narrow the vectors.
         floats = [dtype for dtype in (tensor.dtype, *dtypes) if dtype.startswith("float")]
         widest = max(floats or [tensor.dtype, *dtypes], key=item_bytes)
-        stages.append(Stage(tensor, any(map(_is_reduction, members[tensor])), widest))
+        lengths = [_terms(member) for member in members[tensor] if _is_reduction(member)]
+        stages.append(Stage(tensor, bool(lengths), widest, max(lengths, key=estimate, default=1)))
     return Stages(tuple(stages), _row_axes(reads, members.keys()))
 
 
 def _is_reduction(tensor: TensorRef) -> bool:
     return isinstance(tensor.body, tirx.Reduce)
+
+
+def _terms(reduction: TensorRef) -> Extent:
+    extents = (extent_of(axis.dom.extent) for axis in reduction.body.axis)
+    return product(TYPICAL_EXTENT if extent is None else extent for extent in extents)
 
 
 def _is_view(tensor: TensorRef) -> bool:
