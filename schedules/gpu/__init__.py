@@ -1,0 +1,1 @@
+"""Schedules for GPUs. CUDA and OpenCL share them."""

@@ -1,0 +1,207 @@
+"""Attention as one kernel. A block takes a few queries past the keys, one tile of them at a time.
+
+The softmax is the online one: sums are rescaled whenever a larger score turns up.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import reduce
+
+from ...targets.gpu import Gpu
+from ..cpu.functions import exp_of_non_positive
+from ..cpu.values import Value
+from ..expressions import TensorRef
+from ..problems import Attention
+from ..symbolic import Extent, Shape, broadcast_indices, ceil_div, estimate, minimum, product
+from .draft import GpuDraft
+from .evaluator import ThreadEvaluator
+from .memory import QUAD, DeviceMemory
+from .sizes import likely
+
+# Threads for each query. Sixteen quads are a head of 64 features.
+_TEAM = 16
+
+
+@dataclass(frozen=True)
+class Tile:
+    queries: int
+    keys: int
+
+    def __str__(self) -> str:
+        return f"{self.queries}x{self.keys}"
+
+
+def tiles(problem: Attention, gpu: Gpu) -> list[Tile]:
+    """Return the tiles that fit in shared memory, best guess first. There may be none."""
+    depth, features = problem.key.shape[-2], problem.result.shape[-1]
+    if (
+        problem.result.dtype != "float32"
+        or not isinstance(depth, int)
+        or not isinstance(features, int)
+    ):
+        return []
+    # More queries share a tile of keys, but only while there are blocks for every multiprocessor.
+    is_large = likely(product(problem.result.shape[:-1])) >= 32 * gpu.multiprocessors
+    found = []
+    for keys, queries in itertools.product(
+        (64, 32, 16, 128), (16, 8, 4) if is_large else (8, 16, 4)
+    ):
+        words = (
+            (queries + keys) * _stride(depth)
+            + keys * _stride(features)
+            + 2 * queries * _stride(keys)
+        )
+        if 4 * words <= gpu.shared_bytes and queries * _TEAM <= gpu.block_threads:
+            found.append(Tile(queries, keys))
+    return found
+
+
+def _stride(length: int) -> int:
+    """An odd number of quads, so that eight rows lie in different banks."""
+    return (-(-length // QUAD) | 1) * QUAD
+
+
+def schedule(problem: Attention, draft: GpuDraft) -> None:
+    tile = draft.choices.pick("tile", tiles(problem, draft.gpu))
+    *batch, queries, features = problem.result.shape
+    depth, keys = problem.key.shape[-2:]
+    flops = 2 * product(batch) * queries * keys * (depth + features)
+    grid = (*batch, ceil_div(queries, tile.queries))
+    with draft.launch(f"attention {tile}", product(grid), tile.queries * _TEAM, flops) as evaluator:
+        k = evaluator.kernel
+        *at, number = k.unravel(k.block, grid)
+        block = _Block(problem, tile, evaluator, tuple(at), number * tile.queries)
+        with k.rolled_loop(ceil_div(keys, tile.keys)) as step:
+            block.attend(step * tile.keys)
+        block.finish(draft)
+
+
+class _Block:
+    def __init__(
+        self, problem: Attention, tile: Tile, evaluator: ThreadEvaluator, at: Shape, first: Extent
+    ) -> None:
+        self._problem, self._tile, self._evaluator, self._at = problem, tile, evaluator, at
+        self._k = k = evaluator.kernel
+        self._depth, self._features = (
+            estimate(problem.key.shape[-2]),
+            estimate(problem.result.shape[-1]),
+        )
+        self._queries, self._keys, self._values, self._scores, self._powers = (
+            DeviceMemory.shared(k, "float32", (rows, _stride(length)))
+            for rows, length in (
+                (tile.queries, self._depth),
+                (tile.keys, self._depth),
+                (tile.keys, self._features),
+                *[(tile.queries, tile.keys)] * 2,
+            )
+        )
+        self._row, self._member = k.unravel(k.thread, (tile.queries, _TEAM))
+        self._query = first + self._row
+        self._peak, self._total = (k.variable("float32", 1, x) for x in (-math.inf, 0))
+        self._quads = [n + self._member for n in range(0, -(-self._features // QUAD), _TEAM)]
+        self._sums = [[k.variable("float32", 1, 0) for _ in range(QUAD)] for _ in self._quads]
+        self._stage(self._queries, problem.query, first)
+
+    def attend(self, first: Extent) -> None:
+        k, problem = self._k, self._problem
+        self._stage(self._keys, problem.key, first, is_transposed=True)
+        self._stage(self._values, problem.value, first)
+        k.barrier()
+        mine = [n + self._member for n in range(0, self._tile.keys, _TEAM)]
+        scores = self._score(first, mine)
+        k.barrier()
+        before = k.hold(self._peak.value.expr, "float32", 1)
+        with k.loop(self._tile.keys // QUAD) as quad:
+            values = _quad(self._scores, self._row, quad)
+            # This may drop a NaN, which reaches the sum all the same.
+            self._peak.set(reduce(lambda a, b: (a > b).select(a, b), values, self._peak.value))
+        # Until some score is above -inf, every power is 0.
+        peak = self._peak.value.equals(-math.inf).select(0, self._peak.value)
+        for key, score in zip(mine, scores, strict=True):
+            self._powers.write((self._row, key), exp_of_non_positive(score - peak))
+        scale = exp_of_non_positive(before - peak)
+        for variable in self._total, *itertools.chain(*self._sums):
+            variable.set(variable.value * scale)
+        k.barrier()
+        self._weigh()
+        k.barrier()
+
+    def finish(self, draft: GpuDraft) -> None:
+        k, problem, total = self._k, self._problem, self._total.value
+        has_no_keys = k.index_value(problem.key.shape[-1]).equals(0)
+        is_void = has_no_keys | ~(total > 0) if problem.zero_nans else has_no_keys
+        run = QUAD if self._features % QUAD == 0 else 1
+        with k.below(self._query, problem.result.shape[-2]) as query:
+            for quad, sums in zip(self._quads, self._sums, strict=True):
+                for offset in range(0, QUAD, run):
+                    with k.below((quad * QUAD + offset) // run, self._features // run) as index:
+                        places = [(*self._at, query, index * run + i) for i in range(run)]
+                        values = [
+                            is_void.select(0, x.value / total) for x in sums[offset : offset + run]
+                        ]
+                        draft.finish(self._evaluator, places, values)
+
+    def _read(self, tensor: TensorRef, row: Extent, column: Extent) -> Value:
+        return self._evaluator.read(
+            tensor, broadcast_indices(tensor.shape, (*self._at, row, column))
+        )
+
+    def _stage(
+        self, into: DeviceMemory, tensor: TensorRef, first: Extent, is_transposed: bool = False
+    ) -> None:
+        """Copy rows from `first` on, with zeros beyond the tensor."""
+        k = self._k
+        count, length = tensor.shape[-2:][:: -1 if is_transposed else 1]
+        quads = ceil_div(length, QUAD)
+        run = QUAD if length % QUAD == 0 else 1
+        with k.shared_out(into.shape[0] * quads, k.thread, k.threads) as index:
+            row, quad = k.unravel(index, (into.shape[0], quads))
+            registers = [k.variable("float32", 1, 0) for _ in range(QUAD)]
+            with k.below(first + row, count) as source:
+                for offset in range(0, QUAD, run):
+                    with k.below((quad * QUAD + offset) // run, length // run) as part:
+                        for i in range(run):
+                            at = (source, part * run + i)[:: -1 if is_transposed else 1]
+                            registers[offset + i].set(self._read(tensor, *at))
+            into.store_quad(into.position((row, quad * QUAD)), [r.value for r in registers])
+
+    def _score(self, first: Extent, mine: Sequence[Extent]) -> list[Value]:
+        k, problem = self._k, self._problem
+        queries = problem.result.shape[-2]
+        products = [k.variable("float32", 1, 0) for _ in mine]
+        with k.loop(ceil_div(self._depth, QUAD)) as quad:
+            left = _quad(self._queries, self._row, quad)
+            for key, total in zip(mine, products, strict=True):
+                for a, b in zip(left, _quad(self._keys, key, quad), strict=True):
+                    total.set(a.fma(b, total.value))
+        query, scores = k.let(minimum(self._query, queries - 1), queries - 1), []
+        for key, total in zip(mine, products, strict=True):
+            score = k.variable("float32", 1, -math.inf)
+            with (
+                k.below(first + key, problem.key.shape[-1]) as index,
+                self._evaluator.substituting(problem.products, lambda *_, x=total: x.value),
+            ):
+                score.set(self._read(problem.scores, query, index))
+            self._scores.write((self._row, key), score.value)
+            scores.append(score.value)
+        return scores
+
+    def _weigh(self) -> None:
+        k = self._k
+        with k.loop(self._tile.keys // QUAD) as number:
+            powers = _quad(self._powers, self._row, number)
+            self._total.set(self._total.value + ((powers[0] + powers[1]) + (powers[2] + powers[3])))
+            for index, sums in zip(self._quads, self._sums, strict=True):
+                with k.below(index, ceil_div(self._features, QUAD)) as quad:
+                    for offset, power in enumerate(powers):
+                        values = _quad(self._values, number * QUAD + offset, quad)
+                        for total, value in zip(sums, values, strict=True):
+                            total.set(power.fma(value, total.value))
+
+
+def _quad(memory: DeviceMemory, row: Extent, quad: Extent) -> list[Value]:
+    return memory.load_quad(memory.position((row, quad * QUAD)))

@@ -1,0 +1,152 @@
+"""Convolutions of any rank: as an implicit matrix product, or directly if they are depthwise."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ..cpu.kernel import Condition, both
+from ..cpu.values import Variable
+from ..expressions import TensorRef
+from ..problems import Convolution
+from ..symbolic import Extent, Shape, ceil_div, product, unravel
+from .draft import GpuDraft
+from .evaluator import ThreadEvaluator
+from .kernel import ThreadKernel
+from .matmul import centred
+from .memory import QUAD
+from .products import Fetch, multiply
+from .sizes import likely
+from .tiles import Product
+
+_THREADS = 128
+# Below this many quads for each multiprocessor, a thread for each channel hides more latency.
+_BUSY_THREADS = 256
+
+
+def schedule(problem: Convolution, draft: GpuDraft) -> None:
+    weight = problem.weight
+    if problem.groups > 1 and weight.shape[-1] == 1 and weight in draft.computation.constants:
+        _depthwise(problem, draft)
+    else:
+        multiply(draft, "convolution", _Patches(problem))
+
+
+def _corner(k: ThreadKernel, problem: Convolution, pixel: Sequence[Extent]) -> list[Extent]:
+    window = problem.window
+    axes = zip(pixel, window.strides, window.before, strict=True)
+    return [k.let(index * stride - before, signed=before != 0) for index, stride, before in axes]
+
+
+@contextmanager
+def _inside(
+    k: ThreadKernel, problem: Convolution, corner: Sequence[Extent], tap: Sequence[Extent]
+) -> Iterator[list[Extent]]:
+    """Go on only if a tap of the window is in the image, and yield the cell that it meets."""
+    window, image = problem.window, problem.x.shape[1:-1]
+    cells = [c + t * d for c, t, d in zip(corner, tap, window.dilations, strict=True)]
+    is_inside: Condition = True
+    for cell, extent, before, after in zip(cells, image, window.before, window.after, strict=True):
+        if before != 0:
+            is_inside = both(is_inside, k.less(-1, cell))
+        if after != 0:
+            is_inside = both(is_inside, k.less(cell, extent))
+    with k.when(is_inside):
+        yield [k.let(cell, extent - 1) for cell, extent in zip(cells, image, strict=True)]
+
+
+@dataclass(frozen=True)
+class _Patches:
+    """Each group is a product, whose rows are the pixels and whose terms are a window's cells."""
+
+    problem: Convolution
+
+    @cached_property
+    def whole(self) -> Product:
+        result, groups = self.problem.result, self.problem.groups
+        rows, depth = product(result.shape[:-1]), product(self.right.shape[1:])
+        return Product(groups, rows, result.shape[-1] // groups, depth, result.dtype)
+
+    @property
+    def right(self) -> TensorRef:
+        return self.problem.weight
+
+    @property
+    def filter_groups(self) -> int:
+        return self.problem.groups
+
+    @property
+    def left_run(self) -> int:
+        return QUAD if self.right.shape[-1] % QUAD == 0 else 1
+
+    def left_row(self, evaluator: ThreadEvaluator, batch: Extent, row: Extent) -> Fetch:
+        k, problem, channels = evaluator.kernel, self.problem, self.right.shape[-1]
+        image, *pixel = k.unravel(row, problem.result.shape[:-1])
+        corner = _corner(k, problem, pixel)
+
+        def fetch(first: Extent, registers: Sequence[Variable]) -> None:
+            run = len(registers)
+            *tap, part = k.unravel(first // run, (*problem.window.size, channels // run))
+            with _inside(k, problem, corner, tap) as cell:
+                for offset, register in enumerate(registers):
+                    value = evaluator.read(
+                        problem.x, (image, *cell, batch * channels + part * run + offset)
+                    )
+                    register.set(centred(evaluator, value, problem.zero))
+
+        return fetch
+
+    def right_matrix(self, batch: Extent) -> Extent:
+        return batch
+
+    def right_indices(self, batch: Extent, term: Extent, column: Extent) -> Shape:
+        return (batch * self.whole.columns + column, *unravel(term, self.right.shape[1:]))
+
+    def result_indices(self, batch: Extent, row: Extent, column: Extent) -> Shape:
+        return (*unravel(row, self.problem.result.shape[:-1]), batch * self.whole.columns + column)
+
+
+@dataclass(frozen=True)
+class ChannelsLast:
+    """Lays depthwise filters out as the image is."""
+
+    def __call__(self, weight: NDArray[Any], /) -> NDArray[Any]:
+        return np.moveaxis(weight[..., 0], 0, -1)
+
+
+def _depthwise(problem: Convolution, draft: GpuDraft) -> None:
+    """A thread computes a run of channels of one pixel. The caches share cells between pixels."""
+    result, size = problem.result, problem.window.size
+    channels = result.shape[-1]
+    multiplier, runs = channels // problem.groups, [1]
+    if channels % QUAD == 0:
+        is_large = likely(product(result.shape)) >= QUAD * draft.gpu.multiprocessors * _BUSY_THREADS
+        runs = [QUAD, 1] if is_large else [1, QUAD]
+    run = draft.choices.pick("channels", runs)
+    packed = draft.packed(problem.weight, ChannelsLast(), problem.weight.dtype, (*size, channels))
+    grid = (*result.shape[:-1], channels // run)
+    blocks, flops = ceil_div(product(grid), _THREADS), 2 * product(result.shape) * product(size)
+    with draft.launch(f"depthwise by {run}", blocks, _THREADS, flops) as evaluator:
+        k, weights = evaluator.kernel, draft.memory(packed)
+        with k.below(k.block * _THREADS + k.thread, product(grid)) as index:
+            image, *pixel, part = k.unravel(index, grid)
+            corner, outputs = _corner(k, problem, pixel), [part * run + i for i in range(run)]
+            sums = [k.variable(result.dtype, 1, 0) for _ in outputs]
+            with ExitStack() as loops:
+                tap = [loops.enter_context(k.loop(extent)) for extent in size]
+                cells = [k.variable(result.dtype, 1, 0) for _ in outputs]
+                with _inside(k, problem, corner, tap) as cell:
+                    for channel, register in zip(outputs, cells, strict=True):
+                        value = evaluator.read(problem.x, (image, *cell, channel // multiplier))
+                        register.set(centred(evaluator, value, problem.zero))
+                for channel, register, total in zip(outputs, cells, sums, strict=True):
+                    weight = weights.read((*tap, channel)).cast(result.dtype)
+                    total.set(register.value.fma(weight, total.value))
+            places = [(image, *pixel, channel) for channel in outputs]
+            draft.finish(evaluator, places, [total.value for total in sums])

@@ -1,0 +1,348 @@
+"""The tiled product that matmul and convolution share.
+
+A block stages a piece of each operand in shared memory, and fetches the next into registers while
+it multiplies. The sums leave through shared memory too, where the slices are added up, so that
+the epilogue is written once and stores whole rows.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from functools import reduce
+from typing import Any, Protocol, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ..cpu.draft import Argument
+from ..cpu.values import Value, Variable, item_bytes
+from ..expressions import TensorRef
+from ..symbolic import (
+    Extent,
+    Shape,
+    ceil_div,
+    estimate,
+    maximum,
+    minimum,
+    product,
+    round_up,
+    substitute,
+    symbols,
+)
+from .draft import GpuDraft
+from .evaluator import ThreadEvaluator
+from .kernel import ThreadKernel
+from .memory import QUAD, DeviceMemory
+from .sums import TensorSums, ThreadSums
+from .tiles import Product, Tile, band, tiles
+
+# Sets registers to the elements from an index on. It leaves alone those that are padding.
+Fetch: TypeAlias = Callable[[Extent, Sequence[Variable]], None]
+
+_GATHERING_THREADS = 128
+# No one tile serves 16 rows and 16,000. Each range is a typical count and the largest; within one,
+# the best tiles differ by less than another kernel would cost in compile time.
+_ROW_RANGES = (16, 48), (128, 384), (1024, 3072), (16384, None)
+
+
+class Operands(Protocol):
+    """A problem, seen as `[batches, rows, depth]` times `[batches, depth, columns]`."""
+
+    @property
+    def whole(self) -> Product: ...
+
+    @property
+    def right(self) -> TensorRef: ...
+
+    @property
+    def filter_groups(self) -> int | None:
+        """If given, `right` is `[batches * columns, ...]`, and otherwise `[..., depth, columns]`."""
+
+    @property
+    def left_run(self) -> int:
+        """How many terms `left_row` can fetch together: 1 or a quad."""
+
+    def left_row(self, evaluator: ThreadEvaluator, batch: Extent, row: Extent) -> Fetch: ...
+
+    def right_matrix(self, batch: Extent) -> Extent: ...
+
+    def right_indices(self, batch: Extent, term: Extent, column: Extent) -> Shape: ...
+
+    def result_indices(self, batch: Extent, row: Extent, column: Extent) -> Shape: ...
+
+
+@dataclass(frozen=True)
+class Padded:
+    """Lays a constant right operand out as matrices, padded with zeros to whole tiles."""
+
+    filter_groups: int | None
+    depth: int
+    columns: int
+    on_tensor_cores: bool  # if so they are transposed, with two float16 in each word
+
+    def __call__(self, weight: NDArray[Any], /) -> NDArray[Any]:
+        if self.filter_groups:
+            matrices = weight.reshape(self.filter_groups, len(weight) // self.filter_groups, -1).mT
+        else:
+            matrices = weight.reshape(-1, *weight.shape[-2:])
+        _, depth, columns = matrices.shape
+        padded = np.pad(matrices, ((0, 0), (0, self.depth - depth), (0, self.columns - columns)))
+        if not self.on_tensor_cores:
+            return padded
+        with np.errstate(over="ignore"):
+            return padded.mT.astype(np.float16, order="C").view(np.float32)
+
+
+def multiply(draft: GpuDraft, name: str, operands: Operands) -> None:
+    whole, computation = operands.whole, draft.computation
+    is_constant = operands.right in computation.constants
+    may_round = computation.options.precision == "float16" and whole.dtype == "float32"
+    uses = _tiles_by_rows(draft, whole, draft.gpu.has_tensor_cores and may_round and is_constant)
+    packed = _pack(draft, operands, list(uses)) if is_constant else None
+    for tile, is_used in uses.items():
+        batches, partials = whole.batches * is_used, None
+        if tile.parts > 1:
+            shape = tile.parts, batches, whole.rows, round_up(whole.columns, QUAD)
+            partials = draft.temporary(whole.dtype, shape)
+        tiled = ceil_div(whole.rows, tile.rows), tile.parts, ceil_div(whole.columns, tile.columns)
+        blocks, flops = batches * product(tiled), whole.flops * is_used
+        with draft.launch(f"{name} {tile}", blocks, tile.threads, flops) as evaluator:
+            k = evaluator.kernel
+            at = k.unravel(
+                k.let(k.block, whole.batches * product(tiled) - 1), (whole.batches, *tiled)
+            )
+            block = _Block(draft, evaluator, operands, tile, at)
+            block.accumulate(ceil_div(whole.depth, tile.depth * tile.parts), packed)
+            block.hand_over(partials)
+        if partials:
+            _gather(draft, operands, partials)
+
+
+def _tiles_by_rows(draft: GpuDraft, whole: Product, on_tensor_cores: bool) -> dict[Tile, Extent]:
+    """Choose tiles, each with an extent that is 1 for the shapes that it serves and otherwise 0."""
+    if isinstance(whole.rows, int):
+        return {draft.choices.pick("tile", tiles(whole, draft.gpu, on_tensor_cores)): 1}
+    fewest = substitute(whole.rows, dict.fromkeys(symbols(whole.rows), 1))
+    uses: dict[Tile, Extent] = {}
+    is_left: Extent = 1
+    for rows, limit in _ROW_RANGES:
+        if limit is None or estimate(fewest) <= limit:
+            typical = replace(whole, rows=max(rows, estimate(fewest)))
+            options = tiles(typical, draft.gpu, on_tensor_cores)
+            tile = draft.choices.pick(f"tile for {rows} rows", options)
+            is_beyond = 0 if limit is None else minimum(maximum(whole.rows - limit, 0), 1)
+            uses[tile], is_left = uses.get(tile, 0) + is_left - is_beyond, is_beyond
+    return uses
+
+
+def _pack(draft: GpuDraft, operands: Operands, used: Sequence[Tile]) -> Argument:
+    whole, right, on_tensor_cores = operands.whole, operands.right, used[0].on_tensor_cores
+    depth = estimate(round_up(whole.depth, max(tile.depth * tile.parts for tile in used)))
+    columns = estimate(round_up(whole.columns, max(tile.columns for tile in used)))
+    count = operands.filter_groups or product(right.shape[:-2])
+    shape = (count, columns, depth // 2) if on_tensor_cores else (count, depth, columns)
+    packing = Padded(operands.filter_groups, depth, columns, on_tensor_cores)
+    return draft.packed(right, packing, right.dtype, shape)
+
+
+class _Block:
+    def __init__(
+        self,
+        draft: GpuDraft,
+        evaluator: ThreadEvaluator,
+        operands: Operands,
+        tile: Tile,
+        at: Sequence[Extent],
+    ) -> None:
+        self._draft, self._evaluator, self._operands, self._tile = draft, evaluator, operands, tile
+        self._k, self._whole = k, whole = evaluator.kernel, operands.whole
+        self._batch, row_tile, self._part, column_tile = at
+        self._top, self._left = row_tile * tile.rows, column_tile * tile.columns
+        self._staged_stride = tile.columns + QUAD
+        capacity = draft.gpu.shared_bytes // item_bytes(whole.dtype)
+        self._staged_rows = tile.rows
+        # No more than the operands take, if that can be, since it limits the blocks that run at once.
+        while self._staged_rows > band(tile) and self._staged_words > max(
+            tile.operand_words, capacity // 2
+        ):
+            self._staged_rows //= 2
+        self._shared = DeviceMemory.shared(
+            k, whole.dtype, (max(tile.operand_words, self._staged_words),)
+        )
+        self._sums = (TensorSums if tile.on_tensor_cores else ThreadSums)(k, tile, self._shared)
+
+    @property
+    def _staged_words(self) -> int:
+        return self._tile.slices * self._staged_rows * self._staged_stride
+
+    def accumulate(self, steps: Extent, packed: Argument | None) -> None:
+        k, tile, whole, sums = self._k, self._tile, self._whole, self._sums
+        quads = tile.depth // QUAD
+        right_quads = quads * tile.columns // (1 + tile.on_tensor_cores)
+        lefts, rights = self._shares(tile.rows * quads), self._shares(right_quads)
+        # Rows past the end repeat the last, and their sums are dropped.
+        rows = [minimum(self._top + index // quads, whole.rows - 1) for index, _ in lefts]
+        fetches = [
+            self._operands.left_row(self._evaluator, self._batch, k.let(row, whole.rows - 1))
+            for row in rows
+        ]
+
+        def fetch(step: Extent) -> None:
+            piece = self._part * steps + step
+            for (index, registers), left in zip(lefts, fetches, strict=True):
+                first = piece * tile.depth + index % quads * QUAD
+                with k.when(k.less(index, tile.rows * quads)):
+                    _fetch_within(k, left, first, whole.depth, self._operands.left_run, registers)
+            for index, registers in rights:
+                with k.below(index, right_quads) as quad:
+                    self._fetch_right(piece, quad, registers, packed)
+
+        fetch(0)
+        with k.rolled_loop(steps) as step:
+            for index, registers in lefts:
+                with k.below(index, tile.rows * quads) as quad:
+                    sums.put_left(quad // quads, quad % quads, [r.value for r in registers])
+            for index, registers in rights:
+                with k.below(index, right_quads) as quad:
+                    sums.put_right(quad, [r.value for r in registers])
+            k.barrier()
+            if steps != 1:
+                with k.below(step + 1, steps) as following:
+                    fetch(following)
+            sums.add()
+            k.barrier()
+
+    def _shares(self, quads: int) -> list[tuple[Extent, list[Variable]]]:
+        """Return the quads of an operand's piece that this thread fetches, each with registers."""
+        k, dtype = self._k, self._whole.dtype
+        firsts = range(0, quads, k.threads)
+        return [(first + k.thread, [k.variable(dtype) for _ in range(QUAD)]) for first in firsts]
+
+    def _fetch_right(
+        self, piece: Extent, quad: Extent, registers: Sequence[Variable], packed: Argument | None
+    ) -> None:
+        k, tile, whole, operands = self._k, self._tile, self._whole, self._operands
+        across = tile.depth // (2 * QUAD) if tile.on_tensor_cores else tile.columns // QUAD
+        if packed:
+            top, left = piece * tile.depth, self._left
+            if tile.on_tensor_cores:
+                top, left = left, top // 2
+            memory, matrix = self._draft.memory(packed), operands.right_matrix(self._batch)
+            start = memory.position((matrix, top + quad // across, left + quad % across * QUAD))
+            for register, value in zip(registers, memory.load_quad(start), strict=True):
+                register.set(value.cast(whole.dtype))
+            return
+        for register in registers:
+            register.set(0)
+        with k.below(piece * tile.depth + quad // across, whole.depth) as term:
+
+            def read(column: Extent, into: Sequence[Variable]) -> None:
+                for offset, register in enumerate(into):
+                    at = operands.right_indices(self._batch, term, column + offset)
+                    register.set(self._evaluator.read(operands.right, at).cast(whole.dtype))
+
+            first = self._left + quad % across * QUAD
+            _fetch_within(k, read, first, whole.columns, QUAD, registers)
+
+    def hand_over(self, partials: Argument | None) -> None:
+        k, tile, whole, shared = self._k, self._tile, self._whole, self._shared
+        height, stride, across = self._staged_rows, self._staged_stride, tile.columns // QUAD
+        bands = height // band(tile)
+        with k.rolled_loop(tile.rows // height) as turn:
+            for number in range(tile.rows // height):
+                with k.when(k.less(turn, number + 1)), k.when(k.less(number - 1, turn)):
+                    for r, row, column, run in self._sums.runs():
+                        if r // bands == number:
+                            start = (
+                                self._sums.slice * height + row - number * height
+                            ) * stride + column
+                            shared.store_all(
+                                [start + i for i in range(len(run))], [x.value for x in run]
+                            )
+            k.barrier()
+            with (
+                k.shared_out(height * across, k.thread, k.threads) as index,
+                k.below(self._top + turn * height + index // across, whole.rows) as row,
+                k.below(self._left // QUAD + index % across, ceil_div(whole.columns, QUAD)) as quad,
+            ):
+                start = index // across * stride + index % across * QUAD
+                totals = _summed(
+                    [shared.load_quad(start + s * height * stride) for s in range(tile.slices)]
+                )
+                if partials:
+                    memory = self._draft.memory(partials)
+                    memory.store_quad(
+                        memory.position((self._part, self._batch, row, quad * QUAD)), totals
+                    )
+                else:
+                    _finish(
+                        self._draft,
+                        self._evaluator,
+                        self._operands,
+                        (self._batch, row, quad),
+                        totals,
+                    )
+            if height < tile.rows:
+                k.barrier()
+
+
+def _gather(draft: GpuDraft, operands: Operands, partials: Argument) -> None:
+    """Add up the parts in a fixed order. Atomic additions would make results vary from run to run."""
+    parts, *rows, columns = partials.shape
+    grid = (*rows, columns // QUAD)
+    blocks = ceil_div(product(grid), _GATHERING_THREADS)
+    with draft.launch(f"sum of {parts} parts", blocks, _GATHERING_THREADS) as evaluator:
+        k, memory = evaluator.kernel, draft.memory(partials)
+        with k.below(k.block * k.threads + k.thread, product(grid)) as index:
+            batch, row, quad = k.unravel(index, grid)
+            starts = [
+                memory.position((part, batch, row, quad * QUAD)) for part in range(estimate(parts))
+            ]
+            totals = _summed([memory.load_quad(start) for start in starts])
+            _finish(draft, evaluator, operands, (batch, row, quad), totals)
+
+
+def _summed(quads: Sequence[Sequence[Value]]) -> list[Value]:
+    return [reduce(lambda a, b: a + b, lane) for lane in zip(*quads, strict=True)]
+
+
+def _finish(
+    draft: GpuDraft,
+    evaluator: ThreadEvaluator,
+    operands: Operands,
+    at: Shape,
+    totals: Sequence[Value],
+) -> None:
+    batch, row, quad = at
+    columns = operands.whole.columns
+    run = QUAD if columns % QUAD == 0 else 1
+    for offset in range(0, QUAD, run):
+        with _run_within(evaluator.kernel, quad * QUAD + offset, columns, run) as first:
+            places = [operands.result_indices(batch, row, first + i) for i in range(run)]
+            draft.finish(evaluator, places, totals[offset : offset + run])
+
+
+def _fetch_within(
+    k: ThreadKernel,
+    fetch: Fetch,
+    first: Extent,
+    count: Extent,
+    run: int,
+    registers: Sequence[Variable],
+) -> None:
+    """Fetch a quad, with zeros from `count` on."""
+    run = run if count % run == 0 else 1
+    for register in registers:
+        register.set(0)
+    for offset in range(0, QUAD, run):
+        with _run_within(k, first + offset, count, run) as start:
+            fetch(start, registers[offset : offset + run])
+
+
+@contextmanager
+def _run_within(k: ThreadKernel, first: Extent, count: Extent, run: int) -> Iterator[Extent]:
+    """As `below`, but the index is still known to be a multiple of `run`."""
+    with k.below(first // run, count // run) as index:
+        yield index * run

@@ -1,0 +1,158 @@
+"""How a matrix product is shared among blocks and threads, and which way is likely quickest."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cache
+
+from ...targets.gpu import Gpu
+from ..cpu.values import item_bytes
+from ..symbolic import Extent
+from .sizes import WARP, likely
+from .memory import QUAD
+
+# One tensor-core instruction is 16 by 8 by 16, and a thread's 16-byte load feeds two of them.
+MMA_ROWS, MMA_COLUMNS, MMA_DEPTH = 16, 8, 32
+
+
+@dataclass(frozen=True)
+class Product:
+    batches: Extent
+    rows: Extent
+    columns: Extent
+    depth: Extent
+    dtype: str  # of the sums
+
+    @property
+    def flops(self) -> Extent:
+        return 2 * self.batches * self.rows * self.columns * self.depth
+
+
+@dataclass(frozen=True)
+class Tile:
+    """A block computes `rows` by `columns` results, taking `depth` terms at a time.
+
+    Its workers are threads, or warps on tensor cores. There are `down` by `across` of them for
+    each of `slices` shares of the depth. `parts` blocks share the whole depth.
+    """
+
+    rows: int
+    columns: int
+    depth: int
+    down: int
+    across: int
+    slices: int
+    parts: int
+    on_tensor_cores: bool
+
+    @property
+    def threads(self) -> int:
+        return self.down * self.across * self.slices * (WARP if self.on_tensor_cores else 1)
+
+    @property
+    def stride(self) -> int:
+        """Words between rows in shared memory. The padding keeps a warp's reads in separate banks."""
+        if self.on_tensor_cores:
+            return self.depth // 2 | 16
+        return self.depth + QUAD
+
+    @property
+    def operand_words(self) -> int:
+        right = self.stride if self.on_tensor_cores else self.depth
+        return self.rows * self.stride + self.columns * right
+
+    def __str__(self) -> str:
+        unit = "warps" if self.on_tensor_cores else "threads"
+        split = f" in {self.parts} parts" if self.parts > 1 else ""
+        workers = f"{self.down}x{self.across}x{self.slices} {unit}"
+        return f"{self.rows}x{self.columns}x{self.depth} by {workers}{split}"
+
+
+# What the tuner is offered. The model's error is far smaller than the gap to the rest.
+_OFFERED = 40
+# Each quad that a thread fetches ahead takes four registers.
+_MOST_FETCHED = 12
+
+
+def tiles(product: Product, gpu: Gpu, on_tensor_cores: bool) -> list[Tile]:
+    """Return the tiles that fit the device, quickest first."""
+    extents = product.batches, product.rows, product.columns, product.depth
+    sizes, word_bytes = tuple(max(likely(n), 1) for n in extents), item_bytes(product.dtype)
+    ranked = []
+    for tile in _shapes(gpu, word_bytes, on_tensor_cores):
+        is_split_well = isinstance(product.depth, int) and tile.depth * tile.parts < 2 * sizes[3]
+        if tile.parts == 1 or is_split_well:
+            ranked.append((cycles(tile, gpu, *sizes), len(ranked), tile))
+    return [tile for *_, tile in sorted(ranked)[:_OFFERED]]
+
+
+@cache
+def _shapes(gpu: Gpu, word_bytes: int, on_tensor_cores: bool) -> list[Tile]:
+    def fits(tile: Tile) -> bool:
+        fetched = (tile.rows + tile.columns // (1 + on_tensor_cores)) * tile.depth // QUAD
+        return (
+            4 * WARP <= tile.threads <= min(gpu.block_threads, 16 * WARP)
+            and tile.operand_words * word_bytes <= gpu.shared_bytes
+            and tile.slices * tile.columns * MMA_ROWS * word_bytes
+            <= 2 * gpu.shared_bytes * (1 + 3 * (not on_tensor_cores))
+            and tile.slices * (tile.columns + QUAD) * band(tile) * word_bytes <= gpu.shared_bytes
+            and fetched <= _MOST_FETCHED * tile.threads
+        )
+
+    return list(filter(fits, _tensor_shapes() if on_tensor_cores else _thread_shapes()))
+
+
+def band(tile: Tile) -> int:
+    """Return the fewest rows of sums that the workers can hand over at once."""
+    return tile.down * (MMA_ROWS if tile.on_tensor_cores else 1)
+
+
+_PARTS = (1, 2, 4, 8, 16)
+
+
+def _thread_shapes() -> Iterator[Tile]:
+    for (height, width), down, across, slices, depth, parts in itertools.product(
+        ((1, 4), (2, 4), (4, 4), (8, 4), (8, 8)),
+        (1, 4, 8, 16),
+        (2, 4, 8, 16),
+        (1, 2, 4, 8, 16, 32, 64),
+        (8, 16, 32, 64, 128, 256),
+        _PARTS,
+    ):
+        if QUAD * slices <= depth:
+            yield Tile(down * height, across * width, depth, down, across, slices, parts, False)
+
+
+def _tensor_shapes() -> Iterator[Tile]:
+    for (height, width), down, across, slices, depth, parts in itertools.product(
+        ((16, 8), (16, 16), (16, 32), (32, 32), (32, 64)),
+        (1, 2, 4),
+        (1, 2, 4),
+        (1, 2, 4, 8),
+        (32, 64, 128, 256),
+        _PARTS,
+    ):
+        if MMA_DEPTH * slices <= depth:
+            yield Tile(down * height, across * width, depth, down, across, slices, parts, True)
+
+
+def cycles(tile: Tile, gpu: Gpu, batches: int, rows: int, columns: int, depth: int) -> float:
+    blocks = batches * -(-rows // tile.rows) * -(-columns // tile.columns) * tile.parts
+    steps = -(-depth // (tile.depth * tile.parts))
+    each = -(-blocks // gpu.multiprocessors)
+    height, width = tile.rows // tile.down, tile.columns // tile.across
+    terms = tile.rows * tile.columns * tile.depth
+    if tile.on_tensor_cores:
+        work = terms / 1024 + terms * (1 / height + 1 / width) / 64
+    else:
+        work = terms / 128 + terms * (1 / height + 1 / width) / 128
+    work += (tile.rows + tile.columns) * tile.depth / 10
+    resident = max(1, min(each, 512 // tile.threads))
+    step = -(-each // resident) * 500 + each * work
+    return (
+        steps * step
+        + each * tile.rows * tile.columns * (tile.slices + 4) / 16
+        + 4000 * (tile.parts > 1)
+    )
