@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import signal
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -13,12 +14,21 @@ from typer import Argument, Exit, Option, Typer
 from .. import __version__
 from ..runtime.errors import Error
 from . import options, views
-from .calls import benchmarking, catalog, compiling, inspection, profiling, running, verification
+from .calls import (
+    benchmarking,
+    catalog,
+    compiling,
+    inspection,
+    profiling,
+    running,
+    tuning,
+    verification,
+)
 from .calls.comparison import TOLERANCE
 from .calls.records import to_json
 from .calls.timing import Progress
 from .options import parse_names, parse_shapes
-from .terminal import complain, progress_bar
+from .terminal import complain, live_view, progress_bar
 
 Result = TypeVar("Result")
 
@@ -27,10 +37,15 @@ app = Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable
 
 @contextmanager
 def _working(as_json: bool) -> Iterator[Progress]:
-    """Show progress, and turn a refusal into a message and exit status 1."""
+    with _refusals(as_json), progress_bar() as progress:
+        yield progress
+
+
+@contextmanager
+def _refusals(as_json: bool) -> Iterator[None]:
+    """Turn a refusal into a message and exit status 1."""
     try:
-        with progress_bar() as progress:
-            yield progress
+        yield
     except Error as error:
         if as_json:
             print(to_json({"error": {"message": str(error), "code": error.code.name}}))
@@ -76,6 +91,7 @@ def compile(
     cc: Annotated[
         str | None, Option(metavar="COMMAND", help="A C compiler to link with, in place of zig.")
     ] = None,
+    records: options.Records = None,
     shape: options.Shapes = None,
     output_names: options.OutputNames = None,
     threads: Annotated[int | None, Option(min=1, help="The count to plan for; any runs.")] = None,
@@ -96,6 +112,7 @@ def compile(
             mcpu=mcpu,
             mattr=mattr,
             cc=cc,
+            records=records,
             shapes=parse_shapes(shape),
             threads=threads,
             output_names=parse_names(output_names),
@@ -137,6 +154,7 @@ def verify(
         float, Option(min=0, help="The largest difference, over the largest output.")
     ] = TOLERANCE,
     inputs: options.Inputs = None,
+    records: options.Records = None,
     shape: options.Shapes = None,
     output_names: options.OutputNames = None,
     threads: options.Threads = None,
@@ -151,6 +169,7 @@ def verify(
             target=target,
             tolerance=tolerance,
             inputs=inputs,
+            records=records,
             shapes=parse_shapes(shape),
             output_names=parse_names(output_names),
             threads=threads,
@@ -173,6 +192,7 @@ def bench(
     threads: options.Threads = None,
     seconds: options.Seconds = 2.0,
     inputs: options.Inputs = None,
+    records: options.Records = None,
     shape: options.Shapes = None,
     seed: options.Seed = 0,
     json: options.Json = False,
@@ -186,6 +206,7 @@ def bench(
             threads=threads,
             seconds=seconds,
             inputs=inputs,
+            records=records,
             shapes=parse_shapes(shape),
             seed=seed,
             progress=progress,
@@ -203,6 +224,7 @@ def profile(
     threads: options.Threads = None,
     seconds: options.Seconds = 1.0,
     inputs: options.Inputs = None,
+    records: options.Records = None,
     shape: options.Shapes = None,
     output_names: options.OutputNames = None,
     seed: options.Seed = 0,
@@ -215,6 +237,7 @@ def profile(
             threads=threads,
             seconds=seconds,
             inputs=inputs,
+            records=records,
             shapes=parse_shapes(shape),
             output_names=parse_names(output_names),
             seed=seed,
@@ -222,6 +245,43 @@ def profile(
             progress=progress,
         )
     _show(result, partial(views.profile, top=top), json)
+
+
+@app.command()
+def tune(
+    model: options.Model,
+    records: Annotated[
+        Path, Option(metavar="FILE", help="Trials are added to it, and a later run resumes.")
+    ],
+    seconds: Annotated[float, Option(min=0.001, help="The budget for the whole run.")] = 300.0,
+    target: Annotated[str, Option(help="A name from `nnkiln targets`.")] = "host",
+    shape: options.Shapes = None,
+    threads: Annotated[int | None, Option(min=1, help="Default: the device's cores.")] = None,
+    scheduler: Annotated[
+        str | None, Option(metavar="ADDRESS", help="Measure on this Dask scheduler's workers.")
+    ] = None,
+    plot: Annotated[
+        Path | None, Option(metavar="FILE.png", help="Draw the latency against the tuning time.")
+    ] = None,
+    json: options.Json = False,
+) -> None:
+    """Search for quicker kernels, and keep them as records for `compile --records`."""
+    with _refusals(json), live_view() as show:
+        show("starting the compiler")
+        report = tuning.tune_file(
+            model,
+            records,
+            seconds=seconds,
+            target=target,
+            shapes=parse_shapes(shape),
+            threads=threads,
+            scheduler=scheduler,
+            plot=plot,
+            progress=lambda report: show(views.tuning_so_far(report)),
+        )
+    _show(report, views.tuning, json)
+    if report.stage == tuning.INTERRUPTED:
+        raise Exit(128 + signal.SIGINT)
 
 
 @app.command()

@@ -31,6 +31,9 @@ OutputNames = Annotated[
 Inputs = Annotated[
     Path | None, Option(metavar="FILE.npz", help="Arrays by input name. The rest are random.")
 ]
+Records = Annotated[
+    Path | None, Option(metavar="FILE", help="Compile with these records from `nnkiln tune`.")
+]
 Seed = Annotated[int, Option(min=0, help="For random inputs.")]
 Threads = Annotated[int | None, Option(min=1, help="Default: the cores that may be used.")]
 Seconds = Annotated[float, Option(min=0.001, help="How long each timing lasts.")]

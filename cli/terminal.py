@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Collection, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+import warnings
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 
 from rich import box
-from rich.console import Console
+from rich.console import Console, RenderableType
+from rich.live import Live
 from rich.progress import BarColumn, MofNCompleteColumn, TextColumn
 from rich.progress import Progress as Bars
 from rich.table import Table
@@ -35,7 +37,13 @@ def complain(message: str) -> None:
 def table(
     titles: Sequence[str], rows: Iterable[Sequence[object]], numbers: Collection[str] = ()
 ) -> None:
-    """Print rows under `titles`. The columns named in `numbers` are set to the right."""
+    _console().print(make_table(titles, rows, numbers))
+
+
+def make_table(
+    titles: Sequence[str], rows: Iterable[Sequence[object]], numbers: Collection[str] = ()
+) -> Table:
+    """Set rows under `titles`. The columns named in `numbers` are set to the right."""
     result = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
     for title in titles:
         numeric = title in numbers
@@ -44,7 +52,7 @@ def table(
         )
     for row in rows:
         result.add_row(*(Text(inert(str(cell))) for cell in row))
-    _console().print(result)
+    return result
 
 
 @contextmanager
@@ -67,8 +75,36 @@ def progress_bar() -> Iterator[Progress]:
     def report(stage: str, done: int, total: int) -> None:
         bars.update(task, description=inert(stage), completed=done, total=total, refresh=True)
 
-    with bars:
+    with bars, _warnings_on(console):
         yield report
+
+
+@contextmanager
+def live_view() -> Iterator[Callable[[RenderableType], None]]:
+    """Keep showing the latest picture on standard error, if that is a terminal."""
+    console = _console(stderr=True)
+    live = Live(
+        console=console,
+        auto_refresh=False,
+        transient=True,
+        redirect_stdout=False,
+        redirect_stderr=False,
+    )
+    with live if console.is_terminal else nullcontext(), _warnings_on(console):
+        yield lambda picture: live.update(picture, refresh=console.is_terminal)
+
+
+@contextmanager
+def _warnings_on(console: Console) -> Iterator[None]:
+    """Print warnings as plain sentences, above whatever the console keeps redrawing."""
+
+    def show(message: Warning | str, *source: object, **more: object) -> None:
+        text = Text.assemble(("warning: ", "bold yellow"), inert(str(message)))
+        console.print(text, soft_wrap=True)
+
+    with warnings.catch_warnings():
+        warnings.showwarning = show
+        yield
 
 
 def _console(stderr: bool = False) -> Console:

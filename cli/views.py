@@ -2,18 +2,25 @@
 
 from __future__ import annotations
 
+import shutil
 from collections.abc import Iterable, Mapping, Sequence
 
+from rich.console import Group
+from rich.text import Text
+
 from ..targets.cpu import Cpu
+from ..tuning.report import KernelReport, Report
 from .calls.benchmarking import OURS, Benchmark
 from .calls.compiling import Compilation
 from .calls.inspection import LibraryFacts, ModelFacts
 from .calls.profiling import Profile
 from .calls.running import Run
 from .calls.verification import Verification
-from .terminal import complain, say, table
+from .terminal import complain, make_table, say, table
 
 _SOURCES_SHOWN = 3
+_TUNING_TITLES = ("Uses", "Default", "Best", "Gain", "Trials", "Shape")
+_LINES_BESIDE_KERNELS = 6
 
 
 def compilation(result: Compilation) -> None:
@@ -21,6 +28,56 @@ def compilation(result: Compilation) -> None:
         f"wrote {result.library} ({_size(result.bytes)}, {_count(result.steps, 'step')}) and "
         f"{result.header} for {result.target} in {result.seconds:.1f} s"
     )
+    if result.kernels is not None:
+        say(f"{result.tuned_kernels} of {_count(result.kernels, 'kernel')} used a tuning record")
+
+
+def tuning(report: Report) -> None:
+    say(f"{report.target}, {_count(report.threads, 'thread')}")
+    _input_shapes(report.input_shapes)
+    rows = [
+        [*_tuned_kernel(kernel), _changes(kernel), _sources(kernel.sources)]
+        for kernel in report.kernels
+    ]
+    table([*_TUNING_TITLES, "Changed", "Nodes"], rows, _TUNING_TITLES[:-1])
+    say(f"{_trials(report)} in {report.seconds:.0f} s; the records are in {report.records}")
+    if report.withdrawn:
+        say(f"withdrew {_count(report.withdrawn, 'kernel')} that won alone but not in the model")
+    if report.race:
+        say(report.verdict, "green" if report.race.is_gain else "")
+    else:
+        say("Stopped early. The same command goes on from here, and ends with the race.", "yellow")
+
+
+def tuning_so_far(report: Report) -> Group:
+    """One line for each kernel, as far as the screen goes."""
+    clock = f"{report.stage}, {report.seconds:.0f} of {report.budget_seconds:.0f} s"
+    lines = [f"{clock}: {_trials(report)}"]
+    if report.untuned_ms and report.estimated_ms:
+        times = f"{_time(report.untuned_ms)} untuned, about {_time(report.estimated_ms)} now"
+        lines.append(f"{times}: {report.untuned_ms / report.estimated_ms - 1:+.1%}")
+    shown = report.kernels[: max(shutil.get_terminal_size().lines - _LINES_BESIDE_KERNELS, 1)]
+    rows = [[*_tuned_kernel(kernel), kernel.schedule] for kernel in shown]
+    kernels = make_table([*_TUNING_TITLES, "Schedule"], rows, _TUNING_TITLES[:-1])
+    kernels.expand, last = True, kernels.columns[-1]
+    last.ratio, last.no_wrap, last.overflow = 1, True, "ellipsis"
+    return Group(*map(Text, lines), *([kernels] if rows else []))
+
+
+def _tuned_kernel(kernel: KernelReport) -> list[object]:
+    gain = f"{kernel.speedup - 1:+.1%}" if kernel.choices else ""
+    times = _time(kernel.default_ms), _time(kernel.best_ms)
+    return [kernel.count, *times, gain, kernel.trials, _shape(kernel.shape)]
+
+
+def _changes(kernel: KernelReport) -> str:
+    return ", ".join(f"{question}={answer}" for question, answer in kernel.choices.items())
+
+
+def _trials(report: Report) -> str:
+    failed = f", {report.failures} failed" if report.failures else ""
+    resumed = f", after {report.resumed_trials} on record" if report.resumed_trials else ""
+    return f"{_count(report.trials, 'trial')}{failed}{resumed}"
 
 
 def run(result: Run) -> None:

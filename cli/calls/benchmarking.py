@@ -36,6 +36,7 @@ def bench(
     seconds: float = 2.0,
     inputs: Inputs | None = None,
     shapes: Shapes | None = None,
+    records: File | None = None,
     seed: int = 0,
     progress: Progress = silent,
 ) -> Benchmark:
@@ -53,7 +54,10 @@ def bench(
         require_library(library)
     for peer in against:
         import_peer(peer)
-    with library_of(library or model, shapes, None, progress) as path, load(path, threads) as net:
+    compiled = library_of(
+        library or model, shapes, None, progress, records=records, threads=threads
+    )
+    with compiled as path, load(path, threads) as net:
         feed = make_feed(net.description, inputs, shapes, seed)
         net.run(feed)
         calls: dict[str, Call] = {OURS: partial(net.run, feed)}

@@ -20,6 +20,8 @@ class Compilation:
     bytes: int
     steps: int
     seconds: float
+    kernels: int | None = None  # with records: how many there are, and how many follow one
+    tuned_kernels: int | None = None
 
 
 def compile_file(
@@ -31,6 +33,7 @@ def compile_file(
     mattr: Sequence[str] | None = None,
     cc: str | None = None,
     shapes: Shapes | None = None,
+    records: File | None = None,
     threads: int | None = None,
     output_names: Sequence[str] | None = None,
     winograd: bool = True,
@@ -41,6 +44,13 @@ def compile_file(
     progress("starting the compiler", 0, 1)
     from ...compiler.driver import compile
 
+    counts: dict[str, int] = {}
+
+    def follow(stage: str, done: int, total: int) -> None:
+        if stage == "records":
+            counts.update(kernels=total, tuned_kernels=done)
+        progress(stage, done, total)
+
     path = compile(
         model,
         library,
@@ -49,11 +59,12 @@ def compile_file(
         mattr=mattr,
         cc=cc,
         shapes=shapes,
+        records=records,
         threads=threads,
         output_names=output_names,
         winograd=winograd,
         dump=dump,
-        progress=progress,
+        progress=follow,
     )
     description = read_description(path)
     return Compilation(
@@ -63,4 +74,5 @@ def compile_file(
         bytes=path.stat().st_size,
         steps=len(description.steps),
         seconds=time.perf_counter() - start,
+        **counts,
     )

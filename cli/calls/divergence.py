@@ -11,7 +11,7 @@ from ...runtime.errors import Error
 from ...targets.emulation import load_or_emulate
 from .comparison import Comparison, compare
 from .inputs import Shapes
-from .libraries import library_of
+from .libraries import File, library_of
 from .reference import Reference
 from .timing import Progress
 
@@ -29,6 +29,7 @@ class Search:
     tolerance: float
     progress: Progress
     target: str = "host"
+    records: File | None = None
 
     def explain(self, output: str) -> tuple[str | None, str]:
         """Return the name of the first node that differs, if there is one, and a sentence."""
@@ -73,7 +74,14 @@ class Search:
 
     def _compare(self, name: str) -> Comparison:
         with (
-            library_of(self.reference.path, self.shapes, [name], target=self.target) as library,
+            library_of(
+                self.reference.path,
+                self.shapes,
+                [name],
+                target=self.target,
+                records=self.records,
+                threads=self.threads,
+            ) as library,
             load_or_emulate(library, self.threads) as net,
         ):
             (found,) = net.run(self.reference.feed)

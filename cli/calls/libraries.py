@@ -45,11 +45,15 @@ def library_of(
     output_names: Sequence[str] | None = None,
     progress: Progress = silent,
     target: str = "host",
+    records: File | None = None,
+    threads: int | None = None,
 ) -> Iterator[Path]:
     """Yield `model` if it is a library, or else a temporary library compiled from it."""
     if is_library(model):
         if output_names:
             raise Error(f"{model} is already compiled; to choose its outputs, give the model")
+        if records:
+            raise Error(f"{model} is already compiled; to use records, give only the model")
         yield Path(model)
         return
     # A library's description names its target with what `mcpu` and `mattr` changed in it.
@@ -65,6 +69,8 @@ def library_of(
             mcpu=next((word for word in changes if word[0] not in "+-"), None),
             mattr=[word for word in changes if word[0] in "+-"],
             shapes=shapes,
+            records=records,
+            threads=threads,
             output_names=output_names,
             progress=progress,
         )

@@ -55,14 +55,16 @@ def profile(
     inputs: Inputs | None = None,
     shapes: Shapes | None = None,
     output_names: Sequence[str] | None = None,
+    records: File | None = None,
     seed: int = 0,
     trace: File | None = None,
     progress: Progress = silent,
 ) -> Profile:
     """Time each kernel of a model or library. `trace` gets the median run, for Perfetto."""
     check_seconds(seconds)
-    check_not_among(trace, model, inputs)
-    with library_of(model, shapes, output_names, progress) as path, load(path, threads) as net:
+    check_not_among(trace, model, inputs, records)
+    compiled = library_of(model, shapes, output_names, progress, records=records, threads=threads)
+    with compiled as path, load(path, threads) as net:
         feed = make_feed(net.description, inputs, shapes, seed)
         latency = time_in_turn({"run": partial(net.run, feed)}, seconds, progress=progress)["run"]
         progress("profiling", 0, 1)

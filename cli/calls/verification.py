@@ -36,6 +36,7 @@ def verify(
     shapes: Shapes | None = None,
     output_names: Sequence[str] | None = None,
     threads: int | None = None,
+    records: File | None = None,
     seed: int = 0,
     progress: Progress = silent,
 ) -> Verification:
@@ -57,7 +58,9 @@ def verify(
             raise Error(f"{library} is already compiled; give either a library or a target")
     import_peer("onnxruntime")
     with (
-        library_of(library or model, shapes, output_names, progress, target or "host") as path,
+        library_of(
+            library or model, shapes, output_names, progress, target or "host", records, threads
+        ) as path,
         load_or_emulate(path, threads) as net,
     ):
         feed = make_feed(net.description, inputs, shapes, seed)
@@ -72,6 +75,8 @@ def verify(
     outputs = [compare(*pair, tolerance) for pair in pairs]
     node = explanation = None
     if wrong := [output.name for output in outputs if output.problem]:
-        search = Search(reference, shapes, threads, tolerance, progress, net.description.target)
+        search = Search(
+            reference, shapes, threads, tolerance, progress, net.description.target, records
+        )
         node, explanation = search.explain(wrong[0])
     return Verification(not wrong, tolerance, shapes_of(feed), outputs, node, explanation)
