@@ -12,8 +12,6 @@
 #define kiln_float64 __longlong_as_double
 #define kiln_bits_of_float32 __float_as_uint
 #define kiln_bits_of_float64 __double_as_longlong
-#define kiln_float32x4 make_float4
-#define kiln_int32x4 make_int4
 #define kiln_to_half(x) kiln_float16(kiln_bits_of_float16(x))
 #define KILN_INLINE static __device__ __forceinline__
 

@@ -15,7 +15,6 @@ from ..expressions import Scalar, int64
 from ..problems import Region
 from ..symbolic import Extent, Shape, estimate, product
 from .kernel import ThreadKernel
-from .values import call
 
 QUAD = 4
 _QUAD_DTYPES = ("float32", "int32")
@@ -76,7 +75,7 @@ class DeviceMemory(Memory):
                 self.store(position, value)
             return
         self._note(self.kernel.writes)
-        quad = call(f"kiln_{self.dtype}x4", f"{self.dtype}x4", *(value.expr for value in values))
+        quad = tirx.Shuffle([value.expr for value in values], list(range(QUAD)))
         held = self.kernel.hold(quad, self.dtype, QUAD)
         self.kernel.emit(tirx.BufferStore(self.buffer, held.expr, [self._quad(first)]))
 

@@ -6,9 +6,11 @@
 #define kiln_select(condition, a, b) ((condition) ? (a) : (b))
 #define kiln_float32 as_float
 #define kiln_bits_of_float32 as_uint
-#define kiln_float32x4 (float4)
-#define kiln_int32x4 (int4)
 #define kiln_to_half(x) kiln_float16(kiln_bits_of_float16(x))
+
+/* TVM prints a vector of scalars as a call. */
+#define float4(...) (float4)(__VA_ARGS__)
+#define int4(...) (int4)(__VA_ARGS__)
 
 /* A device with no float16 arithmetic can still load and store it. */
 static inline float kiln_float16(ushort bits) { return vload_half(0, (const half *)&bits); }
