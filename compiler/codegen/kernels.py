@@ -20,7 +20,7 @@ from ...runtime.errors import Error, InternalError
 from ...schedules.choices import Choices
 from ...schedules.cpu.draft import Draft
 from ...schedules.cpu.llvm import generate
-from ...schedules.cpu.selection import candidates
+from ...schedules.cpu.selection import schedule
 from ...schedules.problems import Plan
 from ...targets.cache import cache_directory
 from ...targets.cpu import Cpu
@@ -85,7 +85,7 @@ class _Job:
         computation = self.lowering.computation()
         choices = Choices(self.lowering.choices, is_lenient=True)
         draft = Draft(computation, self.cpu, choices)
-        next(candidates(computation, self.cpu))(draft)
+        schedule(draft)
         plan = draft.plan()
         names = tuple(
             f"{launch.schedule.split()[0]}_{self.key[:12]}_{position}"

@@ -6,7 +6,6 @@ import math
 from collections.abc import Callable, Iterator
 from functools import partial
 
-from ...targets.cpu import Cpu
 from ..expressions import TensorRef
 from ..problems import Attention
 from ..symbolic import (
@@ -14,18 +13,19 @@ from ..symbolic import (
     Shape,
     broadcast_indices,
     ceil_div,
+    estimate,
     minimum,
     product,
     round_up,
 )
 from .arithmetic import FLOAT32
-from .draft import Draft, Schedule
+from .draft import Algorithm, Draft
 from .evaluator import Evaluator
 from .functions import exp_of_non_positive
 from .kernel import Lanes
 from .memory import Memory
 from .panels import pack_panel
-from .tiles import Sums, Tile, register_tiles
+from .tiles import Sums, Tile, choose_tile
 from .values import Value
 
 # Each task packs its head's keys and values. With this many queries that is 5% of its work.
@@ -34,24 +34,29 @@ _QUERIES_PER_TASK = 256
 _ROW_VECTORS = 4
 
 
-def candidates(problem: Attention, cpu: Cpu) -> Iterator[Schedule]:
+def candidates(problem: Attention) -> Iterator[Algorithm]:
     if problem.result.dtype == "float32" and isinstance(problem.result.shape[-1], int):
-        for tile in register_tiles(cpu, FLOAT32, *problem.result.shape[-2:]):
-            yield partial(_write, problem, tile)
+        yield "attention", partial(_write, problem)
 
 
-def _write(problem: Attention, tile: Tile, draft: Draft) -> None:
+def _write(problem: Attention, draft: Draft) -> None:
     *batch, queries, features = problem.result.shape
+    choices = draft.choices
+    tile = choose_tile(choices, draft.cpu, FLOAT32, queries, features)
+    fewer = [n for n in (128, 64, 32) if n < estimate(queries)]
+    size = choices.number("queries", _QUERIES_PER_TASK, fewer, _QUERIES_PER_TASK)
+    row_vectors = choices.number("row vectors", _ROW_VECTORS, (2, 8))
     depth, keys = problem.key.shape[-2:]
     flops = 2 * product(batch) * queries * keys * (depth + features)
-    grid = (*batch, ceil_div(queries, _QUERIES_PER_TASK))
+    grid = (*batch, ceil_div(queries, size))
     with draft.kernel(f"attention {tile}", flops, flops // (2 * tile.width)) as evaluator:
-        k, head = evaluator.kernel, _Head(problem, tile, evaluator, draft.epilogue(evaluator))
+        k = evaluator.kernel
+        head = _Head(problem, tile, row_vectors, evaluator, draft.epilogue(evaluator))
         with k.tasks(product(grid)) as task:
             *at, block = k.unravel(task, grid)
             head.pack(tuple(at))
-            first = block * _QUERIES_PER_TASK
-            count = k.let(minimum(queries - first, _QUERIES_PER_TASK))
+            first = block * size
+            count = k.let(minimum(queries - first, size))
             with k.loop(ceil_div(count, tile.rows)) as position:
                 height = k.let(minimum(count - position * tile.rows, tile.rows), tile.rows)
                 head.attend(tuple(at), first + position * tile.rows, height)
@@ -62,13 +67,14 @@ class _Head:
         self,
         problem: Attention,
         tile: Tile,
+        row_vectors: int,
         evaluator: Evaluator,
         finish: Callable[[Shape, Value, Lanes], None],
     ) -> None:
         self._problem, self._tile, self._evaluator, self._finish = problem, tile, evaluator, finish
         self._kernel = evaluator.kernel
         depth, self._keys = problem.key.shape[-2:]
-        self._row_width = _ROW_VECTORS * tile.width
+        self._row_width = row_vectors * tile.width
         scratch = partial(Memory.scratch, self._kernel, "float32")
         key_panels = ceil_div(self._keys, tile.columns)
         value_panels = ceil_div(problem.result.shape[-1], tile.columns)
@@ -98,16 +104,17 @@ class _Head:
         k, problem, tile = self._kernel, self._problem, self._tile
         *_, queries, features = problem.result.shape
         rows = [k.let(minimum(first + r, queries - 1), queries - 1) for r in range(tile.rows)]
-        one = k.lanes(1)
         self._multiply(
-            lambda r, step: self._read(problem.query, (*at, rows[r], step), one),
+            lambda r, step, lanes: self._read(problem.query, (*at, rows[r], step), lanes),
             self._packed_keys,
             self._scores,
         )
         with k.loop(height, last=tile.rows - 1) as r:
             self._exponentiate(at, k.let(first + r, queries - 1), r)
         self._multiply(
-            lambda r, key: self._scores.read((r, key)), self._packed_values, self._results
+            lambda r, key, lanes: self._scores.read((r, key), lanes),
+            self._packed_values,
+            self._results,
         )
         with k.loop(height, last=tile.rows - 1) as r:
             query, share = k.let(first + r, queries - 1), self._shares.read((r,))
@@ -121,8 +128,14 @@ class _Head:
     def _read(self, tensor: TensorRef, at: Shape, lanes: Lanes) -> Value:
         return self._evaluator.read(tensor, broadcast_indices(tensor.shape, at), lanes)
 
-    def _multiply(self, left: Callable[[int, Extent], Value], panels: Memory, into: Memory) -> None:
+    def _multiply(
+        self, read: Callable[[int, Extent, Lanes], Value], panels: Memory, into: Memory
+    ) -> None:
         k, tile = self._kernel, self._tile
+
+        def left(r: int, step: Extent) -> Value:
+            return FLOAT32.read(k, lambda i, lanes: read(r, i, lanes), step)
+
         with k.loop(panels.shape[0]) as panel:
             sums = Sums(k, FLOAT32, tile)
             sums.add(panels.shape[1], left, lambda i, j, lanes: panels.read((panel, i, j), lanes))

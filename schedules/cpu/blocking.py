@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
 from dataclasses import dataclass
 
 from ...targets.cpu import Cpu
+from ..choices import Choices
 from ..symbolic import Extent, ceil_div, estimate
 from .arithmetic import Arithmetic
-from .tiles import Tile, register_tiles
+from .tiles import Tile, choose_tile
 from .values import item_bytes
 
 # Fewer tasks than this leave threads idle while the last ones finish.
@@ -17,6 +17,9 @@ _FEWEST_TASKS = 16
 _ROWS_TO_HIDE_MEMORY = 48
 # Even rows of 4,096 floats then take only 4 MB of the cache that the cores share.
 _ROWS_IN_SHARED_CACHE = 256
+# A thinner slice spends more on saving and restoring its sums than any cache gives back.
+_THINNEST_SLICE = 64
+_MOST_TILES_IN_BLOCK = 4096
 
 
 @dataclass(frozen=True)
@@ -57,31 +60,57 @@ class Blocking:
     tiles: int
     all_panels: bool
     slices: int = 1  # of the depth. All the tiles of a task go over one before the next.
+    is_panel_major: bool = False  # whether threads share out the panels, not the blocks of rows
+    fetches_panels: bool = False  # the next one, during the present one
+    fetches_results: bool = False  # what a tile's epilogue will touch, during its sums
+    lookahead: int = 0  # how many steps ahead the panel is fetched into L1, if at all
+    finishes_in_loop: bool = False  # even where the epilogue could work on the registers
 
     def __str__(self) -> str:
         return f"{self.tile} block {self.tiles * self.tile.rows}x{'all' if self.all_panels else 1}"
 
 
-def blockings(product: Product, cpu: Cpu) -> Iterator[Blocking]:
+def choose_blocking(choices: Choices, product: Product, cpu: Cpu) -> Blocking:
     """Keep the weights in L2 and stream the rows if they fit, or else the other way round."""
-    rows = estimate(product.rows)
+    tile = choose_tile(choices, cpu, product.arithmetic, product.rows, product.columns)
+    count = max(-(-estimate(product.rows) // tile.rows), 1)
     weight_bytes = estimate(product.columns * product.steps) * item_bytes(product.dtype)
-    for tile in register_tiles(cpu, product.arithmetic, product.rows, product.columns):
-        count = max(-(-rows // tile.rows), 1)
-        fitting = cpu.l2_bytes // 2 // max(estimate(product.row_bytes), 1)
-        # If too few rows fit in L2 they come from the shared cache anyway, and more is better.
-        most = (fitting if fitting >= _ROWS_TO_HIDE_MEMORY else _ROWS_IN_SHARED_CACHE) // tile.rows
-        if isinstance(product.rows, int):
-            most = -(-count // -(-count // most))
-        by_panel, by_rows = (
-            Blocking(tile, most, False, _slices(product, tile, cpu)),
-            Blocking(tile, 1, True),
-        )
-        fits = weight_bytes <= cpu.l2_bytes // 2
-        if fits and count * estimate(product.batches) >= _FEWEST_TASKS:
-            yield from (by_rows, by_panel)
-        else:
-            yield from (by_panel, by_rows)
+    fits = weight_bytes <= cpu.l2_bytes // 2 and count * estimate(product.batches) >= _FEWEST_TASKS
+    all_panels = choices.flag("all panels", fits)
+    if all_panels:
+        tiles = choose_block(choices, 1, [n for n in (2, 4, 8, 16) if n < count])
+    else:
+        shares = [-(-count // blocks) for blocks in (1, 2, 4, 8, 16)]
+        tiles = choose_block(choices, _tiles_in_cache(product, tile, count, cpu), shares)
+    slices, depth = 1 if all_panels else _slices(product, tile, cpu), product.steps
+    if product.is_one_segment and isinstance(depth, int):
+        even = [n for n in (2, 3, 4, 6, 8) if depth % n == 0 and depth // n >= _THINNEST_SLICE]
+        slices = choices.number("slices", slices, [1, *even])
+    has_blocks = not all_panels and (count > tiles or not isinstance(product.rows, int))
+    return Blocking(
+        tile,
+        tiles,
+        all_panels,
+        slices,
+        is_panel_major=has_blocks and choices.flag("panel major", False),
+        fetches_panels=(tiles > 1 or not all_panels)
+        and choices.flag("fetch panels", not all_panels),
+        fetches_results=choices.flag("fetch results", not all_panels),
+        lookahead=choices.pick("lookahead", (0, 8, 24)),
+        finishes_in_loop=choices.flag("finish in loop", False),
+    )
+
+
+def choose_block(choices: Choices, guess: int, others: list[int]) -> int:
+    """Ask how many tiles of rows make a block."""
+    return choices.number("block", guess, others, _MOST_TILES_IN_BLOCK)
+
+
+def _tiles_in_cache(product: Product, tile: Tile, count: int, cpu: Cpu) -> int:
+    fitting = cpu.l2_bytes // 2 // max(estimate(product.row_bytes), 1)
+    # If too few rows fit in L2 they come from the shared cache anyway, and more is better.
+    most = (fitting if fitting >= _ROWS_TO_HIDE_MEMORY else _ROWS_IN_SHARED_CACHE) // tile.rows
+    return -(-count // -(-count // most)) if isinstance(product.rows, int) else most
 
 
 def _slices(product: Product, tile: Tile, cpu: Cpu) -> int:

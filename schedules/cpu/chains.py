@@ -21,7 +21,7 @@ from .images import Geometry
 from .kernel import Lanes, both
 from .memory import Memory
 from .products import Multiplication, Segment
-from .tiles import Tile, register_tiles
+from .tiles import choose_tile
 from .values import Value
 
 _Finish: TypeAlias = Callable[[Shape, Value, Lanes], None]
@@ -32,12 +32,17 @@ def schedule(draft: Draft) -> None:
     computation = draft.computation
     assert isinstance(computation.problem, Convolution)
     links = [Geometry.of(p, FLOAT32) for p in (*computation.feeders, computation.problem)]
-    tiles = [register_tiles(draft.cpu, FLOAT32, link.pixels[2], link.outputs)[0] for link in links]
-    weights = [
-        depthwise.packed_taps(draft, link)
+    blockings = [
+        None
         if _is_depthwise(link)
-        else packed_filters(draft, link, tile.columns, (1, 2, 3), 1)
-        for link, tile in zip(links, tiles, strict=True)
+        else _choose_blocking(draft, link, "project " if i else "expand ")
+        for i, link in enumerate(links)
+    ]
+    weights = [
+        packed_filters(draft, link, blocking.tile.columns, (1, 2, 3), 1)
+        if blocking
+        else depthwise.packed_taps(draft, link)
+        for link, blocking in zip(links, blockings, strict=True)
     ]
     names = ["{}x{}".format(*link.window.size) for link in links]
     flops = sum(link.flops for link in links)
@@ -46,7 +51,8 @@ def schedule(draft: Draft) -> None:
         k, finish = evaluator.kernel, draft.epilogue(evaluator)
         writers: list[_RowWriter] = []
         for i in reversed(range(len(links))):
-            writers.insert(0, _row_writer(draft, evaluator, links[i], tiles[i], weights[i], finish))
+            writer = _row_writer(draft, evaluator, links[i], blockings[i], weights[i], finish)
+            writers.insert(0, writer)
             if i:
                 finish = _through_ring(evaluator, links[i - 1].problem, links[i])
         images, rows, _ = links[-1].pixels
@@ -60,6 +66,20 @@ def schedule(draft: Draft) -> None:
 
 def _is_depthwise(link: Geometry) -> bool:
     return link.window != POINTWISE or link.problem.groups > 1
+
+
+def _choose_blocking(draft: Draft, link: Geometry, prefix: str) -> Blocking:
+    choices, width = draft.choices, link.pixels[2]
+    assert isinstance(width, int)
+    tile = choose_tile(choices, draft.cpu, FLOAT32, width, link.outputs, prefix)
+    has_panels = link.outputs > tile.columns
+    is_whole_row = has_panels and choices.flag(f"{prefix}whole row", False)
+    return Blocking(
+        tile,
+        -(-width // tile.rows) if is_whole_row else 1,
+        True,
+        finishes_in_loop=choices.flag(f"{prefix}finish in loop", False),
+    )
 
 
 def _through_ring(evaluator: Evaluator, maker: Convolution, reader: Geometry) -> _Finish:
@@ -94,13 +114,13 @@ def _row_writer(
     draft: Draft,
     evaluator: Evaluator,
     link: Geometry,
-    tile: Tile,
+    blocking: Blocking | None,
     weights: Argument,
     finish: _Finish,
 ) -> _RowWriter:
-    if _is_depthwise(link):
-        run = depthwise.runs(link)[0]
-        return depthwise.Row(evaluator, link, draft.memory(weights), run, finish).write
+    if blocking is None:
+        run, vectors = depthwise.choose_run(draft.choices, link)
+        return depthwise.Row(evaluator, link, draft.memory(weights), run, vectors, finish).write
     width = link.pixels[2]
     product = Product(1, width, link.outputs, link.inputs, FLOAT32, True, 0)
 
@@ -114,7 +134,7 @@ def _row_writer(
         multiplication = Multiplication(
             evaluator.kernel,
             product,
-            Blocking(tile, 1, True),
+            blocking,
             draft.memory(weights),
             matrix=lambda batch: 0,
             left=lambda batch, first: feed,
@@ -123,7 +143,7 @@ def _row_writer(
             ),
             zero=None,
         )
-        with evaluator.kernel.loop(ceil_div(width, tile.rows)) as block:
+        with evaluator.kernel.loop(ceil_div(width, blocking.tile.rows * blocking.tiles)) as block:
             multiplication.write_task(0, block, 0)
 
     return write

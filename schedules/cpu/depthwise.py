@@ -14,8 +14,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ...targets.cpu import Cpu
+from ..choices import Choices
 from ..symbolic import Extent, Shape, ceil_div, maximum, minimum, unravel
-from .draft import Argument, Draft, Schedule
+from .draft import Algorithm, Argument, Draft
 from .evaluator import Evaluator
 from .images import Geometry, store_channels_last
 from .kernel import Lanes, both
@@ -24,6 +25,9 @@ from .values import Value, Variable, item_bytes
 
 # Pixels in a run. Eight sums keep the multiply-adds busy; seven divides the usual image sides.
 _RUNS = (8, 7, 6, 4)
+# For the tuner: longer runs load less, and shorter ones leave registers for a wide window.
+_OTHER_RUNS = (14, 10, 5, 3)
+_LONGEST_RUN = 16
 
 
 @dataclass(frozen=True)
@@ -36,22 +40,25 @@ class TapsFirst:
         return np.moveaxis(weight, 0, -1).astype(self.dtype)
 
 
-def candidates(geometry: Geometry, cpu: Cpu) -> Iterator[Schedule]:
+def candidates(geometry: Geometry, cpu: Cpu) -> Iterator[Algorithm]:
     lanes, group = cpu.vector_bytes // item_bytes(geometry.arithmetic.dtype), geometry.inputs
     is_within_vector = geometry.outputs == group and lanes % group == 0
     is_grouped = geometry.problem.groups > 1 or group == 1
     if not (is_within_vector and is_grouped) or geometry.arithmetic.unit != 1:
         return
-    for run in runs(geometry):
-        yield partial(_write, geometry, run)
+    yield f"depthwise{geometry.arithmetic}", partial(_write, geometry)
 
 
-def runs(geometry: Geometry) -> list[int]:
-    """Return the lengths of run, those that cover a row in the fewest and fullest first."""
-    width = geometry.pixels[2]
-    if not isinstance(width, int):
-        return list(_RUNS)
-    return sorted(_RUNS, key=lambda run: (-(-width // run), -width % run))
+def choose_run(choices: Choices, geometry: Geometry) -> tuple[int, int]:
+    """Ask for the pixels in a run, and for how many vectors of channels it takes at once."""
+    width, runs = geometry.pixels[2], [*_RUNS, *_OTHER_RUNS]
+    if isinstance(width, int):
+        # Those that cover a row in the fewest and fullest runs.
+        guess = min(_RUNS, key=lambda run: (-(-width // run), -width % run))
+        others = (run for run in runs if min(run, width) != min(guess, width) and run <= width)
+        runs = [guess, *sorted(others, key=lambda run: -width % run)]
+    run = choices.pick("run", runs, also=range(1, _LONGEST_RUN + 1))
+    return run, choices.pick("run vectors", (1, 2))
 
 
 def packed_taps(draft: Draft, geometry: Geometry) -> Argument:
@@ -60,14 +67,16 @@ def packed_taps(draft: Draft, geometry: Geometry) -> Argument:
     return draft.packed(geometry.problem.weight, TapsFirst(result.dtype), result.dtype, shape)
 
 
-def _write(geometry: Geometry, run: int, draft: Draft) -> None:
+def _write(geometry: Geometry, draft: Draft) -> None:
+    run, vectors = choose_run(draft.choices, geometry)
     height, width = geometry.window.size
     store_channels_last(draft, geometry.problem.x)
     weights = packed_taps(draft, geometry)
     images, rows, _ = geometry.pixels
     cycles = ceil_div(geometry.flops, draft.cpu.vector_bytes // 2)
     with draft.kernel(f"depthwise{height}x{width} run {run}", geometry.flops, cycles) as evaluator:
-        row = Row(evaluator, geometry, draft.memory(weights), run, draft.epilogue(evaluator))
+        memory = draft.memory(weights)
+        row = Row(evaluator, geometry, memory, run, vectors, draft.epilogue(evaluator))
         with evaluator.kernel.tasks(images * rows) as task:
             row.write(*unravel(task, (images, rows)))
 
@@ -80,6 +89,7 @@ class Row:
     geometry: Geometry
     weights: Memory
     run: int
+    vectors: int
     finish: Callable[[Shape, Value, Lanes], None]
 
     def write(self, image: Extent, y: Extent) -> None:
@@ -147,4 +157,4 @@ class Row:
                     accumulate(sums, p, channel, lanes, j)
             k.interleave([partial(finish, s, i, channel, lanes) for i, s in enumerate(sums)])
 
-        k.vectors(problem.result.shape[-1], k.width(dtype), channels)
+        k.vectors(problem.result.shape[-1], k.width(dtype) * self.vectors, channels)

@@ -6,17 +6,16 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 
-from ...targets.cpu import Cpu
 from ..symbolic import Extent, Shape, ceil_div, maximum, minimum, product, unravel
-from .blocking import Blocking, Product, blockings
-from .draft import Argument, Draft, Schedule
+from .blocking import Blocking, Product, choose_block, choose_blocking
+from .draft import Algorithm, Argument, Draft
 from .evaluator import Evaluator
 from .images import Geometry, PaddedImage, store_channels_last
 from .kernel import Lanes, both
 from .memory import Memory
 from .panels import FilterPanels
 from .products import Feed, Multiplication, Segment
-from .tiles import register_tiles
+from .tiles import choose_tile
 from .values import Value, item_bytes
 
 # With fewer channels than this, finding the pixels of each tap takes as long as the arithmetic.
@@ -25,7 +24,7 @@ _FEWEST_CHANNELS = 16
 _TILES_PER_BAND = 64
 
 
-def candidates(geometry: Geometry, cpu: Cpu) -> Iterator[Schedule]:
+def candidates(geometry: Geometry) -> Iterator[Algorithm]:
     problem, window, arithmetic = geometry.problem, geometry.window, geometry.arithmetic
     advance = geometry.inputs * min(geometry.taps, window.strides[0] * window.strides[1])
     whole = Product(
@@ -37,17 +36,16 @@ def candidates(geometry: Geometry, cpu: Cpu) -> Iterator[Schedule]:
         is_one_segment=geometry.taps == 1,
         row_bytes=advance * item_bytes(arithmetic.operand),
     )
-    in_whole_steps = geometry.inputs % arithmetic.unit == 0
-    if not in_whole_steps or (geometry.inputs < _FEWEST_CHANNELS and geometry.taps > 1):
-        images, rows, columns = geometry.pixels
-        by_row = replace(whole, batches=images * rows * problem.groups, rows=columns)
-        for tile in register_tiles(cpu, arithmetic, columns, geometry.outputs):
-            tiles = ceil_div(columns, tile.rows)
-            most = min(tiles, _TILES_PER_BAND) if isinstance(tiles, int) else _TILES_PER_BAND
-            yield partial(_from_bands, geometry, by_row, Blocking(tile, most, True))
-    if in_whole_steps:
-        for blocking in blockings(whole, cpu):
-            yield partial(_in_place, geometry, whole, blocking)
+    images, rows, columns = geometry.pixels
+    by_row = replace(whole, batches=images * rows * problem.groups, rows=columns)
+    banded = f"banded{arithmetic}", partial(_from_bands, geometry, by_row)
+    in_place = f"direct{arithmetic}", partial(_in_place, geometry, whole)
+    if geometry.inputs % arithmetic.unit != 0:
+        yield banded
+    elif geometry.taps == 1:
+        yield in_place
+    else:
+        yield from (banded, in_place) if geometry.inputs < _FEWEST_CHANNELS else (in_place, banded)
 
 
 def packed_filters(
@@ -65,7 +63,8 @@ def _name(geometry: Geometry, blocking: Blocking) -> str:
     return f"conv{height}x{width}{geometry.arithmetic} {blocking}"
 
 
-def _in_place(geometry: Geometry, whole: Product, blocking: Blocking, draft: Draft) -> None:
+def _in_place(geometry: Geometry, whole: Product, draft: Draft) -> None:
+    blocking = choose_blocking(draft.choices, whole, draft.cpu)
     problem, (height, width) = geometry.problem, geometry.window.size
     arithmetic, steps = geometry.arithmetic, geometry.arithmetic.steps(geometry.inputs)
     store_channels_last(draft, geometry.x)
@@ -102,12 +101,22 @@ def _in_place(geometry: Geometry, whole: Product, blocking: Blocking, draft: Dra
         ).write()
 
 
-def _from_bands(geometry: Geometry, whole: Product, blocking: Blocking, draft: Draft) -> None:
+def _from_bands(geometry: Geometry, whole: Product, draft: Draft) -> None:
     """For few channels, as in a first layer: each task copies the rows it needs, with padding.
 
     The band keeps the input's own order, channels first or last, so that it is copied as vectors.
     """
-    problem = geometry.problem
+    problem, choices = geometry.problem, draft.choices
+    tile = choose_tile(choices, draft.cpu, geometry.arithmetic, whole.rows, geometry.outputs)
+    tiles = ceil_div(whole.rows, tile.rows)
+    most = min(tiles, _TILES_PER_BAND) if isinstance(tiles, int) else _TILES_PER_BAND
+    blocking = Blocking(
+        tile,
+        choose_block(choices, most, [-(-most // 2)]),
+        True,
+        fetches_results=choices.flag("fetch results", False),
+        finishes_in_loop=choices.flag("finish in loop", False),
+    )
     is_planar = draft.strides(problem.x)[2] == 1 or problem.groups > 1
     order, lines = ((3, 1, 2), geometry.inputs) if is_planar else ((1, 2, 3), 1)
     filters = packed_filters(

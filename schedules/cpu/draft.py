@@ -17,6 +17,10 @@ from .kernel import Kernel, Lanes
 from .memory import Memory
 from .values import Value
 
+# From where the runtime uses threads, and from where no error in the estimate makes that wrong.
+_THREADED_CYCLES = 10_000
+_SURELY_THREADED_CYCLES = 100_000
+
 
 @dataclass(frozen=True)
 class Argument:
@@ -93,8 +97,18 @@ class Draft:
         yield Evaluator(k, {t: self.memory(argument) for t, argument in self.stored.items()})
         if cycles is None:
             cycles = k.task_count * max(round(k.cycles), 1)
+        cycles = self._cycles_for_threads(cycles, k.task_count)
         self._launches.append(Launch(schedule, k.task_count, cycles, k.scratch_bytes, flops))
         self.functions.append(k.function())
+
+    def _cycles_for_threads(self, cycles: Extent, tasks: Extent) -> Extent:
+        """The runtime uses threads by a launch's cost, so near its threshold that can be tuned."""
+        ways = {"by cost": cycles, "one": 0, "all": _SURELY_THREADED_CYCLES}
+        options = ["by cost"]
+        if isinstance(cycles, int) and cycles < _SURELY_THREADED_CYCLES and tasks != 1:
+            options.append("one" if cycles >= _THREADED_CYCLES else "all")
+        question = f"threads of launch {len(self._launches) + 1}"
+        return ways[self.choices.pick(question, options, also=ways)]
 
     def memory(self, argument: Argument) -> Memory:
         assert self._kernel is not None
@@ -122,3 +136,5 @@ class Draft:
 
 
 Schedule: TypeAlias = Callable[[Draft], None]
+# A schedule under the name that tuning records know it by.
+Algorithm: TypeAlias = tuple[str, Schedule]

@@ -13,7 +13,7 @@ from .draft import Argument, Draft
 from .evaluator import Evaluator, Source
 from .kernel import Lanes
 from .memory import Memory
-from .nests import Body, Nest, cheapest_nest
+from .nests import VECTORS_PER_TASK, Body, Nest, cheapest_nest
 from .stages import Stage, Stages, find_stages
 
 # A lone row of up to this many elements is quicker on one thread than as a launch for each stage.
@@ -32,20 +32,29 @@ def materialize(draft: Draft, tensor: TensorRef) -> None:
 def _compute(draft: Draft, targets: dict[TensorRef, Argument]) -> None:
     found = find_stages(list(targets), draft.stored)
     shapes = [stage.tensor.shape for stage in found.stages]
+    # Several vectors at once overlap the long chains of work that functions such as `exp` are.
+    is_all_reductions = all(stage.reduces for stage in found.stages)
+    registers = 1 if is_all_reductions else draft.choices.number("registers", 1, (2, 4))
     is_short = all(isinstance(n := product(s), int) and n <= _SHORT_ROW for s in shapes)
     if len(shapes) > 1 and (is_short or estimate(product(shapes[0][: found.row_axes])) > 1):
-        _by_rows(draft, found, targets)
+        _by_rows(draft, found, targets, registers)
         draft.stored.update(targets)
         return
     for stage, shape in zip(found.stages, shapes, strict=True):
         target = targets.get(stage.tensor) or draft.temporary(stage.tensor.dtype, shape)
         with draft.kernel("reduction" if stage.reduces else "elementwise") as evaluator:
             body = _body(evaluator, stage, (), draft.memory(target), 0)
-            _nest(evaluator, stage, shape, body).parallel(body, is_heavy=stage.reduces)
+            if stage.reduces:  # each element is costly, so one vector makes a task
+                vectors = draft.choices.number("reduction grain", 1, (4, 16))
+            else:
+                vectors = draft.choices.number("grain", VECTORS_PER_TASK, (32, 2048))
+            _nest(evaluator, stage, shape, body, registers).parallel(body, vectors)
         draft.stored[stage.tensor] = target
 
 
-def _by_rows(draft: Draft, found: Stages, targets: dict[TensorRef, Argument]) -> None:
+def _by_rows(
+    draft: Draft, found: Stages, targets: dict[TensorRef, Argument], registers: int
+) -> None:
     """Take each row through all the stages while it is in the nearest cache."""
     axes = found.row_axes
     rows = found.stages[0].tensor.shape[:axes]
@@ -59,7 +68,7 @@ def _by_rows(draft: Draft, found: Stages, targets: dict[TensorRef, Argument]) ->
             else:
                 memory, skipped = Memory.scratch(k, stage.tensor.dtype, rest), axes
             body = _body(evaluator, stage, row, memory, skipped)
-            _nest(evaluator, stage, rest, body).serial(body)
+            _nest(evaluator, stage, rest, body, registers).serial(body)
             evaluator.sources[stage.tensor] = _row_source(memory, skipped)
 
 
@@ -78,7 +87,12 @@ def _body(
     return body
 
 
-def _nest(evaluator: Evaluator, stage: Stage, shape: Shape, body: Body) -> Nest:
+def _nest(evaluator: Evaluator, stage: Stage, shape: Shape, body: Body, registers: int) -> Nest:
     return cheapest_nest(
-        evaluator.kernel, shape, stage.widest_dtype, stage.reduces, lambda nest: nest.serial(body)
+        evaluator.kernel,
+        shape,
+        stage.widest_dtype,
+        stage.reduces,
+        lambda nest: nest.serial(body),
+        registers,
     )

@@ -11,15 +11,15 @@ from ..problems import Matmul
 from ..symbolic import Extent, Shape, broadcast_indices, ceil_div, product, ravel, unravel
 from . import generic
 from .arithmetic import Arithmetic, arithmetics
-from .blocking import Blocking, Product, blockings
-from .draft import Argument, Draft, Schedule
+from .blocking import Product, choose_blocking
+from .draft import Algorithm, Argument, Draft
 from .kernel import Lanes
 from .panels import MatrixPanels, pack_panel
 from .products import Feed, Multiplication, Segment
 from .values import Value, item_bytes
 
 
-def candidates(problem: Matmul, cpu: Cpu) -> Iterator[Schedule]:
+def candidates(problem: Matmul, cpu: Cpu) -> Iterator[Algorithm]:
     *batch, rows, columns = problem.result.shape
     depth = problem.a.shape[-1]
     # Against a single matrix, the batches are only more rows.
@@ -28,11 +28,11 @@ def candidates(problem: Matmul, cpu: Cpu) -> Iterator[Schedule]:
     for arithmetic in arithmetics(cpu, problem):
         row_bytes = depth * item_bytes(arithmetic.operand)
         whole = Product(product(batch), rows, columns, depth, arithmetic, True, row_bytes)
-        for blocking in blockings(whole, cpu):
-            yield partial(_write, problem, whole, blocking)
+        yield f"matmul{arithmetic}", partial(_write, problem, whole)
 
 
-def _write(problem: Matmul, whole: Product, blocking: Blocking, draft: Draft) -> None:
+def _write(problem: Matmul, whole: Product, draft: Draft) -> None:
+    blocking = choose_blocking(draft.choices, whole, draft.cpu)
     arithmetic, b, shape = whole.arithmetic, problem.b, problem.result.shape
     a = arithmetic.left(problem.a, problem.zero, whole_steps=True)
     panels = packed_panels(draft, b, arithmetic, blocking.tile.columns)

@@ -19,7 +19,7 @@ _REDUCTION_REGISTERS = 4
 # Past this many vectors, the loop around a row and its ragged end no longer matter.
 _LONG_ROW = 8
 # A task of this many vectors makes finding its place cheap, and is still only microseconds long.
-_VECTORS_PER_TASK = 256
+VECTORS_PER_TASK = 256
 
 
 @dataclass(frozen=True)
@@ -44,10 +44,10 @@ class Nest:
             row = tuple(loops.enter_context(self.kernel.loop(extent)) for extent in self.outer)
             self._walk(row, 0, product(self.inner), body)
 
-    def parallel(self, body: Body, is_heavy: bool) -> None:
-        """Make each task a piece of one row: a single vector, if an element is costly."""
+    def parallel(self, body: Body, vectors: int) -> None:
+        """Make each task a piece of one row, that many vectors long."""
         k, length = self.kernel, product(self.inner)
-        piece = self.width * (1 if is_heavy else _VECTORS_PER_TASK)
+        piece = self.width * vectors
         pieces = ceil_div(length, piece)
         with k.tasks(product(self.outer) * pieces) as task:
             *row, part = k.unravel(task, (*self.outer, pieces))
@@ -80,12 +80,14 @@ def cheapest_nest(
     dtype: str | None,
     reduces: bool,
     write: Callable[[Nest], object],
+    registers: int = 1,
 ) -> Nest:
     """Try each way to vectorise over `dtype`, or none if that is None, and return the cheapest.
 
-    Merging axes lengthens rows but may turn loads into gathers, which a trial shows.
+    Merging axes lengthens rows but may turn loads into gathers, which a trial shows. A vector is
+    `registers` long, unless the work is a reduction.
     """
-    nests = list(_nests(kernel, shape, dtype, reduces))
+    nests = list(_nests(kernel, shape, dtype, reduces, registers))
     if len(nests) == 1:
         return nests[0]
     best, least = nests[0], math.inf
@@ -96,12 +98,14 @@ def cheapest_nest(
     return best
 
 
-def _nests(kernel: Kernel, shape: Shape, dtype: str | None, reduces: bool) -> Iterator[Nest]:
+def _nests(
+    kernel: Kernel, shape: Shape, dtype: str | None, reduces: bool, registers: int
+) -> Iterator[Nest]:
     if dtype is None or reduces or all(extent == 1 for extent in shape):
         yield Nest(kernel, shape, 0, 1)
     if dtype is None:
         return
-    width = kernel.width(dtype) * (_REDUCTION_REGISTERS if reduces else 1)
+    width = kernel.width(dtype) * (_REDUCTION_REGISTERS if reduces else registers)
     for merged in range(1, len(shape) + 1):
         if shape[-merged] == 1:
             continue

@@ -11,7 +11,7 @@ from ..symbolic import Extent, ceil_div, estimate, minimum
 from .blocking import Blocking, Product
 from .kernel import CACHE_LINE, Kernel, Lanes
 from .memory import Memory
-from .tiles import UNROLL, Sums, Tile, for_height
+from .tiles import Sums, Tile, for_height
 from .values import Value, item_bytes
 
 # Past this depth the epilogue is so small a part that a loop serves, and builds quicker.
@@ -54,7 +54,11 @@ class Multiplication:
         blocks = ceil_div(self.product.rows, blocking.tile.rows * blocking.tiles)
         grid = (self.product.batches, blocks, 1 if blocking.all_panels else self.panels.shape[1])
         with k.tasks(grid[0] * grid[1] * grid[2]) as task:
-            self.write_task(*k.unravel(task, grid))
+            if blocking.is_panel_major:
+                batch, panel, block = k.unravel(task, (grid[0], grid[2], grid[1]))
+            else:
+                batch, block, panel = k.unravel(task, grid)
+            self.write_task(batch, block, panel)
 
     def write_task(self, batch: Extent, block: Extent, chosen: Extent) -> None:
         k, product, blocking, tile = self.kernel, self.product, self.blocking, self.blocking.tile
@@ -109,9 +113,8 @@ class Multiplication:
         slices = self.blocking.slices
         slot = place.position if slices > 1 else 0
         is_last = k.less(slices - 2, place.slice)
-        is_direct = (
-            slices == 1 and is_static and estimate(product.steps) <= _DEEPEST_UNROLLED_EPILOGUE
-        )
+        is_shallow = estimate(product.steps) <= _DEEPEST_UNROLLED_EPILOGUE
+        is_direct = slices == 1 and is_static and is_shallow and not self.blocking.finishes_in_loop
 
         def write(tile: Tile) -> None:
             start = k.let(first, rows - tile.rows)
@@ -150,8 +153,8 @@ class Multiplication:
         skipped = place.slice * length
         following = panels.position((matrix, place.panel, skipped + length, 0))
         fetch = None
-        if not self.blocking.all_panels:
-            fetch = panel_fetcher(panels, following, length, place.position, place.count)
+        if self.blocking.fetches_panels:
+            fetch = panel_fetcher(panels, following, length, place.position, place.count, tile)
         if product.arithmetic.is_bytes:
             assert self.zero is not None
             share = self.zero.cast("int32") * -1 + product.arithmetic.origin
@@ -165,6 +168,10 @@ class Multiplication:
             def right(
                 step: Extent, column: Extent, lanes: Lanes, at: Extent = segment.start + skipped
             ) -> Value:
+                offset, ahead = column - lanes.index, self.blocking.lookahead
+                if ahead and offset * item_bytes(panels.dtype) % CACHE_LINE == 0:
+                    later = panels.position((matrix, place.panel, at + step + ahead, offset))
+                    panels.prefetch(later, level=1)
                 return panels.read((matrix, place.panel, at + step, column), lanes)
 
             def left(r: int, step: Extent, segment: Segment = segment) -> Value:
@@ -176,7 +183,7 @@ class Multiplication:
     def _fetch_results(self, place: _Place, rows: Sequence[Extent]) -> None:
         """Ask for what the epilogue will touch: rows this far apart defeat the CPU's prefetcher."""
         k, tile = self.kernel, self.blocking.tile
-        if self.blocking.all_panels:
+        if not self.blocking.fetches_results:
             return
         per_line = CACHE_LINE // item_bytes(self.product.dtype)
         for row in rows:
@@ -236,7 +243,7 @@ def _vector_at(vectors: Sequence[Value], column: Extent, lanes: Lanes) -> Value:
 
 
 def panel_fetcher(
-    panels: Memory, start: Extent, depth: Extent, position: Extent, count: Extent
+    panels: Memory, start: Extent, depth: Extent, position: Extent, count: Extent, tile: Tile
 ) -> Callable[[], None]:
     """Return a function that prefetches, at each turn of a tile's loop, a piece of the next panel.
 
@@ -245,13 +252,13 @@ def panel_fetcher(
     """
     k, columns = panels.kernel, panels.shape[-1]
     assert isinstance(columns, int)
-    turn_bytes = UNROLL * columns * item_bytes(panels.dtype)
+    turn_bytes = tile.unroll * columns * item_bytes(panels.dtype)
     # When the count is not known, two tiles are assumed; the CPU's prefetcher fills any gaps.
     requests = -(-turn_bytes // (CACHE_LINE * (count if isinstance(count, int) else 2)))
     # A lone tile has no time to hide anything in, and prefetching would only disturb the CPU's own.
-    stride = k.let(ceil_div(UNROLL * columns, count * requests) * minimum(count - 1, 1))
+    stride = k.let(ceil_div(tile.unroll * columns, count * requests) * minimum(count - 1, 1))
     cursor = k.variable(
-        "int64", 1, k.index_value(start + position * (depth // UNROLL) * requests * stride)
+        "int64", 1, k.index_value(start + position * (depth // tile.unroll) * requests * stride)
     )
 
     def fetch() -> None:

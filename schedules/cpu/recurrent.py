@@ -2,37 +2,31 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 
-from ...targets.cpu import Cpu
 from ..expressions import TensorRef
 from ..problems import Recurrence
 from ..symbolic import Extent, ceil_div, minimum
 from . import functions
 from .arithmetic import Arithmetic
 from .blocking import Product
-from .draft import Draft, Schedule
+from .draft import Draft
 from .evaluator import Evaluator
 from .kernel import Lanes
 from .matmul import packed_panels
 from .memory import Memory
-from .tiles import Sums, Tile, for_height, register_tiles
+from .tiles import Sums, Tile, choose_tile, for_height
 from .values import Value
 
 
-def candidates(problem: Recurrence, cpu: Cpu) -> Iterator[Schedule]:
-    batch = problem.gates.shape[1]
-    arithmetic = Arithmetic(problem.gates.dtype, problem.gates.dtype)
-    for tile in register_tiles(cpu, arithmetic, batch, problem.weight.shape[2]):
-        if isinstance(batch, int):  # tasks of one size, since there are few to share out
-            tile = replace(tile, rows=-(-batch // -(-batch // tile.rows)))
-        yield partial(_write, problem, arithmetic, tile)
-
-
-def _write(problem: Recurrence, arithmetic: Arithmetic, tile: Tile, draft: Draft) -> None:
+def schedule(problem: Recurrence, draft: Draft) -> None:
     (steps, batch, _), (directions, units, columns) = problem.gates.shape, problem.weight.shape
+    arithmetic = Arithmetic(problem.gates.dtype, problem.gates.dtype)
+    tile = choose_tile(draft.choices, draft.cpu, arithmetic, batch, columns)
+    if isinstance(batch, int):  # tasks of one size, since there are few to share out
+        tile = replace(tile, rows=-(-batch // -(-batch // tile.rows)))
     dtype = problem.gates.dtype
     panels = packed_panels(draft, problem.weight, arithmetic, tile.columns)
     work = Product(directions * steps, batch, columns, units, arithmetic, True, 0)
@@ -87,7 +81,7 @@ class _Task:
             totals = Sums(k, Arithmetic(sums.dtype, sums.dtype), tile)
             totals.add(
                 depth,
-                lambda r, u: hidden.read((r, u)),
+                lambda r, u: hidden.read((r, u), k.lanes_of(u)),
                 lambda u, column, lanes: panels.read((self.direction, panel, u, column), lanes),
             )
             totals.store(sums, lambda r, column: (r, panel * tile.columns + column))

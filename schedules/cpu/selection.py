@@ -3,31 +3,40 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from functools import partial
 
 from ...targets.cpu import Cpu
 from ..expressions import TensorRef
 from ..problems import Attention, Computation, Convolution, Matmul, Problem, Recurrence
 from . import attention, chains, depthwise, direct, extern, generic, matmul, recurrent, winograd
 from .arithmetic import arithmetics
-from .draft import Schedule
+from .draft import Algorithm, Draft
 from .images import Geometry
 
 
-def candidates(computation: Computation, cpu: Cpu) -> Iterator[Schedule]:
-    """Yield the ways to write a computation's kernels. The last one can write any."""
+def schedule(draft: Draft) -> None:
+    """Write a computation's kernels, by the algorithm that the draft's choices want."""
+    computation = draft.computation
+    if algorithms := list(_algorithms(computation, draft.cpu)):
+        _, write = draft.choices.pick("algorithm", algorithms, lambda algorithm: algorithm[0])
+    else:
+        write = extern.schedule if extern.accepts(computation) else generic.schedule
+    write(draft)
+
+
+def _algorithms(computation: Computation, cpu: Cpu) -> Iterator[Algorithm]:
     match problem := computation.problem:
         case Matmul() if not _is_empty(problem):
             if problem.zero is None or problem.b in computation.constants:
                 yield from matmul.candidates(problem, cpu)
         case Attention() if not _is_empty(problem):
-            yield from attention.candidates(problem, cpu)
+            yield from attention.candidates(problem)
         case Convolution() if computation.feeders:
-            yield chains.schedule
+            yield "chain", chains.schedule
         case Convolution() if not _is_empty(problem) and _is_usual(problem, computation):
             yield from _convolutions(problem, computation, cpu)
         case Recurrence() if not _is_empty(problem):
-            yield from recurrent.candidates(problem, cpu)
-    yield extern.schedule if extern.accepts(computation) else generic.schedule
+            yield "recurrence", partial(recurrent.schedule, problem)
 
 
 def _is_empty(problem: Problem) -> bool:
@@ -38,15 +47,17 @@ def _is_usual(problem: Convolution, computation: Computation) -> bool:
     return len(problem.window.size) == 2 and problem.weight in computation.constants
 
 
-def _convolutions(problem: Convolution, computation: Computation, cpu: Cpu) -> Iterator[Schedule]:
+def _convolutions(problem: Convolution, computation: Computation, cpu: Cpu) -> Iterator[Algorithm]:
     geometries = [Geometry.of(problem, arithmetic) for arithmetic in arithmetics(cpu, problem)]
     directs = [geometry for geometry in geometries if geometry.padding is not None]
     for geometry in geometries:
         yield from depthwise.candidates(geometry, cpu)
     # On integers Winograd's algorithm is exact, but it needs words, which a byte instruction beats.
     has_byte_instruction = directs and directs[0].arithmetic.is_one_instruction
+    winograds: list[tuple[Algorithm, bool]] = []
     if computation.options.winograd if problem.zero is None else not has_byte_instruction:
-        for geometry in geometries:
-            yield from winograd.candidates(geometry, cpu)
+        winograds = [pair for each in geometries for pair in winograd.candidates(each, cpu)]
+    yield from (algorithm for algorithm, is_promising in winograds if is_promising)
     for geometry in directs:
-        yield from direct.candidates(geometry, cpu)
+        yield from direct.candidates(geometry)
+    yield from (algorithm for algorithm, is_promising in winograds if not is_promising)

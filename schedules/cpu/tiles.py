@@ -6,6 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from ...targets.cpu import Cpu
+from ..choices import Choices
 from ..symbolic import Extent, Shape, estimate
 from .arithmetic import Arithmetic
 from .kernel import Kernel, Lanes
@@ -15,11 +16,16 @@ from .values import Value, item_bytes
 # Two multiply-adds start in each cycle and take four to finish, so eight sums must be in flight.
 _INDEPENDENT_SUMS = 8
 # Steps of the reduction in each turn of its loop: enough to hide the loop's own instructions.
-UNROLL = 4
+_UNROLL = 4
 # A reduction this short is unrolled whole.
 _SHORT_DEPTH = 9
 # More rows than this need more address registers than x86-64 has to spare.
 _MOST_ROWS = 8
+# Rows a fixed distance apart share an address register, so the tuner may go on to these limits.
+_MOST_TUNED_ROWS = 14
+_MOST_TUNED_VECTORS = 8
+# Tiles that are estimated to be slower than this many others never win.
+_SUGGESTED_TILES = 8
 
 
 @dataclass(frozen=True)
@@ -29,6 +35,7 @@ class Tile:
     rows: int
     vectors: int
     width: int
+    unroll: int = _UNROLL
 
     @property
     def columns(self) -> int:
@@ -57,14 +64,47 @@ def _step_cycles(rows: int, vectors: int) -> float:
 
 def register_tiles(cpu: Cpu, arithmetic: Arithmetic, rows: Extent, columns: Extent) -> list[Tile]:
     """Return the tiles that fit in the registers, quickest first for this size of result."""
-    dtype, tiles = arithmetic.dtype, []
-    for vectors in (2, 3, 4, 1):
-        # Besides the sums: a row of the right operand and a broadcast of the left.
-        # With no register at all to spare, LLVM spills.
-        spare = vectors + 1 + max(arithmetic.spare_registers(cpu), 1)
-        height = min((cpu.vector_registers - spare) // vectors, _MOST_ROWS)
-        tiles.append(Tile(height, vectors, cpu.vector_bytes // item_bytes(dtype)))
+    width = cpu.vector_bytes // item_bytes(arithmetic.dtype)
+    tiles = [Tile(min(_tallest(cpu, arithmetic, n), _MOST_ROWS), n, width) for n in (2, 3, 4, 1)]
     return sorted(tiles, key=lambda tile: tile.cycles(estimate(rows), estimate(columns)))
+
+
+def _tallest(cpu: Cpu, arithmetic: Arithmetic, vectors: int) -> int:
+    # Besides the sums: a row of the right operand and a broadcast of the left.
+    # With no register at all to spare, LLVM spills.
+    spare = vectors + 1 + max(arithmetic.spare_registers(cpu), 1)
+    height = (cpu.vector_registers - spare) // vectors
+    if cpu.has_indexed_lanes:  # each row holds several steps of the left operand
+        height = min((cpu.vector_registers - vectors - 1) // (vectors + 1), height)
+    return height
+
+
+def choose_tile(
+    choices: Choices,
+    cpu: Cpu,
+    arithmetic: Arithmetic,
+    rows: Extent,
+    columns: Extent,
+    prefix: str = "",
+) -> Tile:
+    """Ask for a tile and its unrolling. `prefix` tells apart the products of one kernel."""
+    guess = register_tiles(cpu, arithmetic, rows, columns)[0]
+    height, length = estimate(rows), estimate(columns)
+    fitting = [
+        Tile(r, vectors, guess.width)
+        for vectors in range(1, _MOST_TUNED_VECTORS + 1)
+        for r in range(1, min(_tallest(cpu, arithmetic, vectors), _MOST_TUNED_ROWS) + 1)
+    ]
+    # Tiles that reach past the result on one side all come to the same code.
+    distinct: dict[tuple[int, int], Tile] = {}
+    for tile in [guess, *sorted(fitting, key=lambda tile: tile.cycles(height, length))]:
+        distinct.setdefault((min(tile.rows, height), min(tile.columns, length)), tile)
+    # The estimate knows nothing of the caches, so each width gets a turn before any gets two.
+    tiles = list(distinct.values())[: 2 * _SUGGESTED_TILES]
+    turns = {t: sum(u.vectors == t.vectors for u in tiles[:i]) for i, t in enumerate(tiles)}
+    suggested = sorted(tiles, key=turns.__getitem__)[:_SUGGESTED_TILES]
+    tile = choices.pick(f"{prefix}tile", suggested, also=fitting)
+    return replace(tile, unroll=choices.number(f"{prefix}unroll", _UNROLL, (1, 2, 8)))
 
 
 def for_height(
@@ -91,7 +131,7 @@ class Sums:
         self._kernel, self._tile, self._arithmetic = kernel, tile, arithmetic
         dtype = arithmetic.dtype
         size, copies = tile.rows * tile.vectors, 1
-        while size * copies * 1.5 <= _INDEPENDENT_SUMS and copies < UNROLL:
+        while size * copies * 1.5 <= _INDEPENDENT_SUMS and copies < tile.unroll:
             copies *= 2
         self._copies = [
             [
@@ -108,35 +148,50 @@ class Sums:
         right: Callable[[Extent, Extent, Lanes], Value],
         each_turn: Callable[[], None] | None = None,
     ) -> None:
-        """Add `left(row, step) * right(step, column, lanes)` for each step up to `depth`."""
+        """Add `left(row, step) * right(step, column, lanes)` for each step up to `depth`.
+
+        `left` must read through `Arithmetic.read`, since it may be given a vector of steps.
+        """
         k, tile = self._kernel, self._tile
-        lanes = k.lanes(tile.width)
+        lanes, unroll = k.lanes(tile.width), tile.unroll
 
         def steps(first: Extent, count: int, apart: Extent = 1) -> None:
+            held = self._left_vectors(left, first, count) if apart == 1 else []
             for offset in range(count):
                 step, sums = first + offset * apart, self._copies[offset % len(self._copies)]
                 row = [
                     right(step, v * tile.width + lanes.index, lanes) for v in range(tile.vectors)
                 ]
                 for r, totals in enumerate(sums):
-                    factor = left(r, step)
+                    factor = held[r].shuffle([offset] * tile.width) if held else left(r, step)
                     for total, vector in zip(totals, row, strict=True):
                         total.set(self._arithmetic.multiply_add(factor, vector, total.value))
 
         if isinstance(depth, int) and depth <= _SHORT_DEPTH:
             steps(0, depth)
             return
-        with k.loop(depth // UNROLL) as turn:
+        with k.loop(depth // unroll) as turn:
             if each_turn:
                 each_turn()
             if len(self._copies) > 1:
                 # Few rows are bound by memory, which delivers several streams quicker than one.
-                steps(turn, UNROLL, depth // UNROLL)
+                steps(turn, unroll, depth // unroll)
             else:
-                steps(turn * UNROLL, UNROLL)
-        if depth % UNROLL != 0:
-            with k.loop(depth % UNROLL) as rest:
-                steps(depth // UNROLL * UNROLL + rest, 1)
+                steps(turn * unroll, unroll)
+        if depth % unroll != 0:
+            with k.loop(depth % unroll) as rest:
+                steps(depth // unroll * unroll + rest, 1)
+
+    def _left_vectors(
+        self, left: Callable[[int, Extent], Value], first: Extent, count: int
+    ) -> list[Value]:
+        """Load a vector of steps for each row, if multiply-adds can take its lanes one by one."""
+        if not self._kernel.cpu.has_indexed_lanes or count != self._tile.width:
+            return []
+        lanes = self._kernel.lanes(count)
+        vectors = [left(r, first + lanes.index) for r in range(self._tile.rows)]
+        assert all(vector.width == count for vector in vectors)
+        return vectors
 
     def add_tile(self, read: Callable[[int, Extent, Lanes], Value]) -> None:
         """Add `read(row, column, lanes)` to each sum."""

@@ -9,19 +9,21 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 
 from ...targets.cpu import Cpu
+from ..choices import Choices
 from ..symbolic import Extent, Shape, ceil_div, estimate, minimum, product, round_up, unravel
 from .arithmetic import FLOAT32
-from .draft import Draft, Schedule
+from .blocking import choose_block
+from .draft import Algorithm, Draft
 from .evaluator import Evaluator
 from .images import Geometry, PaddedImage, store_channels_last
 from .kernel import CACHE_LINE, Lanes, both
 from .memory import Memory
 from .products import panel_fetcher
-from .tiles import Sums, Tile, for_height, register_tiles
+from .tiles import Sums, Tile, choose_tile, for_height, register_tiles
 from .values import Value, item_bytes
 from .winograd_transforms import (
     INTEGER_SCALE,
@@ -49,6 +51,7 @@ class _Plan:
     tile: Tile  # in registers: image tiles by output channels
     block: int  # image tiles in a task
     is_private: bool  # whether a task transforms its own input, or an earlier kernel does all
+    fetches_panels: bool = True
 
     @property
     def sides(self) -> tuple[int, ...]:
@@ -96,8 +99,8 @@ class _Plan:
         return max(products, weights) + tiles * self.points * vectors * _TRANSFORM_CYCLES
 
 
-def candidates(geometry: Geometry, cpu: Cpu) -> Iterator[Schedule]:
-    """Yield the variants that the cost model expects to beat a direct convolution."""
+def candidates(geometry: Geometry, cpu: Cpu) -> Iterator[tuple[Algorithm, bool]]:
+    """Yield each variant, and whether the cost model expects it to beat a direct convolution."""
     problem, window = geometry.problem, geometry.window
     is_plain = window.size in ((3, 3), (1, 3), (3, 1)) and window.strides == (1, 1)
     arithmetic, inputs = geometry.arithmetic, geometry.inputs
@@ -108,14 +111,17 @@ def candidates(geometry: Geometry, cpu: Cpu) -> Iterator[Schedule]:
     tile = register_tiles(cpu, arithmetic, pixels, geometry.outputs)[0]
     sides = (2,) if is_words else (4, 2)
     direct = geometry.taps * inputs // arithmetic.unit * tile.cycles(pixels, geometry.outputs)
-    for plan in sorted((_plan(geometry, side, cpu) for side in sides), key=_Plan.cycles):
-        if plan.cycles() < 0.9 * direct:  # a small gain is not worth the larger weights
-            yield partial(_write, plan)
+    for plan in sorted((_plan(geometry, side, cpu, Choices()) for side in sides), key=_Plan.cycles):
+        algorithm = f"winograd{plan.side}{arithmetic}", partial(_write, geometry, plan.side)
+        yield (
+            algorithm,
+            plan.cycles() < 0.9 * direct,
+        )  # a small gain is not worth the larger weights
 
 
-def _plan(geometry: Geometry, side: int, cpu: Cpu) -> _Plan:
+def _plan(geometry: Geometry, side: int, cpu: Cpu, choices: Choices) -> _Plan:
     plan = _Plan(geometry, side, Tile(1, 1, 1), 1, False)
-    tile = register_tiles(cpu, geometry.arithmetic, plan.tiles, geometry.outputs)[0]
+    tile = choose_tile(choices, cpu, geometry.arithmetic, plan.tiles, geometry.outputs)
     count = max(-(-estimate(plan.tiles) // tile.rows), 1)
     fitting = cpu.l2_bytes // 2 // (plan.points * plan.steps * 4)
     most = -(-max(fitting, _FEWEST_TILES_PER_BLOCK) // tile.rows)
@@ -124,16 +130,20 @@ def _plan(geometry: Geometry, side: int, cpu: Cpu) -> _Plan:
     smaller = count // _FEWEST_PRIVATE_BLOCKS
     if filter_bytes <= cpu.l2_bytes and smaller * tile.rows >= _FEWEST_TILES_PER_BLOCK:
         most = min(most, smaller)
-    is_private = count >= most * _FEWEST_PRIVATE_BLOCKS
+    is_private = choices.flag("private", count >= most * _FEWEST_PRIVATE_BLOCKS)
     if not is_private:
         most *= _FEWEST_PRIVATE_BLOCKS
     if isinstance(plan.tiles, int):
         most = -(-count // -(-count // most))
-    return replace(plan, tile=tile, block=most * tile.rows, is_private=is_private)
+    shares = (-(-count // blocks) for blocks in (1, 2, 4, 8, 16))
+    most = choose_block(choices, most, [n for n in (*shares, 1, 2) if n <= min(count, 4 * most)])
+    fetches = choices.flag("fetch panels", True)
+    return _Plan(geometry, side, tile, most * tile.rows, is_private, fetches)
 
 
-def _write(plan: _Plan, draft: Draft) -> None:
-    geometry, problem, tile = plan.geometry, plan.geometry.problem, plan.tile
+def _write(geometry: Geometry, side: int, draft: Draft) -> None:
+    plan = _plan(geometry, side, draft.cpu, draft.choices)
+    problem, tile = geometry.problem, plan.tile
     arithmetic = geometry.arithmetic
     store_channels_last(draft, geometry.x)
     panels, blocks = ceil_div(geometry.outputs, tile.columns), ceil_div(plan.tiles, plan.block)
@@ -250,7 +260,9 @@ class _Products:
             lambda channel, column, lanes: self._filters.read(
                 (panel, point, channel, column), lanes
             ),
-            panel_fetcher(self._filters, following, self._plan.steps, group, groups),
+            panel_fetcher(self._filters, following, self._plan.steps, group, groups, tile)
+            if self._plan.fetches_panels
+            else None,
         )
         sums.store(self._sums, lambda r, column: (first + r, point, column))
 
