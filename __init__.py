@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from .runtime.errors import Error as Error
     from .runtime.loader import Network as Network
     from .runtime.loader import load as load
+    from .tuning.tuner import tune as tune
 
 __version__ = "0.1.0"
 
@@ -35,6 +36,7 @@ _ATTRIBUTES = {
     "operator": ".compiler.frontends.custom",
     "profile": ".cli.calls.profiling",
     "to_relax": ".compiler.relax",
+    "tune": ".tuning.tuner",
     "verify": ".cli.calls.verification",
 }
 _MODULES = {"nnrt": ".nnrt"}
@@ -51,6 +53,7 @@ __all__ = [
     "operator",
     "profile",
     "to_relax",
+    "tune",
     "verify",
 ]
 

@@ -19,7 +19,8 @@ from ..targets.gpu import Gpu
 
 FORMAT_VERSION = 1
 
-Verdict = Literal["won", "lost", "failed", "withdrawn"]
+# The last two had won alone. Then in the whole model one lost, and the other showed no gain.
+Verdict = Literal["won", "lost", "failed", "withdrawn", "unproven"]
 _LINES_NAMED = 5
 
 
@@ -99,7 +100,7 @@ def _parse(text: str) -> Record:
             "threads": int(threads),
             "choices": dict(choices),
             "changed": list(changed),
-            "verdict": "won" | "lost" | "failed" | "withdrawn",
+            "verdict": "won" | "lost" | "failed" | "withdrawn" | "unproven",
             "speedup": int(speedup) | float(speedup),
             "time": int(time) | float(time),
         } if (

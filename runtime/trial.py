@@ -41,11 +41,11 @@ _PAGE = 4096
 
 @dataclass(frozen=True)
 class Entrant:
-    """A library. `weights` are inputs of its own, and its first `untimed` steps only prepare."""
+    """A library. `weights` are inputs of its own, and only the steps in `timed` count."""
 
     library: bytes = field(repr=False)
     weights: Mapping[str, Array] = field(default_factory=dict, repr=False)
-    untimed: int = 0
+    timed: tuple[int, int | None] = (0, None)  # as a slice
 
 
 @dataclass(frozen=True)
@@ -148,12 +148,13 @@ def _run(trial: Trial, folder: Path) -> Outcome:
         for wanted, got in zip(expected, found, strict=True):
             if not _agrees(wanted, got, trial.tolerance):
                 return Outcome(failure="its output differs from the default's")
-    if not trial.screens:
-        return Outcome(*timed(entrants, trial.seconds))
-    incumbent, candidate = timed(entrants[1:], trial.seconds)
-    if Comparison.of(incumbent, candidate).speedup < 1 + LEAST_GAIN:
-        return Outcome((), incumbent, candidate)
-    return Outcome(*timed(entrants, trial.seconds * _CONFIRMATION))
+    if trial.screens:
+        incumbent, candidate = timed(entrants[1:], trial.seconds)
+        if Comparison.of(incumbent, candidate).speedup < 1 + LEAST_GAIN:
+            return Outcome((), incumbent, candidate)
+    seconds = trial.seconds * (_CONFIRMATION if trial.screens else 1)
+    default, incumbent, candidate = timed(entrants, seconds)
+    return Outcome(default, incumbent, candidate)
 
 
 def _aligned(array: Array) -> Array:
@@ -163,13 +164,8 @@ def _aligned(array: Array) -> Array:
 
 
 def _results(path: Path, inputs: Mapping[str, Array], threads: int) -> list[Array]:
-    """Run into arrays of ones, so that whatever a kernel leaves unwritten is the same for all."""
     with load(path, threads) as net:
-        shapes = [tensor.shape for tensor in net.outputs]
-        if any(isinstance(extent, str) for shape in shapes for extent in shape):
-            return net.run(inputs)
-        ones = [np.ones([int(n) for n in tensor.shape], tensor.dtype) for tensor in net.outputs]
-        return net.run(inputs, ones)
+        return net.run(inputs)
 
 
 def _agrees(expected: Array, found: Array, tolerance: float | None) -> bool:
@@ -201,19 +197,19 @@ def _in_turn(
     deadline = time.perf_counter() + seconds
     while len(turns[0]) < _FEWEST_TURNS or time.perf_counter() < deadline:
         for i in order:
-            turns[i].append(_turn(nets[i], feeds[i], entrants[i].untimed))
+            turns[i].append(_turn(nets[i], feeds[i], slice(*entrants[i].timed)))
         order = [*order[1:], order[0]]
     return turns
 
 
-def _turn(net: Network, feeds: Iterator[Mapping[str, Array]], untimed: int) -> list[float]:
+def _turn(net: Network, feeds: Iterator[Mapping[str, Array]], timed: slice) -> list[float]:
     """Return each step's median. The first run only takes the caches back from the last entrant."""
     net.profile(next(feeds))
     ends: list[list[int]] = []
     deadline = time.perf_counter() + _TURN_SECONDS
     while not ends or (len(ends) < _MOST_RUNS_IN_TURN and time.perf_counter() < deadline):
         ends.append([0, *(end for _, end in net.profile(next(feeds)))])
-    steps: list[float] = (np.median(np.diff(ends)[:, untimed:], axis=0) / 1e6).tolist()
+    steps: list[float] = (np.median(np.diff(ends)[:, timed], axis=0) / 1e6).tolist()
     return steps
 
 

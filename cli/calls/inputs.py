@@ -1,69 +1,37 @@
-"""The arrays that a command runs a model on: from a file, or seeded and random."""
+"""The arrays that commands read, make up and write."""
 
 from __future__ import annotations
 
-import os
 import zipfile
-import zlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, TypeAlias
 
 import numpy as np
 
-from ...runtime.arrays import Array, dense_input
-from ...runtime.description import Description, TensorInfo
+from ...runtime.arrays import Array
 from ...runtime.errors import Error, ReturnCode
+from ...runtime.feeds import (
+    DEFAULT_BATCH,
+    DEFAULT_EXTENT,
+    Feed,
+    Inputs,
+    Shapes,
+    make_feed,
+    read_arrays,
+    shapes_of,
+)
 
-Feed: TypeAlias = dict[str, Array]
-Shapes: TypeAlias = Mapping[str, Sequence[int | str]]
-Inputs: TypeAlias = Mapping[str, Any] | str | os.PathLike[str]
-
-DEFAULT_BATCH = 1
-DEFAULT_EXTENT = 64  # a multiple of the strides of the usual image networks
-_TOKEN_IDS = 100  # below the size of any ordinary vocabulary
-
-
-def make_feed(
-    description: Description,
-    inputs: Inputs | None = None,
-    shapes: Shapes | None = None,
-    seed: int = 0,
-) -> Feed:
-    """Return an array for every input: the one in `inputs`, or else a random one."""
-    if seed < 0:
-        raise Error(f"the seed is {seed}; give a whole number from 0 up")
-    given = read_arrays(Path(inputs)) if isinstance(inputs, str | os.PathLike) else inputs or {}
-    tensors = {tensor.name: tensor for tensor in description.inputs}
-    for name in (*given, *(shapes or {})):
-        if name not in tensors:
-            known = ", ".join(f'"{name}"' for name in tensors) or "none"
-            raise Error(f'there is no input "{name}"; the model\'s inputs are {known}')
-    feed = {name: dense_input(value, tensors[name]) for name, value in given.items()}
-    extents = _extents(description, [*shapes_of(feed).items(), *(shapes or {}).items()])
-    generator = np.random.default_rng(seed)
-    for name, tensor in tensors.items():
-        if name not in feed:
-            shape = tuple(extents[n] if isinstance(n, str) else n for n in tensor.shape)
-            try:
-                feed[name] = np.asarray(_random(tensor, shape, generator), tensor.dtype, order="C")
-            except (MemoryError, ValueError):
-                message = f'cannot allocate input "{name}" as {list(shape)}; give a smaller shape'
-                raise Error(message, ReturnCode.MEMORY_ERROR) from None
-    return {name: feed[name] for name in tensors}
-
-
-def read_arrays(path: Path) -> Feed:
-    try:
-        with path.open("rb") as file, np.lib.npyio.NpzFile(file, allow_pickle=False) as archive:
-            return {name: archive[name] for name in archive.files}
-    except OSError as error:
-        raise Error(f"cannot read {path}: {error.strerror}", ReturnCode.INVALID_PATH) from None
-    except (ValueError, EOFError, zipfile.BadZipFile, zlib.error) as error:
-        raise Error(
-            f"cannot read {path}: {error}; write it with numpy.savez(path, NAME=array)",
-            ReturnCode.INVALID_FILE,
-        ) from None
+__all__ = [
+    "DEFAULT_BATCH",
+    "DEFAULT_EXTENT",
+    "Feed",
+    "Inputs",
+    "Shapes",
+    "make_feed",
+    "read_arrays",
+    "shapes_of",
+    "write_arrays",
+]
 
 
 def write_arrays(path: Path, arrays: Mapping[str, Array]) -> None:
@@ -75,57 +43,3 @@ def write_arrays(path: Path, arrays: Mapping[str, Array]) -> None:
                     np.save(member, array, allow_pickle=False)
     except OSError as error:
         raise Error(f"cannot write {path}: {error.strerror}", ReturnCode.INVALID_PATH) from None
-
-
-def shapes_of(feed: Feed) -> dict[str, tuple[int, ...]]:
-    return {name: array.shape for name, array in feed.items()}
-
-
-def _extents(
-    description: Description, known: Sequence[tuple[str, Sequence[int | str]]]
-) -> dict[str, int]:
-    """Choose each dynamic extent: as the known shapes have it, or else by default."""
-    declared = {tensor.name: tensor.shape for tensor in description.inputs}
-    extents: dict[str, int] = {}
-    for name, shape in known:
-        wanted = declared[name]
-        found = f'input "{name}" is given the shape {_text(shape)}'
-        if len(shape) != len(wanted) or any(
-            isinstance(old, int) and old != new for old, new in zip(wanted, shape, strict=True)
-        ):
-            raise Error(f"{found}, but the model takes {_text(wanted)}")
-        for old, new in zip(wanted, shape, strict=True):
-            if (
-                isinstance(old, str)
-                and isinstance(new, int)
-                and extents.setdefault(old, new) != new
-            ):
-                raise Error(f'{found}, but "{old}" is {extents[old]} elsewhere; make them agree')
-    for shape in declared.values():
-        for axis, extent in enumerate(shape):
-            if isinstance(extent, str):
-                default = DEFAULT_EXTENT if axis else DEFAULT_BATCH
-                low, high = description.ranges.get(extent, (default, default))
-                extents.setdefault(extent, min(max(default, low), high))
-    return extents
-
-
-def _text(shape: Sequence[int | str]) -> str:
-    return f"[{', '.join(map(str, shape))}]"
-
-
-def _random(tensor: TensorInfo, shape: tuple[int, ...], generator: np.random.Generator) -> Any:
-    name, dtype = tensor.name.lower(), tensor.dtype
-    if "mask" in name:
-        return np.ones(shape, dtype)
-    if dtype.kind == "f":
-        return generator.standard_normal(shape, np.float32)
-    if dtype.kind == "b":
-        return generator.integers(0, 2, shape)
-    if "type" in name or "segment" in name:
-        return np.zeros(shape, dtype)
-    if "position" in name and shape:
-        return np.broadcast_to(np.arange(shape[-1]), shape).copy()
-    if dtype.itemsize == 1:  # pixels, or quantised values
-        return generator.integers(np.iinfo(dtype).min, np.iinfo(dtype).max + 1, shape)
-    return generator.integers(0, _TOKEN_IDS, shape)

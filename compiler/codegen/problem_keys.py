@@ -56,9 +56,9 @@ def problem_key(lowering: Lowering, extents: Mapping[Symbol, int] | None = None)
     return " ".join([*words, "->", *map(text, group.root.outputs)])
 
 
-def outline(key: str) -> str:
+def outline(key: str) -> tuple[str, ...]:
     """Return what is left without numbers. Only keys with the same outline can match."""
-    return _EXTENT.sub("#", key)
+    return tuple(_EXTENT.split(key)[::2])
 
 
 def matches(key: str, recorded: str) -> bool:

@@ -18,7 +18,7 @@ def build_as_recorded(
     build: Callable[[Sequence[Lowering]], list[Built]],
 ) -> tuple[list[Built], list[Record | None]]:
     """Return the kernels, and the record that each follows. `records` are for their target."""
-    by_outline: dict[str, list[Record]] = defaultdict(list)
+    by_outline: dict[tuple[str, ...], list[Record]] = defaultdict(list)
     for record in records:
         by_outline[outline(record.problem)].append(record)
     keys = [problem_key(lowering) if records else "" for lowering in lowerings]
@@ -27,13 +27,15 @@ def build_as_recorded(
     stale: list[Record] = []
     # Only writing a kernel shows whether its schedule still offers a record's answers.
     while pending := [i for i in range(len(lowerings)) if i not in kernels]:
-        wanted = [_answers(keys[i], queues[i][0]) if queues[i] else {} for i in pending]
+        wanted = [_answers(keys[i], queues[i]) for i in pending]
         asked = [replace(lowerings[i], choices=w) for i, w in zip(pending, wanted, strict=True)]
         for i, answers, built in zip(pending, wanted, build(asked), strict=True):
-            if answers.items() <= built.choices.taken.items():
+            taken, is_own = built.choices.taken.items(), _is_own(keys[i], queues[i])
+            if answers.items() <= taken or not (is_own or taken.isdisjoint(answers.items())):
                 kernels[i] = built
-            elif is_same_kernel(keys[i], (record := queues[i].pop(0)).problem):
-                stale.append(record)
+            else:
+                stale += queues[i][:is_own]
+                del queues[i][0]
     used = [queue[0] if queue else None for queue in queues]
     if problems := sorted({record.problem for record in stale if record not in used}):
         warn(
@@ -47,10 +49,24 @@ def _winners(key: str, records: Sequence[Record]) -> list[Record]:
     """Best first. Those timed with other extents fixed serve only if this kernel never was."""
     fitting = [record for record in records if matches(key, record.problem)]
     own = [record for record in fitting if is_same_kernel(key, record.problem)]
-    won = [record for record in own or fitting if record.verdict == "won" and record.changed]
+    # One kernel serves all extents, so a record that hurt at any of them is out.
+    hurt = [record for record in own if record.verdict == "withdrawn"]
+    won = [
+        record
+        for record in own or fitting
+        if record.verdict == "won"
+        and record.changed
+        and not any(other.choices == record.choices and other.time > record.time for other in hurt)
+    ]
     return sorted(won, key=lambda record: (-record.speedup, record.time))
 
 
-def _answers(key: str, record: Record) -> dict[str, str]:
-    """A kernel with other extents fixed has defaults of its own, and takes only the changes."""
-    return dict(record.choices) if is_same_kernel(key, record.problem) else record.changes
+def _is_own(key: str, queue: Sequence[Record]) -> bool:
+    return bool(queue) and is_same_kernel(key, queue[0].problem)
+
+
+def _answers(key: str, queue: Sequence[Record]) -> dict[str, str]:
+    """A kernel with other extents fixed has its own defaults, and takes what changes it can."""
+    if not queue:
+        return {}
+    return dict(queue[0].choices) if _is_own(key, queue) else queue[0].changes

@@ -1,0 +1,112 @@
+"""Builds one group of a model into a library of its own, for trials."""
+
+from __future__ import annotations
+
+import tempfile
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+
+from ..compiler.codegen.assembly import Lowered, link_program
+from ..compiler.codegen.kernels import build_kernels, build_uncached
+from ..compiler.codegen.lowering import Lowering
+from ..compiler.codegen.program import Buffer, Program, Storage
+from ..compiler.graph import Graph, Node, Tensor
+from ..compiler.ops.movement import copy
+from ..compiler.passes.fusion import Group
+from ..runtime.arrays import Array
+from ..runtime.trial import Entrant
+from ..schedules.choices import Choices
+from ..schedules.symbolic import Shape, Symbol, estimate, substitute, symbol
+from ..targets.cpu import Cpu
+
+# A smaller constant arrives from memory in no time that could be measured.
+_SMALLEST_COLD_WEIGHT = 1024
+
+
+@dataclass(frozen=True)
+class Variant:
+    """A group's kernels as one set of answers makes them."""
+
+    choices: Choices
+    schedule: str
+    entrant: Entrant
+
+
+@dataclass(frozen=True)
+class Workshop:
+    """Makes trial libraries for a target. They keep `extents` dynamic, and run at these values."""
+
+    target: Cpu
+    extents: Mapping[Symbol, int]
+
+    @property
+    def chills_weights(self) -> bool:
+        """Weights that a trial passes in would have to be sent to an accelerator for each run."""
+        return isinstance(self.target, Cpu)
+
+    def variant(self, lowering: Lowering) -> Variant:
+        """Copies before and after stand for the neighbours, and leave the caches as they would."""
+        sources, results = _sources(lowering), lowering.group.root.outputs
+        inputs = {name: Tensor(t.dtype, t.shape) for name, t in sources.items()}
+        outputs = {f"output {i}": Tensor(t.dtype, t.shape) for i, t in enumerate(results)}
+
+        def copying(source: Tensor, destination: Tensor) -> Lowering:
+            node = Node(copy, (source,), {}, "", (destination,))
+            return replace(lowering, group=Group([node]), choices={})
+
+        before = list(map(copying, inputs.values(), sources.values()))
+        after = list(map(copying, results, outputs.values()))
+        copies = build_kernels([*before, *after], self.target, lambda *_: None)
+        built = build_uncached(lowering, self.target)
+        kernels = [*copies[: len(before)], built, *copies[len(before) :]]
+        # An empty input, whose shape tells the library the dynamic extents.
+        carrier = Tensor("bool", (0, *(symbol(s.name, s.last, s.signed) for s in self.extents)))
+        graph = Graph({"extents": carrier, **inputs}, outputs)
+        homes = {tensor: name for name, tensor in outputs.items()}
+        lowered = Lowered(graph, homes, lowering.placements, [*before, lowering, *after])
+        program, weights = self._for_trials(lowered.program(kernels))
+        with tempfile.TemporaryDirectory(prefix="nnkiln-") as folder:
+            path = link_program(program, kernels, Path(folder, "trial.so"), self.target)
+            library = path.read_bytes()
+        first = sum(len(kernel.names) for kernel in kernels[: len(before)])
+        entrant = Entrant(library, weights, (first, first + len(built.names)))
+        return Variant(built.choices, built.plan.launches[-1].schedule, entrant)
+
+    def inputs(self, lowering: Lowering) -> dict[str, Array]:
+        """Return seeded values for the inputs that all of a group's variants share."""
+        generator = np.random.default_rng(0)
+        arrays = {"extents": np.zeros((0, *self.extents.values()), bool)}
+        for name, tensor in _sources(lowering).items():
+            shape, dtype = self.concrete(tensor.shape), np.dtype(tensor.dtype)
+            if dtype.kind == "f":
+                arrays[name] = np.asarray(generator.standard_normal(shape, np.float32), dtype)
+            else:  # wide integers are mostly indices or masks
+                end = 256 if dtype.name.endswith("int8") else 2
+                arrays[name] = np.asarray(generator.integers(0, end, shape)).astype(dtype)
+        return arrays
+
+    def concrete(self, shape: Shape) -> tuple[int, ...]:
+        return tuple(estimate(substitute(extent, self.extents)) for extent in shape)
+
+    def _for_trials(self, program: Program) -> tuple[Program, dict[str, Array]]:
+        """Fix the shapes of the inputs, and make inputs of the weights so that they can be cold."""
+        carrier, *inputs = program.inputs
+        changed = {buffer: replace(buffer, shape=self.concrete(buffer.shape)) for buffer in inputs}
+        weights: dict[str, Array] = {}
+        for buffer in dict.fromkeys(buffer for step in program.steps for buffer in step.buffers):
+            data = buffer.data
+            if self.chills_weights and data is not None and data.nbytes >= _SMALLEST_COLD_WEIGHT:
+                weights[name := f"weight {len(weights)}"] = data
+                changed[buffer] = Buffer(Storage.INPUT, buffer.dtype, data.shape, name)
+        steps = tuple(
+            replace(step, buffers=tuple(changed.get(buffer, buffer) for buffer in step.buffers))
+            for step in program.steps
+        )
+        return replace(program, inputs=(carrier, *changed.values()), steps=steps), weights
+
+
+def _sources(lowering: Lowering) -> dict[str, Tensor]:
+    return {f"input {i}": t for i, t in enumerate(lowering.inputs) if t.data is None}

@@ -1,0 +1,256 @@
+"""`nnkiln.tune`: from a model and a budget to records."""
+
+from __future__ import annotations
+
+import math
+import os
+import statistics
+import time
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack, closing
+from numbers import Real
+from pathlib import Path
+
+from ..compiler.codegen.assembly import Lowered, lower
+from ..compiler.codegen.problem_keys import matches, outline, problem_key
+from ..compiler.driver import AnyModel, check_threads, read_graph
+from ..compiler.ops.guards import guard
+from ..compiler.passes.pipeline import simplify
+from ..compiler.records import append_records, records_for, target_key
+from ..runtime.description import evaluate
+from ..runtime.errors import Error, ReturnCode
+from ..runtime.feeds import Inputs, Shapes, make_feed, shapes_of
+from ..schedules.problems import Options
+from ..targets.catalog import resolve
+from ..targets.cpu import Cpu
+from ..targets.custom import customize
+from .devices import Devices, ThisMachine
+from .entrants import Workshop
+from .farm import Farm
+from .kernels import Journal, Kernel
+from .racing import Build, Course, Turns, recorded_kernels
+from .report import Point, Progress, Race, Report
+from .search import Search
+from .strategy import Climb, Move, Spot
+
+# Of the budget, and at most in seconds: for the profile, and for each of the last two races.
+_PROFILE_SHARE, _LONGEST_PROFILE = 0.01, 2.0
+_RACE_SHARE, _LONGEST_RACE = 0.025, 10.0
+# More than any cache holds, so that more would make the weights no colder.
+_MOST_COLD_BYTES = 64 << 20
+
+
+def tune(
+    model: AnyModel,
+    records: str | os.PathLike[str],
+    seconds: float = 300,
+    *,
+    target: str = "host",
+    mcpu: str | None = None,
+    mattr: str | Sequence[str] | None = None,
+    cc: str | None = None,
+    shapes: Shapes | None = None,
+    threads: int | None = None,
+    at: Shapes | None = None,
+    inputs: Inputs | None = None,
+    output_names: Sequence[str] | None = None,
+    winograd: bool = True,
+    start: Mapping[str, str] | None = None,
+    scheduler: str | None = None,
+    devices: Devices | None = None,
+    progress: Progress | None = None,
+) -> Report:
+    """Search for quicker kernels, add every trial to the file `records`, and report the gain.
+
+    Args:
+        model: Anything that `compile` takes. So are `target`, `mcpu`, `mattr`, `cc`, `shapes`,
+            `output_names` and `winograd`. Records found with extents fixed also serve where they
+            are dynamic.
+        records: A run resumes from what this file holds. Give it to `compile`.
+        seconds: For everything, the first build and the last race included.
+        threads: The count to tune for; by default, the cores of the device.
+        at: By input, the shape at which to time the extents that stay dynamic.
+        inputs: Arrays or an `.npz` file to run the whole model on, in place of random values.
+        start: Answers to the schedules' questions, such as `{"tile": "4x16"}`, from which to
+            search in place of the default. Only what beats the default is ever compiled in.
+        scheduler: The address of a Dask scheduler, on whose workers to measure.
+        devices: Where trials run with no scheduler; by default, in a worker process here.
+        progress: Called with the report so far.
+    """
+    began = time.monotonic()
+    resolved, path = customize(resolve(target), mcpu, mattr, cc), Path(records)
+    check_threads(threads)
+    if not isinstance(seconds, Real) or not 0 < seconds < math.inf:
+        raise Error(f"seconds is {seconds!r}; give a finite number above 0")
+    for name, value in (("at", at), ("start", start)):
+        if value is not None and not isinstance(value, Mapping):
+            raise Error(f"{name} is {value!r}; give a dict, or None")
+    _check_records(path)
+    graph = simplify(read_graph(model, shapes, output_names))
+    append_records(path, [])
+    with ExitStack() as stack:
+        if scheduler is not None:
+            devices = stack.enter_context(closing(Farm(scheduler, resolved)))
+        devices = devices or stack.enter_context(closing(ThisMachine()))
+        threads = threads or devices.cores
+        journal = Journal(path, target_key(resolved), threads, records_for(path, resolved, threads))
+        run = _Run(
+            lower(graph, resolved, Options(winograd)), resolved, journal, began, seconds, progress
+        )
+        answers = {question: str(answer) for question, answer in (start or {}).items()}
+        return run.complete(devices, inputs, at, answers)
+
+
+def _check_records(path: Path) -> None:
+    """Refuse to append to a model or a library that was named by mistake."""
+    try:
+        with path.open("rb") as file:
+            is_text = all(byte >= 32 or byte in b"\t\r\n" for byte in file.read(64))
+    except (OSError, ValueError):
+        return  # it is new, or else writing it will say what is wrong
+    if not is_text:
+        message = f"{path} is not a file of records; name a new file, such as model.tuning.jsonl"
+        raise Error(message, ReturnCode.INVALID_FILE)
+
+
+class _Run:
+    def __init__(
+        self,
+        lowered: Lowered,
+        target: Cpu,
+        journal: Journal,
+        began: float,
+        budget: float,
+        progress: Progress | None,
+    ) -> None:
+        self._lowered, self._target, self._journal = lowered, target, journal
+        self._began, self._budget, self._progress = began, budget, progress
+        self._kernels: list[Kernel] = []
+        self._history: list[Point] = []
+        self._shapes: dict[str, tuple[int, ...]] = {}
+        self._untuned_ms = 0.0
+        self._resumed = 0
+
+    def complete(
+        self, devices: Devices, inputs: Inputs | None, at: Shapes | None, start: Mapping[str, str]
+    ) -> Report:
+        lowered, journal, budget = self._lowered, self._journal, self._budget
+        self._report("compiling")
+        untuned = Build.of(lowered, self._target, ())
+        feed = make_feed(untuned.description, inputs, at)
+        self._shapes = shapes_of(feed)
+        values = untuned.description.symbol_values(list(self._shapes.values()))
+        workshop = Workshop(self._target, {s: values[s.name] for s in lowered.graph.symbols})
+        course = Course(lowered, self._target, untuned, feed, devices, journal)
+
+        self._report("profiling")
+        profile_began = self._elapsed()
+        turns = course.profile(min(budget * _PROFILE_SHARE, _LONGEST_PROFILE))
+        race_seconds = min(budget * _RACE_SHARE, _LONGEST_RACE)
+        one_race = untuned.link_seconds + max(race_seconds, 2 * (self._elapsed() - profile_began))
+        self._untuned_ms = statistics.median(map(sum, turns))
+        self._kernels = self._distinct_kernels(untuned, turns, workshop, values)
+        self._resume()
+
+        traffic = untuned.description.weight_bytes + (untuned.description.arena_bytes or 0)
+        tunable = [k for k in self._kernels if k.lowering.group.root.operator is not guard]
+        cold_bytes = min(traffic, _MOST_COLD_BYTES)
+        search = Search(tunable, workshop, devices, journal, cold_bytes, self._searching)
+
+        def seconds_left() -> float:
+            winners = sum(kernel.winner is not kernel.inherited for kernel in tunable)
+            return budget - self._elapsed() - 2 * one_race - winners * search.seconds_per_build
+
+        self._searching()
+        search.run(start, seconds_left)
+        self._report("racing")
+        race, retracted = course.race(self._kernels, race_seconds)
+        if retracted:
+            self._follow_records()
+        no_gain = Race(self._untuned_ms, self._untuned_ms, 1.0, 0.0, False)
+        return self._report("done", race or no_gain, len(retracted))
+
+    def _distinct_kernels(
+        self, untuned: Build, turns: Turns, workshop: Workshop, values: Mapping[str, int]
+    ) -> list[Kernel]:
+        lowerings, steps = self._lowered.lowerings, untuned.description.steps
+        by_problem: dict[str, list[int]] = defaultdict(list)
+        for position, lowering in enumerate(lowerings):
+            by_problem[problem_key(lowering, workshop.extents)].append(position)
+        kernels = []
+        for problem, uses in by_problem.items():
+            lowering, built = lowerings[uses[0]], untuned.kernels[uses[0]]
+            ms = max(statistics.median(map(sum, untuned.share(turns, uses))), 1e-6)
+            flops = sum(evaluate(steps[step].flops, values) for step in untuned.steps(uses))
+            climb = Climb(ms, flops, Spot(built.choices, 1.0), {frozenset()})
+            shape = workshop.concrete(lowering.group.root.outputs[0].shape)
+            schedule = built.plan.launches[-1].schedule
+            kernels.append(Kernel(problem, lowering, shape, uses, schedule, climb))
+        return sorted(kernels, key=lambda kernel: -kernel.climb.default_ms)
+
+    def _resume(self) -> None:
+        """Never repeat a trial, and try first what won at other extents or was left unproven."""
+        by_outline = defaultdict(list)
+        for record in self._journal.standing():
+            by_outline[outline(record.problem)].append(record)
+        for kernel in self._kernels:
+            key = problem_key(kernel.lowering)
+            for record in by_outline[outline(key)]:
+                changes, is_own = (
+                    frozenset(record.changes.items()),
+                    record.problem == kernel.problem,
+                )
+                self._resumed += is_own
+                if is_own and record.verdict != "unproven":
+                    kernel.climb.tried.add(changes)
+                elif record.verdict in ("won", "unproven"):
+                    share = 1 if matches(key, record.problem) else 0.25
+                    kernel.climb.hints.append(Move(changes, share * (record.speedup - 1)))
+        self._follow_records()
+
+    def _follow_records(self) -> None:
+        """Make each kernel's best what `compile` would build, if that was timed at these shapes."""
+        built, used = recorded_kernels(self._lowered, self._target, self._journal.standing())
+        for kernel in self._kernels:
+            record, found = used[kernel.uses[0]], built[kernel.uses[0]]
+            if record is None or record.problem == kernel.problem:
+                kernel.winner = kernel.inherited = record
+                kernel.climb.best = Spot(found.choices, record.speedup if record else 1.0)
+                kernel.schedule = found.plan.launches[-1].schedule
+
+    def _elapsed(self) -> float:
+        return time.monotonic() - self._began
+
+    def _searching(self) -> None:
+        self._report("searching")
+
+    def _report(self, stage: str, race: Race | None = None, withdrawn: int = 0) -> Report:
+        kernels, seconds = self._kernels, self._elapsed()
+        trials = sum(kernel.trials for kernel in kernels)
+        estimate = self._untuned_ms + sum(k.climb.ms - k.climb.default_ms for k in kernels)
+        if self._untuned_ms and not (
+            stage == "searching" and self._history and self._history[-1].latency_ms == estimate
+        ):
+            self._history.append(Point(seconds, trials, estimate))
+        report = Report(
+            stage=stage,
+            records=str(self._journal.path),
+            target=self._journal.target,
+            threads=self._journal.threads,
+            input_shapes=self._shapes,
+            budget_seconds=self._budget,
+            seconds=seconds,
+            trials=trials,
+            failures=sum(kernel.failures for kernel in kernels),
+            resumed_trials=self._resumed,
+            untuned_ms=self._untuned_ms,
+            estimated_ms=estimate,
+            kernels=tuple(kernel.report() for kernel in kernels),
+            history=tuple(self._history),
+            race=race,
+            withdrawn=withdrawn,
+        )
+        if self._progress:
+            self._progress(report)
+        return report
