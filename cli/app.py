@@ -81,23 +81,15 @@ def compile(
     output: Annotated[
         Path | None, Option("--output", "-o", help="Default: MODEL's name with .so, here.")
     ] = None,
-    target: Annotated[str, Option(help="A name from `nnkiln targets`.")] = "host",
-    mcpu: Annotated[
-        str | None, Option(metavar="NAME", help="A processor, such as cortex-a76 or znver4.")
-    ] = None,
-    mattr: Annotated[
-        list[str] | None, Option(metavar="+A,-B", help="CPU features to add or remove.")
-    ] = None,
-    cc: Annotated[
-        str | None, Option(metavar="COMMAND", help="A C compiler to link with, in place of zig.")
-    ] = None,
+    target: options.Target = "host",
+    mcpu: options.Mcpu = None,
+    mattr: options.Mattr = None,
+    cc: options.Cc = None,
     records: options.Records = None,
     shape: options.Shapes = None,
     output_names: options.OutputNames = None,
     threads: Annotated[int | None, Option(min=1, help="The count to plan for; any runs.")] = None,
-    winograd: Annotated[
-        bool, Option(help="Quicker 3x3 convolutions, in which a NaN spreads to its tile.")
-    ] = True,
+    winograd: options.Winograd = True,
     dump: Annotated[
         Path | None, Option(metavar="DIR", help="Write each stage, and kernels' TIR and assembly.")
     ] = None,
@@ -254,8 +246,20 @@ def tune(
         Path, Option(metavar="FILE", help="Trials are added to it, and a later run resumes.")
     ],
     seconds: Annotated[float, Option(min=0.001, help="The budget for the whole run.")] = 300.0,
-    target: Annotated[str, Option(help="A name from `nnkiln targets`.")] = "host",
+    target: options.Target = "host",
+    mcpu: options.Mcpu = None,
+    mattr: options.Mattr = None,
+    cc: options.Cc = None,
     shape: options.Shapes = None,
+    at: Annotated[
+        list[str] | None,
+        Option(
+            metavar="NAME=1x128", help="The shape at which to time an input that stays dynamic."
+        ),
+    ] = None,
+    inputs: options.Inputs = None,
+    output_names: options.OutputNames = None,
+    winograd: options.Winograd = True,
     threads: Annotated[int | None, Option(min=1, help="Default: the device's cores.")] = None,
     scheduler: Annotated[
         str | None, Option(metavar="ADDRESS", help="Measure on this Dask scheduler's workers.")
@@ -273,7 +277,14 @@ def tune(
             records,
             seconds=seconds,
             target=target,
+            mcpu=mcpu,
+            mattr=mattr,
+            cc=cc,
             shapes=parse_shapes(shape),
+            at=parse_shapes(at, "--at"),
+            inputs=inputs,
+            output_names=parse_names(output_names),
+            winograd=winograd,
             threads=threads,
             scheduler=scheduler,
             plot=plot,

@@ -16,6 +16,17 @@ ModelOrLibrary = Annotated[Path, Argument(metavar="MODEL", help="An ONNX file or
 Compiled = Annotated[
     Path | None, Argument(metavar="LIBRARY", help="Compiled from MODEL; saves compiling it again.")
 ]
+Target = Annotated[str, Option(help="A name from `nnkiln targets`.")]
+Mcpu = Annotated[
+    str | None, Option(metavar="NAME", help="A processor, such as cortex-a76 or znver4.")
+]
+Mattr = Annotated[list[str] | None, Option(metavar="+A,-B", help="CPU features to add or remove.")]
+Cc = Annotated[
+    str | None, Option(metavar="COMMAND", help="A C compiler to link with, in place of zig.")
+]
+Winograd = Annotated[
+    bool, Option(help="Quicker 3x3 convolutions, in which a NaN spreads to its tile.")
+]
 Shapes = Annotated[
     list[str] | None,
     Option(
@@ -40,7 +51,9 @@ Seconds = Annotated[float, Option(min=0.001, help="How long each timing lasts.")
 Json = Annotated[bool, Option("--json", help="Print the result as JSON.")]
 
 
-def parse_shapes(texts: Sequence[str] | None) -> dict[str, tuple[int | str, ...]]:
+def parse_shapes(
+    texts: Sequence[str] | None, option: str = "--shape"
+) -> dict[str, tuple[int | str, ...]]:
     """Extents are parted by "x", or by commas, which lets a name such as max_len hold an x."""
     shapes: dict[str, tuple[int | str, ...]] = {}
     for text in texts or ():
@@ -50,10 +63,10 @@ def parse_shapes(texts: Sequence[str] | None) -> dict[str, tuple[int | str, ...]
         if not name or not all(re.fullmatch(r"[0-9]{1,18}|[^\W\d]\w*", word) for word in words):
             raise BadParameter(
                 f"{text!r} is not a shape; write NAME=1x3x224x224, or NAME=1,seq",
-                param_hint="--shape",
+                param_hint=option,
             )
         if name in shapes:
-            raise BadParameter(f"{name!r} is given twice; give it once", param_hint="--shape")
+            raise BadParameter(f"{name!r} is given twice; give it once", param_hint=option)
         shapes[name] = tuple(int(word) if word.isdecimal() else word for word in words)
     return shapes
 
