@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeAlias
 
@@ -11,6 +12,7 @@ from ..runtime.errors import Error, ReturnCode
 from ..schedules.problems import Options
 from ..targets.catalog import resolve
 from ..targets.custom import customize
+from ..targets.gpu import Gpu, Target, host_of
 from .codegen.assembly import build_library
 from .codegen.kernels import Progress
 from .codegen.library import check_destination
@@ -41,6 +43,7 @@ def compile(
     threads: int | None = None,
     output_names: Sequence[str] | None = None,
     winograd: bool = True,
+    precision: str = "float32",
     dump: str | os.PathLike[str] | None = None,
     progress: Progress | None = None,
 ) -> Path:
@@ -61,19 +64,22 @@ def compile(
         output_names: For ONNX, the values at which to end the model.
         winograd: Whether 3-tap convolutions may use Winograd's algorithm. It is much quicker, but
             an infinity or NaN in the input then spreads to a tile of up to 4x4 outputs.
-        dump: A folder for the graph at each stage, and each kernel's TIR and assembly.
+        precision: "float16" lets the tensor cores of the target "cuda" round the operands of
+            float32 products and convolutions to half precision. Sums stay float32.
+        dump: A folder for the graph at each stage, and each kernel's TIR and assembly or source.
         progress: Called with a stage's name, how much of it is done, and out of how much.
 
     A failure raises `nnkiln.Error` and leaves an earlier library at `path` as it was.
     """
-    cpu, destination = customize(resolve(target), mcpu, mattr, cc), Path(path)
+    chosen, destination = _customized(resolve(target), mcpu, mattr, cc), Path(path)
+    check_precision(precision, chosen)
     check_threads(threads)
     check_destination(destination, header=True)
     if isinstance(model, str | os.PathLike) and Path(model).resolve() == destination.resolve():
         raise Error(f"{destination} is the model itself; give the library another path")
     if records is not None and Path(records).resolve() == destination.resolve():
         raise Error(f"{destination} is the records themselves; give the library another path")
-    found = None if records is None else records_for(records, cpu, threads)
+    found = None if records is None else records_for(records, chosen, threads)
     report = progress or (lambda stage, done, total: None)
     folder = _dump_folder(dump)
     report("import", 0, 1)
@@ -86,13 +92,31 @@ def compile(
         (folder / "2-simplified.txt").write_text(f"{graph}\n")
     return build_library(
         graph,
-        cpu,
+        chosen,
         destination,
-        options=Options(winograd),
+        options=Options(winograd, precision),
         progress=report,
         dump=folder,
         records=found,
     )
+
+
+def _customized(
+    target: Target, mcpu: str | None, mattr: str | Sequence[str] | None, cc: str | None
+) -> Target:
+    cpu = customize(host_of(target), mcpu, mattr, cc)
+    return replace(target, host=cpu) if isinstance(target, Gpu) else cpu
+
+
+def check_precision(precision: str, target: Target) -> None:
+    if precision not in ("float32", "float16"):
+        raise Error(f"precision is {precision!r}; give 'float32' or 'float16'")
+    if precision == "float16" and not (isinstance(target, Gpu) and target.has_tensor_cores):
+        raise Error(
+            f"precision 'float16' needs tensor cores, which the target {target.name!r} lacks; "
+            "choose the target 'cuda', or leave the precision 'float32'",
+            ReturnCode.UNSUPPORTED,
+        )
 
 
 def check_threads(threads: int | None) -> None:

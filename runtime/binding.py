@@ -43,6 +43,9 @@ class Model(ctypes.Structure):
         ("last_error", CFUNCTYPE(c_char_p, c_void_p)),
         ("create_pool", CFUNCTYPE(c_int32, c_int32, c_void_p)),
         ("destroy_pool", CFUNCTYPE(None, c_void_p)),
+        # Older libraries end here, but all that are for an accelerator have the rest.
+        ("create_on_device", CFUNCTYPE(c_int32, c_int32, c_void_p, c_void_p)),
+        ("device_name", CFUNCTYPE(c_char_p, c_void_p)),
     )
 
 
@@ -97,11 +100,15 @@ class Pool:
 class Context:
     """A C context, and the tables of addresses and sizes that its runs are given."""
 
-    def __init__(self, library: Library, pool: Pool, threads: int) -> None:
+    def __init__(self, library: Library, pool: Pool, threads: int, device: int | None) -> None:
         model, shared = library.model, pool.executor
         executor = Executor(shared.parallel_for, shared.state, min(threads, shared.threads))
         self._library, self._pool, self._handle = library, pool, c_void_p()
-        if status := model.create_with_executor(byref(executor), byref(self._handle)):
+        if device is None:
+            status = model.create_with_executor(byref(executor), byref(self._handle))
+        else:
+            status = model.create_on_device(device, byref(executor), byref(self._handle))
+        if status:
             raise library.error(status)
         _free_with(self, lambda handle: library.model.destroy(handle), self._handle)
 
@@ -119,6 +126,10 @@ class Context:
 
     def error(self, status: int) -> Error:
         return self._library.error(status, self._handle)
+
+    def device_name(self) -> str:
+        name: bytes = self._library.model.device_name(self._handle)
+        return name.decode(errors="replace").strip()
 
     def set_input_shape(self, index: int, shape: Shape) -> None:
         extents = (c_int64 * len(shape))(*shape)

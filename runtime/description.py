@@ -9,7 +9,7 @@ import struct
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any, Literal, TypeAlias
 
 import numpy as np
 
@@ -27,6 +27,9 @@ PREAMBLE = struct.Struct("<8sII")
 
 # A number, a symbol's name, or a function's name followed by its operands.
 Formula: TypeAlias = "int | str | list[Formula]"
+
+# Where a step runs. A transfer only takes values between host and device, or checks one that came.
+Place: TypeAlias = Literal["host", "device", "transfer"]
 
 FUNCTIONS: Mapping[str, Callable[..., int]] = {
     "add": lambda *operands: sum(operands),
@@ -67,6 +70,16 @@ class StepInfo:
     schedule: str
     shape: tuple[Formula, ...]
     flops: Formula
+    place: Place = "host"
+
+
+@dataclass(frozen=True)
+class DeviceInfo:
+    """What a library for an accelerator needs of it."""
+
+    api: str
+    architectures: tuple[str, ...]  # those that it has machine code for
+    arena_bytes: int | None  # on the device; None if it depends on the input shapes
 
 
 @dataclass(frozen=True)
@@ -83,6 +96,7 @@ class Description:
     arena_bytes: int | None  # None if it depends on the input shapes
     steps: tuple[StepInfo, ...]
     document: Mapping[str, Any]  # the JSON itself
+    device: DeviceInfo | None = None
 
     def symbol_values(self, input_shapes: Sequence[Sequence[int]]) -> dict[str, int]:
         """Return the dynamic extents by name, for shapes (in input order) that the model takes."""
@@ -128,6 +142,7 @@ def _parse(architecture: str, section: bytes) -> Description:
             arena_bytes=document["arena_bytes"],
             steps=tuple(map(_step, document["steps"])),
             document=document,
+            device=_device(document["device"]) if "device" in document else None,
         )
     except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
         raise damaged from None
@@ -151,4 +166,9 @@ def _tensor(entry: Mapping[str, Any]) -> TensorInfo:
 
 def _step(entry: Mapping[str, Any]) -> StepInfo:
     sources, shape = tuple(entry["sources"]), tuple(entry["shape"])
-    return StepInfo(entry["kernel"], sources, entry["schedule"], shape, entry["flops"])
+    place = entry.get("place", "host")
+    return StepInfo(entry["kernel"], sources, entry["schedule"], shape, entry["flops"], place)
+
+
+def _device(entry: Mapping[str, Any]) -> DeviceInfo:
+    return DeviceInfo(entry["api"], tuple(entry["architectures"]), entry["arena_bytes"])

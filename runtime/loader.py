@@ -24,13 +24,18 @@ from .arrays import (
 from .binding import Context, Library, Pool, Shape
 from .cores import usable_cores
 from .description import Description, read_description
+from .drivers import claim_driver
 from .errors import Error, ReturnCode
 
 
-def load(path: str | os.PathLike[str], threads: int | None = None) -> Network:
+def load(
+    path: str | os.PathLike[str], threads: int | None = None, *, device: int | None = None
+) -> Network:
     """Load a library that `nnkiln.compile` wrote. It is code: load only one that you trust.
 
     `threads` counts the calling thread. By default it is the cores that this process may use.
+    `device` is the driver's number for an accelerator. By default it is the one that the variable
+    `NNKILN_DEVICE` gives, or else the first GPU.
     """
     check_threads(threads)
     while True:
@@ -43,14 +48,28 @@ def load(path: str | os.PathLike[str], threads: int | None = None) -> Network:
                 "`nnkiln run`, which emulates",
                 ReturnCode.UNSUPPORTED,
             )
+        _check_device(path, description, device)
         library = Library(Path(path))
         if _identity(path) == identity:  # or else a compile has just replaced the file
-            return Network(library, description, int(threads or usable_cores()))
+            return Network(library, description, int(threads or usable_cores()), device)
 
 
 def check_threads(threads: object) -> None:
     if threads is not None and (not isinstance(threads, Integral) or int(threads) < 1):
         raise Error(f"threads is {threads!r}; give a whole number from 1 up, or None")
+
+
+def _check_device(path: object, description: Description, device: object) -> None:
+    if description.device:
+        claim_driver(description.device.api)
+    if device is None:
+        return
+    if not isinstance(device, Integral) or not 0 <= int(device) < 2**31:
+        raise Error(f"device is {device!r}; give a number from 0 up, or None")
+    if not description.device:
+        raise Error(
+            f"device is {device}, but {path} is for the CPU {description.target!r}; omit it"
+        )
 
 
 def _identity(path: str | os.PathLike[str]) -> tuple[int, int] | None:
@@ -106,14 +125,18 @@ class _SizedContext(Context):
 class Network:
     """A loaded model. Any number of threads may run it at once."""
 
-    def __init__(self, library: Library, description: Description, threads: int) -> None:
+    def __init__(
+        self, library: Library, description: Description, threads: int, device: int | None = None
+    ) -> None:
         self.description = description
         self.inputs = description.inputs
         self.outputs = description.outputs
         self.threads = threads
+        self._device = None if device is None else int(device)
         self._resources: tuple[Library, Pool] | None = (library, Pool.shared(library))
         # `pop` and `append` are atomic, so callers share this without a lock.
         self._idle = [self._new_context()]
+        self.device_name = self._idle[0].device_name() if description.device else None
 
     def run(self, inputs: Arrays, outputs: Arrays | None = None) -> list[Array]:
         """Return the outputs, in order, for inputs that are given by name or in order.
@@ -205,4 +228,4 @@ class Network:
         resources = self._resources
         if resources is None:
             raise Error("the network is closed; load it again", ReturnCode.OPERATION_FORBIDDEN)
-        return _SizedContext(*resources, self.threads)
+        return _SizedContext(*resources, self.threads, self._device)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, TypeAlias
 
 from .cpu import Cpu
 
@@ -20,6 +20,18 @@ class Gpu:
     has_float64: bool
     has_float16: bool  # as a type for arithmetic
     architectures: tuple[str, ...] = ()  # CUDA's, oldest first
+
+    @property
+    def alignment(self) -> int:
+        """Of every buffer. OpenCL devices ask for up to a page at the start of a sub-buffer."""
+        return 256 if self.api == "cuda" else 4096
+
+
+Target: TypeAlias = Cpu | Gpu
+
+
+def host_of(target: Target) -> Cpu:
+    return target.host if isinstance(target, Gpu) else target
 
 
 def cuda(host: Cpu) -> Gpu:

@@ -30,17 +30,22 @@ _LAYOUT = f"SECTIONS {{ {WEIGHTS_SECTION} : {{ *({WEIGHTS_SECTION}) }} }} INSERT
 _EXPORTS = "{ global: nnkiln_get_model; nnkiln_model_*; local: *; };\n"
 
 
-def runtime_object(target: Cpu) -> Path:
-    """Return the compiled C runtime, from the cache if a whole copy is there."""
+def runtime_object(target: Cpu, api: str = "") -> Path:
+    """Return the compiled C runtime, from the cache if a whole copy is there.
+
+    With the `api` of an accelerator, return the launcher for it, which is linked as well.
+    """
     directory = cache_directory() / "runtime"
-    path = directory / f"{target.linker_triple}-{_runtime_digest()}{_driver_digest(target.cc)}.o"
+    digests = _runtime_digest() + _driver_digest(target.cc)
+    path = directory / f"{target.linker_triple}{api and '-'}{api}-{digests}.o"
     if _is_sealed(path):
         return path
     directory.mkdir(exist_ok=True)
     with tempfile.TemporaryDirectory(dir=directory) as name:
         work = Path(name)
-        sources = sorted(RUNTIME_SOURCES.glob("*.c"))
-        (work / "all.c").write_text("".join(f"#include <{source.name}>\n" for source in sources))
+        core = sorted(source.name for source in RUNTIME_SOURCES.glob("*.c"))
+        sources = ["gpu/launcher.c", f"gpu/{api}.c"] if api else core
+        (work / "all.c").write_text("".join(f"#include <{source}>\n" for source in sources))
         options = [*_RUNTIME_FLAGS, "-I", str(RUNTIME_SOURCES), "-c"]
         if target.cc:
             run_driver(target.cc, [*options, work / "all.c", "-o", work / "all.o"])
@@ -65,7 +70,7 @@ def compile_entry(source: Path, target: Cpu) -> Path:
     return output
 
 
-def link(objects: Sequence[Path], output: Path, target: Cpu) -> None:
+def link(objects: Sequence[Path], output: Path, target: Cpu, opens_driver: bool = False) -> None:
     """Link a shared library. `output` is in a private folder, which also gets the scripts."""
     work = output.parent
     (work / "layout.ld").write_text(_LAYOUT)
@@ -77,6 +82,7 @@ def link(objects: Sequence[Path], output: Path, target: Cpu) -> None:
     scripts = ["-Wl,-T,layout.ld", "-Wl,--version-script=exports.map"]
     files = [path.absolute() for path in objects]
     command: list[str | Path] = ["cc", *options, *scripts, *files, "-lm", "-lpthread"]
+    command += ["-ldl"] * opens_driver
     try:
         # Few kernels need compiler-rt, and zig takes 7 s to build it for a new cache.
         _zig([*command, "-rtlib=none", "-o", output.name], work)
@@ -122,7 +128,7 @@ def _is_sealed(path: Path) -> bool:
 def _runtime_digest() -> str:
     compiler_bytes = (_zig_folder() / "zig").stat().st_size  # stands for its version
     digest = hashlib.sha256(repr((_RUNTIME_FLAGS, compiler_bytes)).encode())
-    for source in sorted(RUNTIME_SOURCES.glob("*.[ch]")):
+    for source in sorted(RUNTIME_SOURCES.rglob("*.[ch]")):
         digest.update(source.read_bytes())
     return digest.hexdigest()[:32]
 

@@ -7,7 +7,7 @@ offset is then the highest end among the tensors below, which is right for any s
 from __future__ import annotations
 
 import bisect
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
 
@@ -15,7 +15,7 @@ import numpy as np
 
 from ...schedules.symbolic import Extent, Shape, estimate, product, round_up
 from .formulas import Formulas, Value
-from .program import Buffer, Step, Storage
+from .program import Buffer, Part, Step, Storage
 
 ALIGNMENT = 64  # a cache line, and the widest vector
 
@@ -35,19 +35,27 @@ def named_buffers(step: Step) -> tuple[Buffer, ...]:
     return (*step.buffers, failure.flag, failure.evidence) if failure else step.buffers
 
 
-def plan_arena(steps: Sequence[Step], formulas: Formulas) -> Arena:
+def plan_arena(
+    steps: Sequence[Step],
+    formulas: Formulas,
+    storage: Storage = Storage.ARENA,
+    alignment: int = ALIGNMENT,
+    parts: Mapping[Buffer, Part] | None = None,
+) -> Arena:
+    inside = {buffer: part for buffer, part in (parts or {}).items() if buffer.storage is storage}
     first: dict[Buffer, int] = {}
     last: dict[Buffer, int] = {}
     for time, step in enumerate(steps):
         for buffer in named_buffers(step):
-            if buffer.storage is Storage.ARENA:
-                first.setdefault(buffer, time)
-                last[buffer] = time
+            if buffer.storage is storage:
+                whole = inside[buffer].whole if buffer in inside else buffer
+                first.setdefault(whole, time)
+                last[whole] = time
 
     @cache
     def measure(dtype: str, shape: Shape) -> tuple[Value, int]:
-        size: Extent = round_up(product(shape) * np.dtype(dtype).itemsize, ALIGNMENT)
-        return formulas.value(size), min(max(estimate(size), ALIGNMENT), _LARGEST_ESTIMATE)
+        size: Extent = round_up(product(shape) * np.dtype(dtype).itemsize, alignment)
+        return formulas.value(size), min(max(estimate(size), alignment), _LARGEST_ESTIMATE)
 
     buffers = list(first)
     sizes = [measure(buffer.dtype, buffer.shape) for buffer in buffers]
@@ -61,6 +69,8 @@ def plan_arena(steps: Sequence[Step], formulas: Formulas) -> Arena:
         offset = _highest(formulas, [ends[below] for below in supports[index]])
         offsets[buffers[index]] = offset
         ends[index] = formulas.apply("add", offset, sizes[index][0])
+    for buffer, part in inside.items():
+        offsets[buffer] = formulas.apply("add", offsets[part.whole], formulas.value(part.offset))
     covered = {below for below_one in supports for below in below_one}
     return Arena(offsets, _highest(formulas, [ends[i] for i in ends if i not in covered]))
 

@@ -9,26 +9,29 @@ from pathlib import Path
 
 import numpy as np
 
-from ...schedules.problems import Options, Packing, Temporary
-from ...schedules.symbolic import estimate
+from ...schedules.gpu.source import preamble
+from ...schedules.problems import Grid, Options, Packing, Temporary
+from ...schedules.symbolic import at_most, estimate, minimum
 from ...targets.cpu import Cpu
-from ..checks import translating
-from ..graph import Graph, Tensor
+from ...targets.gpu import Gpu, Target
+from ..checks import Check, translating
+from ..graph import Graph, Node, Tensor
 from ..ops.guards import guard
 from ..ops.movement import copy, reshape
 from ..passes.chaining import chain_convolutions
 from ..passes.joining import Placement, fuse_in_place
 from ..records import Record
+from .device_code import NO_CODE, build_device_code
 from .kernels import Built, Progress, build_kernels
 from .library import write_library
 from .lowering import Lowering
-from .program import Buffer, Failure, Program, Step, Storage
+from .program import Action, Buffer, Failure, Program, Step, Storage
 from .recorded import build_as_recorded
 
 
 def build_library(
     graph: Graph,
-    cpu: Cpu,
+    target: Target,
     path: Path,
     *,
     options: Options = Options(),  # noqa: B008 (it is frozen)
@@ -37,18 +40,18 @@ def build_library(
     dump: Path | None = None,
     records: Sequence[Record] | None = None,
 ) -> Path:
-    lowered = lower(graph, cpu, options)
+    lowered = lower(graph, target, options)
     if dump:
         (dump / "3-fused.txt").write_text("".join(f"{x.group}\n" for x in lowered.lowerings))
     kernels, used = build_as_recorded(
-        lowered.lowerings, records or (), lambda some: build_kernels(some, cpu, progress, dump)
+        lowered.lowerings, records or (), lambda some: build_kernels(some, target, progress, dump)
     )
     if records is not None:
         progress("records", sum(record is not None for record in used), len(used))
     progress("weights", 0, 1)
     program = lowered.program(kernels)
     progress("link", 0, 1)
-    return link_program(program, kernels, path, cpu, header=header)
+    return link_program(program, kernels, path, target, header=header)
 
 
 @dataclass(frozen=True)
@@ -64,25 +67,30 @@ class Lowered:
         return _Assembler(self.graph, self.homes, self.placements).program(self.lowerings, kernels)
 
 
-def lower(graph: Graph, cpu: Cpu, options: Options) -> Lowered:
+def lower(graph: Graph, target: Target, options: Options) -> Lowered:
     graph, homes = _with_own_outputs(graph)
     groups, placements = fuse_in_place(graph, set(homes))
-    groups = chain_convolutions(graph, groups, {*homes, *placements}, cpu.l2_bytes)
+    if isinstance(target, Cpu):
+        groups = chain_convolutions(graph, groups, {*homes, *placements}, target.l2_bytes)
     lowerings = [Lowering(group, graph.symbols, options, placements) for group in groups]
     return Lowered(graph, homes, placements, lowerings)
 
 
 def link_program(
-    program: Program, kernels: Sequence[Built], path: Path, cpu: Cpu, *, header: bool = False
+    program: Program, kernels: Sequence[Built], path: Path, target: Target, *, header: bool = False
 ) -> Path:
+    code = NO_CODE
+    if isinstance(target, Gpu):
+        sources = {name: x.code.decode() for x in kernels if x.is_for_device for name in x.names}
+        code = build_device_code(sources, preamble(target), target)
     with tempfile.TemporaryDirectory(prefix="nnkiln-") as folder:
         objects = {}
         for built in kernels:
-            if built.names[0] not in objects:
+            if not built.is_for_device and built.names[0] not in objects:
                 file = Path(folder, f"{built.names[0]}.o")
                 file.write_bytes(built.code)
                 objects.update(dict.fromkeys(built.names, file))
-        return write_library(program, objects, path, cpu, header=header)
+        return write_library(program, objects, path, target, header=header, code=code)
 
 
 def _with_own_outputs(graph: Graph) -> tuple[Graph, dict[Tensor, str]]:
@@ -104,6 +112,12 @@ def _temporary(wanted: Temporary) -> Buffer:
         return Buffer(Storage.ARENA, wanted.dtype, wanted.shape)
     data = np.full([estimate(extent) for extent in wanted.shape], wanted.fill, wanted.dtype)
     return Buffer(Storage.WEIGHT, wanted.dtype, wanted.shape, data=data)
+
+
+def _launched(step: Step, grid: Grid) -> Step:
+    buffers = tuple(step.buffers[position] for position in (*grid.reads, *grid.writes))
+    writes = tuple(range(len(grid.reads), len(buffers)))
+    return replace(step, action=Action.LAUNCH, grid=grid, buffers=buffers, writes=writes)
 
 
 class _Assembler:
@@ -145,6 +159,7 @@ class _Assembler:
                 tasks=launch.tasks,
                 cycles=launch.cycles,
                 scratch_bytes=launch.scratch_bytes,
+                writes=tuple(range(len(lowering.inputs), len(buffers))),
                 sources=tuple(dict.fromkeys(node.source for node in group.nodes if node.source)),
                 schedule=launch.schedule,
                 shape=group.root.outputs[0].shape,
@@ -152,11 +167,22 @@ class _Assembler:
             )
             for name, launch in zip(built.names, plan.launches, strict=True)
         ]
+        steps = [
+            _launched(step, launch.grid) if launch.grid else step
+            for step, launch in zip(steps, plan.launches, strict=True)
+        ]
         if group.root.operator is guard:
-            flag, evidence = map(self._buffer, group.root.inputs[1:])
-            message = (f"{group.root.source}: ", *group.root.attributes["message"])
-            steps[-1] = replace(steps[-1], failure=Failure(flag, message, evidence))
+            steps[-1] = replace(steps[-1], failure=self._failure(group.root))
         return steps
+
+    def _failure(self, node: Node) -> Failure:
+        flag, evidence = map(self._buffer, node.inputs[1:])
+        message = (f"{node.source}: ", *node.attributes["message"])
+        needed, allowed = minimum(node.output.size, 1), node.attributes.get("allowed", 1)
+        if at_most(needed, allowed):
+            return Failure(flag, message, evidence)
+        complaint = (f"{node.source}: an index is out of range, since its axis is empty",)
+        return Failure(flag, message, evidence, Check(needed, "<=", allowed, complaint))
 
     def _buffer(self, tensor: Tensor, packing: Packing | None = None) -> Buffer:
         if tensor in self._placements:

@@ -6,13 +6,13 @@ Going through an assembler would copy the weights twice more, and limit their si
 from __future__ import annotations
 
 import struct
+from collections.abc import Sequence
 from pathlib import Path
 
 from ...runtime.description import ABI_VERSION, MAGIC, PREAMBLE, SECTION
 from ...runtime.elf import FILE_HEADER, SECTION_HEADER
 from ...targets.linker import WEIGHTS_SECTION
 from .arena import ALIGNMENT
-from .weights import Weights
 
 _SYMBOL = struct.Struct("<IBBHQQ")
 _RELOCATABLE = 1
@@ -25,22 +25,22 @@ _SECTIONS = ("", ".strtab", ".symtab", SECTION, WEIGHTS_SECTION, ".note.GNU-stac
 _NAMES = "".join(f"{name}\0" for name in (*_SECTIONS, "kiln_description", "kiln_weights")).encode()
 
 
-def write_data_object(path: Path, description: str, weights: Weights, like: Path) -> None:
+def write_data_object(path: Path, description: str, data: Sequence[memoryview], like: Path) -> None:
     """Write an object for the same processor and ABI as the object `like`."""
     text = description.encode()
     described = PREAMBLE.pack(MAGIC, ABI_VERSION, len(text)) + text + b"\0"
     symbols = (
         bytes(_SYMBOL.size)
         + _symbol("kiln_description", SECTION, PREAMBLE.size, len(text) + 1)
-        + _symbol("kiln_weights", WEIGHTS_SECTION, 0, weights.bytes)
+        + _symbol("kiln_weights", WEIGHTS_SECTION, 0, sum(map(len, data)))
     )
     strings = _SECTIONS.index(".strtab")
     # Each row: content, type, flags, linked section, first global symbol, bytes of an entry.
-    sections: list[tuple[list[memoryview], int, int, int, int, int]] = [
+    sections: list[tuple[Sequence[memoryview], int, int, int, int, int]] = [
         ([memoryview(_NAMES)], _STRTAB, 0, 0, 0, 0),
         ([memoryview(symbols)], _SYMTAB, 0, strings, 1, _SYMBOL.size),
         ([memoryview(described)], _PROGBITS, _ALLOC, 0, 0, 0),
-        (weights.chunks, _PROGBITS, _ALLOC, 0, 0, 0),
+        (data, _PROGBITS, _ALLOC, 0, 0, 0),
         ([], _PROGBITS, 0, 0, 0, 0),
     ]
     with like.open("rb") as file:

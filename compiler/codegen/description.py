@@ -5,27 +5,44 @@ from __future__ import annotations
 import json
 
 from ... import __version__
-from ...runtime.description import FORMAT_VERSION, Formula
+from ...runtime.description import FORMAT_VERSION, Formula, Place
 from ...schedules.symbolic import Atom, Expr, Extent, Symbol
-from ...targets.cpu import Cpu
+from ...targets.gpu import Gpu, Target, host_of
 from .formulas import Value
-from .program import Buffer, Program, Step
+from .layout import Layout
+from .program import COPY, Action, Buffer, Program, Step
 
 
-def describe(program: Program, target: Cpu, weight_bytes: int, arena_bytes: Value) -> str:
+def describe(program: Program, target: Target, layout: Layout) -> str:
     document = {
         "format": FORMAT_VERSION,
         "nnkiln": __version__,
         "target": target.name,
-        "features": target.features,
+        "features": host_of(target).features,
         "inputs": [_tensor(buffer) for buffer in program.inputs],
         "outputs": [_tensor(buffer) for buffer in program.outputs],
         "ranges": {name: list(map(int, ends)) for name, ends in sorted(program.ranges.items())},
-        "weight_bytes": weight_bytes,
-        "arena_bytes": arena_bytes if isinstance(arena_bytes, int) else None,
+        "weight_bytes": layout.weight_bytes,
+        "arena_bytes": _fixed(layout.arena.bytes),
         "steps": [_step(step) for step in program.steps],
     }
+    if isinstance(target, Gpu) and layout.device:
+        document["device"] = {
+            "api": target.api,
+            "architectures": target.architectures,
+            "arena_bytes": _fixed(layout.device.arena.bytes),
+        }
     return json.dumps(document, separators=(",", ":"))
+
+
+def _fixed(value: Value) -> int | None:
+    return value if isinstance(value, int) else None
+
+
+def _place(step: Step) -> Place:
+    if step.action is Action.LAUNCH:
+        return "device"
+    return "transfer" if step.kernel == COPY else "host"
 
 
 def _tensor(buffer: Buffer) -> dict[str, object]:
@@ -44,6 +61,7 @@ def _step(step: Step) -> dict[str, object]:
         "schedule": step.schedule,
         "shape": [_formula(extent) for extent in step.shape],
         "flops": _formula(step.flops),
+        "place": _place(step),
     }
 
 

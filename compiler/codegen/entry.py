@@ -6,7 +6,7 @@ Tables are a fraction of the size of code that does the same, and compile in no 
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 import numpy as np
 
@@ -16,11 +16,11 @@ from ...schedules.symbolic import Expr, Extent, Symbol, as_atom, product
 from ...targets.cpu import Cpu
 from ...targets.features import PROBES
 from ..checks import Message
-from .arena import Arena, named_buffers
+from .arena import named_buffers
 from .c_text import c_string
 from .formulas import INT64_MAX, Formulas, Value
-from .program import Buffer, Program, Step, Storage
-from .weights import Weights
+from .layout import DeviceLayout, Layout
+from .program import Action, Buffer, Program, Step, Storage
 
 _TABLE_TYPES = {
     "constants": "const int64_t",
@@ -35,16 +35,16 @@ _TABLE_TYPES = {
     "failures": "const kiln_failure",
     "features": "const kiln_feature",
 }
+_DEVICE_TABLE_TYPES = {"images": "const kiln_image", "device_kernels": "const kiln_device_kernel"}
 _COUNTED = ("constant", "formula", "check", "input", "output", "argument", "step", "feature")
 _RELATIONS = {"==": "KILN_EQUAL", "<=": "KILN_AT_MOST"}
 
 
-def entry_source(
-    program: Program, target: Cpu, formulas: Formulas, arena: Arena, weights: Weights, function: str
-) -> str:
-    """Return the entry's C. `formulas` holds the arena's offsets, and is added to."""
+def entry_source(program: Program, target: Cpu, layout: Layout, function: str) -> str:
+    """Return the entry's C. The layout's formulas are added to."""
     _check_symbols(program)
-    tables = _Tables(program, formulas, {**arena.offsets, **weights.offsets})
+    formulas = layout.formulas
+    tables = _Tables(program, formulas, layout.offsets)
     rows = tables.rows
     rows["features"] = _feature_rows(target)
     rows["inputs"] = [tables.port(buffer) for buffer in program.inputs]
@@ -56,10 +56,11 @@ def entry_source(
     fields = {
         "symbol_count": str(formulas.symbol_count),
         "weights": "kiln_weights",
-        "arena_bytes": tables.slot(arena.bytes),
+        "arena_bytes": tables.slot(layout.arena.bytes),
         "scratch_bytes": tables.slot(formulas.combine("max", scratch, 0)),
-        "least_size": tables.slot(_least_size(program, formulas, arena)),
+        "least_size": tables.slot(_least_size(program, layout)),
     }
+    offload = tables.offload(layout.device) if layout.device else {}
     tables.finish()
     fields |= {f"{name}_count": str(len(rows[f"{name}s"])) for name in _COUNTED}
     fields |= {name: name for name in _TABLE_TYPES}
@@ -73,14 +74,15 @@ def entry_source(
             for kernel, number in tables.kernels.items()
         ),
     ]
-    for name, kind in _TABLE_TYPES.items():
+    for name, kind in (_TABLE_TYPES | (_DEVICE_TABLE_TYPES if offload else {})).items():
         body = "".join(f"  {row},\n" for row in rows[name])
         lines.append(f"static {kind} {name}" + (f"[] = {{\n{body}}};" if body else "[1];"))
+    if offload:
+        lines += _structure("static const kiln_offload offload", offload)
+        fields["offload"] = "&offload"
     counts = f"{len(program.inputs)}, {len(program.outputs)}, {len(program.steps)}"
     lines += [
-        "const kiln_program kiln_tables = {",
-        *(f"  .{name} = {value}," for name, value in fields.items()),
-        "};",
+        *_structure("const kiln_program kiln_tables", fields),
         f"static const nnkiln_model model = KILN_MODEL({counts});",
         "const nnkiln_model *nnkiln_get_model(void) { return &model; }",
         f"const nnkiln_model *{function}(void) {{ return &model; }}",
@@ -92,6 +94,7 @@ class _Tables:
     def __init__(self, program: Program, formulas: Formulas, offsets: dict[Buffer, Value]) -> None:
         self.rows: dict[str, list[str]] = {name: [] for name in _TABLE_TYPES}
         self.kernels: dict[str, int] = {}
+        self._launched: dict[str, tuple[int, Step]] = {}  # each kernel's number, and a step of it
         self._program, self._formulas, self._offsets = program, formulas, offsets
         self._constants: dict[int, int] = {}
         self._ports = {
@@ -137,16 +140,49 @@ class _Tables:
             raise InternalError(f"the kernel name {step.kernel!r} is not a C identifier")
         first = len(self.rows["arguments"])
         for buffer in named_buffers(step):
-            self._add("arguments", f"KILN_{buffer.storage.name}", self._position(buffer, step))
+            is_remote = buffer.storage in (Storage.DEVICE_ARENA, Storage.DEVICE_WEIGHT)
+            size = self._extent(buffer.bytes) if is_remote else "KILN_NONE"
+            position = self._position(buffer, step)
+            self._add("arguments", f"KILN_{buffer.storage.name}", position, size)
         failure: int | str = "KILN_NONE"
         if step.failure:
             flag, evidence = first + len(step.buffers), step.failure.evidence
             count = self._extent(product(evidence.shape))
             message = self._message(step.failure.message)
             failure = self._add("failures", message, flag, flag + 1, _dtype_code(evidence), count)
-        kernel = self.kernels.setdefault(step.kernel, len(self.kernels))
+        if step.action is Action.LAUNCH:
+            kernel = self._launched.setdefault(step.kernel, (len(self._launched), step))[0]
+        else:
+            kernel = self.kernels.setdefault(step.kernel, len(self.kernels))
         tasks, cycles = self._extent(step.tasks), self._extent(step.cycles)
-        self._add("steps", kernel, first, tasks, cycles, failure)
+        self._add("steps", f"KILN_{step.action.name}", kernel, first, tasks, cycles, failure)
+
+    def offload(self, device: DeviceLayout) -> dict[str, object]:
+        """Fill in the device's tables, after the steps, and return the fields that list them."""
+        images = device.code.images
+        self.rows["images"] = [
+            _row(image.unit, image.capability, int(image.is_text), offset)
+            for image, offset in zip(images, device.image_offsets, strict=True)
+        ]
+        self.rows["device_kernels"] = []
+        for name, (_, step) in self._launched.items():
+            assert step.grid is not None
+            symbols = [self._program.symbols.index(symbol) for symbol in step.grid.symbols]
+            counts = (step.grid.threads, len(step.buffers), len(symbols))
+            unit = device.code.units[name]
+            self._add("device_kernels", c_string(name), unit, *counts, _array("kiln_slot", symbols))
+        return {
+            "launcher": "&kiln_device_launcher",
+            "unit_count": len({image.unit for image in images}),
+            "image_count": len(images),
+            "kernel_count": len(self._launched),
+            "alignment": device.alignment,
+            "images": "images",
+            "kernels": "device_kernels",
+            "weight_offset": device.weight_offset,
+            "weight_bytes": device.weight_bytes,
+            "arena_bytes": self.slot(device.arena.bytes),
+        }
 
     def finish(self) -> None:
         """Fill in the tables that the others refer to."""
@@ -171,7 +207,7 @@ class _Tables:
         return max(low, 0), min(high, INT64_MAX)
 
     def _position(self, buffer: Buffer, step: Step) -> int | str:
-        if buffer.storage in (Storage.ARENA, Storage.WEIGHT):
+        if buffer.storage not in (Storage.INPUT, Storage.OUTPUT):
             return self.slot(self._offsets[buffer])
         if buffer not in self._ports:
             kind = buffer.storage.value
@@ -197,8 +233,8 @@ def _check_symbols(program: Program) -> None:
         raise InternalError(f"the inputs' dynamic extents are not the program's symbols ({names})")
 
 
-def _least_size(program: Program, formulas: Formulas, arena: Arena) -> Value:
-    buffers = (*program.outputs, *arena.offsets)
+def _least_size(program: Program, layout: Layout) -> Value:
+    formulas, buffers = layout.formulas, (*program.outputs, *layout.offsets)
     extents = dict.fromkeys(extent for buffer in buffers for extent in buffer.shape)
     return formulas.combine("min", map(formulas.value, extents), 0)
 
@@ -222,6 +258,10 @@ def _dtype_code(buffer: Buffer) -> int:
     if buffer.dtype not in DTYPE_CODES:
         raise InternalError(f"the C interface has no dtype {buffer.dtype}")
     return DTYPE_CODES[buffer.dtype]
+
+
+def _structure(declaration: str, fields: Mapping[str, object]) -> list[str]:
+    return [f"{declaration} = {{", *(f"  .{name} = {x}," for name, x in fields.items()), "};"]
 
 
 def _row(*fields: object) -> str:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import hashlib
 import multiprocessing
 import os
-import pickle
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor, as_completed
@@ -13,6 +12,7 @@ from concurrent.futures.process import BrokenProcessPool
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
+from typing import Any
 
 import tvm
 
@@ -21,56 +21,62 @@ from ...schedules.choices import Choices
 from ...schedules.cpu.draft import Draft
 from ...schedules.cpu.llvm import generate
 from ...schedules.cpu.selection import schedule
+from ...schedules.gpu import selection as gpu_selection
+from ...schedules.gpu import source as gpu_source
 from ...schedules.problems import Plan
-from ...targets.cache import cache_directory
-from ...targets.cpu import Cpu
+from ...targets.gpu import Gpu, Target, host_of
+from . import build_cache
 from .lowering import Lowering
 
 Progress = Callable[[str, int, int], None]
 
-_FORMAT = b"nnkiln kernel 1\n"
 # Forking workers costs about as much as building this many small kernels.
 _FEWEST_FOR_WORKERS = 3
+_SOURCE_SUFFIXES = {"cuda": ".cu", "opencl": ".cl"}
 
 
 @dataclass(frozen=True)
 class Built:
-    """The object code of one group. `names` has the symbol of each launch of `plan`."""
+    """One group's object code, or its source for a GPU. `names` has each launch's symbol."""
 
     plan: Plan
     names: tuple[str, ...]
     code: bytes
     choices: Choices  # what the schedule asked, and which of the wanted answers it could take
 
+    @property
+    def is_for_device(self) -> bool:
+        return self.plan.launches[0].grid is not None
+
 
 def build_kernels(
-    lowerings: Sequence[Lowering], cpu: Cpu, progress: Progress, dump: Path | None = None
+    lowerings: Sequence[Lowering], target: Target, progress: Progress, dump: Path | None = None
 ) -> list[Built]:
-    """Return the kernels of each group. With `dump`, write their TIR and assembly there."""
-    keys = [_key(lowering, cpu) for lowering in lowerings]
+    """Return the kernels of each group. With `dump`, write their TIR and code there."""
+    keys = [_key(lowering, target) for lowering in lowerings]
     distinct = dict(zip(keys, lowerings, strict=True))
-    built = {} if dump else {key: found for key in distinct if (found := _load(key))}
+    built = {} if dump else {key: found for key in distinct if (found := build_cache.load(key))}
     jobs = [
-        _Job(key, lowering, cpu, dump) for key, lowering in distinct.items() if key not in built
+        _Job(key, lowering, target, dump) for key, lowering in distinct.items() if key not in built
     ]
     progress("kernels", len(built), len(distinct))
     for job, result in _run(jobs):
         built[job.key] = result
-        _save(job.key, result)
+        build_cache.save(job.key, result)
         progress("kernels", len(built), len(distinct))
     return [built[key] for key in keys]
 
 
-def build_uncached(lowering: Lowering, cpu: Cpu) -> Built:
+def build_uncached(lowering: Lowering, target: Target) -> Built:
     """Build one group's kernels here. The cache would only fill up with a tuner's candidates."""
-    return _Job(_key(lowering, cpu), lowering, cpu, None).build()
+    return _Job(_key(lowering, target), lowering, target, None).build()
 
 
 @dataclass(frozen=True)
 class _Job:
     key: str
     lowering: Lowering
-    cpu: Cpu
+    target: Target
     dump: Path | None
 
     def build(self) -> Built:
@@ -84,23 +90,42 @@ class _Job:
     def _build(self) -> Built:
         computation = self.lowering.computation()
         choices = Choices(self.lowering.choices, is_lenient=True)
-        draft = Draft(computation, self.cpu, choices)
+        if isinstance(self.target, Gpu):
+            if on_device := gpu_selection.write(computation, self.target, choices):
+                return self._source(on_device, self.target, choices)
+            choices = Choices(self.lowering.choices, is_lenient=True)
+        draft = Draft(computation, host_of(self.target), choices)
         schedule(draft)
-        plan = draft.plan()
-        names = tuple(
-            f"{launch.schedule.split()[0]}_{self.key[:12]}_{position}"
-            for position, launch in enumerate(plan.launches)
-        )
-        functions = dict(zip(names, draft.functions, strict=True))
-        module = generate(functions, self.cpu)
+        return self._object(draft, choices)
+
+    def _object(self, draft: Draft, choices: Choices) -> Built:
+        functions = self._named(draft)
+        module = generate(functions, host_of(self.target))
         if self.dump:
-            text = "\n".join(function.script() for function in functions.values())
-            (self.dump / f"{names[-1]}.tir").write_text(text)
-            (self.dump / f"{names[-1]}.s").write_text(module.inspect_source("s"))
+            (self.dump / f"{[*functions][-1]}.s").write_text(module.inspect_source("s"))
         with tempfile.TemporaryDirectory(prefix="nnkiln-") as folder:
             path = Path(folder, "kernel.o")
             module.write_to_file(str(path))
-            return Built(plan, names, path.read_bytes(), choices)
+            return Built(draft.plan(), tuple(functions), path.read_bytes(), choices)
+
+    def _source(self, draft: Draft, gpu: Gpu, choices: Choices) -> Built:
+        functions = self._named(draft)
+        text = gpu_source.generate(functions, gpu)
+        if self.dump:
+            file = self.dump / f"{[*functions][-1]}{_SOURCE_SUFFIXES[gpu.api]}"
+            file.write_text(f"{gpu_source.preamble(gpu)}\n{text}")
+        return Built(draft.plan(), tuple(functions), text.encode(), choices)
+
+    def _named(self, draft: Draft) -> dict[str, Any]:
+        """Return the TIR of each launch, by its symbol."""
+        names = [
+            f"{launch.schedule.split()[0]}_{self.key[:12]}_{position}"
+            for position, launch in enumerate(draft.plan().launches)
+        ]
+        if self.dump:
+            text = "\n".join(function.script() for function in draft.functions)
+            (self.dump / f"{names[-1]}.tir").write_text(text)
+        return dict(zip(names, draft.functions, strict=True))
 
     def __str__(self) -> str:
         sources = dict.fromkeys(node.source for node in self.lowering.group.nodes)
@@ -150,31 +175,6 @@ def _compiler_digest() -> bytes:
     return digest.digest()
 
 
-def _key(lowering: Lowering, cpu: Cpu) -> str:
-    text = f"{cpu} {cpu.llvm_options()}\n{lowering.signature}"
+def _key(lowering: Lowering, target: Target) -> str:
+    text = f"{target} {host_of(target).llvm_options()}\n{lowering.signature}"
     return hashlib.sha256(_compiler_digest() + text.encode(errors="surrogatepass")).hexdigest()
-
-
-def _load(key: str) -> Built | None:
-    """Return a cached kernel, unless it is missing or damaged."""
-    try:
-        stored = (cache_directory() / "kernels" / key).read_bytes().removeprefix(_FORMAT)
-    except OSError:
-        return None
-    checksum, payload = stored[:32], stored[32:]
-    if checksum != hashlib.sha256(key.encode() + payload).digest():
-        return None
-    built: Built = pickle.loads(payload)
-    return built
-
-
-def _save(key: str, built: Built) -> None:
-    payload = pickle.dumps(built)
-    folder = cache_directory() / "kernels"
-    try:
-        folder.mkdir(exist_ok=True)
-        with tempfile.NamedTemporaryFile(dir=folder, delete=False) as file:
-            file.write(_FORMAT + hashlib.sha256(key.encode() + payload).digest() + payload)
-        Path(file.name).replace(folder / key)
-    except OSError:
-        pass  # a cache that cannot be written only costs time

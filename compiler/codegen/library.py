@@ -8,37 +8,46 @@ from pathlib import Path
 
 from ...runtime.errors import Error, InternalError, ReturnCode
 from ...targets import linker
-from ...targets.cpu import Cpu
-from .arena import plan_arena
+from ...targets.gpu import Gpu, Target, host_of
 from .c_text import model_function
 from .data_object import write_data_object
 from .description import describe
+from .device_code import NO_CODE, DeviceCode
 from .entry import entry_source
-from .formulas import Formulas
 from .header import header_source
+from .layout import Layout
 from .program import Program
-from .weights import lay_out_weights
+from .transfers import with_transfers
 
 
 def write_library(
-    program: Program, objects: Mapping[str, Path], path: Path, target: Cpu, *, header: bool = True
+    program: Program,
+    objects: Mapping[str, Path],
+    path: Path,
+    target: Target,
+    *,
+    header: bool = True,
+    code: DeviceCode = NO_CODE,
 ) -> Path:
     """Write the library at `path`, and its header beside it. A failure leaves both as they were.
 
-    `objects` gives the object file of each kernel, by symbol.
+    `objects` gives the object file of each of the host's kernels, by symbol. `code` has the rest.
     """
     check_destination(path, header=header)
-    if missing := sorted({step.kernel for step in program.steps} - objects.keys()):
+    names = dict.fromkeys(step.kernel for step in program.steps)
+    if missing := sorted(names.keys() - objects.keys() - code.units.keys()):
         raise InternalError(f"these kernels were not built: {', '.join(missing)}")
-    kernels = dict.fromkeys(objects[step.kernel] for step in program.steps)
-    function = model_function(path.stem)
+    kernels = dict.fromkeys(objects[name] for name in names if name in objects)
+    function, cpu = model_function(path.stem), host_of(target)
     try:
         # Beside the destination, since a rename is atomic only within one file system.
         with tempfile.TemporaryDirectory(prefix=".nnkiln-", dir=path.parent) as name:
             work = Path(name).absolute()
-            source, data = write_model_files(program, target, function, work)
-            parts = [linker.compile_entry(source, target), linker.runtime_object(target), data]
-            linker.link([*parts, *kernels], work / "library.so", target)
+            source, data = write_model_files(program, target, function, work, code)
+            parts = [linker.compile_entry(source, cpu), linker.runtime_object(cpu), data]
+            if isinstance(target, Gpu):
+                parts.append(linker.runtime_object(cpu, target.api))
+            linker.link([*parts, *kernels], work / "library.so", cpu, isinstance(target, Gpu))
             if header:
                 (work / "library.h").write_text(header_source(program, function))
             (work / "library.so").replace(path)
@@ -65,14 +74,16 @@ def check_destination(path: Path, *, header: bool = True) -> None:
 
 
 def write_model_files(
-    program: Program, target: Cpu, function: str, folder: Path
+    program: Program, target: Target, function: str, folder: Path, code: DeviceCode = NO_CODE
 ) -> tuple[Path, Path]:
     """Write and return all that is particular to a model, kernels aside: its C and its data."""
-    formulas = Formulas(program.symbols)
-    arena = plan_arena(program.steps, formulas)
-    weights = lay_out_weights(program.steps)
+    if isinstance(target, Gpu):
+        program = with_transfers(program, target.alignment)
+    layout, cpu = Layout(program), host_of(target)
+    if isinstance(target, Gpu):
+        layout.add_device(code, target.alignment)
     source, data = folder / "entry.c", folder / "data.o"
-    source.write_text(entry_source(program, target, formulas, arena, weights, function))
-    description = describe(program, target, weights.bytes, arena.bytes)
-    write_data_object(data, description, weights, like=linker.runtime_object(target))
+    source.write_text(entry_source(program, cpu, layout, function))
+    description = describe(program, target, layout)
+    write_data_object(data, description, layout.chunks, like=linker.runtime_object(cpu))
     return source, data

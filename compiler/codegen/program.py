@@ -8,6 +8,9 @@ Every kernel has one C signature, and computes the tasks from `begin` up to `end
 `buffers` follows `Step.buffers` and `extents` follows `Program.symbols`. `scratch` belongs to the
 calling thread and is 64-byte aligned. Tasks are independent, so any split gives the same result.
 The int64 before `scratch` is 1 if this thread's last call was of this launch and ended at `begin`.
+
+A step may instead launch a kernel on a GPU, as `Grid` says. It names the same buffers as any other,
+until `transfers.py` gives it those of the device.
 """
 
 from __future__ import annotations
@@ -20,8 +23,19 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from ...schedules.problems import Grid
 from ...schedules.symbolic import Extent, Shape, Symbol, product
 from ..checks import Check, Message
+
+# The launcher's own kernel. It copies a byte for each task, from its first buffer to its second.
+COPY = "kiln_copy"
+
+
+class Action(Enum):
+    CALL = "call"
+    LAUNCH = "launch"
+    UPLOAD = "upload"  # as `COPY`, but by the device
+    DOWNLOAD = "download"
 
 
 class Storage(Enum):
@@ -29,6 +43,8 @@ class Storage(Enum):
     OUTPUT = "output"
     WEIGHT = "weight"
     ARENA = "arena"
+    DEVICE_WEIGHT = "device weight"
+    DEVICE_ARENA = "device arena"
 
 
 @dataclass(frozen=True, eq=False)
@@ -47,15 +63,25 @@ class Buffer:
 
 
 @dataclass(frozen=True)
+class Part:
+    """Where, in bytes, one buffer of an arena lies in another."""
+
+    whole: Buffer
+    offset: Extent
+
+
+@dataclass(frozen=True)
 class Failure:
     """Ends the run with FAILED if the bool scalar `flag` is set after its step.
 
     The error's text is `message`, then all the elements of `evidence`, separated by commas.
+    A device goes on with its steps before the flag is read, which is safe given `precondition`.
     """
 
     flag: Buffer
     message: Message
     evidence: Buffer
+    precondition: Check | None = None
 
 
 @dataclass(frozen=True)
@@ -68,6 +94,9 @@ class Step:
     cycles: Extent  # a rough cost of all the tasks together: decides whether threads pay
     scratch_bytes: Extent = 0
     failure: Failure | None = None
+    action: Action = Action.CALL
+    grid: Grid | None = None  # of a launch, whose `buffers` are just those that the kernel takes
+    writes: tuple[int, ...] = ()  # positions among `buffers`; needed only for a GPU's program
     # The rest only describes the step to people.
     sources: tuple[str, ...] = ()
     schedule: str = ""
@@ -89,3 +118,4 @@ class Program:
     checks: tuple[Check, ...]
     steps: tuple[Step, ...]
     ranges: Mapping[str, tuple[int, int]] = field(default_factory=dict)  # by symbol, inclusive
+    parts: Mapping[Buffer, Part] = field(default_factory=dict)

@@ -20,7 +20,9 @@ class Weights:
     bytes: int
 
 
-def lay_out_weights(steps: Sequence[Step]) -> Weights:
+def lay_out_weights(
+    steps: Sequence[Step], storage: Storage = Storage.WEIGHT, alignment: int = ALIGNMENT
+) -> Weights:
     """Store each distinct run of bytes once."""
     offsets: dict[Buffer, int] = {}
     by_digest: dict[bytes, int] = {}
@@ -28,13 +30,13 @@ def lay_out_weights(steps: Sequence[Step]) -> Weights:
     size = 0
     for step in steps:
         for buffer in named_buffers(step):
-            if buffer.storage is not Storage.WEIGHT or buffer in offsets:
+            if buffer.storage is not storage or buffer in offsets:
                 continue
             content = _content(buffer, step)
             digest = hashlib.sha256(content).digest()
             if digest not in by_digest:
                 by_digest[digest] = size
-                padding = -len(content) % ALIGNMENT
+                padding = -len(content) % alignment
                 chunks += [content, memoryview(bytes(padding))]
                 size += len(content) + padding
             offsets[buffer] = by_digest[digest]

@@ -31,7 +31,7 @@ def _nonzero(divisor: Tensor) -> Tensor:
             require_at_most(1, maximum(extent, -extent), "integer division by zero: a divisor is 0")
         return divisor
     bad = e.equal(divisor, number(0, divisor.dtype))
-    return fail_where(bad, divisor, divisor, "integer division by zero: a divisor is ")
+    return fail_where(bad, divisor, divisor, "integer division by zero: a divisor is ", harmless=1)
 
 
 def divide(a: Tensor, b: Tensor) -> Tensor:

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
+from tvm import tirx
 
 from ...schedules.symbolic import Extent, at_most, minimum
 from ..checks import Message
@@ -19,18 +20,41 @@ from .reduction import reduce
 
 
 @operator(Kind.ELEMENTWISE)
-def guard(x: Tensor, failed: Tensor, evidence: Tensor, *, message: Message) -> Tensor:
-    """Pass `x` on, unless the scalar `failed` is set: then report `message` and `evidence`."""
-    return compute(x.shape, x.dtype, lambda *at: x[at])
+def guard(
+    x: Tensor,
+    failed: Tensor,
+    evidence: Tensor,
+    *,
+    message: Message,
+    harmless: int | None = None,
+    allowed: Extent = 1,
+) -> Tensor:
+    """Pass `x` on, unless the scalar `failed` is set: then report `message` and `evidence`.
+
+    A GPU runs on until the report is read, and so is given `harmless` in place of every element.
+    `allowed` is 0 if no value is harmless, as for the indices of an empty axis.
+    """
+    if harmless is None:
+        return compute(x.shape, x.dtype, lambda *at: x[at])
+    stand_in = tirx.const(harmless, x.dtype)
+    return compute(x.shape, x.dtype, lambda *at: tirx.Select(failed[()], stand_in, x[at]))
 
 
-def fail_where(bad: Tensor, x: Tensor, culprits: Tensor, *message: str | Extent) -> Tensor:
+def fail_where(
+    bad: Tensor,
+    x: Tensor,
+    culprits: Tensor,
+    *message: str | Extent,
+    harmless: int,
+    allowed: Extent = 1,
+) -> Tensor:
     """Pass `x` on, unless some of `bad` is set: then report the integer of `culprits` there."""
     axes = tuple(range(bad.rank))
     unremarkable = number(np.iinfo(culprits.dtype).min, culprits.dtype)
     failed = reduce(bad, axes=axes, reducer="any")
     evidence = reduce(where(bad, culprits, unremarkable), axes=axes, reducer="max")
-    return guard(x, reshape(failed, shape=()), reshape(evidence, shape=()), message=message)
+    failed, evidence = reshape(failed, shape=()), reshape(evidence, shape=())
+    return guard(x, failed, evidence, message=message, harmless=harmless, allowed=allowed)
 
 
 def assertion(holds: Tensor, x: Tensor, shown: int) -> Tensor:
@@ -66,7 +90,7 @@ def checked_indices(indices: Tensor, extent: Extent) -> Tensor:
     # A uint64 that turned negative on the way to int64 must not count from the end.
     signed = wide_indices if indices.dtype == "uint64" else wrapped
     bad = logical_or(less(signed, zero), less_equal(size, signed))
-    return fail_where(bad, wrapped, indices, *allowed, ", but is ")
+    return fail_where(bad, wrapped, indices, *allowed, ", but is ", harmless=0, allowed=extent)
 
 
 def gather(x: Tensor, indices: Tensor, axis: int) -> Tensor:

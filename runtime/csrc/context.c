@@ -22,24 +22,21 @@ nnkiln_status kiln_describe_output(int32_t index, const nnkiln_tensor **tensor) 
   return describe(kiln_tables.outputs, kiln_tables.output_count, index, tensor);
 }
 
-/* One more than is asked for, since calloc may answer null to a request for nothing. */
-#define ALLOCATE(array, count) ((array) = calloc((size_t)(count) + 1, sizeof *(array)))
-
 static bool prepare(nnkiln_context *context) {
   const kiln_program *program = &kiln_tables;
   int32_t value_count = program->symbol_count + program->constant_count + program->formula_count;
-  if (!ALLOCATE(context->values, value_count) ||
-      !ALLOCATE(context->input_shapes, program->input_count) ||
-      !ALLOCATE(context->arguments, program->argument_count) ||
-      !ALLOCATE(context->caller_arguments, program->argument_count) ||
-      !ALLOCATE(context->launches, program->step_count) ||
-      !ALLOCATE(context->results, program->output_count))
+  if (!KILN_ALLOCATE(context->values, value_count) ||
+      !KILN_ALLOCATE(context->input_shapes, program->input_count) ||
+      !KILN_ALLOCATE(context->arguments, program->argument_count) ||
+      !KILN_ALLOCATE(context->caller_arguments, program->argument_count) ||
+      !KILN_ALLOCATE(context->launches, program->step_count) ||
+      !KILN_ALLOCATE(context->results, program->output_count))
     return false;
   memcpy(context->values + program->symbol_count, program->constants,
          (size_t)program->constant_count * sizeof(int64_t));
   for (int32_t i = 0; i < program->input_count; i++) {
     const nnkiln_tensor *tensor = &program->inputs[i].tensor;
-    if (!ALLOCATE(context->input_shapes[i], tensor->rank)) return false;
+    if (!KILN_ALLOCATE(context->input_shapes[i], tensor->rank)) return false;
     for (int32_t axis = 0; axis < tensor->rank; axis++)
       context->input_shapes[i][axis] = tensor->shape[axis];
   }
@@ -49,7 +46,15 @@ static bool prepare(nnkiln_context *context) {
   return true;
 }
 
-nnkiln_status kiln_create_with_executor(const nnkiln_executor *executor, nnkiln_context **result) {
+static nnkiln_status attach_device(nnkiln_context *context, int32_t device) {
+  if (kiln_tables.offload) return kiln_tables.offload->launcher->attach(context, device);
+  if (device == NNKILN_DEFAULT_DEVICE) return NNKILN_SUCCESS;
+  return kiln_fail(context, NNKILN_INVALID_PARAMETER,
+                   "device %d was asked for, but the library is for a CPU; ask for none", device);
+}
+
+nnkiln_status kiln_create_on_device(int32_t device, const nnkiln_executor *executor,
+                                    nnkiln_context **result) {
   if (!result)
     return kiln_fail_without_context(NNKILN_INVALID_PARAMETER, "the place for the context is null");
   *result = NULL;
@@ -64,8 +69,22 @@ nnkiln_status kiln_create_with_executor(const nnkiln_executor *executor, nnkiln_
     return kiln_fail_without_context(NNKILN_MEMORY_ERROR, "there is no memory for a context");
   }
   context->executor = *executor;
-  *result = context;
-  return NNKILN_SUCCESS;
+  nnkiln_status status = attach_device(context, device);
+  if (status) {
+    kiln_fail_after_context(status, context);
+    kiln_destroy(context);
+  } else {
+    *result = context;
+  }
+  return status;
+}
+
+nnkiln_status kiln_create_with_executor(const nnkiln_executor *executor, nnkiln_context **result) {
+  return kiln_create_on_device(NNKILN_DEFAULT_DEVICE, executor, result);
+}
+
+const char *kiln_device_name(const nnkiln_context *context) {
+  return context ? context->device_name : NULL;
 }
 
 nnkiln_status kiln_create(int32_t threads, nnkiln_context **result) {
@@ -81,6 +100,7 @@ nnkiln_status kiln_create(int32_t threads, nnkiln_context **result) {
 
 void kiln_destroy(nnkiln_context *context) {
   if (!context) return;
+  if (kiln_tables.offload) kiln_tables.offload->launcher->detach(context);
   if (context->owns_pool) kiln_destroy_pool(&context->executor);
   for (int32_t i = 0; context->input_shapes && i < kiln_tables.input_count; i++)
     free(context->input_shapes[i]);

@@ -87,6 +87,22 @@ nnkiln_status kiln_fail_without_context(nnkiln_status status, const char *consta
   return status;
 }
 
+/* Keeps the error of a context that could not be made. */
+nnkiln_status kiln_fail_after_context(nnkiln_status status, const nnkiln_context *doomed) {
+  static char kept[sizeof doomed->error];
+  static atomic_flag busy = ATOMIC_FLAG_INIT;
+  if (!atomic_flag_test_and_set(&busy)) {
+    /* Threads that fail alike may be reading it. */
+    if (strcmp(kept, doomed->error)) strcpy(kept, doomed->error);
+    atomic_flag_clear(&busy);
+  }
+  return kiln_fail_without_context(status, kept);
+}
+
+nnkiln_status kiln_fail_for_memory(nnkiln_context *context) {
+  return kiln_fail(context, NNKILN_MEMORY_ERROR, "there is no memory for a context");
+}
+
 nnkiln_status kiln_check_index(nnkiln_context *context, const char *kind, int32_t index,
                                int32_t count) {
   if (!context) return kiln_fail_without_context(NNKILN_INVALID_PARAMETER, "the context is null");

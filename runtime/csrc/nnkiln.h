@@ -25,6 +25,9 @@ enum {
   NNKILN_UNAVAILABLE_DEVICE = 14
 };
 
+/* The device that NNKILN_DEVICE numbers in the environment, or else the driver's first GPU. */
+enum { NNKILN_DEFAULT_DEVICE = -1 };
+
 /* The numbers are those of NNRt's OH_NN_DataType. A bool is one byte, 0 or 1. */
 enum {
   NNKILN_BOOL = 1,
@@ -119,6 +122,12 @@ typedef struct nnkiln_model {
   /* A thread pool that any models' contexts may share. This library must outlive it. */
   nnkiln_status (*create_pool)(int32_t threads, nnkiln_executor *executor);
   void (*destroy_pool)(nnkiln_executor *executor);
+
+  /* Only a library for an accelerator takes a `device` other than the default. */
+  nnkiln_status (*create_on_device)(int32_t device, const nnkiln_executor *executor,
+                                    nnkiln_context **context);
+  /* The accelerator that a context is on, or null if the library is for a CPU. */
+  const char *(*device_name)(const nnkiln_context *context);
 } nnkiln_model;
 
 /* Every library exports this name, for dlsym. */

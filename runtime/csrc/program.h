@@ -38,8 +38,16 @@ typedef struct {
 } kiln_port;
 
 typedef struct {
-  enum { KILN_INPUT, KILN_OUTPUT, KILN_WEIGHT, KILN_ARENA } storage;
+  enum {
+    KILN_INPUT,
+    KILN_OUTPUT,
+    KILN_WEIGHT,
+    KILN_ARENA,
+    KILN_DEVICE_WEIGHT,
+    KILN_DEVICE_ARENA
+  } storage;
   int32_t position; /* an input's or output's index, or else the slot of an offset */
+  kiln_slot bytes;  /* KILN_NONE on the host */
 } kiln_argument;
 
 typedef struct {
@@ -49,7 +57,11 @@ typedef struct {
   kiln_slot evidence_count;
 } kiln_failure;
 
+/* A call's `kernel` is among the program's, and a launch's among the device's, with a block for each
+ * task. The others copy a byte for each task, from their first argument to their second.
+ */
 typedef struct {
+  enum { KILN_CALL, KILN_LAUNCH, KILN_UPLOAD, KILN_DOWNLOAD } action;
   int32_t kernel;
   int32_t first_argument;
   kiln_slot tasks, cycles;
@@ -63,6 +75,43 @@ typedef struct {
   uint32_t leaf, subleaf, word, bit, saved_state;
   const char *complaint;
 } kiln_feature;
+
+typedef struct {
+  const char *name;
+  int32_t unit, threads, buffer_count, symbol_count;
+  const kiln_slot *symbols;
+} kiln_device_kernel;
+
+/* One form of a translation unit: machine code, or text with a zero byte after it. */
+typedef struct {
+  int32_t unit;
+  int32_t capability; /* CUDA's, such as 90 */
+  int32_t is_text;
+  int64_t offset; /* from the program's weights */
+} kiln_image;
+
+/* How the rest of the runtime reaches gpu/, which only a library for an accelerator contains. */
+typedef struct {
+  /* `detach` follows even if `attach` fails. */
+  nnkiln_status (*attach)(nnkiln_context *context, int32_t device);
+  void (*detach)(nnkiln_context *context);
+  /* Fails if this process cannot use the context's device or its memory. */
+  nnkiln_status (*admit)(nnkiln_context *context);
+  /* Sizes the device's arena for the present shapes, and the context's own to `host_bytes`. */
+  nnkiln_status (*reserve)(nnkiln_context *context, size_t host_bytes);
+  /* Runs steps that are not calls. `times` count from the start of the first. */
+  nnkiln_status (*run)(nnkiln_context *context, int32_t first, int32_t end, int64_t *times);
+} kiln_launcher;
+
+typedef struct {
+  const kiln_launcher *launcher;
+  int32_t unit_count, image_count, kernel_count;
+  int32_t alignment; /* of every offset on the device */
+  const kiln_image *images;
+  const kiln_device_kernel *kernels;
+  int64_t weight_offset, weight_bytes; /* the device's, within the program's weights */
+  kiln_slot arena_bytes;
+} kiln_offload;
 
 typedef struct {
   int32_t symbol_count, constant_count, formula_count, check_count;
@@ -80,9 +129,11 @@ typedef struct {
   const char *weights; /* a pointer, as they may lie beyond the reach of relative addresses */
   kiln_slot arena_bytes, scratch_bytes;
   kiln_slot least_size; /* negative if the input shapes leave some tensor no valid size */
+  const kiln_offload *offload; /* null in a library for a CPU */
 } kiln_program;
 
 extern const kiln_program kiln_tables;
+extern const kiln_launcher kiln_device_launcher;
 extern const char kiln_description[], kiln_weights[];
 
 nnkiln_status kiln_describe_input(int32_t index, const nnkiln_tensor **tensor);
@@ -102,13 +153,16 @@ nnkiln_status kiln_get_output(nnkiln_context *context, int32_t index, nnkiln_out
 const char *kiln_last_error(const nnkiln_context *context);
 nnkiln_status kiln_create_pool(int32_t threads, nnkiln_executor *executor);
 void kiln_destroy_pool(nnkiln_executor *executor);
+nnkiln_status kiln_create_on_device(int32_t device, const nnkiln_executor *executor,
+                                    nnkiln_context **context);
+const char *kiln_device_name(const nnkiln_context *context);
 
 #define KILN_MODEL(input_count, output_count, step_count)                                    \
   {NNKILN_ABI_VERSION, sizeof(nnkiln_model), kiln_description, input_count, output_count,    \
    step_count, kiln_describe_input, kiln_describe_output, kiln_create,                       \
    kiln_create_with_executor, kiln_destroy, kiln_set_input_shape, kiln_get_output_shape,     \
    kiln_run, kiln_run_timed, kiln_get_output, kiln_last_error, kiln_create_pool,             \
-   kiln_destroy_pool}
+   kiln_destroy_pool, kiln_create_on_device, kiln_device_name}
 
 #pragma GCC visibility pop
 

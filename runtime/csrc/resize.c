@@ -145,11 +145,16 @@ static nnkiln_status place_tensors(nnkiln_context *context) {
   const kiln_program *program = &kiln_tables;
   size_t tensor_bytes = keep_apart(context->values[program->arena_bytes]), bytes;
   context->scratch_stride = keep_apart(context->values[program->scratch_bytes]) + KILN_APART;
+  nnkiln_status status = NNKILN_SUCCESS;
   if (__builtin_mul_overflow(context->scratch_stride, (size_t)context->executor.threads, &bytes) ||
-      __builtin_add_overflow(bytes, tensor_bytes, &bytes) || !kiln_reserve(&context->arena, bytes))
-    return blame_shapes(context, kiln_fail(context, NNKILN_MEMORY_ERROR,
-                                           "cannot allocate %zu bytes, and %zu for each thread,",
-                                           tensor_bytes, context->scratch_stride));
+      __builtin_add_overflow(bytes, tensor_bytes, &bytes) ||
+      (!program->offload && !kiln_reserve(&context->arena, bytes)))
+    status = kiln_fail(context, NNKILN_MEMORY_ERROR,
+                       "cannot allocate %zu bytes, and %zu for each thread,", tensor_bytes,
+                       context->scratch_stride);
+  else if (program->offload)
+    status = program->offload->launcher->reserve(context, bytes);
+  if (status) return blame_shapes(context, status);
   context->scratch = context->arena.data + tensor_bytes + KILN_APART;
   for (int32_t i = 0; i < context->executor.threads; i++)
     ((kiln_trail *)(context->scratch + (size_t)i * context->scratch_stride))[-1] = (kiln_trail){0};
@@ -166,6 +171,7 @@ static nnkiln_status place_tensors(nnkiln_context *context) {
 static void plan_launches(nnkiln_context *context) {
   for (int32_t i = 0; i < kiln_tables.step_count; i++) {
     const kiln_step *step = &kiln_tables.steps[i];
+    if (step->action != KILN_CALL) continue;
     int64_t tasks = context->values[step->tasks], cycles = context->values[step->cycles];
     int64_t workers = kiln_min(tasks, cycles / CYCLES_PER_THREAD);
     context->launches[i] = (kiln_launch){
@@ -180,8 +186,10 @@ static void plan_launches(nnkiln_context *context) {
 }
 
 nnkiln_status kiln_resize(nnkiln_context *context) {
-  if (context->resized) return NNKILN_SUCCESS;
-  nnkiln_status status = bind_symbols(context);
+  const kiln_offload *offload = kiln_tables.offload;
+  nnkiln_status status = offload ? offload->launcher->admit(context) : NNKILN_SUCCESS;
+  if (status || context->resized) return status;
+  status = bind_symbols(context);
   if (!status) status = compute_values(context);
   if (!status) status = place_tensors(context);
   if (!status) plan_launches(context);

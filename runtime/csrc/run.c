@@ -117,17 +117,33 @@ static nnkiln_status run_step(nnkiln_context *context, int32_t index) {
   return NNKILN_FAILED;
 }
 
+/* Steps of the device that follow each other go to it together, and are timed by its clock. */
+static nnkiln_status run_steps(nnkiln_context *context, int32_t first, int32_t end, int64_t *times,
+                               int64_t origin) {
+  const kiln_step *steps = kiln_tables.steps;
+  nnkiln_status status = NNKILN_SUCCESS;
+  for (int32_t i = first, next; i < end && !status; i = next) {
+    int64_t start = times ? kiln_nanoseconds() - origin : 0;
+    next = i + 1;
+    if (steps[i].action == KILN_CALL) {
+      status = run_step(context, i);
+      if (times) times[2 * i] = start, times[2 * i + 1] = kiln_nanoseconds() - origin;
+      continue;
+    }
+    while (next < end && steps[next].action != KILN_CALL) next++;
+    status = kiln_tables.offload->launcher->run(context, i, next, times ? times + 2 * i : NULL);
+    for (int32_t j = 2 * i; times && !status && j < 2 * next; j++) times[j] += start;
+  }
+  return status;
+}
+
 nnkiln_status kiln_run_timed(nnkiln_context *context, const nnkiln_input *inputs,
                              const nnkiln_output *outputs, int64_t *times) {
   if (!context) return kiln_fail_without_context(NNKILN_INVALID_PARAMETER, "the context is null");
   int64_t origin = times ? kiln_nanoseconds() : 0;
   nnkiln_status status = kiln_resize(context);
   if (!status) status = bind_memory(context, inputs, outputs);
-  for (int32_t i = 0; i < kiln_tables.step_count && !status; i++) {
-    if (times) times[2 * i] = kiln_nanoseconds() - origin;
-    status = run_step(context, i);
-    if (times) times[2 * i + 1] = kiln_nanoseconds() - origin;
-  }
+  if (!status) status = run_steps(context, 0, kiln_tables.step_count, times, origin);
   context->has_results = !status;
   return status;
 }

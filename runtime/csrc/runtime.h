@@ -46,6 +46,9 @@ typedef struct {
   nnkiln_output latest;
 } kiln_result;
 
+/* A context's hold on an accelerator. */
+typedef struct kiln_session kiln_session;
+
 struct nnkiln_context {
   /* Workers read these, so a run that succeeds leaves them alone. */
   int64_t *values;
@@ -62,6 +65,8 @@ struct nnkiln_context {
   kiln_launch *launches;
   kiln_result *results;
   kiln_region arena;
+  kiln_session *session;
+  const char *device_name;
   char error[2048];
   uint64_t launches_shared;
 };
@@ -76,6 +81,8 @@ void kiln_append_shape(nnkiln_context *context, const int64_t *shape, const char
 void kiln_append_elements(nnkiln_context *context, const void *data, int32_t dtype, int64_t count);
 nnkiln_status kiln_fail_with_message(nnkiln_context *context, nnkiln_status status, int32_t phrase);
 nnkiln_status kiln_fail_without_context(nnkiln_status status, const char *constant_text);
+nnkiln_status kiln_fail_after_context(nnkiln_status status, const nnkiln_context *doomed);
+nnkiln_status kiln_fail_for_memory(nnkiln_context *context);
 nnkiln_status kiln_check_index(nnkiln_context *context, const char *kind, int32_t index,
                                int32_t count);
 
@@ -88,6 +95,9 @@ void kiln_release(kiln_region *region);
 
 /* resize.c */
 nnkiln_status kiln_resize(nnkiln_context *context);
+
+/* One more than is asked for, since calloc may answer null to a request for nothing. */
+#define KILN_ALLOCATE(array, count) ((array) = calloc((size_t)(count) + 1, sizeof *(array)))
 
 static inline int64_t kiln_min(int64_t a, int64_t b) { return a < b ? a : b; }
 static inline int64_t kiln_max(int64_t a, int64_t b) { return a > b ? a : b; }

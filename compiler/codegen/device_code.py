@@ -1,0 +1,86 @@
+"""Joins the sources of GPU kernels into translation units, in the forms that a driver loads."""
+
+from __future__ import annotations
+
+import hashlib
+import os
+from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+
+from ...targets import cuda_toolchain
+from ...targets.gpu import Gpu
+from . import build_cache
+
+# nvcc takes about as long to start as to compile this much, and the driver loads each unit apart.
+_UNIT_CHARACTERS = 60_000
+_MOST_UNITS = 8
+
+
+@dataclass(frozen=True)
+class Image:
+    """One form of a unit: machine code, or text that the driver compiles."""
+
+    unit: int
+    capability: int  # CUDA's, such as 90; 0 for OpenCL
+    is_text: bool
+    content: bytes
+
+
+@dataclass(frozen=True)
+class DeviceCode:
+    """Each unit's machine code comes oldest first."""
+
+    images: tuple[Image, ...]
+    units: Mapping[str, int]  # by kernel
+
+
+NO_CODE = DeviceCode((), {})
+
+
+def build_device_code(sources: Mapping[str, str], preamble: str, gpu: Gpu) -> DeviceCode:
+    """`sources` has, by kernel, a text that defines it. Several kernels may share a text."""
+    texts = list(dict.fromkeys(sources.values()))
+    units = _divided(texts) if gpu.api == "cuda" else dict.fromkeys(texts, 0)
+    joined = [
+        "\n".join([preamble, *(text for text in texts if units[text] == unit)])
+        for unit in sorted(set(units.values()))
+    ]
+    if gpu.api == "cuda":
+        images = _cuda_images(joined, gpu.architectures)
+    else:
+        images = [Image(unit, 0, True, text.encode()) for unit, text in enumerate(joined)]
+    return DeviceCode(tuple(images), {kernel: units[text] for kernel, text in sources.items()})
+
+
+def _divided(texts: Sequence[str]) -> dict[str, int]:
+    """Even out the units. Their number is not that of the cores, so any machine builds the same."""
+    count = min(sum(map(len, texts)) // _UNIT_CHARACTERS + 1, _MOST_UNITS)
+    sizes, units = [0] * count, {}
+    for text in sorted(texts, key=len, reverse=True):
+        units[text] = sizes.index(min(sizes))
+        sizes[units[text]] += len(text)
+    return units
+
+
+def _cuda_images(units: Sequence[str], architectures: Sequence[str]) -> list[Image]:
+    compiler = cuda_toolchain.find_compiler()
+    recipe = repr((compiler.version, architectures, Path(cuda_toolchain.__file__).read_bytes()))
+
+    def build(source: str) -> cuda_toolchain.Compiled:
+        key = hashlib.sha256((recipe + source).encode()).hexdigest()
+        compiled: cuda_toolchain.Compiled | None = build_cache.load(key)
+        if compiled is None:
+            compiled = compiler.compile(source, architectures)
+            build_cache.save(key, compiled)
+        return compiled
+
+    capabilities = [int(name.removeprefix("sm_")) for name in architectures]
+    images = []
+    with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
+        for unit, compiled in enumerate(pool.map(build, units)):
+            cubins = zip(capabilities, compiled.cubins, strict=True)
+            images += [Image(unit, capability, False, cubin) for capability, cubin in cubins]
+            images.append(Image(unit, capabilities[0], True, compiled.ptx))
+    return images

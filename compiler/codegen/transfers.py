@@ -1,0 +1,137 @@
+"""Gives a program's tensors memory on the device, and copies those that cross to or from it.
+
+Launches that follow each other form a batch, which costs one round trip: one upload, its kernels,
+one download. The flags of its guards come back with that download, and are checked after it.
+The device reaches only the host's arena, so the caller's memory is copied to and from there.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field, replace
+
+from ...schedules.symbolic import Extent, round_up
+from .arena import named_buffers
+from .program import COPY, Action, Buffer, Failure, Part, Program, Step, Storage
+
+# Far fewer than a copy takes, so that only one of some 300 KB wakes a second thread.
+_BYTES_PER_CYCLE = 32
+
+
+def with_transfers(program: Program, alignment: int) -> Program:
+    """Return the program with each launch on buffers of the device."""
+    planner = _Planner(alignment)
+    for step in program.steps:
+        planner.add(step)
+    for output in program.outputs:
+        planner.bring_to_host(output)
+    failures = [failure for batch in planner.batches for failure in batch.failures]
+    checks = [failure.precondition for failure in failures if failure.precondition]
+    steps = [step for batch in planner.batches for step in planner.steps_of(batch)]
+    return replace(
+        program, steps=tuple(steps), checks=(*program.checks, *checks), parts=planner.parts
+    )
+
+
+@dataclass
+class _Batch:
+    uploads: list[Buffer] = field(default_factory=list)
+    launches: list[Step] = field(default_factory=list)
+    downloads: list[Buffer] = field(default_factory=list)
+    failures: list[Failure] = field(default_factory=list)
+    calls: list[Step] = field(default_factory=list)  # the host's steps, up to the next batch
+
+
+class _Planner:
+    def __init__(self, alignment: int) -> None:
+        self.batches = [_Batch()]
+        self.parts: dict[Buffer, Part] = {}
+        self._alignment = alignment
+        self._twins: dict[Buffer, Buffer] = {}
+        # Buffers whose latest content is on one side only.
+        self._only_on_host: set[Buffer] = set()
+        self._only_on_device: set[Buffer] = set()
+
+    def add(self, step: Step) -> None:
+        # A step may write only a region of a buffer, so what it writes must be up to date too.
+        written = [step.buffers[position] for position in step.writes]
+        if step.action is Action.CALL:
+            for buffer in named_buffers(step):
+                self.bring_to_host(buffer)
+            self._only_on_host.update(x for x in written if x.storage is not Storage.WEIGHT)
+            self.batches[-1].calls.append(step)
+            return
+        if self.batches[-1].calls:
+            self.batches.append(_Batch())
+        batch = self.batches[-1]
+        twins = tuple(map(self._bring_to_device, step.buffers))
+        batch.launches.append(replace(step, buffers=twins, failure=None))
+        self._only_on_device.update(written)
+        if step.failure:
+            self.bring_to_host(step.failure.flag)
+            self.bring_to_host(step.failure.evidence)
+            batch.failures.append(step.failure)
+
+    def bring_to_host(self, buffer: Buffer) -> None:
+        if buffer in self._only_on_device:
+            self._only_on_device.remove(buffer)
+            self.batches[-1].downloads.append(buffer)
+
+    def _bring_to_device(self, buffer: Buffer) -> Buffer:
+        if buffer not in self._twins:
+            is_weight = buffer.storage is Storage.WEIGHT
+            storage = Storage.DEVICE_WEIGHT if is_weight else Storage.DEVICE_ARENA
+            self._twins[buffer] = replace(buffer, storage=storage, name="")
+            if buffer.storage is Storage.INPUT:
+                self._only_on_host.add(buffer)
+        if buffer in self._only_on_host:
+            self._only_on_host.remove(buffer)
+            self.batches[-1].uploads.append(buffer)
+        return self._twins[buffer]
+
+    def steps_of(self, batch: _Batch) -> list[Step]:
+        sent = {buffer: _reachable(buffer) for buffer in batch.uploads}
+        fetched = {buffer: _reachable(buffer) for buffer in batch.downloads}
+        return [
+            *(_copy(Action.CALL, "copy in", x, y) for x, y in sent.items() if x is not y),
+            *(_copy(Action.UPLOAD, "upload", x, y) for x, y in self._parcelled(sent)),
+            *batch.launches,
+            *(_copy(Action.DOWNLOAD, "download", y, x) for x, y in self._parcelled(fetched)),
+            *(_copy(Action.CALL, "copy out", y, x) for x, y in fetched.items() if x is not y),
+            *(Step(COPY, (), 0, 0, failure=x, schedule="check") for x in batch.failures),
+            *batch.calls,
+        ]
+
+    def _parcelled(self, reachable: dict[Buffer, Buffer]) -> list[tuple[Buffer, Buffer]]:
+        """Return pairs to copy between, host first, having laid side by side all that can be."""
+        pairs = [(host, self._twins[buffer]) for buffer, host in reachable.items()]
+        loose = [pair for pair in pairs if self.parts.keys().isdisjoint(pair)]
+        if len(loose) < 2:
+            return pairs
+        offsets: list[Extent] = [0]
+        for host, _ in loose:
+            offsets.append(offsets[-1] + round_up(host.bytes, self._alignment))
+        size = offsets.pop()
+        here, there = (Buffer(side, "uint8", (size,)) for side in _ARENAS)
+        for (host, device), offset in zip(loose, offsets, strict=True):
+            self.parts[host], self.parts[device] = Part(here, offset), Part(there, offset)
+        return [(here, there), *(pair for pair in pairs if pair not in loose)]
+
+
+_ARENAS = (Storage.ARENA, Storage.DEVICE_ARENA)
+
+
+def _reachable(buffer: Buffer) -> Buffer:
+    if buffer.storage is Storage.ARENA:
+        return buffer
+    return Buffer(Storage.ARENA, buffer.dtype, buffer.shape)
+
+
+def _copy(action: Action, schedule: str, source: Buffer, destination: Buffer) -> Step:
+    size = source.bytes
+    return Step(
+        *(COPY, (source, destination), size, size // _BYTES_PER_CYCLE),
+        action=action,
+        writes=(1,),
+        schedule=schedule,
+        shape=source.shape,
+    )

@@ -1,0 +1,192 @@
+/* The part of running on an accelerator that is the same for every driver. */
+#include "device.h"
+
+#include <dlfcn.h>
+#include <pthread.h>
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+/* A device, for as long as some context is on it. */
+typedef struct Tenancy {
+  struct Tenancy *next;
+  kiln_device *device;
+  int32_t number, contexts;
+  char name[KILN_DEVICE_NAME_BYTES];
+} Tenancy;
+
+struct kiln_session {
+  Tenancy *tenancy;
+  kiln_queue *queue;
+  size_t device_bytes;
+};
+
+static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
+static Tenancy *tenancies;
+static _Atomic pid_t process; /* the one that opened the driver */
+
+nnkiln_status kiln_open_driver(nnkiln_context *context, const char *api, const char *const *files,
+                               const char *const *names, size_t count, void *table) {
+  void *driver = NULL;
+  for (; *files && !driver; files++) driver = dlopen(*files, RTLD_NOW | RTLD_LOCAL);
+  if (!driver)
+    return kiln_fail(context, NNKILN_UNAVAILABLE_DEVICE,
+                     "there is no %s driver (%s); install one, or compile the model for a CPU", api,
+                     dlerror());
+  atomic_store(&process, getpid());
+  for (size_t i = 0; i < count; i++) {
+    void *function = dlsym(driver, names[i]);
+    if (!function)
+      return kiln_fail(context, NNKILN_UNSUPPORTED,
+                       "the %s driver is too old: it lacks %s; install a newer one", api, names[i]);
+    memcpy((char *)table + i * sizeof function, &function, sizeof function);
+  }
+  return NNKILN_SUCCESS;
+}
+
+nnkiln_status kiln_blame_kernel(nnkiln_context *context, nnkiln_status status, int32_t step) {
+  const char *name = kiln_tables.offload->kernels[kiln_tables.steps[step].kernel].name;
+  kiln_append(context, ", in step %d (%s)", step, name);
+  return status;
+}
+
+static bool is_forked(void) {
+  pid_t opener = atomic_load(&process);
+  return opener && opener != getpid();
+}
+
+static nnkiln_status admit(nnkiln_context *context) {
+  if (!is_forked()) return NNKILN_SUCCESS;
+  return kiln_fail(context, NNKILN_OPERATION_FORBIDDEN,
+                   "this process was forked after the device's driver was opened, which no driver "
+                   "survives; load the library after the fork, or start a new program");
+}
+
+static nnkiln_status choose_device(nnkiln_context *context, int32_t *number) {
+  int32_t count, best;
+  nnkiln_status status = kiln_find_devices(context, &count, &best);
+  if (status) return status;
+  const char *named = getenv("NNKILN_DEVICE");
+  long long wanted = *number;
+  if (wanted == NNKILN_DEFAULT_DEVICE && named && *named) {
+    char *rest;
+    wanted = strtoll(named, &rest, 10);
+    if (*rest)
+      return kiln_fail(context, NNKILN_INVALID_PARAMETER,
+                       "NNKILN_DEVICE is \"%s\"; it must be a device's number, from 0 to %d", named,
+                       count - 1);
+  } else if (wanted == NNKILN_DEFAULT_DEVICE) {
+    wanted = best;
+  }
+  if (wanted < 0 || wanted >= count)
+    return kiln_fail(context, NNKILN_UNAVAILABLE_DEVICE,
+                     "there is no device %lld: the driver has %d, numbered from 0", wanted, count);
+  *number = (int32_t)wanted;
+  return NNKILN_SUCCESS;
+}
+
+static nnkiln_status move_in(nnkiln_context *context, int32_t number) {
+  Tenancy *tenancy = tenancies;
+  while (tenancy && tenancy->number != number) tenancy = tenancy->next;
+  if (!tenancy) {
+    if (!(tenancy = calloc(1, sizeof *tenancy))) return kiln_fail_for_memory(context);
+    nnkiln_status status = kiln_open_device(context, number, tenancy->name, &tenancy->device);
+    if (status) {
+      if (tenancy->device) kiln_close_device(tenancy->device);
+      free(tenancy);
+      return status;
+    }
+    tenancy->number = number;
+    tenancy->next = tenancies;
+    tenancies = tenancy;
+  }
+  tenancy->contexts++;
+  context->session->tenancy = tenancy;
+  return NNKILN_SUCCESS;
+}
+
+static void move_out(Tenancy *tenancy) {
+  if (--tenancy->contexts) return;
+  Tenancy **link = &tenancies;
+  while (*link != tenancy) link = &(*link)->next;
+  *link = tenancy->next;
+  kiln_close_device(tenancy->device);
+  free(tenancy);
+}
+
+static nnkiln_status attach(nnkiln_context *context, int32_t number) {
+  nnkiln_status status = admit(context); /* before the lock, which a lost thread may hold */
+  if (status) return status;
+  kiln_session *session = context->session = calloc(1, sizeof *session);
+  if (!session) return kiln_fail_for_memory(context);
+  pthread_mutex_lock(&lock);
+  status = choose_device(context, &number);
+  if (!status) status = move_in(context, number);
+  pthread_mutex_unlock(&lock);
+  if (status) return status;
+  context->device_name = session->tenancy->name;
+  return kiln_open_queue(context, session->tenancy->device, &session->queue);
+}
+
+static void detach(nnkiln_context *context) {
+  kiln_session *session = context->session;
+  context->arena = (kiln_region){0}; /* it is the queue's */
+  if (session && session->tenancy && !is_forked()) {
+    if (session->queue) kiln_close_queue(session->queue);
+    pthread_mutex_lock(&lock);
+    move_out(session->tenancy);
+    pthread_mutex_unlock(&lock);
+  }
+  free(session);
+}
+
+/* A driver takes milliseconds over an allocation, so an arena that has had to grow gets spare room. */
+static size_t with_room(size_t needed, size_t present) {
+  size_t roomy = present + present / 2;
+  return roomy > needed ? roomy : needed;
+}
+
+static nnkiln_status reserve_host(nnkiln_context *context, size_t needed) {
+  kiln_region *arena = &context->arena;
+  if (needed <= arena->bytes) return NNKILN_SUCCESS;
+  kiln_queue *queue = context->session->queue;
+  size_t bytes = with_room(needed, arena->bytes);
+  nnkiln_status status = kiln_replace_host_arena(context, queue, bytes, &arena->data);
+  if (status && bytes > needed)
+    status = kiln_replace_host_arena(context, queue, bytes = needed, &arena->data);
+  arena->bytes = status ? 0 : bytes;
+  return status;
+}
+
+static nnkiln_status reserve_device(nnkiln_context *context, size_t needed) {
+  kiln_session *session = context->session;
+  if (needed <= session->device_bytes) return NNKILN_SUCCESS;
+  size_t bytes = with_room(needed, session->device_bytes);
+  nnkiln_status status = kiln_replace_device_arena(context, session->queue, bytes);
+  if (status && bytes > needed)
+    status = kiln_replace_device_arena(context, session->queue, bytes = needed);
+  session->device_bytes = status ? 0 : bytes;
+  return status;
+}
+
+static nnkiln_status reserve(nnkiln_context *context, size_t host_bytes) {
+  const kiln_offload *offload = kiln_tables.offload;
+  /* An empty tensor at the very end still needs an address inside the arena. */
+  size_t device_bytes = (size_t)context->values[offload->arena_bytes] + (size_t)offload->alignment;
+  nnkiln_status status = reserve_device(context, device_bytes);
+  return status ? status : reserve_host(context, host_bytes);
+}
+
+static nnkiln_status run(nnkiln_context *context, int32_t first, int32_t end, int64_t *times) {
+  return kiln_run_queue(context, context->session->queue, first, end, times);
+}
+
+const kiln_launcher kiln_device_launcher = {attach, detach, admit, reserve, run};
+
+/* The kernel that moves bytes between the caller's memory and the arena that the device can reach. */
+int32_t kiln_copy(void *const *buffers, const int64_t *extents, void *scratch, int64_t begin,
+                  int64_t end) {
+  (void)extents, (void)scratch;
+  memcpy((char *)buffers[1] + begin, (const char *)buffers[0] + begin, (size_t)(end - begin));
+  return 0;
+}
