@@ -22,15 +22,33 @@ from nnkiln.schedules.problems import Options, Window
 from nnkiln.schedules.symbolic import symbol
 from nnkiln.targets import portable
 from nnkiln.targets.catalog import resolve
+from nnkiln.targets.cpu import Cpu
+
+
+class Masking(Cpu):
+    has_masks = True
+
+
+class Indexing(Cpu):
+    has_indexed_lanes = True
+
 
 HOST = resolve("host")
 # Other processors' sizes, in this one's instructions. LLVM splits a vector that is too wide.
 OTHER_CPUS = {
     "avx512-sizes": replace(
-        HOST, vector_bytes=64, vector_registers=32, l1_bytes=48 << 10, l2_bytes=2 << 20
+        Masking(**vars(HOST)),
+        vector_bytes=64,
+        vector_registers=32,
+        l1_bytes=48 << 10,
+        l2_bytes=2 << 20,
     ),
     "neon-sizes": replace(
-        HOST, vector_bytes=16, vector_registers=32, l1_bytes=64 << 10, l2_bytes=128 << 10
+        Indexing(**vars(HOST)),
+        vector_bytes=16,
+        vector_registers=32,
+        l1_bytes=64 << 10,
+        l2_bytes=128 << 10,
     ),
 }
 if HOST.architecture == "x86_64":

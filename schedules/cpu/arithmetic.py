@@ -98,9 +98,10 @@ class Arithmetic:
         return 128 if self.operand == "int8" else 0
 
     def read(self, kernel: Kernel, read: Callable[[Extent, Lanes], Value], step: Extent) -> Value:
-        """Read one step's elements of the left operand as a scalar."""
-        lanes = kernel.lanes(self.unit)
-        value = read(step * self.unit + lanes.index, lanes).broadcast(self.unit)
+        """Read one step's elements of the left operand as a scalar, or a vector of steps."""
+        steps = kernel.lanes_of(step)
+        lanes = kernel.lanes(self.unit * steps.width)
+        value = read((step - steps.index) * self.unit + lanes.index, lanes).broadcast(lanes.width)
         return value.reinterpret(self.dtype) if self.unit > 1 else value
 
     def multiply_add(self, left: Value, right: Value, sums: Value) -> Value:
@@ -129,7 +130,8 @@ class Arithmetic:
             return k.hold(expr, dtype, width)
 
         if self.is_one_instruction:
-            return call(name, "int32", sums, a, b)
+            # `sdot` can take a lane only of its last operand, and the unsigned bytes go first.
+            return call(name, "int32", sums, *((b, a) if self.operand == "int8" else (a, b)))
         if others:
             a = call(name, "int16", a, b)
             b, name = a.like(1).broadcast(a.width), others[0]

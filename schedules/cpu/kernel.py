@@ -68,6 +68,7 @@ class Kernel:
         self._indices: dict[Extent, Scalar] = {}
         self._scalars: dict[Symbol, Scalar] = {}
         self._vectors: dict[Symbol, Value | None] = {}  # None for a lane's own number
+        self._lanes: dict[Symbol, Lanes] = {}
 
         table = ir.PointerType(ir.PrimType("int64"), "global")
         self._parameters = [tirx.Var("buffers", table), tirx.Var("extents", table)]
@@ -235,7 +236,12 @@ class Kernel:
             return SCALAR if width == 1 else Lanes(0, width, 1)
         symbol, index = self._symbol("lane", (count if isinstance(count, int) else width) - 1)
         self._vectors[symbol] = None
-        return Lanes(index, width, count)
+        self._lanes[symbol] = Lanes(index, width, count)
+        return self._lanes[symbol]
+
+    def lanes_of(self, index: Extent) -> Lanes:
+        """Return the lanes whose own index was added to this one, if any."""
+        return next((self._lanes[s] for s in symbolic.symbols(index) if s in self._lanes), SCALAR)
 
     def mask(self, lanes: Lanes) -> Value | None:
         """Return which lanes are active, or None if all are."""

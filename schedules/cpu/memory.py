@@ -74,7 +74,7 @@ class Memory:
             k.spend(lanes.width)
             parts = [self._element(k.in_lane(position, i), on) for i, on in self._active(lanes)]
             value = pack(parts).resized(lanes.width)
-        elif isinstance(lanes.count, int) and lanes.condition is None:
+        elif isinstance(lanes.count, int) and lanes.condition is None and not self._masks(lanes):
             expr = tirx.BufferLoad(self.buffer, [self._ramp(position, lanes, lanes.count)])
             value = k.hold(expr, _stored(self.dtype), lanes.count).resized(lanes.width)
         else:
@@ -100,15 +100,20 @@ class Memory:
                 with k.when(active):
                     index = k.index(k.in_lane(position, lane))
                     k.emit(tirx.BufferStore(self.buffer, value.lane(lane).expr, [index]))
-        elif isinstance(lanes.count, int):
+        elif isinstance(lanes.count, int) and not self._masks(lanes):
             ramp = self._ramp(position, lanes, lanes.count)
             k.emit(tirx.BufferStore(self.buffer, value.resized(lanes.count).expr, [ramp]))
         else:
             mask = k.mask(lanes)
             assert mask is not None
             ramp = self._ramp(position, lanes, lanes.width)
-            arguments = [self.buffer, value.broadcast(lanes.width).expr, ramp, mask.expr]
+            arguments = [self.buffer, value.resized(lanes.width).expr, ramp, mask.expr]
             k.emit(tirx.Evaluate(ir.Call("tirx.masked_store", arguments, ret_ty="void")))
+
+    def _masks(self, lanes: Lanes) -> bool:
+        """Say whether a fixed count of lanes is better masked than taken in powers of two."""
+        is_ragged = isinstance(lanes.count, int) and lanes.count.bit_count() > 1
+        return is_ragged and lanes.count != lanes.width and self.kernel.cpu.has_masks
 
     def _ramp(self, position: Extent, lanes: Lanes, width: int) -> Scalar:
         return tirx.Ramp(self.kernel.index(position - lanes.index), int64(1), width)
