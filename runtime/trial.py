@@ -26,7 +26,7 @@ FORMAT_VERSION = 1
 
 # The same code, loaded twice, can differ by this much through where its memory happens to lie.
 LEAST_GAIN = 0.01
-_FEWEST_TURNS = 5
+_FEWEST_TURNS = 4
 # A turn is long enough to outlast the clock's jitter, and short enough to share the machine's.
 _TURN_SECONDS = 0.001
 _MOST_RUNS_IN_TURN = 8

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -67,11 +67,13 @@ class Workshop:
         graph = Graph({"extents": carrier, **inputs}, outputs)
         homes = {tensor: name for name, tensor in outputs.items()}
         lowered = Lowered(graph, homes, lowering.placements, [*before, lowering, *after])
-        program, weights = self._for_trials(lowered.program(kernels))
+        first = sum(len(kernel.names) for kernel in kernels[: len(before)])
+        program = lowered.program(kernels)
+        operands = program.steps[first].buffers[: len(lowering.inputs)]
+        program, weights = self._for_trials(program, operands)
         with tempfile.TemporaryDirectory(prefix="nnkiln-") as folder:
             path = link_program(program, kernels, Path(folder, "trial.so"), self.target)
             library = path.read_bytes()
-        first = sum(len(kernel.names) for kernel in kernels[: len(before)])
         entrant = Entrant(library, weights, (first, first + len(built.names)))
         return Variant(built.choices, built.plan.launches[-1].schedule, entrant)
 
@@ -91,15 +93,18 @@ class Workshop:
     def concrete(self, shape: Shape) -> tuple[int, ...]:
         return tuple(estimate(substitute(extent, self.extents)) for extent in shape)
 
-    def _for_trials(self, program: Program) -> tuple[Program, dict[str, Array]]:
+    def _for_trials(
+        self, program: Program, operands: Sequence[Buffer]
+    ) -> tuple[Program, dict[str, Array]]:
         """Fix the shapes of the inputs, and make inputs of the weights so that they can be cold."""
         carrier, *inputs = program.inputs
         changed = {buffer: replace(buffer, shape=self.concrete(buffer.shape)) for buffer in inputs}
         weights: dict[str, Array] = {}
-        for buffer in dict.fromkeys(buffer for step in program.steps for buffer in step.buffers):
+        for position, buffer in enumerate(operands):
             data = buffer.data
-            if self.chills_weights and data is not None and data.nbytes >= _SMALLEST_COLD_WEIGHT:
-                weights[name := f"weight {len(weights)}"] = data
+            is_large = data is not None and data.nbytes >= _SMALLEST_COLD_WEIGHT
+            if self.chills_weights and data is not None and is_large and buffer not in changed:
+                weights[name := f"weight {position}"] = data
                 changed[buffer] = Buffer(Storage.INPUT, buffer.dtype, data.shape, name)
         steps = tuple(
             replace(step, buffers=tuple(changed.get(buffer, buffer) for buffer in step.buffers))

@@ -50,8 +50,10 @@ def _is_usual(problem: Convolution, computation: Computation) -> bool:
 def _convolutions(problem: Convolution, computation: Computation, cpu: Cpu) -> Iterator[Algorithm]:
     geometries = [Geometry.of(problem, arithmetic) for arithmetic in arithmetics(cpu, problem)]
     directs = [geometry for geometry in geometries if geometry.padding is not None]
-    for geometry in geometries:
-        yield from depthwise.candidates(geometry, cpu)
+    in_lanes = [found for geometry in geometries for found in depthwise.candidates(geometry, cpu)]
+    yield from in_lanes
+    if in_lanes and problem.groups > 1:
+        return  # a product for each small group would leave most lanes empty
     # On integers Winograd's algorithm is exact, but it needs words, which a byte instruction beats.
     has_byte_instruction = directs and directs[0].arithmetic.is_one_instruction
     winograds: list[tuple[Algorithm, bool]] = []

@@ -24,8 +24,9 @@ _MOST_ROWS = 8
 # Rows a fixed distance apart share an address register, so the tuner may go on to these limits.
 _MOST_TUNED_ROWS = 14
 _MOST_TUNED_VECTORS = 8
-# Tiles that are estimated to be slower than this many others never win.
+# Tiles that are estimated to be slower than this many others, or by this factor, never win.
 _SUGGESTED_TILES = 8
+_SLOWEST_SUGGESTION = 1.12
 
 
 @dataclass(frozen=True)
@@ -98,7 +99,9 @@ def choose_tile(
     # Tiles that reach past the result on one side all come to the same code.
     distinct: dict[tuple[int, int], Tile] = {}
     for tile in [guess, *sorted(fitting, key=lambda tile: tile.cycles(height, length))]:
-        distinct.setdefault((min(tile.rows, height), min(tile.columns, length)), tile)
+        is_near = tile.cycles(height, length) <= _SLOWEST_SUGGESTION * guess.cycles(height, length)
+        if tile == guess or (is_near and (tile.vectors > 1 or tile.rows <= _MOST_ROWS)):
+            distinct.setdefault((min(tile.rows, height), min(tile.columns, length)), tile)
     # The estimate knows nothing of the caches, so each width gets a turn before any gets two.
     tiles = list(distinct.values())[: 2 * _SUGGESTED_TILES]
     turns = {t: sum(u.vectors == t.vectors for u in tiles[:i]) for i, t in enumerate(tiles)}
