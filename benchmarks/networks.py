@@ -1,4 +1,4 @@
-"""Networks unlike the standard ones, to show that speed comes from general rules."""
+"""ResNet-18, and networks unlike the standard ones, which show that the rules are general."""
 
 from __future__ import annotations
 
@@ -28,6 +28,47 @@ def _classifier(channels: int) -> list[nn.Module]:
 class Residual(nn.Sequential):
     def forward(self, x: Tensor) -> Tensor:
         return x + super().forward(x)
+
+
+class BasicBlock(nn.Module):
+    def __init__(self, inputs: int, outputs: int, stride: int) -> None:
+        super().__init__()
+        self.conv1 = nn.Conv2d(inputs, outputs, 3, stride, 1, bias=False)
+        self.bn1 = nn.BatchNorm2d(outputs)
+        self.conv2 = nn.Conv2d(outputs, outputs, 3, 1, 1, bias=False)
+        self.bn2 = nn.BatchNorm2d(outputs)
+        self.downsample = nn.Sequential()
+        if stride != 1:
+            self.downsample.append(nn.Conv2d(inputs, outputs, 1, stride, bias=False))
+            self.downsample.append(nn.BatchNorm2d(outputs))
+
+    def forward(self, x: Tensor) -> Tensor:
+        y = self.bn1(self.conv1(x)).relu()
+        return (self.bn2(self.conv2(y)) + self.downsample(x)).relu()
+
+
+class ResNet18(nn.Module):
+    """ResNet-18 with timm's parameter names, so that timm itself is not needed."""
+
+    def __init__(self, width: int = 64) -> None:
+        super().__init__()
+
+        def layer(inputs: int, outputs: int) -> nn.Module:
+            stride = outputs // inputs
+            return nn.Sequential(
+                BasicBlock(inputs, outputs, stride), BasicBlock(outputs, outputs, 1)
+            )
+
+        self.conv1 = nn.Conv2d(3, width, 7, 2, 3, bias=False)
+        self.bn1 = nn.BatchNorm2d(width)
+        self.layer1, self.layer2 = layer(width, width), layer(width, 2 * width)
+        self.layer3, self.layer4 = layer(2 * width, 4 * width), layer(4 * width, 8 * width)
+        self.fc = nn.Linear(8 * width, 1000)
+
+    def forward(self, x: Tensor) -> Tensor:
+        x = nn.functional.max_pool2d(self.bn1(self.conv1(x)).relu(), 3, 2, 1)
+        x = self.layer4(self.layer3(self.layer2(self.layer1(x))))
+        return self.fc(nn.functional.adaptive_avg_pool2d(x, 1).flatten(1))
 
 
 class UNet(nn.Module):

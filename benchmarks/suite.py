@@ -70,7 +70,7 @@ def build_missing(models: Sequence[Model], folder: Path, python: Path | None) ->
     ]
     if missing:
         command = [
-            (python or _exporter_python()).absolute(),
+            (python or exporter_python()).absolute(),
             "-m",
             "benchmarks.make_models",
             folder,
@@ -82,7 +82,7 @@ def build_missing(models: Sequence[Model], folder: Path, python: Path | None) ->
         )
 
 
-def _exporter_python() -> Path:
+def exporter_python() -> Path:
     environment, requirements = BUILD / "exporter", HERE / "requirements.txt"
     python, installed = environment / "bin" / "python", environment / requirements.name
     if not installed.exists() or installed.read_text() != requirements.read_text():

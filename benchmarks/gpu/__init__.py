@@ -1,0 +1,1 @@
+"""Speed on a GPU. `build` runs where nnkiln is installed, and `run` where the GPU is."""
