@@ -32,13 +32,14 @@ from ..compiler.frontends.nnrt.builder import Builder
 from ..compiler.passes.pipeline import simplify
 from ..runtime.errors import Error, ReturnCode
 from ..runtime.trial import Entrant, Outcome, Trial
-from ..targets.cpu import Cpu
+from ..targets.gpu import Target
 from . import station
 
 T = TypeVar("T")
 
 # How long a scheduler may take to answer, and a first or a restarted worker to appear.
 PATIENCE_SECONDS = 10.0
+SILENCE_SECONDS = 20.0  # after which a worker counts as lost
 _ROLL_CALL_SECONDS = 0.25
 _POLL_SECONDS = 0.01
 # A slow board must import NumPy, and a GPU's driver must start.
@@ -77,7 +78,7 @@ class Farm:
     Workers may come and go. All state belongs to one thread, which runs Dask's client.
     """
 
-    def __init__(self, address: str, target: Cpu) -> None:
+    def __init__(self, address: str, target: Target) -> None:
         if not isinstance(address, str) or not address.strip():  # Dask would start a cluster
             raise Error(f"the scheduler is {address!r}; give an address, such as tcp://host:8786")
         try:
@@ -90,6 +91,7 @@ class Farm:
         self._probe, self._loader = _probe(target), _loader()
         self._module = f"nnkiln_station_{hashlib.sha256(self._loader).hexdigest()[:16]}"
         self._client: Any = None
+        self._heartbeats: dict[tuple[str, float], float] = {}  # each latest, and when we saw it
         self._listed: set[str] = set()
         self._admitted: dict[str, _Device] = {}  # the one that has waited longest first
         self._refused: dict[str, str] = {}  # with the reason
@@ -164,9 +166,16 @@ class Farm:
     async def _call_roll(self) -> None:
         try:
             # A whole model on its way through the scheduler can hold up the answer.
-            self._listed = set(await asyncio.wait_for(self._client.nthreads(), _PROBE_SECONDS))
+            asking = self._client.scheduler.identity(n_workers=-1)
+            workers = (await asyncio.wait_for(asking, _PROBE_SECONDS))["workers"]
         except Exception as error:
             raise self._unreachable(error) from None
+        # Dask takes five minutes to give up on a device that has frozen or lost its power.
+        now, beats = time.monotonic(), [(w, facts["last_seen"]) for w, facts in workers.items()]
+        self._heartbeats = {beat: self._heartbeats.get(beat, now) for beat in beats}
+        self._listed = {
+            worker for (worker, _), at in self._heartbeats.items() if now - at < SILENCE_SECONDS
+        }
         self._admitted = {w: device for w, device in self._admitted.items() if w in self._listed}
         self._refused = {w: reason for w, reason in self._refused.items() if w in self._listed}
         for worker in self._listed - {*self._admitted, *self._refused, *self._examining}:
@@ -243,7 +252,7 @@ class Farm:
             while not call.done():
                 self._check_scheduler()
                 if worker not in self._listed:
-                    raise ConnectionError("it has left")
+                    raise ConnectionError("it has left, or gone silent")
                 if time.monotonic() > deadline:
                     raise ConnectionError(f"it did not answer within {seconds:.0f} s")
                 await asyncio.wait([call], timeout=_ROLL_CALL_SECONDS)
@@ -275,7 +284,7 @@ def _first_line(error: BaseException) -> str:
     return str(error).partition("\n")[0] or type(error).__name__
 
 
-def _probe(target: Cpu) -> Trial:
+def _probe(target: Target) -> Trial:
     builder, x = Builder(), np.zeros(16, np.float32)
     builder.output(builder.relu(builder.input("x", "float32", x.shape)), name="y")
     with tempfile.TemporaryDirectory(prefix="nnkiln-") as folder:

@@ -166,6 +166,45 @@ def test_a_worker_runs_one_trial_at_a_time_even_for_two_tuners(cluster, farm, tr
     assert most == 1 and [future.result().failure for future in futures] == [None] * 4
 
 
+def test_tuning_goes_on_when_one_of_two_workers_is_killed(cluster, tmp_path):
+    (victim,), weight = cluster.add_workers(1), np.float32(np.arange(96 * 96) % 7).reshape(96, 96)
+    b = nnkiln.Builder()
+    b.output(b.matmul(b.input("x", "float32", (48, 96)), weight), name="y")
+    records, reports = tmp_path / "records.jsonl", []
+
+    def follow(report):
+        reports.append(report)
+        if report.trials >= 2 and victim.poll() is None:
+            os.killpg(victim.pid, signal.SIGKILL)
+            victim.wait()
+        if report.trials >= 6:
+            raise KeyboardInterrupt  # a count of trials does not depend on the machine's speed
+
+    with pytest.raises(KeyboardInterrupt):
+        nnkiln.tune(b, records, 100, threads=1, scheduler=cluster.address, progress=follow)
+    assert victim.returncode == -signal.SIGKILL and reports[-1].failures <= 1
+    assert len({str(json.loads(line)["choices"]) for line in records.read_text().splitlines()}) >= 5
+
+    report = nnkiln.tune(b, records, 0.5, threads=1, scheduler=cluster.address)
+    assert report.stage == "done" and report.resumed_trials >= 5
+    x = np.float32(np.arange(48 * 96) % 5).reshape(48, 96)
+    with nnkiln.load(nnkiln.compile(b, tmp_path / "m.so", records=records)) as net:
+        np.testing.assert_array_equal(net.run([x])[0], x @ weight)
+
+
+def test_a_worker_that_freezes_in_a_trial_costs_that_trial(cluster, farm, trial, monkeypatch):
+    doomed = start_endless(cluster, farm, trial)
+    monkeypatch.setattr(farm_module, "SILENCE_SECONDS", 1.0)
+    cluster.worker.send_signal(signal.SIGSTOP)
+    try:
+        assert doomed.result().is_lost and "was lost" in doomed.result().failure
+    finally:
+        monkeypatch.undo()
+        trial_process(cluster.worker).kill()
+        cluster.worker.send_signal(signal.SIGCONT)
+    assert farm.submit(trial).result().failure is None  # it is taken back
+
+
 def test_workers_of_another_target_are_refused_with_the_reason(cluster):
     other = "aarch64" if os.uname().machine == "x86_64" else "x86-64-v2"
     with pytest.raises(nnkiln.Error, match=f"no worker that can run the target '{other}'") as found:
@@ -190,7 +229,9 @@ def test_a_scheduler_that_cannot_be_reached_is_a_clear_error(monkeypatch):
         Farm(closed, resolve("host"))
 
 
-def test_tls_follows_dasks_settings_and_a_lost_scheduler_is_an_error(tmp_path, trial, monkeypatch):
+def test_tls_follows_dasks_settings_until_worker_and_scheduler_are_killed(
+    tmp_path, trial, monkeypatch
+):
     keys, certificate, key = Security.temporary(), tmp_path / "cert.pem", tmp_path / "key.pem"
     certificate.write_text(keys.tls_client_cert)
     key.write_text(keys.tls_client_key)
@@ -203,13 +244,15 @@ def test_tls_follows_dasks_settings_and_a_lost_scheduler_is_an_error(tmp_path, t
             with monkeypatch.context() as patch, pytest.raises(nnkiln.Error, match="dask worker"):
                 patch.setattr(farm_module, "PATIENCE_SECONDS", 1.0)
                 Farm(cluster.address, resolve("host"))
-            cluster.add_workers(1, keys)
+            (worker,) = cluster.add_workers(1, keys)
             farm = Farm(cluster.address, resolve("host"))
         try:
             assert farm.submit(trial).result().failure is None
+            doomed = start_endless(cluster, farm, trial)
+            worker.kill()
+            assert doomed.result().is_lost
             cluster.scheduler.kill()
             with pytest.raises(nnkiln.Error, match="cannot reach the scheduler"):
-                for _ in range(2):
-                    assert farm.submit(trial).result().is_lost
+                farm.submit(trial).result()
         finally:
             farm.close()
