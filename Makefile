@@ -8,7 +8,7 @@ MODEL := $(DEMO)/convnet.onnx
 
 export ORT_DISABLE_TELEMETRY := 1
 
-.PHONY: demo test lint docs bench install
+.PHONY: demo test test-emulated lint docs bench install
 .DELETE_ON_ERROR:
 
 # make demo [MODEL=your.onnx] [ARGS="--shape input=1x3x224x224"]
@@ -22,6 +22,11 @@ demo: $(VENV)/.installed-verify $(filter $(DEMO)/convnet.onnx,$(MODEL))
 # make test [ARGS="-k softmax"]
 test: install
 	$(BIN)/pytest -q -n 2 --dist worksteal $(ARGS)
+
+# Every NNRt case on every emulated CPU, of which `make test` runs a sample.
+test-emulated: install
+	-bash .ci/musl_sysroot
+	NNKILN_TEST_ALL_CASES=1 $(BIN)/pytest -q -n 2 --dist worksteal -rs tests/targets $(ARGS)
 
 lint: install
 	$(BIN)/ruff check .

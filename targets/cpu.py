@@ -39,6 +39,11 @@ class Cpu:
         """Whether a load or store of some lanes, of any type, is as quick as a whole one."""
         return self.vector_bytes == 64 and "avx512bw" in self.features
 
+    @property
+    def can_truncate_vectors(self) -> bool:
+        """RISC-V has the instructions, but qemu before 8.0, as in Debian 12, dies on them."""
+        return "v" not in self.features
+
     def llvm_options(self) -> dict[str, object]:
         """Return the configuration of the `tvm.target.Target` that generates code for this CPU."""
         attributes = [f"+{feature}" for feature in self.features]

@@ -162,6 +162,8 @@ def apply(name: str, x: Value, *others: Value) -> Value:
         return apply(name, *(value.cast("float32") for value in (x, *others))).cast("float16")
     if x.dtype == "float32" and name in _FLOAT32:
         return _FLOAT32[name](x)
+    if name == "trunc":
+        return x.truncated()
     if name in _INSTRUCTIONS:
         return x.intrinsic(f"llvm.{name}", *others)
     if name == "round":

@@ -21,6 +21,8 @@ _UNROLL = 4
 _SHORT_DEPTH = 9
 # More rows than this need more address registers than x86-64 has to spare.
 _MOST_ROWS = 8
+# Without FMA, LLVM moves each sum into its product's register, and with more than this it spills.
+_MOST_SUMS_WITHOUT_FMA = 9
 # Rows a fixed distance apart share an address register, so the tuner may go on to these limits.
 _MOST_TUNED_ROWS = 14
 _MOST_TUNED_VECTORS = 8
@@ -75,6 +77,8 @@ def _tallest(cpu: Cpu, arithmetic: Arithmetic, vectors: int) -> int:
     # With no register at all to spare, LLVM spills.
     spare = vectors + 1 + max(arithmetic.spare_registers(cpu), 1)
     height = (cpu.vector_registers - spare) // vectors
+    if not cpu.has_fma and arithmetic.dtype.startswith("float"):
+        height = min(_MOST_SUMS_WITHOUT_FMA // vectors, height)
     if cpu.has_indexed_lanes:  # each row holds several steps of the left operand
         height = min((cpu.vector_registers - vectors - 1) // (vectors + 1), height)
     return height

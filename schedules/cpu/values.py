@@ -154,7 +154,28 @@ class Value:
             return self
         if dtype == "bool":
             return ~self.equals(0)
+        if self.is_float and "int" in dtype and self._avoids_truncation:
+            return self._rounded_to(dtype)
         return self.apply(lambda x: tirx.Cast(vector_type(dtype, self.width), x), dtype=dtype)
+
+    def truncated(self) -> Value:
+        if not self._avoids_truncation:
+            return self.intrinsic("llvm.trunc")
+        return self.intrinsic("llvm.fabs").intrinsic("llvm.floor").intrinsic("llvm.copysign", self)
+
+    @property
+    def _avoids_truncation(self) -> bool:
+        return self.width > 1 and not self.kernel.cpu.can_truncate_vectors
+
+    def _rounded_to(self, dtype: str) -> Value:
+        """Convert to integers by an instruction that rounds, having made each float whole."""
+        if dtype == "uint64":  # `lrint` is signed
+            return pack([self.lane(lane).cast(dtype) for lane in range(self.width)])
+        signed = "int32" if np.can_cast(dtype, "int32") else "int64"
+        whole = (self.cast("float32") if self.dtype == "float16" else self).truncated()
+        result = vector_type(signed, self.width)
+        rounded = whole.apply(lambda x: intrinsic_call("llvm.lrint", result, [x]), dtype=signed)
+        return rounded.cast(dtype)
 
     def reinterpret(self, dtype: str) -> Value:
         width = self.width * item_bytes(self.dtype) // item_bytes(dtype)

@@ -1,0 +1,81 @@
+"""Reads the assembly of each target's matrix product: vector multiply-adds, and no spills."""
+
+import re
+
+import numpy as np
+import pytest
+
+from nnkiln.compiler.codegen.kernels import build_kernels
+from nnkiln.compiler.codegen.lowering import Lowering
+from nnkiln.compiler.graph import Graph, Tensor, constant
+from nnkiln.compiler.ops.linear import matmul
+from nnkiln.compiler.ops.quantized import integer_matmul
+from nnkiln.compiler.passes.fusion import fuse
+from nnkiln.compiler.passes.pipeline import simplify
+from nnkiln.schedules.problems import Options
+from nnkiln.schedules.symbolic import symbol
+from nnkiln.targets import portable
+from nnkiln.targets.custom import customize
+
+LOOP = re.compile(r"^(\.LBB\w+):((?:(?!^\.LBB).)*?)\s\1$", re.MULTILINE | re.DOTALL)
+ON_THE_STACK = re.compile(r"\bsp\b|%rsp|Spill|Reload")
+BY_LANE = r"fmla\tv\d+\.4s, v\d+\.4s, v\d+\.s\[[0-3]\]"
+# The instructions that each multiply-add of the tile must be.
+MULTIPLY_ADDS = {
+    "x86-64-v2": [r"\tmulps\t", r"\taddps\t"],
+    "x86-64-v3": [r"vfmadd\d+ps\t.*%ymm"],
+    "x86-64-v4": [r"vfmadd\d+ps\t.*%zmm"],
+    "aarch64": [BY_LANE],
+    "aarch64-dotprod": [BY_LANE],
+    "aarch64-ohos": [BY_LANE],
+    "riscv64-v": [r"vfma(cc|dd)\.vf\t"],
+}
+
+
+def assembly(x, result, cpu, folder):
+    """Return the text of the product's kernel, and how many multiply-adds a turn of it takes."""
+    graph = simplify(Graph({"x": x}, {"y": result}))
+    (group,) = fuse(graph, set(graph.outputs.values()))
+    lowering = Lowering(group, graph.symbols, Options(), {})
+    (built,) = build_kernels([lowering], cpu, lambda *_: None, folder)
+    rows, columns = re.search(r"(\d+)x(\d+)", built.plan.launches[-1].schedule).groups()
+    registers = int(rows) * int(columns) * 4 // cpu.vector_bytes
+    assert registers >= cpu.vector_registers // 2
+    return (folder / f"{built.names[-1]}.s").read_text(), 4 * registers
+
+
+def assert_tight(text, count, patterns):
+    loops = [body for _, body in LOOP.findall(text)]
+    full = [body for body in loops if all(len(re.findall(p, body)) == count for p in patterns)]
+    assert full
+    assert [line for body in full for line in body.splitlines() if ON_THE_STACK.search(line)] == []
+
+
+@pytest.mark.parametrize("rows", [168, symbol("rows")], ids=["fixed", "dynamic"])
+@pytest.mark.parametrize("cpu", portable.NAMED, ids=lambda cpu: cpu.name)
+def test_floats(cpu, rows, tmp_path):
+    x = Tensor("float32", (rows, 256))
+    product = matmul(x, constant(np.ones((256, 192), "f")))
+    assert_tight(*assembly(x, product, cpu, tmp_path), MULTIPLY_ADDS[cpu.name])
+
+
+@pytest.mark.parametrize(
+    ("cpu", "mattr", "pattern"),
+    [
+        (portable.AARCH64_DOTPROD, None, r"sdot\tv\d+\.4s, v\d+\.16b, v\d+\.4b\[[0-3]\]"),
+        (portable.X86_64_V4, "+avx512vnni", r"vpdpbusd\t.*%zmm"),
+    ],
+    ids=["sdot", "vnni"],
+)
+def test_bytes(cpu, mattr, pattern, tmp_path):
+    x, weight = Tensor("uint8", (168, 256)), constant(np.full((256, 192), -128, np.int8))
+    product = integer_matmul(x, constant(np.uint8(3)), weight, constant(np.int8(0)))
+    assert_tight(*assembly(x, product, customize(cpu, mattr=mattr), tmp_path), [pattern])
+
+
+def test_avx512_stores_a_ragged_edge_through_a_mask(tmp_path):
+    x = Tensor("float32", (168, 256))
+    product = matmul(x, constant(np.ones((256, 45), "f")))
+    text, _ = assembly(x, product, portable.X86_64_V4, tmp_path)
+    assert re.search(r"vmovups\t%zmm\d+, .*\{%k\d\}", text)
+    assert "vextract" not in text
