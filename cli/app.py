@@ -90,8 +90,9 @@ def compile(
     output_names: options.OutputNames = None,
     threads: Annotated[int | None, Option(min=1, help="The count to plan for; any runs.")] = None,
     winograd: options.Winograd = True,
+    precision: options.Precision = "float32",
     dump: Annotated[
-        Path | None, Option(metavar="DIR", help="Write each stage, and kernels' TIR and assembly.")
+        Path | None, Option(metavar="DIR", help="Write each stage, and kernels' TIR and code.")
     ] = None,
     json: options.Json = False,
 ) -> None:
@@ -109,6 +110,7 @@ def compile(
             threads=threads,
             output_names=parse_names(output_names),
             winograd=winograd,
+            precision=precision,
             dump=dump,
             progress=progress,
         )
@@ -139,9 +141,7 @@ def run(
 def verify(
     model: options.Model,
     library: options.Compiled = None,
-    target: Annotated[
-        str | None, Option(help="To compile for, if there is no LIBRARY. Default: host.")
-    ] = None,
+    target: options.TargetOfModel = None,
     tolerance: Annotated[
         float, Option(min=0, help="The largest difference, over the largest output.")
     ] = TOLERANCE,
@@ -177,6 +177,7 @@ def verify(
 def bench(
     model: options.ModelOrLibrary,
     library: options.Compiled = None,
+    target: options.TargetOfModel = None,
     against: Annotated[
         list[str] | None,
         Option(metavar="PEERS", help="onnxruntime, openvino, or both with a comma."),
@@ -194,6 +195,7 @@ def bench(
         result = benchmarking.bench(
             model,
             library,
+            target=target,
             against=parse_names(against) or (),
             threads=threads,
             seconds=seconds,
@@ -209,6 +211,7 @@ def bench(
 @app.command()
 def profile(
     model: options.ModelOrLibrary,
+    target: options.TargetOfModel = None,
     trace: Annotated[
         Path | None, Option(metavar="FILE.json", help="Write a trace for Perfetto or Chrome.")
     ] = None,
@@ -226,6 +229,7 @@ def profile(
     with _working(json) as progress:
         result = profiling.profile(
             model,
+            target=target,
             threads=threads,
             seconds=seconds,
             inputs=inputs,

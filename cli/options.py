@@ -45,6 +45,12 @@ Inputs = Annotated[
 Records = Annotated[
     Path | None, Option(metavar="FILE", help="Compile with these records from `nnkiln tune`.")
 ]
+TargetOfModel = Annotated[
+    str | None, Option(help="To compile for, if no library is given. Default: host.")
+]
+Precision = Annotated[
+    str, Option(metavar="float32|float16", help="float16 uses the tensor cores of the target cuda.")
+]
 Seed = Annotated[int, Option(min=0, help="For random inputs.")]
 Threads = Annotated[int | None, Option(min=1, help="Default: the cores that may be used.")]
 Seconds = Annotated[float, Option(min=0.001, help="How long each timing lasts.")]

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import shutil
+from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 
 from rich.console import Group
 from rich.text import Text
 
 from ..targets.cpu import Cpu
+from ..targets.gpu import Gpu, Target
 from ..tuning.report import KernelReport, Report
 from .calls.benchmarking import OURS, Benchmark
 from .calls.compiling import Compilation
@@ -36,10 +38,10 @@ def tuning(report: Report) -> None:
     say(f"{report.target}, {_count(report.threads, 'thread')}")
     _input_shapes(report.input_shapes)
     rows = [
-        [*_tuned_kernel(kernel), _changes(kernel), _sources(kernel.sources)]
+        [*_tuned_kernel(kernel), _changes(kernel), _sources(kernel.sources[:1])]
         for kernel in report.kernels
     ]
-    table([*_TUNING_TITLES, "Changed", "Nodes"], rows, _TUNING_TITLES[:-1])
+    table([*_TUNING_TITLES, "Changed", "First node"], rows, _TUNING_TITLES[:-1])
     say(f"{_trials(report)} in {report.seconds:.0f} s; the records are in {report.records}")
     if report.withdrawn:
         say(f"withdrew {_count(report.withdrawn, 'kernel')} that won alone but not in the model")
@@ -111,8 +113,13 @@ def verification(result: Verification) -> None:
         )
 
 
+def _machine(result: Benchmark | Profile) -> None:
+    host = f"{result.cpu}, {_count(result.threads, 'thread')}"
+    say(f"nnkiln on {result.device}; host: {host}" if result.device else host)
+
+
 def benchmark(result: Benchmark) -> None:
-    say(f"{result.cpu}, {_count(result.threads, 'thread')}")
+    _machine(result)
     _input_shapes(result.input_shapes)
     ours = result.timings[OURS].median_ms
     rows = [
@@ -126,7 +133,7 @@ def benchmark(result: Benchmark) -> None:
 
 
 def profile(result: Profile, top: int | None) -> None:
-    say(f"{result.cpu}, {_count(result.threads, 'thread')}")
+    _machine(result)
     _input_shapes(result.input_shapes)
     rows = [
         [
@@ -136,7 +143,9 @@ def profile(result: Profile, top: int | None) -> None:
             "" if kernel.gflops is None else f"{kernel.gflops:.1f}",
             "" if kernel.share_of_peak is None else f"{kernel.share_of_peak:.0%}",
             _shape(kernel.shape),
-            kernel.schedule,
+            f"{kernel.schedule} (host)"
+            if result.device and kernel.place == "host"
+            else kernel.schedule,
             _sources(kernel.sources),
         ]
         for kernel in result.kernels[:top]
@@ -144,9 +153,10 @@ def profile(result: Profile, top: int | None) -> None:
     titles = ["Step", "Time", "Share", "GFLOP/s", "Peak", "Shape", "Schedule", "Nodes"]
     table(titles, rows, titles[:5])
     total = sum(kernel.median_ms for kernel in result.kernels)
+    peak = f"; measured FMA peak: {result.peak_gflops:.0f} GFLOP/s" if result.peak_gflops else ""
     say(
         f"{_count(len(result.kernels), 'step')}: {_time(total)}; a whole call, not profiled: "
-        f"{_time(result.latency_ms)}; measured FMA peak: {result.peak_gflops:.0f} GFLOP/s"
+        f"{_time(result.latency_ms)}{peak}"
     )
 
 
@@ -162,29 +172,52 @@ def inspection(facts: LibraryFacts | ModelFacts) -> None:
             complain(facts.refusal)
 
 
-def targets(cpus: Sequence[Cpu]) -> None:
-    rows = [
-        [
-            cpu.name,
-            cpu.architecture,
-            f"{cpu.vector_registers} of {8 * cpu.vector_bytes} bits",
-            f"{cpu.l1_bytes >> 10}, {cpu.l2_bytes >> 10}",
-            " ".join(cpu.features),
-        ]
-        for cpu in cpus
-    ]
+def targets(found: Sequence[Target]) -> None:
+    rows = [_cpu(target) if isinstance(target, Cpu) else _gpu(target) for target in found]
     table(["Target", "Machine", "Vector registers", "L1, L2 (KiB)", "Features"], rows)
 
 
+def _cpu(cpu: Cpu) -> list[str]:
+    return [
+        cpu.name,
+        cpu.architecture,
+        f"{cpu.vector_registers} of {8 * cpu.vector_bytes} bits",
+        f"{cpu.l1_bytes >> 10}, {cpu.l2_bytes >> 10}",
+        " ".join(cpu.features),
+    ]
+
+
+def _gpu(gpu: Gpu) -> list[str]:
+    code = " ".join([*gpu.architectures, "ptx"]) if gpu.api == "cuda" else "OpenCL 1.2"
+    return [gpu.name, gpu.host.architecture, "", "", f"{code}; host: {gpu.host.name}"]
+
+
 def _library(facts: LibraryFacts) -> None:
-    arena = "depends on the shapes" if facts.arena_bytes is None else _size(facts.arena_bytes)
+    arena = _arena(facts.arena_bytes)
     say(f"library from nnkiln {facts.nnkiln_version}, ABI {facts.abi_version}")
     say(f"target: {facts.target} ({' '.join([facts.architecture, *facts.features])})")
     say(f"file: {_size(facts.bytes)}; weights: {_size(facts.weight_bytes)}; arena: {arena}")
     for name, (low, high) in facts.ranges.items():
         say(f"{name}: from {low} to {high}")
     _ports(facts)
-    table(["Schedule", "Steps"], facts.schedules.items(), {"Steps"})
+    if facts.device:
+        _places(facts, facts.device.arena_bytes)
+    else:
+        table(["Schedule", "Steps"], facts.schedules.items(), {"Steps"})
+
+
+def _places(facts: LibraryFacts, arena_bytes: int | None) -> None:
+    counts = Counter((step.place, step.schedule) for step in facts.steps).most_common()
+    rows = sorted(([*key, count] for key, count in counts), key=lambda row: str(row[0]))
+    table(["Where", "Schedule", "Steps"], rows, {"Steps"})
+    hosted = [source for step in facts.steps if step.place == "host" for source in step.sources]
+    say("")
+    say(f"arena on the device: {_arena(arena_bytes)}")
+    say(f"with steps on the host: {', '.join(dict.fromkeys(hosted)) or 'no node'}")
+
+
+def _arena(size: int | None) -> str:
+    return "depends on the shapes" if size is None else _size(size)
 
 
 def _ports(facts: LibraryFacts | ModelFacts) -> None:

@@ -4,15 +4,14 @@ from __future__ import annotations
 
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeAlias
 
 from ..runtime.errors import Error, ReturnCode
 from ..schedules.problems import Options
 from ..targets.catalog import resolve
-from ..targets.custom import customize
-from ..targets.gpu import Gpu, Target, host_of
+from ..targets.custom import customize_target
+from ..targets.gpu import Gpu, Target
 from .codegen.assembly import build_library
 from .codegen.kernels import Progress
 from .codegen.library import check_destination
@@ -71,7 +70,7 @@ def compile(
 
     A failure raises `nnkiln.Error` and leaves an earlier library at `path` as it was.
     """
-    chosen, destination = _customized(resolve(target), mcpu, mattr, cc), Path(path)
+    chosen, destination = customize_target(resolve(target), mcpu, mattr, cc), Path(path)
     check_precision(precision, chosen)
     check_threads(threads)
     check_destination(destination, header=True)
@@ -99,13 +98,6 @@ def compile(
         dump=folder,
         records=found,
     )
-
-
-def _customized(
-    target: Target, mcpu: str | None, mattr: str | Sequence[str] | None, cc: str | None
-) -> Target:
-    cpu = customize(host_of(target), mcpu, mattr, cc)
-    return replace(target, host=cpu) if isinstance(target, Gpu) else cpu
 
 
 def check_precision(precision: str, target: Target) -> None:

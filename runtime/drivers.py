@@ -18,7 +18,7 @@ _NAME_BYTES = 256
 _MOST = 64  # platforms, and devices of one
 _CL_DEVICE_TYPE, _CL_DEVICE_NAME, _CL_ALL_TYPES = 0x1000, 0x102B, 0xFFFFFFFF
 _CL_CPU, _CL_GPU = 2, 4
-_CUDA_CAPABILITY_MAJOR = 75
+_CUDA_CAPABILITY_MAJOR, _CUDA_CAPABILITY_MINOR = 75, 76
 _PATIENCE_SECONDS = 60
 
 _openers: dict[str, int] = {}  # by API, the process
@@ -29,7 +29,7 @@ class Accelerator(NamedTuple):
     number: int  # the driver's, which `load` takes
     name: str
     kind: str  # "gpu", "cpu" or "other"
-    capability: int = 0  # CUDA's major version
+    capability: int = 0  # CUDA's, such as 90
 
 
 def claim_driver(api: str) -> None:
@@ -65,12 +65,14 @@ def _cuda_devices() -> list[Accelerator]:
     if driver.cuInit(0) or driver.cuDeviceGetCount(byref(count)):
         return []
     for number in range(count.value):
-        device, major, name = c_int(), c_int(), ctypes.create_string_buffer(_NAME_BYTES)
+        device, major, minor = c_int(), c_int(), c_int()
+        name = ctypes.create_string_buffer(_NAME_BYTES)
         driver.cuDeviceGet(byref(device), number)
         driver.cuDeviceGetName(name, _NAME_BYTES - 1, device)
         driver.cuDeviceGetAttribute(byref(major), _CUDA_CAPABILITY_MAJOR, device)
+        driver.cuDeviceGetAttribute(byref(minor), _CUDA_CAPABILITY_MINOR, device)
         text = name.value.decode(errors="replace")
-        found.append(Accelerator("cuda", number, text, "gpu", major.value))
+        found.append(Accelerator("cuda", number, text, "gpu", 10 * major.value + minor.value))
     return found
 
 

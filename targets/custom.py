@@ -11,6 +11,7 @@ from ..runtime.errors import Error, ReturnCode
 from . import portable
 from .cpu import Cpu
 from .features import HWPROBE, PROBES
+from .gpu import Gpu, Target, host_of
 from .toolchain import find_driver
 
 # The least of each architecture, and the features without which no kernel can be built for it.
@@ -29,6 +30,14 @@ _VECTORS = (
     ({"v"}, 16, 32),
     (set(), 16, 16),
 )
+
+
+def customize_target(
+    target: Target, mcpu: str | None, mattr: str | Sequence[str] | None, cc: str | None
+) -> Target:
+    """As `customize`. Of an accelerator it changes the host."""
+    cpu = customize(host_of(target), mcpu, mattr, cc)
+    return replace(target, host=cpu) if isinstance(target, Gpu) else cpu
 
 
 def customize(

@@ -22,6 +22,11 @@ class Gpu:
     architectures: tuple[str, ...] = ()  # CUDA's, oldest first
 
     @property
+    def capabilities(self) -> tuple[int, ...]:
+        """Such as 90 for sm_90."""
+        return tuple(int(name.removeprefix("sm_")) for name in self.architectures)
+
+    @property
     def alignment(self) -> int:
         """Of every buffer. OpenCL devices ask for up to a page at the start of a sub-buffer."""
         return 256 if self.api == "cuda" else 4096

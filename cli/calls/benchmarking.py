@@ -10,7 +10,7 @@ from pathlib import Path
 from ...runtime.errors import Error
 from ...runtime.loader import load
 from .inputs import Inputs, Shapes, make_feed, shapes_of
-from .libraries import File, is_library, library_of, require_library
+from .libraries import File, is_library, library_of, require_library, target_for
 from .machine import cpu_model
 from .peers import import_peer, peer_call
 from .timing import Call, Progress, Timing, check_seconds, silent, time_in_turn
@@ -25,12 +25,14 @@ class Benchmark:
     input_shapes: dict[str, tuple[int, ...]]
     timings: dict[str, Timing]  # by engine
     speedup: float | None  # the fastest peer's median over ours
+    device: str | None = None  # the accelerator that ran ours; peers run on the CPU
 
 
 def bench(
     model: File,
     library: File | None = None,
     *,
+    target: str | None = None,
     against: Sequence[str] = (),
     threads: int | None = None,
     seconds: float = 2.0,
@@ -54,8 +56,9 @@ def bench(
         require_library(library)
     for peer in against:
         import_peer(peer)
+    given = library or model
     compiled = library_of(
-        library or model, shapes, None, progress, records=records, threads=threads
+        given, shapes, None, progress, target_for(given, target), records, threads
     )
     with compiled as path, load(path, threads) as net:
         feed = make_feed(net.description, inputs, shapes, seed)
@@ -66,4 +69,5 @@ def bench(
             calls[peer] = peer_call(peer, Path(model), feed, net.threads)
         timings = time_in_turn(calls, seconds, progress=progress)
     ratios = [timings[peer].median_ms / timings[OURS].median_ms for peer in against]
-    return Benchmark(cpu_model(), net.threads, shapes_of(feed), timings, min(ratios, default=None))
+    speedup = min(ratios, default=None)
+    return Benchmark(cpu_model(), net.threads, shapes_of(feed), timings, speedup, net.device_name)

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from ...runtime.errors import Error
 from ...targets import catalog
-from ...targets.cpu import Cpu
+from ...targets.gpu import Target
 
 
-def list_targets() -> list[Cpu]:
+def list_targets() -> list[Target]:
     found = []
     for name in catalog.names():
         try:

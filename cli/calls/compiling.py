@@ -37,6 +37,7 @@ def compile_file(
     threads: int | None = None,
     output_names: Sequence[str] | None = None,
     winograd: bool = True,
+    precision: str = "float32",
     dump: File | None = None,
     progress: Progress = silent,
 ) -> Compilation:
@@ -63,6 +64,7 @@ def compile_file(
         threads=threads,
         output_names=output_names,
         winograd=winograd,
+        precision=precision,
         dump=dump,
         progress=follow,
     )

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from ...runtime.description import TensorInfo, read_description
+from ...runtime.description import DeviceInfo, Place, TensorInfo, read_description
 from ...runtime.errors import Error, InternalError
 from .inputs import Shapes
 from .libraries import File, is_library
@@ -27,6 +27,13 @@ class Port:
 
 
 @dataclass(frozen=True)
+class PlacedStep:
+    place: Place
+    schedule: str
+    sources: tuple[str, ...]
+
+
+@dataclass(frozen=True)
 class LibraryFacts:
     inputs: list[Port]
     outputs: list[Port]
@@ -40,6 +47,8 @@ class LibraryFacts:
     weight_bytes: int
     arena_bytes: int | None  # None if it depends on the input shapes
     schedules: dict[str, int]  # how many steps use each
+    device: DeviceInfo | None = None  # None for a CPU
+    steps: tuple[PlacedStep, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -74,6 +83,8 @@ def inspect(
         weight_bytes=description.weight_bytes,
         arena_bytes=description.arena_bytes,
         schedules=dict(Counter(step.schedule for step in description.steps).most_common()),
+        device=description.device,
+        steps=tuple(PlacedStep(x.place, x.schedule, x.sources) for x in description.steps),
     )
 
 

@@ -38,6 +38,12 @@ def require_library(path: File) -> None:
         raise Error(message, ReturnCode.INVALID_FILE)
 
 
+def target_for(model: File, target: str | None) -> str:
+    if target is not None and is_library(model):
+        raise Error(f"{model} is already compiled; give either a library or a target")
+    return target or "host"
+
+
 @contextmanager
 def library_of(
     model: File,

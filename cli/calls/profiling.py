@@ -10,10 +10,10 @@ from pathlib import Path
 
 import numpy as np
 
-from ...runtime.description import evaluate
+from ...runtime.description import Place, evaluate
 from ...runtime.loader import Network, load
 from .inputs import Feed, Inputs, Shapes, make_feed, shapes_of
-from .libraries import File, check_not_among, library_of
+from .libraries import File, check_not_among, library_of, target_for
 from .machine import cpu_model
 from .timing import Progress, check_seconds, silent, time_in_turn
 from .trace import Span, write_trace
@@ -34,6 +34,7 @@ class KernelTime:
     flops: int
     gflops: float | None  # None if the kernel counts no arithmetic
     share_of_peak: float | None
+    place: Place = "host"
 
 
 @dataclass(frozen=True)
@@ -42,14 +43,16 @@ class Profile:
     threads: int
     input_shapes: dict[str, tuple[int, ...]]
     latency_ms: float  # of a whole call that is not profiled
-    peak_gflops: float  # measured, with as many threads
+    peak_gflops: float | None  # measured, with as many threads; None on an accelerator
     runs: int
     kernels: list[KernelTime]  # slowest first
+    device: str | None = None  # the accelerator
 
 
 def profile(
     model: File,
     *,
+    target: str | None = None,
     threads: int | None = None,
     seconds: float = 1.0,
     inputs: Inputs | None = None,
@@ -63,24 +66,28 @@ def profile(
     """Time each kernel of a model or library. `trace` gets the median run, for Perfetto."""
     check_seconds(seconds)
     check_not_among(trace, model, inputs, records)
-    compiled = library_of(model, shapes, output_names, progress, records=records, threads=threads)
+    chosen = target_for(model, target)
+    compiled = library_of(model, shapes, output_names, progress, chosen, records, threads)
     with compiled as path, load(path, threads) as net:
         feed = make_feed(net.description, inputs, shapes, seed)
         latency = time_in_turn({"run": partial(net.run, feed)}, seconds, progress=progress)["run"]
         progress("profiling", 0, 1)
         runs = _profiled_runs(net, feed, seconds)
-    progress("measuring the peak", 0, 1)
-    from .peak import measure_peak
-
-    peak = measure_peak(net.threads)
+    peak = None if net.description.device else _peak(net.threads, progress)
     kernels = _kernel_times(net, feed, runs, peak)
     if trace:
         runs.sort(key=lambda spans: spans[-1][1] if spans else 0)
         write_trace(Path(trace), kernels, runs[len(runs) // 2])
     kernels.sort(key=lambda kernel: -kernel.median_ms)
-    return Profile(
-        cpu_model(), net.threads, shapes_of(feed), latency.median_ms, peak, len(runs), kernels
-    )
+    timing = latency.median_ms, peak, len(runs), kernels
+    return Profile(cpu_model(), net.threads, shapes_of(feed), *timing, net.device_name)
+
+
+def _peak(threads: int, progress: Progress) -> float:
+    progress("measuring the peak", 0, 1)
+    from .peak import measure_peak
+
+    return measure_peak(threads)
 
 
 def _profiled_runs(net: Network, feed: Feed, seconds: float) -> list[list[Span]]:
@@ -92,7 +99,7 @@ def _profiled_runs(net: Network, feed: Feed, seconds: float) -> list[list[Span]]
 
 
 def _kernel_times(
-    net: Network, feed: Feed, runs: Sequence[Sequence[Span]], peak: float
+    net: Network, feed: Feed, runs: Sequence[Sequence[Span]], peak: float | None
 ) -> list[KernelTime]:
     symbols = net.description.symbol_values([array.shape for array in feed.values()])
     medians = np.median([[end - start for start, end in run] for run in runs], axis=0).tolist()
@@ -111,7 +118,8 @@ def _kernel_times(
             share=nanoseconds / total,
             flops=flops,
             gflops=gflops,
-            share_of_peak=gflops and gflops / peak,
+            share_of_peak=gflops / peak if gflops and peak else None,
+            place=step.place,
         )
         kernels.append(kernel)
     return kernels

@@ -11,7 +11,7 @@ from ...runtime.errors import Error
 from ...targets.emulation import load_or_emulate
 from .comparison import TOLERANCE, Comparison, compare
 from .inputs import Inputs, Shapes, make_feed, shapes_of
-from .libraries import File, is_library, library_of, require_library
+from .libraries import File, is_library, library_of, require_library, target_for
 from .peers import import_peer
 from .timing import Progress, silent
 
@@ -54,12 +54,11 @@ def verify(
         )
     if library:
         require_library(library)
-        if target is not None:
-            raise Error(f"{library} is already compiled; give either a library or a target")
+    target = target_for(library or model, target)
     import_peer("onnxruntime")
     with (
         library_of(
-            library or model, shapes, output_names, progress, target or "host", records, threads
+            library or model, shapes, output_names, progress, target, records, threads
         ) as path,
         load_or_emulate(path, threads) as net,
     ):

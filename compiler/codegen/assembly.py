@@ -19,6 +19,7 @@ from ..graph import Graph, Node, Tensor
 from ..ops.guards import guard
 from ..ops.movement import copy, reshape
 from ..passes.chaining import chain_convolutions
+from ..passes.hosting import checks_of_inputs
 from ..passes.joining import Placement, fuse_in_place
 from ..records import Record
 from .device_code import NO_CODE, build_device_code
@@ -72,7 +73,11 @@ def lower(graph: Graph, target: Target, options: Options) -> Lowered:
     groups, placements = fuse_in_place(graph, set(homes))
     if isinstance(target, Cpu):
         groups = chain_convolutions(graph, groups, {*homes, *placements}, target.l2_bytes)
-    lowerings = [Lowering(group, graph.symbols, options, placements) for group in groups]
+    hosted = checks_of_inputs(graph, groups) if isinstance(target, Gpu) else []
+    lowerings = [
+        Lowering(group, graph.symbols, options, placements, on_host=group in hosted)
+        for group in dict.fromkeys([*hosted, *groups])
+    ]
     return Lowered(graph, homes, placements, lowerings)
 
 

@@ -48,7 +48,7 @@ def build_device_code(sources: Mapping[str, str], preamble: str, gpu: Gpu) -> De
         for unit in sorted(set(units.values()))
     ]
     if gpu.api == "cuda":
-        images = _cuda_images(joined, gpu.architectures)
+        images = _cuda_images(joined, gpu)
     else:
         images = [Image(unit, 0, True, text.encode()) for unit, text in enumerate(joined)]
     return DeviceCode(tuple(images), {kernel: units[text] for kernel, text in sources.items()})
@@ -64,8 +64,8 @@ def _divided(texts: Sequence[str]) -> dict[str, int]:
     return units
 
 
-def _cuda_images(units: Sequence[str], architectures: Sequence[str]) -> list[Image]:
-    compiler = cuda_toolchain.find_compiler()
+def _cuda_images(units: Sequence[str], gpu: Gpu) -> list[Image]:
+    compiler, architectures = cuda_toolchain.find_compiler(), gpu.architectures
     recipe = repr((compiler.version, architectures, Path(cuda_toolchain.__file__).read_bytes()))
 
     def build(source: str) -> cuda_toolchain.Compiled:
@@ -76,8 +76,7 @@ def _cuda_images(units: Sequence[str], architectures: Sequence[str]) -> list[Ima
             build_cache.save(key, compiled)
         return compiled
 
-    capabilities = [int(name.removeprefix("sm_")) for name in architectures]
-    images = []
+    capabilities, images = gpu.capabilities, []
     with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
         for unit, compiled in enumerate(pool.map(build, units)):
             cubins = zip(capabilities, compiled.cubins, strict=True)

@@ -90,7 +90,7 @@ class _Job:
     def _build(self) -> Built:
         computation = self.lowering.computation()
         choices = Choices(self.lowering.choices, is_lenient=True)
-        if isinstance(self.target, Gpu):
+        if isinstance(self.target, Gpu) and not self.lowering.on_host:
             if on_device := gpu_selection.write(computation, self.target, choices):
                 return self._source(on_device, self.target, choices)
             choices = Choices(self.lowering.choices, is_lenient=True)

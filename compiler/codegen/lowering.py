@@ -23,6 +23,7 @@ class Lowering:
     options: Options
     placements: Mapping[Tensor, Placement]
     choices: Mapping[str, str] = field(default_factory=dict)  # wanted of the schedule
+    on_host: bool = False  # even if the target is a GPU
 
     @cached_property
     def _operands(self) -> tuple[list[Tensor], dict[tuple[Node, int], int]]:
@@ -61,7 +62,7 @@ class Lowering:
         slots = self._operands[1]
         names: dict[Tensor, str] = {}
         lines = [repr([symbol.name for symbol in self.symbols]), repr(self.options)]
-        lines.append(repr(sorted(self.choices.items())))
+        lines.append(repr((sorted(self.choices.items()), self.on_host)))
         lines += [f"{x.dtype} {x.shape!r} constant={x.data is not None}" for x in self.inputs]
         lines.append(repr(self._regions))
         for line, node in enumerate(self.group.nodes):

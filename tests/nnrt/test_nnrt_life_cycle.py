@@ -59,7 +59,7 @@ def refusal(call, *args, **kwargs):
 
 
 def test_devices_and_available_operations():
-    (cpu,) = nnrt.devices()
+    cpu = nnrt.devices()[0]
     assert (cpu.name, cpu.type) == ("cpu", nnrt.DeviceType.CPU)
     assert [power(2).available_operations(given) for given in (0, cpu, cpu.id)] == [[True]] * 3
     assert refusal(power(2).available_operations, 99).code == ReturnCode.FAILED

@@ -12,6 +12,7 @@ import nnkiln
 from nnkiln.targets.cache import cache_directory
 from nnkiln.targets.catalog import names, resolve
 from nnkiln.targets.features import PROBES, X86_64, X86_64_UNUSED
+from nnkiln.targets.gpu import host_of
 from nnkiln.targets.host import best_level, cache_sizes
 
 
@@ -36,8 +37,8 @@ def test_a_level_has_the_features_that_llvm_gives_it(level):
 
 @pytest.mark.parametrize("name", names())
 def test_llvm_has_every_listed_feature(name, capfd):
-    cpu = resolve(name)
-    assert cpu.name == name
+    assert resolve(name).name == name
+    cpu = host_of(resolve(name))
     assert set(cpu.features) <= llvm_features(cpu.llvm_options())
     assert "not a recognized" not in capfd.readouterr().err
 

@@ -21,6 +21,12 @@ from .image import Image
 if TYPE_CHECKING:
     from ....driver import AnyModel
 
+_NOT_THE_FILES_FAULT = (
+    ReturnCode.MEMORY_ERROR,
+    ReturnCode.UNAVAILABLE_DEVICE,
+    ReturnCode.OPERATION_FORBIDDEN,
+)
+
 
 class Compilation:
     """A model and its settings. They are only recorded here; `build` checks and applies them.
@@ -32,7 +38,7 @@ class Compilation:
         cache_dir: An existing directory for this model alone. Nothing checks that its cache came
             from the same model.
         cache_version: Raise it whenever the model changes.
-        float16: Lets float32 be computed in half precision. It changes nothing on the CPU.
+        float16: Lets float32 be computed in half precision. Only CUDA's tensor cores use it.
         performance_mode: A hint, which changes nothing on the CPU.
         priority: A hint, which changes nothing on the CPU.
     """
@@ -67,14 +73,15 @@ class Compilation:
     @classmethod
     def from_library(cls, path: str | os.PathLike[str], *, device: Device | int = 0) -> Self:
         """Return a built compilation of a library that `nnkiln.compile` wrote."""
-        compilation = cls(device=find_device(device))
+        chosen = find_device(device)
+        compilation = cls(device=chosen)
         try:
             library = Path(path).read_bytes()
         except (OSError, TypeError, ValueError) as error:
             reason = getattr(error, "strerror", error)
             raise Error(f"cannot read {path}: {reason}", ReturnCode.INVALID_PATH) from None
         try:
-            compilation._image = Image(library)
+            compilation._image = Image(library, chosen)
         except Error as error:
             raise Error(f"{path}: {error}", error.code) from None
         return compilation
@@ -100,7 +107,7 @@ class Compilation:
             self._from_cache = True
         else:
             library = self._compile(device)
-            image = Image(library)
+            image = Image(library, device)
             if file:
                 cache.write(file, cache.Entry(self._version, device.id, library))
         self._image, self._model = image, None
@@ -158,17 +165,21 @@ class Compilation:
             raise Error(f"there is no model and {where}; give one of them")
         from ....driver import compile  # which imports TVM
 
+        precision = "float16" if self._float16 and device.has_tensor_cores else "float32"
         with tempfile.TemporaryDirectory(prefix="nnkiln-") as folder:
-            return compile(self._model, Path(folder, "model.so"), target=device.target).read_bytes()
+            path = Path(folder, "model.so")
+            return compile(
+                self._model, path, target=device.target, precision=precision
+            ).read_bytes()
 
 
 def _open(entry: cache.Entry, device: Device, origin: str) -> Image:
     if entry.device != device.id:
         raise cache.unusable(origin, f"it is for device {entry.device}, not {device.id}")
     try:
-        return Image(entry.library)
+        return Image(entry.library, device)
     except Error as error:
-        if error.code == ReturnCode.MEMORY_ERROR:
+        if error.code in _NOT_THE_FILES_FAULT:
             raise
         # It is for another processor, or from an nnkiln with another ABI.
         raise Error(f"{origin}: {error}", ReturnCode.INVALID_FILE) from None

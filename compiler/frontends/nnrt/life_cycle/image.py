@@ -7,15 +7,18 @@ import os
 import tempfile
 import weakref
 
+from .....runtime.description import read_description
 from .....runtime.errors import Error, ReturnCode
 from .....runtime.loader import Network, load
 from .....targets.cache import cache_directory
+from .devices import Device
 
 
 class Image:
     """The file has no name, so it goes when the process does, however that ends."""
 
-    def __init__(self, library: bytes | memoryview) -> None:
+    def __init__(self, library: bytes | memoryview, device: Device) -> None:
+        self._device = device
         try:
             # Code often may not be run from the system's folder for temporary files.
             with tempfile.TemporaryFile(dir=cache_directory()) as file:
@@ -25,15 +28,26 @@ class Image:
         except OSError as error:
             message = f"cannot hold the library in {cache_directory()}: {error.strerror}"
             raise Error(message, ReturnCode.MEMORY_ERROR) from None
-        self.load(1).close()  # which shows that it runs on this processor
+        self.load(1).close()  # which shows that it runs on this device
 
     def load(self, threads: int | None) -> Network:
         path = f"/proc/self/fd/{self._descriptor}"
         try:
-            return load(path, threads)
+            _check_kind(path, self._device)
+            return load(path, threads, device=self._device.number)
         except Error as error:
             raise Error(str(error).replace(path, "the library"), error.code) from None
 
     def read(self) -> bytes:
         with mmap.mmap(self._descriptor, 0, access=mmap.ACCESS_READ) as mapped:
             return mapped.read()
+
+
+def _check_kind(path: str, device: Device) -> None:
+    description = read_description(path)
+    if (description.device.api if description.device else "host") != device.target:
+        raise Error(
+            f"{path} is for the target {description.target!r}, but the device is {device.name!r}; "
+            "give one of its kind from nnrt.devices()",
+            ReturnCode.INVALID_FILE,
+        )
