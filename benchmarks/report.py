@@ -43,18 +43,20 @@ def markdown(results: Record) -> str:
         parts.append(_speed(results["speed"], list(results["versions"])))
     if means := results["geometric_means"]:
         cells = [[m["group"], m["threads"], len(m["cases"]), f"{m['speedup']:.2f}"] for m in means]
-        parts.append(_table(["Geometric mean of", "Threads", "Rows", "Speed-up"], cells))
+        parts.append(markdown_table(["Geometric mean of", "Threads", "Rows", "Speed-up"], cells))
     if compiling := results["compile"]:
         cells = [
             [row["model"], f"{row['empty_cache_s']:.1f}", f"{row['full_cache_s']:.1f}"]
             for row in compiling
         ]
-        parts.append(_table(["Model", "Compile, empty cache (s)", "Full cache (s)"], cells))
+        parts.append(markdown_table(["Model", "Compile, empty cache (s)", "Full cache (s)"], cells))
     if results["startup"]:
         parts.append(_startup(results["startup"]))
     if scaling := results.get("scaling"):
         cells = [[r["model"], r["threads"], r["factor"], f"{r['time_ratio']:.1f}"] for r in scaling]
-        parts.append(_table(["Model", "Threads", "Times the batch", "Times the time"], cells))
+        parts.append(
+            markdown_table(["Model", "Threads", "Times the batch", "Times the time"], cells)
+        )
     if untimed := [row for row in results["speed"] if row["reason"]]:
         parts.append("\n".join(f"- {summary(row)}" for row in untimed))
     return "\n\n".join(parts) + "\n"
@@ -81,7 +83,7 @@ def _speed(rows: Sequence[Record], engines: Sequence[str]) -> str:
         for row in rows
     ]
     times = [f"{ENGINES[engine]} (ms)" for engine in engines]
-    return _table(["Model", "Threads", *times, "Speed-up", "Difference"], cells)
+    return markdown_table(["Model", "Threads", *times, "Speed-up", "Difference"], cells)
 
 
 def _startup(rows: Sequence[Record]) -> str:
@@ -95,14 +97,14 @@ def _startup(rows: Sequence[Record]) -> str:
         for row in rows
     ]
     titles = ["First result (ms)", "ONNX Runtime's", "Peak memory (MB)", "ONNX Runtime's"]
-    return _table(["Model", "Threads", *titles], cells)
+    return markdown_table(["Model", "Threads", *titles], cells)
 
 
 def _ms(milliseconds: float) -> str:
     return f"{milliseconds:.0f}" if milliseconds >= 99.95 else f"{milliseconds:#.3g}"
 
 
-def _table(titles: Sequence[str], rows: Sequence[Sequence[object]]) -> str:
+def markdown_table(titles: Sequence[str], rows: Sequence[Sequence[object]]) -> str:
     rule = ["---", *["---:"] * (len(titles) - 1)]
     return "\n".join(f"| {' | '.join(map(str, row))} |" for row in (titles, rule, *rows))
 

@@ -1,0 +1,1 @@
+"""What tuning gains, and how quickly: `python -m benchmarks.tuning`."""

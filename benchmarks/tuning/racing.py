@@ -1,0 +1,67 @@
+"""Races by the wall clock, apart from the tuner's own timing."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+
+import nnkiln
+from nnkiln.cli.calls.comparison import compare
+from nnkiln.cli.calls.inputs import Feed
+from nnkiln.cli.calls.timing import Call, time_in_turn
+from nnkiln.runtime.arrays import Array
+
+_SECONDS_A_TURN = 0.2
+_REST_SECONDS = 0.1  # an idle thread pool spins, on the cores that the next entrant needs
+
+
+@dataclass(frozen=True)
+class Race:
+    turns: Mapping[str, Sequence[float]]  # by entrant, the median milliseconds in each turn
+
+    def time(self, name: str) -> str:
+        return f"{np.median(self.turns[name]):#.4g}"
+
+    def speed(self, name: str, over: str) -> str:
+        """Return the median of the turns' ratios, and their quartiles."""
+        ratios = np.divide(self.turns[over], self.turns[name])
+        return "{:.3f} ({:.3f} to {:.3f})".format(*np.percentile(ratios, [50, 25, 75]))
+
+
+def race(
+    libraries: Mapping[str, Path],
+    feed: Feed,
+    expected: Sequence[Array],
+    threads: int,
+    seconds: float,
+    **others: Call,
+) -> Race:
+    """Time each library and each other call for `seconds`, in turns whose order rotates."""
+    order = [*libraries, *others]
+    turns: dict[str, list[float]] = {name: [] for name in order}
+    for _ in range(max(round(seconds / _SECONDS_A_TURN), 1)):
+        for name in order:
+            with ExitStack() as stack:
+                call = others.get(name)
+                if call is None:
+                    # Loaded anew, so that no one placement in memory decides the race.
+                    net = stack.enter_context(nnkiln.load(libraries[name], threads))
+                    check(name, net.run(feed), expected)
+                    call = partial(net.run, feed)
+                time.sleep(_REST_SECONDS)
+                timing = time_in_turn({name: call}, _SECONDS_A_TURN, blocks=1)[name]
+            turns[name].append(timing.median_ms)
+        order = [*order[1:], order[0]]
+    return Race(turns)
+
+
+def check(name: str, found: Sequence[Array], expected: Sequence[Array]) -> None:
+    for ours, theirs in zip(found, expected, strict=True):
+        if problem := compare(name, ours, theirs).problem:
+            raise nnkiln.Error(f"the answer of {name} {problem}")
