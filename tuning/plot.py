@@ -54,7 +54,8 @@ def draw(report: Report) -> Figure:
     if race := report.race:
         # The machine's speed drifts, so only the race's ratio is comparable with the rest.
         raced = untuned / race.speedup
-        label = f"Whole-model race: {race.speedup:.3f} times as fast"
+        gain = f"{race.speedup:.3f} times as fast" if race.is_gain else "no gain"
+        label = f"Whole model: {gain}"
         axes.errorbar(
             report.seconds, raced, raced * race.noise, fmt="o", color=_RACE, capsize=3, label=label
         )
