@@ -264,6 +264,7 @@ def tune(
     inputs: options.Inputs = None,
     output_names: options.OutputNames = None,
     winograd: options.Winograd = True,
+    precision: options.Precision = "float32",
     threads: Annotated[int | None, Option(min=1, help="Default: the device's cores.")] = None,
     scheduler: Annotated[
         str | None, Option(metavar="ADDRESS", help="Measure on this Dask scheduler's workers.")
@@ -289,6 +290,7 @@ def tune(
             inputs=inputs,
             output_names=parse_names(output_names),
             winograd=winograd,
+            precision=precision,
             threads=threads,
             scheduler=scheduler,
             plot=plot,
