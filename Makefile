@@ -8,7 +8,7 @@ MODEL := $(DEMO)/convnet.onnx
 
 export ORT_DISABLE_TELEMETRY := 1
 
-.PHONY: demo test test-emulated lint docs bench install
+.PHONY: demo test test-emulated test-opencl lint docs bench install
 .DELETE_ON_ERROR:
 
 # make demo [MODEL=your.onnx] [ARGS="--shape input=1x3x224x224"]
@@ -27,6 +27,10 @@ test: install
 test-emulated: install
 	-bash .ci/musl_sysroot
 	NNKILN_TEST_ALL_CASES=1 $(BIN)/pytest -q -n 2 --dist worksteal -rs tests/targets $(ARGS)
+
+# Every NNRt case on OpenCL, likewise.
+test-opencl: install
+	NNKILN_TEST_ALL_CASES=1 $(BIN)/pytest -q -n 2 --dist worksteal -rs tests/gpu $(ARGS)
 
 lint: install
 	$(BIN)/ruff check .

@@ -210,10 +210,15 @@ def _places(facts: LibraryFacts, arena_bytes: int | None) -> None:
     counts = Counter((step.place, step.schedule) for step in facts.steps).most_common()
     rows = sorted(([*key, count] for key, count in counts), key=lambda row: str(row[0]))
     table(["Where", "Schedule", "Steps"], rows, {"Steps"})
-    hosted = [source for step in facts.steps if step.place == "host" for source in step.sources]
+    hosted, offloaded = (
+        dict.fromkeys(x for step in facts.steps if step.place == place for x in step.sources)
+        for place in ("host", "device")
+    )
     say("")
     say(f"arena on the device: {_arena(arena_bytes)}")
-    say(f"with steps on the host: {', '.join(dict.fromkeys(hosted)) or 'no node'}")
+    say(f"on the host: {', '.join(x for x in hosted if x not in offloaded) or 'no node'}")
+    if shared := [source for source in hosted if source in offloaded]:
+        say(f"partly on the host: {', '.join(shared)}")
 
 
 def _arena(size: int | None) -> str:

@@ -1,13 +1,12 @@
-"""Which accelerators this machine has, and which of their drivers this process has opened.
+"""Which accelerators this machine has.
 
-Run as a script, it prints the former. So it imports nothing but Python's own modules at first.
+Run as a script, it prints those of one API, and so imports only Python's own modules.
 """
 
 from __future__ import annotations
 
 import ctypes
 import json
-import os
 import subprocess
 import sys
 from ctypes import byref, c_int, c_size_t, c_uint32, c_uint64, c_void_p
@@ -21,8 +20,6 @@ _CL_CPU, _CL_GPU = 2, 4
 _CUDA_CAPABILITY_MAJOR, _CUDA_CAPABILITY_MINOR = 75, 76
 _PATIENCE_SECONDS = 60
 
-_openers: dict[str, int] = {}  # by API, the process
-
 
 class Accelerator(NamedTuple):
     api: str
@@ -30,18 +27,6 @@ class Accelerator(NamedTuple):
     name: str
     kind: str  # "gpu", "cpu" or "other"
     capability: int = 0  # CUDA's, such as 90
-
-
-def claim_driver(api: str) -> None:
-    """Refuse a driver that the parent opened before a fork. A library knows only of its own use."""
-    from .errors import Error, ReturnCode
-
-    if _openers.setdefault(api, os.getpid()) != os.getpid():
-        raise Error(
-            f"this process was forked after it had loaded a library for {api}, and no driver "
-            "survives a fork; load after forking, or use multiprocessing's 'spawn'",
-            ReturnCode.OPERATION_FORBIDDEN,
-        )
 
 
 @cache

@@ -24,8 +24,9 @@ from .arrays import (
 from .binding import Context, Library, Pool, Shape
 from .cores import usable_cores
 from .description import Description, read_description
-from .drivers import claim_driver
 from .errors import Error, ReturnCode
+
+_openers: dict[str, int] = {}  # by API, the process that first loaded a library for it
 
 
 def load(
@@ -61,7 +62,7 @@ def check_threads(threads: object) -> None:
 
 def _check_device(path: object, description: Description, device: object) -> None:
     if description.device:
-        claim_driver(description.device.api)
+        _claim_driver(description.device.api)
     if device is None:
         return
     if not isinstance(device, Integral) or not 0 <= int(device) < 2**31:
@@ -69,6 +70,16 @@ def _check_device(path: object, description: Description, device: object) -> Non
     if not description.device:
         raise Error(
             f"device is {device}, but {path} is for the CPU {description.target!r}; omit it"
+        )
+
+
+def _claim_driver(api: str) -> None:
+    """Refuse a driver that the parent opened before a fork. A library knows only of its own use."""
+    if _openers.setdefault(api, os.getpid()) != os.getpid():
+        raise Error(
+            f"this process was forked after it had loaded a library for {api}, and no driver "
+            "survives a fork; load after forking, or use multiprocessing's 'spawn'",
+            ReturnCode.OPERATION_FORBIDDEN,
         )
 
 

@@ -56,7 +56,8 @@ def build_device_code(sources: Mapping[str, str], preamble: str, gpu: Gpu) -> De
 
 def _divided(texts: Sequence[str]) -> dict[str, int]:
     """Even out the units. Their number is not that of the cores, so any machine builds the same."""
-    count = min(sum(map(len, texts)) // _UNIT_CHARACTERS + 1, _MOST_UNITS)
+    share = max([_UNIT_CHARACTERS, *map(len, texts)])
+    count = min(sum(map(len, texts)) // share + 1, _MOST_UNITS)
     sizes, units = [0] * count, {}
     for text in sorted(texts, key=len, reverse=True):
         units[text] = sizes.index(min(sizes))

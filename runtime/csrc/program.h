@@ -57,8 +57,8 @@ typedef struct {
   kiln_slot evidence_count;
 } kiln_failure;
 
-/* A call's `kernel` is among the program's, and a launch's among the device's, with a block for each
- * task. The others copy a byte for each task, from their first argument to their second.
+/* A call's `kernel` is among the program's, and a launch's among the device's, with a block for
+ * each task. The others copy a byte for each task, from their first argument to their second.
  */
 typedef struct {
   enum { KILN_CALL, KILN_LAUNCH, KILN_UPLOAD, KILN_DOWNLOAD } action;

@@ -48,6 +48,15 @@ def refusal(code, action, *words):
 
 
 @scenario
+def fixed_shapes_have_a_graph_from_the_start(path):
+    net = nnkiln.load(path)
+    for _ in range(3):
+        check(net, 6)
+    names = ["cuLaunchKernel", "cuGraphCreate", "cuGraphLaunch"]
+    assert list(map(calls, names)) == [0, 1, 3]
+
+
+@scenario
 def a_shape_that_repeats_gets_one_graph(path):
     net = nnkiln.load(path)
     check(net, 9)

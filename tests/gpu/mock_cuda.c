@@ -22,7 +22,7 @@ typedef struct {
   size_t bytes;
   cu_function function;
   unsigned blocks;
-  uint64_t parameters[4];
+  uint64_t parameters[3];
   cu_event event;
 } Work;
 
@@ -32,10 +32,10 @@ struct CUgraph_st { List work; };
 struct CUgraphExec_st { List work; };
 struct CUevent_st { int time; };
 struct CUmod_st { const char *text; };
-struct CUfunc_st { const char *name; int parameters; };
+struct CUfunc_st { const char *name; };
 struct CUctx_st { int capability; };
 
-static struct CUfunc_st functions[] = {{"scale", 4}, {"add", 4}, {"find_negative", 4}};
+static struct CUfunc_st functions[] = {{"scale"}, {"add"}, {"find_negative"}};
 static struct CUctx_st contexts[4];
 static _Thread_local cu_context stack[8];
 static _Thread_local int depth;
@@ -131,8 +131,7 @@ static cu_result append(List *list, Work work) {
 }
 
 static void compute(const Work *work) {
-  size_t count = 4 * work->parameters[3], bytes = count * sizeof(float);
-  REQUIRE(work->blocks == work->parameters[3]);
+  size_t count = 4 * work->blocks, bytes = count * sizeof(float);
   const float *x = local(work->parameters[0], bytes);
   int which = (int)(work->function - functions);
   if (which == 2) {
@@ -152,8 +151,8 @@ static Work launch_of(const cu_launch *launch) {
   REQUIRE(launch->block[0] == 4 && launch->block[1] == 1 && launch->block[2] == 1);
   REQUIRE(!launch->shared_bytes && !launch->extra);
   Work work = {KERNEL, .function = launch->function, .blocks = launch->grid[0]};
-  for (int i = 0; i < launch->function->parameters; i++)
-    work.parameters[i] = *(uint64_t *)launch->parameters[i];
+  for (int i = 0; i < 3; i++) work.parameters[i] = *(uint64_t *)launch->parameters[i];
+  REQUIRE(strstr(loaded, "fixed") || *(int64_t *)launch->parameters[3] == work.blocks);
   return work;
 }
 
@@ -333,5 +332,5 @@ cu_result cuGraphLaunch(cu_executable executable, cu_stream stream) {
   for (int i = 0; i < executable->work.count; i++) append(&stream->work, executable->work.items[i]);
   return 0;
 }
-cu_result cuGraphExecDestroy(cu_executable executable) { IN_CONTEXT(0); return DISPOSE(executable); }
+cu_result cuGraphExecDestroy(cu_executable graph) { IN_CONTEXT(0); return DISPOSE(graph); }
 cu_result cuGraphDestroy(cu_graph graph) { IN_CONTEXT(0); return DISPOSE(graph); }

@@ -23,17 +23,16 @@ HERE = Path(__file__).parent
 DRIVER_HEADER = RUNTIME_SOURCES / "gpu" / "cuda_driver.h"
 
 
-@pytest.fixture(scope="module")
-def library(tmp_path_factory):
-    """The library of the scenarios. The mock's kernels take the count of rows last."""
-    rows, path = symbol("rows"), tmp_path_factory.mktemp("cuda") / "model.so"
+def write(path, rows):
+    """Write the library of the scenarios. The mock's kernels take a dynamic count of rows last."""
+    symbols = () if isinstance(rows, int) else (as_atom(rows),)
     x, bias = (Buffer(Storage.INPUT, "float32", (rows, 4), name) for name in ("x", "bias"))
     y, scaled = (Buffer(s, "float32", (rows, 4), "y") for s in (Storage.OUTPUT, Storage.ARENA))
     flag, least = (Buffer(Storage.ARENA, dtype, ()) for dtype in ("bool", "float32"))
     scale = Buffer(Storage.WEIGHT, "float32", (4,), data=SCALE)
 
     def launch(kernel, *buffers, writes=(2,), **options):
-        grid = Grid(4, (), (), (as_atom(rows),))
+        grid = Grid(4, (), (), symbols)
         return Step(
             kernel, buffers, rows, 0, action=Action.LAUNCH, grid=grid, writes=writes, **options
         )
@@ -46,13 +45,18 @@ def library(tmp_path_factory):
     )
     forms = [(80, False, "sm_80"), (90, False, "sm_90"), (80, True, "ptx")]
     images = [
-        Image(unit, capability, is_text, f"{form} {kernels}".encode())
+        Image(unit, capability, is_text, f"{form} {kernels} {symbols or 'fixed'}".encode())
         for unit, kernels in enumerate(["scale add", "find_negative"])
         for capability, is_text, form in forms
     ]
     code = DeviceCode(tuple(images), {"scale": 0, "add": 0, "find_negative": 1})
-    program = Program((x, bias), (y,), (as_atom(rows),), (), steps)
+    program = Program((x, bias), (y,), symbols, (), steps)
     return write_library(program, {}, path, resolve("cuda"), code=code)
+
+
+@pytest.fixture(scope="module")
+def library(tmp_path_factory):
+    return write(tmp_path_factory.mktemp("cuda") / "model.so", symbol("rows"))
 
 
 @pytest.fixture(scope="module")
@@ -70,7 +74,9 @@ def python(*arguments, drivers):
 
 
 @pytest.mark.parametrize("name", SCENARIOS)
-def test_scenario(name, library, mock_folder):
+def test_scenario(name, library, mock_folder, tmp_path):
+    if name.startswith("fixed"):
+        library = write(tmp_path / "fixed.so", 6)
     done = python(HERE / "cuda_scenarios.py", name, library, drivers=mock_folder)
     assert done.returncode == 0, done.stderr
 

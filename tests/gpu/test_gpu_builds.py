@@ -64,6 +64,11 @@ def test_only_a_gpu_library_can_open_a_driver(tmp_path):
         assert ("dlopen" in listing) == (target == "opencl") and "OpenCL" not in listing
 
 
+def test_an_accelerator_may_have_a_foreign_host(tmp_path):
+    found = read_description(nnkiln.compile(layer(), tmp_path / "a.so", target="opencl+aarch64"))
+    assert (found.architecture, found.device.api) == ("aarch64", "opencl")
+
+
 def test_a_cpu_library_takes_no_device(tmp_path):
     path = nnkiln.compile(layer(), tmp_path / "model.so")
     assert nnkiln.load(path).device_name is None

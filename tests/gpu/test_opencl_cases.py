@@ -19,7 +19,7 @@ def of_family(family):
 if os.environ.get("NNKILN_TEST_ALL_CASES"):
     SETS = {family: of_family(family) for family in FAMILIES}
 else:
-    SETS, FAILING = {"sample": [of_family(family)[0] for family in FAMILIES]}, FAILING[:1]
+    SETS, FAILING = {"sample": [of_family(family)[0] for family in FAMILIES[::2]]}, FAILING[:1]
 
 
 @pytest.mark.parametrize("name", SETS)

@@ -93,7 +93,8 @@ static nnkiln_status allocate(nnkiln_context *context, cu_address *address, size
 
 nnkiln_status kiln_find_devices(nnkiln_context *context, int32_t *count, int32_t *best) {
 #define NAME(name, ...) #name,
-  static const char *const names[] = {CUDA_FUNCTIONS(NAME)}, *const files[] = {"libcuda.so.1", NULL};
+  static const char *const names[] = {CUDA_FUNCTIONS(NAME)};
+  static const char *const files[] = {"libcuda.so.1", NULL};
   static bool is_open;
   nnkiln_status status = is_open ? NNKILN_SUCCESS
                                  : kiln_open_driver(context, "CUDA", files, names,
@@ -280,9 +281,9 @@ static cu_address address_of(const nnkiln_context *context, const kiln_queue *qu
 }
 
 /* Calls the driver's function that adds a node. It must not write where it reads the last one. */
-#define APPEND(sink, add, ...)                                                   \
-  ({                                                                             \
-    cu_node before = (sink)->last;                                               \
+#define APPEND(sink, add, ...)                                                                \
+  ({                                                                                          \
+    cu_node before = (sink)->last;                                                            \
     driver.add(&(sink)->last, (sink)->graph, before ? &before : NULL, !!before, __VA_ARGS__); \
   })
 

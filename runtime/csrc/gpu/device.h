@@ -25,7 +25,7 @@ void kiln_close_device(kiln_device *device);
 nnkiln_status kiln_open_queue(nnkiln_context *context, kiln_device *device, kiln_queue **queue);
 void kiln_close_queue(kiln_queue *queue);
 
-/* Each frees the queue's present arena first. The device can copy from and to the one on the host. */
+/* Each frees the queue's present arena first. The device can reach the one on the host. */
 nnkiln_status kiln_replace_host_arena(nnkiln_context *context, kiln_queue *queue, size_t bytes,
                                       char **data);
 nnkiln_status kiln_replace_device_arena(nnkiln_context *context, kiln_queue *queue, size_t bytes);

@@ -140,7 +140,7 @@ static void detach(nnkiln_context *context) {
   free(session);
 }
 
-/* A driver takes milliseconds over an allocation, so an arena that has had to grow gets spare room. */
+/* A driver takes milliseconds to allocate, so an arena that has had to grow gets spare room. */
 static size_t with_room(size_t needed, size_t present) {
   size_t roomy = present + present / 2;
   return roomy > needed ? roomy : needed;
@@ -183,7 +183,7 @@ static nnkiln_status run(nnkiln_context *context, int32_t first, int32_t end, in
 
 const kiln_launcher kiln_device_launcher = {attach, detach, admit, reserve, run};
 
-/* The kernel that moves bytes between the caller's memory and the arena that the device can reach. */
+/* The kernel that copies between the caller's memory and the arena that the device can reach. */
 int32_t kiln_copy(void *const *buffers, const int64_t *extents, void *scratch, int64_t begin,
                   int64_t end) {
   (void)extents, (void)scratch;

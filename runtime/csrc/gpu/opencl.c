@@ -107,7 +107,8 @@ static void append_build_log(nnkiln_context *context, cl_program program, cl_dev
 
 static nnkiln_status build_kernels(nnkiln_context *context, kiln_device *device) {
   const kiln_offload *offload = kiln_tables.offload;
-  bool rounds = property(device->id, CL_DEVICE_SINGLE_FP_CONFIG) & CL_FP_CORRECTLY_ROUNDED_DIVIDE_SQRT;
+  uint64_t arithmetic = property(device->id, CL_DEVICE_SINGLE_FP_CONFIG);
+  bool rounds = arithmetic & CL_FP_CORRECTLY_ROUNDED_DIVIDE_SQRT;
   const char *options = rounds ? "-w -cl-fp32-correctly-rounded-divide-sqrt" : "-w";
   for (int32_t i = 0; i < offload->image_count; i++) {
     const char *text = kiln_tables.weights + offload->images[i].offset;
@@ -116,7 +117,7 @@ static nnkiln_status build_kernels(nnkiln_context *context, kiln_device *device)
     TRY(result, NNKILN_FAILED, "read the library's kernels");
     device->programs[offload->images[i].unit] = program;
     result = driver.clBuildProgram(program, 1, &device->id, options, NULL, NULL);
-    nnkiln_status status = check(context, result, NNKILN_UNSUPPORTED, "build the library's kernels");
+    nnkiln_status status = check(context, result, NNKILN_UNSUPPORTED, "build the kernels");
     if (!status) continue;
     append_build_log(context, program, device->id);
     return status;
@@ -190,7 +191,8 @@ nnkiln_status kiln_open_queue(nnkiln_context *context, kiln_device *device, kiln
   for (int32_t i = 0; i < program->step_count; i++) {
     if (program->steps[i].action != KILN_LAUNCH) continue;
     const kiln_device_kernel *kernel = &program->offload->kernels[program->steps[i].kernel];
-    queue->kernels[i] = driver.clCreateKernel(device->programs[kernel->unit], kernel->name, &result);
+    cl_program unit = device->programs[kernel->unit];
+    queue->kernels[i] = driver.clCreateKernel(unit, kernel->name, &result);
     TRY(result, NNKILN_FAILED, "find a kernel");
   }
   return NNKILN_SUCCESS;
@@ -282,9 +284,10 @@ static int32_t put_copy(nnkiln_context *context, kiln_queue *queue, const kiln_s
   size_t offset = (size_t)context->values[kiln_arguments_of(step)[uploads].position];
   size_t bytes = (size_t)context->values[step->tasks];
   cl_command_queue commands = queue->commands;
+  cl_mem arena = queue->arena;
   if (uploads)
-    return driver.clEnqueueWriteBuffer(commands, queue->arena, 0, offset, bytes, host, 0, NULL, event);
-  return driver.clEnqueueReadBuffer(commands, queue->arena, 0, offset, bytes, host, 0, NULL, event);
+    return driver.clEnqueueWriteBuffer(commands, arena, 0, offset, bytes, host, 0, NULL, event);
+  return driver.clEnqueueReadBuffer(commands, arena, 0, offset, bytes, host, 0, NULL, event);
 }
 
 static nnkiln_status put_steps(nnkiln_context *context, kiln_queue *queue, int32_t first,
