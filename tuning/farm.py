@@ -10,6 +10,7 @@ import asyncio
 import hashlib
 import io
 import json
+import logging
 import pickle
 import pkgutil
 import re
@@ -112,9 +113,14 @@ class Farm:
     def close(self) -> None:
         if self._loop.is_closed():
             return
+        # Dask and asyncio would print a traceback for each wait that closing cuts short.
+        self._loop.set_exception_handler(lambda loop, context: None)
+        log = logging.getLogger("distributed.client")
+        log.disabled, was_disabled = True, log.disabled
         try:
             self._start(self._close()).result()
         finally:
+            log.disabled = was_disabled
             self._loop.call_soon_threadsafe(self._loop.stop)
             self._thread.join()
             self._loop.close()

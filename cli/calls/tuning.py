@@ -19,7 +19,7 @@ def tune_file(
     if plot:
         check_not_among(plot, model, records)
         check_plot(plot)
-    from ... import tune
+    from ...tuning.tuner import tune
 
     latest: Report | None = None
 
@@ -29,7 +29,7 @@ def tune_file(
         progress(report)
 
     try:
-        result: Report = tune(model, records, progress=follow, **settings)
+        result = tune(model, records, progress=follow, **settings)
     except KeyboardInterrupt:
         if latest is None:
             raise

@@ -230,7 +230,7 @@ def test_a_scheduler_that_cannot_be_reached_is_a_clear_error(monkeypatch):
 
 
 def test_tls_follows_dasks_settings_until_worker_and_scheduler_are_killed(
-    tmp_path, trial, monkeypatch
+    tmp_path, trial, monkeypatch, caplog
 ):
     keys, certificate, key = Security.temporary(), tmp_path / "cert.pem", tmp_path / "key.pem"
     certificate.write_text(keys.tls_client_cert)
@@ -256,3 +256,4 @@ def test_tls_follows_dasks_settings_until_worker_and_scheduler_are_killed(
                 farm.submit(trial).result()
         finally:
             farm.close()
+    assert "Traceback" not in caplog.text
