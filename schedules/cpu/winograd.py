@@ -42,6 +42,8 @@ _TRANSFORM_CYCLES = 3.5
 _FEWEST_PRIVATE_BLOCKS = 8
 # A panel that is used for this many tiles arrives from the shared cache before they are done.
 _FEWEST_TILES_PER_BLOCK = 12
+# And one that is used for this many, from main memory.
+_TILES_TO_HIDE_MEMORY = 48
 
 
 @dataclass(frozen=True)
@@ -132,7 +134,11 @@ def _plan(geometry: Geometry, side: int, cpu: Cpu, choices: Choices) -> _Plan:
         most = min(most, smaller)
     is_private = choices.flag("private", count >= most * _FEWEST_PRIVATE_BLOCKS)
     if not is_private:
-        most *= _FEWEST_PRIVATE_BLOCKS
+        # A block's sums must stay in L2 until they are transformed back, as its inputs stream by.
+        with_sums = cpu.l2_bytes // 4 // (plan.points * tile.columns * 4)
+        most = min(
+            most * _FEWEST_PRIVATE_BLOCKS, max(with_sums, _TILES_TO_HIDE_MEMORY) // tile.rows
+        )
     if isinstance(plan.tiles, int):
         most = -(-count // -(-count // most))
     shares = (-(-count // blocks) for blocks in (1, 2, 4, 8, 16))
