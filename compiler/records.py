@@ -52,8 +52,8 @@ class Record:
 
 def target_key(target: Cpu | Gpu) -> str:
     """Name a target. Machines differ, so "host" is followed by what this one is."""
-    if isinstance(target, Cpu) and target.name == "host":
-        return f"host {target.architecture} {target.mcpu} {target.vector_bytes * 8}-bit"
+    if isinstance(target, Cpu) and target.name.split()[0] == "host":
+        return f"{target.name} {target.architecture} {target.mcpu} {target.vector_bytes * 8}-bit"
     return target.name
 
 
@@ -67,9 +67,10 @@ def read_records(path: str | os.PathLike[str]) -> list[Record]:
         raise Error(message, ReturnCode.INVALID_PATH) from None
     records: list[Record] = []
     skipped: dict[str, list[int]] = defaultdict(list)
-    for number, line in enumerate(content.decode(errors="replace").split("\n"), 1):
+    for number, line in enumerate(content.splitlines(), 1):
         # Joining files can leave a byte order mark anywhere, and two records on one line.
-        for text in line.replace("\ufeff", "").replace("}{", "}\n{").split("\n"):
+        joined = line.decode(errors="replace").replace("\ufeff", "")
+        for text in joined.replace("}{", "}\n{").split("\n"):
             try:
                 records += [_parse(text)] if text.strip() else []
             except ValueError as error:

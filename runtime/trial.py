@@ -30,6 +30,8 @@ _FEWEST_TURNS = 4
 # A turn is long enough to outlast the clock's jitter, and short enough to share the machine's.
 _TURN_SECONDS = 0.001
 _MOST_RUNS_IN_TURN = 8
+# A run this long gains next to nothing from what the one before left in the caches.
+_WARM_NANOSECONDS = 15_000_000
 # A candidate that seems to win is timed afresh for this many times as long.
 _CONFIRMATION = 3
 # Each copy of the weights costs a few Python objects. Past this many they are spread out instead.
@@ -194,6 +196,8 @@ def _in_turn(
     feeds = _cold_feeds(entrants, inputs, cold_bytes)
     turns: list[list[list[float]]] = [[] for _ in nets]
     order = list(range(len(nets)))
+    for net, feed in zip(nets, feeds, strict=True):
+        net.profile(next(feed))  # touches the pages
     deadline = time.perf_counter() + seconds
     while len(turns[0]) < _FEWEST_TURNS or time.perf_counter() < deadline:
         for i in order:
@@ -203,12 +207,17 @@ def _in_turn(
 
 
 def _turn(net: Network, feeds: Iterator[Mapping[str, Array]], timed: slice) -> list[float]:
-    """Return each step's median. The first run only takes the caches back from the last entrant."""
-    net.profile(next(feeds))
-    ends: list[list[int]] = []
-    deadline = time.perf_counter() + _TURN_SECONDS
-    while not ends or (len(ends) < _MOST_RUNS_IN_TURN and time.perf_counter() < deadline):
-        ends.append([0, *(end for _, end in net.profile(next(feeds)))])
+    """Return each step's median. A short first run only takes the caches from the last entrant."""
+
+    def run() -> list[int]:
+        return [0, *(end for _, end in net.profile(next(feeds)))]
+
+    ends = [run()]
+    if ends[0][-1] < _WARM_NANOSECONDS:
+        deadline = time.perf_counter() + _TURN_SECONDS
+        ends = [run()]
+        while len(ends) < _MOST_RUNS_IN_TURN and time.perf_counter() < deadline:
+            ends.append(run())
     steps: list[float] = (np.median(np.diff(ends)[:, timed], axis=0) / 1e6).tolist()
     return steps
 

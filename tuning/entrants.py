@@ -17,10 +17,12 @@ from ..compiler.graph import Graph, Node, Tensor
 from ..compiler.ops.movement import copy
 from ..compiler.passes.fusion import Group
 from ..runtime.arrays import Array
+from ..runtime.description import read_description
 from ..runtime.trial import Entrant
 from ..schedules.choices import Choices
 from ..schedules.symbolic import Shape, Symbol, estimate, substitute, symbol
 from ..targets.cpu import Cpu
+from ..targets.gpu import Target
 
 # A smaller constant arrives from memory in no time that could be measured.
 _SMALLEST_COLD_WEIGHT = 1024
@@ -39,7 +41,7 @@ class Variant:
 class Workshop:
     """Makes trial libraries for a target. They keep `extents` dynamic, and run at these values."""
 
-    target: Cpu
+    target: Target
     extents: Mapping[Symbol, int]
 
     @property
@@ -55,7 +57,8 @@ class Workshop:
 
         def copying(source: Tensor, destination: Tensor) -> Lowering:
             node = Node(copy, (source,), {}, "", (destination,))
-            return replace(lowering, group=Group([node]), choices={})
+            # No schedule asks this. It keeps their names apart from a group's that only copies.
+            return replace(lowering, group=Group([node]), choices={"neighbour": "yes"})
 
         before = list(map(copying, inputs.values(), sources.values()))
         after = list(map(copying, results, outputs.values()))
@@ -73,8 +76,9 @@ class Workshop:
         program, weights = self._for_trials(program, operands)
         with tempfile.TemporaryDirectory(prefix="nnkiln-") as folder:
             path = link_program(program, kernels, Path(folder, "trial.so"), self.target)
-            library = path.read_bytes()
-        entrant = Entrant(library, weights, (first, first + len(built.names)))
+            library, steps = path.read_bytes(), read_description(path).steps
+        own = [i for i, step in enumerate(steps) if step.kernel in built.names]
+        entrant = Entrant(library, weights, (own[0], own[-1] + 1))
         return Variant(built.choices, built.plan.launches[-1].schedule, entrant)
 
     def inputs(self, lowering: Lowering) -> dict[str, Array]:

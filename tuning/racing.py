@@ -18,7 +18,7 @@ from ..runtime.arrays import Array
 from ..runtime.description import Description, read_description
 from ..runtime.errors import Error, ReturnCode
 from ..runtime.trial import Comparison, Entrant, Outcome, Trial
-from ..targets.cpu import Cpu
+from ..targets.gpu import Target
 from .devices import Devices
 from .kernels import Journal, Kernel
 from .report import Race
@@ -42,7 +42,7 @@ class Build:
     link_seconds: float
 
     @classmethod
-    def of(cls, lowered: Lowered, target: Cpu, records: Sequence[Record]) -> Build:
+    def of(cls, lowered: Lowered, target: Target, records: Sequence[Record]) -> Build:
         kernels, used = recorded_kernels(lowered, target, records)
         began = time.monotonic()
         with tempfile.TemporaryDirectory(prefix="nnkiln-") as folder:
@@ -61,9 +61,9 @@ class Build:
 
 
 def recorded_kernels(
-    lowered: Lowered, target: Cpu, records: Sequence[Record]
+    lowered: Lowered, target: Target, records: Sequence[Record]
 ) -> tuple[list[Built], list[Record | None]]:
-    build = partial(build_kernels, cpu=target, progress=lambda *_: None)
+    build = partial(build_kernels, target=target, progress=lambda *_: None)
     return build_as_recorded(lowered.lowerings, records, build)
 
 
@@ -72,7 +72,7 @@ class Course:
     """Runs whole models on `feed`, each against the untuned one."""
 
     lowered: Lowered
-    target: Cpu
+    target: Target
     untuned: Build
     feed: Mapping[str, Array]
     devices: Devices
@@ -94,22 +94,24 @@ class Course:
         Return the last race, unless no record is left, and the kernels whose record was retracted.
         """
         retracted: set[Kernel] = set()
+        tuned, outcome = None, Outcome()
         for is_last in (False, True):
             records = self.journal.standing()
             if not any(recorded_kernels(self.lowered, self.target, records)[1]):
                 break
-            tuned = Build.of(self.lowered, self.target, records)
+            tuned = tuned or Build.of(self.lowered, self.target, records)
             followers = {k: record for k in kernels if (record := tuned.used[k.uses[0]])}
-            outcome = self._run(tuned, seconds)
-            if outcome.is_lost:
-                message = f"the last race could not run: {outcome.failure}; tune again to resume"
-                raise Error(message, ReturnCode.UNAVAILABLE_DEVICE)
+            outcome = self._race_on(tuned, seconds, outcome)
             whole = None if outcome.failure else Comparison.of(outcome.default, outcome.candidate)
-            if whole and not is_last and (losers := self._losers(followers, tuned, outcome)):
-                for kernel in losers:
-                    self._retract(kernel, followers[kernel], tuned, "withdrawn")
-                retracted.update(losers)
-                continue
+            if whole and not is_last:
+                if losers := self._losers(followers, tuned, outcome):
+                    for kernel in losers:
+                        self._retract(kernel, followers[kernel], tuned, "withdrawn")
+                    retracted.update(losers)
+                    tuned, outcome = None, Outcome()
+                    continue
+                if not whole.is_gain:
+                    continue
             if whole is None or whole.is_loss:
                 self._withdraw_all(followers, tuned)
                 retracted.update(followers)
@@ -122,6 +124,15 @@ class Course:
             numbers = (whole.first_ms, whole.second_ms, whole.speedup, whole.noise)
             return Race(*numbers, whole.is_gain), retracted
         return None, retracted
+
+    def _race_on(self, tuned: Build, seconds: float, earlier: Outcome) -> Outcome:
+        """Add to the turns of an earlier race of the same library."""
+        found = self._run(tuned, seconds)
+        if found.is_lost:
+            message = f"the last race could not run: {found.failure}; tune again to resume"
+            raise Error(message, ReturnCode.UNAVAILABLE_DEVICE)
+        default = [*earlier.default, *found.default]
+        return Outcome(default, default, [*earlier.candidate, *found.candidate], found.failure)
 
     def _losers(
         self, kernels: Mapping[Kernel, Record], tuned: Build, found: Outcome

@@ -14,7 +14,7 @@ from pathlib import Path
 
 from ..compiler.codegen.assembly import Lowered, lower
 from ..compiler.codegen.problem_keys import matches, outline, problem_key
-from ..compiler.driver import AnyModel, check_threads, read_graph
+from ..compiler.driver import AnyModel, check_precision, check_threads, read_graph
 from ..compiler.ops.guards import guard
 from ..compiler.passes.pipeline import simplify
 from ..compiler.records import append_records, records_for, target_key
@@ -23,8 +23,8 @@ from ..runtime.errors import Error, ReturnCode
 from ..runtime.feeds import Inputs, Shapes, make_feed, shapes_of
 from ..schedules.problems import Options
 from ..targets.catalog import resolve
-from ..targets.cpu import Cpu
-from ..targets.custom import customize
+from ..targets.custom import customize_target
+from ..targets.gpu import Target
 from .devices import Devices, ThisMachine
 from .entrants import Workshop
 from .farm import Farm
@@ -36,7 +36,8 @@ from .strategy import Climb, Move, Spot
 
 # Of the budget, and at most in seconds: for the profile, and for each of the last two races.
 _PROFILE_SHARE, _LONGEST_PROFILE = 0.01, 2.0
-_RACE_SHARE, _LONGEST_RACE = 0.025, 10.0
+_RACE_SHARE, _LONGEST_RACE = 0.035, 20.0
+_GRACE_SECONDS = 5.0
 # More than any cache holds, so that more would make the weights no colder.
 _MOST_COLD_BYTES = 64 << 20
 
@@ -56,6 +57,7 @@ def tune(
     inputs: Inputs | None = None,
     output_names: Sequence[str] | None = None,
     winograd: bool = True,
+    precision: str = "float32",
     start: Mapping[str, str] | None = None,
     scheduler: str | None = None,
     devices: Devices | None = None,
@@ -65,8 +67,8 @@ def tune(
 
     Args:
         model: Anything that `compile` takes. So are `target`, `mcpu`, `mattr`, `cc`, `shapes`,
-            `output_names` and `winograd`. Records found with extents fixed also serve where they
-            are dynamic.
+            `output_names`, `winograd` and `precision`. Records found with extents fixed also serve
+            where they are dynamic.
         records: A run resumes from what this file holds. Give it to `compile`.
         seconds: For everything, the first build and the last race included.
         threads: The count to tune for; by default, the cores of the device.
@@ -79,7 +81,8 @@ def tune(
         progress: Called with the report so far.
     """
     began = time.monotonic()
-    resolved, path = customize(resolve(target), mcpu, mattr, cc), Path(records)
+    resolved, path = customize_target(resolve(target), mcpu, mattr, cc), Path(records)
+    check_precision(precision, resolved)
     check_threads(threads)
     if not isinstance(seconds, Real) or not 0 < seconds < math.inf:
         raise Error(f"seconds is {seconds!r}; give a finite number above 0")
@@ -96,7 +99,12 @@ def tune(
         threads = threads or devices.cores
         journal = Journal(path, target_key(resolved), threads, records_for(path, resolved, threads))
         run = _Run(
-            lower(graph, resolved, Options(winograd)), resolved, journal, began, seconds, progress
+            lower(graph, resolved, Options(winograd, precision)),
+            resolved,
+            journal,
+            began,
+            seconds,
+            progress,
         )
         answers = {question: str(answer) for question, answer in (start or {}).items()}
         return run.complete(devices, inputs, at, answers)
@@ -118,7 +126,7 @@ class _Run:
     def __init__(
         self,
         lowered: Lowered,
-        target: Cpu,
+        target: Target,
         journal: Journal,
         began: float,
         budget: float,
@@ -145,10 +153,14 @@ class _Run:
         course = Course(lowered, self._target, untuned, feed, devices, journal)
 
         self._report("profiling")
+        profile_seconds = min(budget * _PROFILE_SHARE, _LONGEST_PROFILE)
         profile_began = self._elapsed()
-        turns = course.profile(min(budget * _PROFILE_SHARE, _LONGEST_PROFILE))
+        turns = course.profile(profile_seconds)
         race_seconds = min(budget * _RACE_SHARE, _LONGEST_RACE)
-        one_race = untuned.link_seconds + max(race_seconds, 2 * (self._elapsed() - profile_began))
+        overhead = untuned.link_seconds + self._elapsed() - profile_began - profile_seconds
+        reserve = 2 * (race_seconds + overhead)
+        # Rather a little late than no search at all.
+        reserve = max(min(reserve, budget / 3), reserve - _GRACE_SECONDS)
         self._untuned_ms = statistics.median(map(sum, turns))
         self._kernels = self._distinct_kernels(untuned, turns, workshop, values)
         self._resume()
@@ -160,7 +172,7 @@ class _Run:
 
         def seconds_left() -> float:
             winners = sum(kernel.winner is not kernel.inherited for kernel in tunable)
-            return budget - self._elapsed() - 2 * one_race - winners * search.seconds_per_build
+            return budget - self._elapsed() - reserve - winners * search.seconds_per_build
 
         self._searching()
         search.run(start, seconds_left)

@@ -53,9 +53,11 @@ def compiled(folder, *records, rows=12, **options):
 
 def test_joined_files_read_without_a_warning(tmp_path):
     path, mark = tmp_path / "r.jsonl", b"\xef\xbb\xbf"
-    path.write_bytes(mark + line() + b"\r\n\r\n  \n" + line() + mark + line(note="extra") + b"\n")
+    path.write_bytes(
+        mark + line() + b"\r\n\r\n  \n" + line() + mark + line(note="x") + b"\r" + line()
+    )
     with warnings.catch_warnings(action="error"):
-        assert read_records(path) == [WON] * 3
+        assert read_records(path) == [WON] * 4
 
 
 @pytest.mark.parametrize(
