@@ -21,7 +21,7 @@ _BASELINES = {
     "riscv64": (portable.RISCV64_V, ("m", "a", "f", "d", "c")),
 }
 # Widest first: the features that a vector of this many bytes needs, and how many registers it has.
-_VECTORS = (
+_VECTORS: tuple[tuple[set[str], int, int], ...] = (
     ({"avx512f", "avx512bw", "avx512dq", "avx512vl"}, 64, 32),
     ({"avx2"}, 32, 16),
     ({"zvl512b"}, 64, 32),

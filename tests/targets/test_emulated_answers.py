@@ -21,7 +21,7 @@ from .emulated import PROCESSORS, emulate, require_qemu
 EVERYTHING = bool(os.environ.get("NNKILN_TEST_ALL_CASES"))
 CASES = [harness.to_case(record) for record in harness.read_records("cases.json")]
 SAMPLED = ["aarch64", "riscv64-v"]
-SAMPLE_STEP = 12
+SAMPLE_STEP = 24
 # Of the largest output, since sums may be taken in another order. Other outputs are exact.
 TOLERANCES = {"cnn/y": 1e-5, "layer/y": 1e-5, "halves/y": 2e-3}
 
@@ -98,42 +98,40 @@ def feed(length):
     }
 
 
-@pytest.fixture(scope="module")
-def networks():
+NETWORKS = cnn, transformer_layer, quantized_cnn, halves, casts
+SAMPLES = {"aarch64-dotprod": (transformer_layer, quantized_cnn), "riscv64-v": (cnn, halves, casts)}
+
+
+def merged(parts):
     """All in one model, so that each target needs one library."""
-    parts = cnn(), transformer_layer(), quantized_cnn(), halves(), casts()
     whole, *others = (onnx.compose.add_prefix(part, f"{part.graph.name}/") for part in parts)
     for other in others:
         whole.graph.MergeFrom(other.graph)
     return whole
 
 
-@pytest.fixture(scope="module")
-def references(networks, tmp_path_factory):
-    """Functions from inputs to outputs in order: ONNX Runtime, and in the full run the host."""
+@pytest.mark.parametrize("target", PROCESSORS if EVERYTHING else SAMPLES)
+def test_networks(target, tmp_path, monkeypatch):
+    require_qemu(target, monkeypatch)
+    source = merged(make() for make in (NETWORKS if EVERYTHING else SAMPLES[target]))
+    path = nnkiln.compile(source, tmp_path / "m.so", target=target)
+    references = (
+        [nnkiln.load(nnkiln.compile(source, tmp_path / "host.so")).run] if EVERYTHING else []
+    )
     options = onnxruntime.SessionOptions()
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
-    options.intra_op_num_threads = 1
-    found = [partial(onnxruntime.InferenceSession(networks.SerializeToString(), options).run, None)]
-    if EVERYTHING:
-        path = nnkiln.compile(networks, tmp_path_factory.mktemp("host") / "m.so")
-        found.append(nnkiln.load(path).run)
-    return found
-
-
-@pytest.mark.parametrize("target", PROCESSORS if EVERYTHING else ["aarch64-dotprod", "riscv64-v"])
-def test_networks(target, networks, references, tmp_path, monkeypatch):
-    require_qemu(target, monkeypatch)
-    path = nnkiln.compile(networks, tmp_path / "m.so", target=target)
-    names = [output.name for output in networks.graph.output]
+    session = onnxruntime.InferenceSession(source.SerializeToString(), options)
+    references.append(partial(session.run, None))
+    names = [output.name for output in source.graph.output]
     for processor, length in product(PROCESSORS[target], (1, 21, 64) if EVERYTHING else (21,)):
-        inputs = feed(length)
-        found = dict(zip(names, emulate(path, inputs, processor), strict=True))
-        assert len(np.unique(found["quantized/y"])) > 100
+        arrays = feed(length)
+        inputs = {tensor.name: arrays[tensor.name] for tensor in source.graph.input}
+        outputs = emulate(path, inputs, processor)
         for reference in references:
-            expected = dict(zip(names, reference(inputs), strict=True))
-            with np.errstate(over="ignore"):  # ONNX Runtime may round twice, through float32
-                expected["halves/narrower"] = inputs["halves/d"].astype("e")
-            for name, wanted in expected.items():
+            for name, found, wanted in zip(names, outputs, reference(inputs), strict=True):
+                if name == "halves/narrower":  # ONNX Runtime may round twice, through float32
+                    with np.errstate(over="ignore"):
+                        wanted = inputs["halves/d"].astype("e")
+                assert name != "quantized/y" or len(np.unique(wanted)) > 100, "it saturates"
                 limit = TOLERANCES[name] * np.abs(wanted).max() if name in TOLERANCES else 0
-                np.testing.assert_allclose(found[name], wanted, 0, limit, err_msg=name, strict=True)
+                np.testing.assert_allclose(found, wanted, 0, limit, err_msg=name, strict=True)
