@@ -17,7 +17,8 @@ from pathlib import Path
 from ..runtime.errors import Error, InternalError, ReturnCode
 
 # The defaults, spelled out: nothing approximate, and no subnormal number flushed to zero.
-_OPTIONS = ("--ftz=false", "--prec-div=true", "--prec-sqrt=true", "-w")
+# Schedules write their own FMAs; a model's product and sum round twice, as on a CPU.
+_OPTIONS = ("--fmad=false", "--ftz=false", "--prec-div=true", "--prec-sqrt=true", "-w")
 
 
 @dataclass(frozen=True)
