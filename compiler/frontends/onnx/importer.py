@@ -14,6 +14,7 @@ from ..custom import STANDARD_DOMAINS
 from ..shapes import Shapes
 from .custom import translate_custom
 from .inputs import read_inputs
+from .operands import RankFromInputError
 from .ordering import describe, needed_nodes
 from .reading import damaged, inlined, read_model, read_tensor
 from .registry import find_converter, unsupported
@@ -59,7 +60,11 @@ def import_onnx(
     checks: list[Check] = []
     for node in nodes:
         with translating(describe(node), checks):
-            results = _translate(node, values, opset, folder)
+            try:
+                results = _translate(node, values, opset, folder)
+            except RankFromInputError as error:
+                error.name_inputs(inputs)
+                raise
             for position, name in enumerate(node.output):
                 if name and position < len(results):
                     values[name] = results[position]

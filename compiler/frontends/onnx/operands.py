@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
+from ....runtime.errors import Error, ReturnCode
 from ....schedules.symbolic import Extent, Shape
 from ...graph import Tensor, ancestors
 from ...ops.definition import extents, known_value
@@ -13,6 +14,39 @@ from ...passes.folding import constant_value
 from .registry import unsupported
 
 _FIX_SHAPES = "fix the input extents that it comes from with --shape"
+
+
+class RankFromInputError(Error):
+    """The values of the graph inputs named in `inputs` decide a rank or an axis.
+
+    No one library serves all such values. The model compiles once those inputs are constants.
+    """
+
+    def __init__(self, message: str, leaves: Sequence[Tensor] = ()) -> None:
+        super().__init__(message, ReturnCode.UNSUPPORTED)
+        self.inputs: tuple[str, ...] = ()
+        self._leaves = leaves
+
+    def name_inputs(self, inputs: Mapping[str, Tensor]) -> None:
+        self.inputs = tuple(name for name, tensor in inputs.items() if tensor in self._leaves)
+        self._leaves = ()
+        listed = " and ".join(f'"{name}"' for name in self.inputs)
+        if listed:
+            self.args = (f"{self.args[0]}; store {listed} in the model as a constant",)
+
+
+def known_axes(tensor: Tensor, role: str = "axes") -> list[int]:
+    """Return the elements of an operand that decides a rank or an axis."""
+    if tensor.size == 0:
+        return []
+    if leaves := _unknown_leaves(tensor):
+        problem = "depends on the data of an input, but ranks and axes are fixed at compile time"
+        raise RankFromInputError(f"{role} {problem}", leaves)
+    return known_numbers(tensor, role)
+
+
+def known_axis(tensor: Tensor, role: str = "axis") -> int:
+    return known_axes(as_scalar(tensor, role), role)[0]
 
 
 def known_extents(tensor: Tensor, role: str) -> list[Extent]:
@@ -39,6 +73,11 @@ def known_number(tensor: Tensor, role: str) -> Any:
 
 def known_shape(tensor: Tensor, role: str) -> Shape:
     return non_negative(tuple(known_extents(tensor, role)), role)
+
+
+def _unknown_leaves(tensor: Tensor) -> list[Tensor]:
+    tensors = [tensor, *(operand for node in ancestors([tensor]) for operand in node.inputs)]
+    return [leaf for leaf in tensors if leaf.node is None and leaf.data is None]
 
 
 def _require_constant(tensor: Tensor, role: str) -> None:

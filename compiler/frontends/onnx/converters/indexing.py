@@ -14,7 +14,7 @@ from ....ops.definition import normalize_axes, normalize_axis, number
 from ....ops.gathering import pick, positions
 from ....ops.movement import replaced, slice_axis
 from ....ops.requirements import as_scalar, require_rank
-from ..operands import known_extents, known_numbers, known_shape
+from ..operands import known_axes, known_extents, known_numbers, known_shape
 from ..registry import converter
 
 # Exporters that think in 32 bits write this for "to the end".
@@ -36,7 +36,7 @@ def slice_by_inputs(
         x,
         known_extents(starts, "starts"),
         known_extents(ends, "ends"),
-        known_numbers(axes, "axes") if axes else None,
+        known_axes(axes) if axes else None,
         known_numbers(steps, "steps") if steps else None,
     )
 

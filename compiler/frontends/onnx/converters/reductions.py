@@ -12,7 +12,7 @@ from ....ops.definition import normalize_axes, normalize_axis, number
 from ....ops.movement import squeeze
 from ....ops.reduction import mean, reduce, sum_of_squares, widened
 from ....ops.scans import running_sum
-from ..operands import known_number, known_numbers
+from ..operands import known_axes, known_axis
 from ..registry import converter
 
 Axes: TypeAlias = tuple[int, ...]
@@ -66,7 +66,7 @@ def _register(op_type: str, reduction: Reduction) -> None:
         noop_with_empty_axes: int = 0,
     ) -> Tensor:
         if axes_input is not None and axes_input.size != 0:
-            axes = known_numbers(axes_input, "axes")
+            axes = known_axes(axes_input)
         if not axes and not noop_with_empty_axes:
             axes = range(x.rank)
         over = tuple(sorted(normalize_axes(axes, x.rank, "axes")))
@@ -80,6 +80,6 @@ for _op_type, _reduction in _REDUCTIONS.items():
 
 @converter("CumSum")
 def cumulative_sum(x: Tensor, axis: Tensor, *, exclusive: int = 0, reverse: int = 0) -> Tensor:
-    along = normalize_axis(known_number(axis, "axis"), x.rank)
+    along = normalize_axis(known_axis(axis), x.rank)
     total = running_sum(widened(x), axis=along, exclusive=bool(exclusive), reverse=bool(reverse))
     return e.cast(total, dtype=x.dtype)

@@ -14,7 +14,7 @@ from ....ops import elementwise as e
 from ....ops.definition import normalize_axes, normalize_axis, number
 from ....ops.movement import PadMode, broadcast_to, expand_dims, narrow, reshape, transpose
 from ....ops.requirements import as_scalar, divided, require_rank
-from ..operands import known_extents, known_numbers, known_shape, require_choice
+from ..operands import known_axes, known_extents, known_shape, require_choice
 from ..registry import converter
 
 
@@ -34,13 +34,13 @@ def flatten(x: Tensor, *, axis: int = 1) -> Tensor:
 @converter("Squeeze")
 def squeeze(x: Tensor, axes_input: Tensor | None = None, *, axes: Sequence[int] = ()) -> Tensor:
     if axes_input is not None:
-        axes = known_numbers(axes_input, "axes")
+        axes = known_axes(axes_input)
     return movement.squeeze(x, axes) if axes else arranging.squeeze_all(x)
 
 
 @converter("Unsqueeze")
 def unsqueeze(x: Tensor, axes_input: Tensor | None = None, *, axes: Sequence[int] = ()) -> Tensor:
-    return expand_dims(x, known_numbers(axes_input, "axes") if axes_input else axes)
+    return expand_dims(x, known_axes(axes_input) if axes_input else axes)
 
 
 @converter("Transpose")
@@ -85,7 +85,7 @@ def pad(
     mode: str = "constant",
 ) -> Tensor:
     amounts = known_extents(pads, "pads")
-    along = normalize_axes(known_numbers(axes, "axes"), x.rank, "axes") if axes else range(x.rank)
+    along = normalize_axes(known_axes(axes), x.rank, "axes") if axes else range(x.rank)
     if value is None or value.size == 0 or mode != "constant":
         return _pad(x, amounts, along, mode, 0)
     fill = as_scalar(value, "constant_value")
