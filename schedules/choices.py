@@ -6,6 +6,8 @@ import math
 from collections.abc import Callable, Iterable, Mapping
 from typing import TypeVar
 
+from .symbolic import Extent, Symbol, substitute
+
 T = TypeVar("T")
 
 
@@ -25,6 +27,10 @@ class Choices:
         self.wanted, self._is_lenient = dict(wanted or {}), is_lenient
         self.offered: dict[str, tuple[str, ...]] = {}
         self.taken: dict[str, str] = {}
+        self.conditions: dict[str, Extent] = {}  # 0 for the shapes that an answer has no effect on
+
+    def matters(self, question: str, extents: Mapping[Symbol, int]) -> bool:
+        return substitute(self.conditions.get(question, 1), extents) != 0
 
     @property
     def changes(self) -> dict[str, str]:

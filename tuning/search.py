@@ -48,7 +48,7 @@ class Search:
     ) -> None:
         self._kernels, self._workshop, self._devices = list(kernels), workshop, devices
         self._journal, self._cold_bytes, self._after_trial = journal, cold_bytes, after_trial
-        self._strategy = Strategy([kernel.climb for kernel in kernels])
+        self._strategy = Strategy([kernel.climb for kernel in kernels], workshop.extents)
         self._builders = Workers(self._build, usable_cores())
         self._flights: dict[Future[Outcome], _Flight] = {}
         self._build_seconds: list[float] = []

@@ -14,6 +14,7 @@ from functools import cached_property
 from typing import TypeAlias
 
 from ..schedules.choices import Choices
+from ..schedules.symbolic import Symbol
 
 # The answers that depart from the default.
 Changes: TypeAlias = frozenset[tuple[str, str]]
@@ -99,8 +100,8 @@ class Climb:
 
 
 class Strategy:
-    def __init__(self, climbs: Sequence[Climb]) -> None:
-        self._climbs = climbs
+    def __init__(self, climbs: Sequence[Climb], extents: Mapping[Symbol, int]) -> None:
+        self._climbs, self._extents = climbs, extents
         # The sum and the count of gains, by algorithm and question, and by those and the answer.
         self._gains: dict[tuple[str, ...], tuple[float, int]] = defaultdict(lambda: (0.0, 0))
 
@@ -145,7 +146,9 @@ class Strategy:
             behind = max(climb.best.speedup / spot.speedup - 1, 0)
             weight = 1 if spot is climb.best else 0.3 * math.exp(-behind / _NEAR_MISS)
             for move in spot.moves:
-                if move.changes not in climb.tried and move.question is not None:
+                if move.changes in climb.tried or move.question is None:
+                    continue
+                if spot.choices.matters(move.question, self._extents):
                     total, count = self._gains[spot.family, move.question]
                     prior = move.promise * (_PRIOR_GAIN + total) / (1 + count)
                     total, count = self._gains[spot.family, move.question, move.answer]

@@ -42,6 +42,8 @@ from .tiles import Product, Tile, band, tiles
 Fetch: TypeAlias = Callable[[Extent, Sequence[Variable]], None]
 
 _GATHERING_THREADS = 128
+# As many tiles as a minute of tuning can try.
+_SUGGESTED = 40
 # No one tile serves 16 rows and 16,000. Each range is a typical count and the largest; within one,
 # the best tiles differ by less than another kernel would cost in compile time.
 _ROW_RANGES = (16, 48), (128, 384), (1024, 3072), (16384, None)
@@ -58,7 +60,7 @@ class Operands(Protocol):
 
     @property
     def filter_groups(self) -> int | None:
-        """If given, `right` is `[batches * columns, ...]`, and otherwise `[..., depth, columns]`."""
+        """If given, `right` is `[batches * columns, ...]`; if not, `[..., depth, columns]`."""
 
     @property
     def left_run(self) -> int:
@@ -122,17 +124,16 @@ def multiply(draft: GpuDraft, name: str, operands: Operands) -> None:
 
 def _tiles_by_rows(draft: GpuDraft, whole: Product, on_tensor_cores: bool) -> dict[Tile, Extent]:
     """Choose tiles, each with an extent that is 1 for the shapes that it serves and otherwise 0."""
-    if isinstance(whole.rows, int):
-        return {draft.choices.pick("tile", tiles(whole, draft.gpu, on_tensor_cores)): 1}
-    fewest = substitute(whole.rows, dict.fromkeys(symbols(whole.rows), 1))
+    fewest = estimate(substitute(whole.rows, dict.fromkeys(symbols(whole.rows), 1)))
     uses: dict[Tile, Extent] = {}
     is_left: Extent = 1
     for rows, limit in _ROW_RANGES:
-        if limit is None or estimate(fewest) <= limit:
-            typical = replace(whole, rows=max(rows, estimate(fewest)))
-            options = tiles(typical, draft.gpu, on_tensor_cores)
-            tile = draft.choices.pick(f"tile for {rows} rows", options)
-            is_beyond = 0 if limit is None else minimum(maximum(whole.rows - limit, 0), 1)
+        is_beyond = 0 if limit is None else minimum(maximum(whole.rows - limit, 0), 1)
+        if is_left != 0 and (limit is None or fewest <= limit):
+            typical = replace(whole, rows=fewest if fewest == whole.rows else max(rows, fewest))
+            question, options = f"tile near {rows} rows", tiles(typical, draft.gpu, on_tensor_cores)
+            tile = draft.choices.pick(question, options[:_SUGGESTED], also=options)
+            draft.choices.conditions[question] = is_left - is_beyond
             uses[tile], is_left = uses.get(tile, 0) + is_left - is_beyond, is_beyond
     return uses
 
@@ -163,7 +164,7 @@ class _Block:
         self._staged_stride = tile.columns + QUAD
         capacity = draft.gpu.shared_bytes // item_bytes(whole.dtype)
         self._staged_rows = tile.rows
-        # No more than the operands take, if that can be, since it limits the blocks that run at once.
+        # Shared memory limits how many blocks run at once, so large tiles leave in turns.
         while self._staged_rows > band(tile) and self._staged_words > max(
             tile.operand_words, capacity // 2
         ):
@@ -289,7 +290,7 @@ class _Block:
 
 
 def _gather(draft: GpuDraft, operands: Operands, partials: Argument) -> None:
-    """Add up the parts in a fixed order. Atomic additions would make results vary from run to run."""
+    """Add up the parts in a fixed order. With atomic additions, results would vary."""
     parts, *rows, columns = partials.shape
     grid = (*rows, columns // QUAD)
     blocks = ceil_div(product(grid), _GATHERING_THREADS)

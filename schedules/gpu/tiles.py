@@ -10,8 +10,8 @@ from functools import cache
 from ...targets.gpu import Gpu
 from ..cpu.values import item_bytes
 from ..symbolic import Extent
-from .sizes import WARP, likely
 from .memory import QUAD
+from .sizes import WARP, likely
 
 # One tensor-core instruction is 16 by 8 by 16, and a thread's 16-byte load feeds two of them.
 MMA_ROWS, MMA_COLUMNS, MMA_DEPTH = 16, 8, 32
@@ -53,7 +53,7 @@ class Tile:
 
     @property
     def stride(self) -> int:
-        """Words between rows in shared memory. The padding keeps a warp's reads in separate banks."""
+        """Words between rows in shared memory. Padding keeps a warp's reads in separate banks."""
         if self.on_tensor_cores:
             return self.depth // 2 | 16
         return self.depth + QUAD
@@ -70,8 +70,6 @@ class Tile:
         return f"{self.rows}x{self.columns}x{self.depth} by {workers}{split}"
 
 
-# What the tuner is offered. The model's error is far smaller than the gap to the rest.
-_OFFERED = 40
 # Each quad that a thread fetches ahead takes four registers.
 _MOST_FETCHED = 12
 
@@ -79,13 +77,13 @@ _MOST_FETCHED = 12
 def tiles(product: Product, gpu: Gpu, on_tensor_cores: bool) -> list[Tile]:
     """Return the tiles that fit the device, quickest first."""
     extents = product.batches, product.rows, product.columns, product.depth
-    sizes, word_bytes = tuple(max(likely(n), 1) for n in extents), item_bytes(product.dtype)
+    batches, rows, columns, depth = (max(likely(n), 1) for n in extents)
     ranked = []
-    for tile in _shapes(gpu, word_bytes, on_tensor_cores):
-        is_split_well = isinstance(product.depth, int) and tile.depth * tile.parts < 2 * sizes[3]
+    for tile in _shapes(gpu, item_bytes(product.dtype), on_tensor_cores):
+        is_split_well = isinstance(product.depth, int) and tile.depth * tile.parts < 2 * depth
         if tile.parts == 1 or is_split_well:
-            ranked.append((cycles(tile, gpu, *sizes), len(ranked), tile))
-    return [tile for *_, tile in sorted(ranked)[:_OFFERED]]
+            ranked.append((cycles(tile, gpu, batches, rows, columns, depth), len(ranked), tile))
+    return [tile for *_, tile in sorted(ranked)]
 
 
 @cache
@@ -95,8 +93,6 @@ def _shapes(gpu: Gpu, word_bytes: int, on_tensor_cores: bool) -> list[Tile]:
         return (
             4 * WARP <= tile.threads <= min(gpu.block_threads, 16 * WARP)
             and tile.operand_words * word_bytes <= gpu.shared_bytes
-            and tile.slices * tile.columns * MMA_ROWS * word_bytes
-            <= 2 * gpu.shared_bytes * (1 + 3 * (not on_tensor_cores))
             and tile.slices * (tile.columns + QUAD) * band(tile) * word_bytes <= gpu.shared_bytes
             and fetched <= _MOST_FETCHED * tile.threads
         )

@@ -1,4 +1,4 @@
-"""Each GPU schedule against NumPy, on every accelerator here, and with the tuner's other options."""
+"""Each GPU schedule against NumPy, on every accelerator here, with options chosen at random."""
 
 import os
 import random
@@ -156,3 +156,14 @@ def test_tensor_cores(c):
     convolution(c, "warps", (1, 7, 7, 128), 40, window((3, 3), before=1))
     convolution(c, "warps", (2, 20, 9, 3), 10, window((5, 3), 2, before=1))
     c.check(*({"m": m} for m in (1, 49, 385, 3073)))
+
+
+def test_only_the_tile_for_the_tuned_rows_matters(tmp_path):
+    c = Cases(tmp_path / "m.so", resolve("opencl"))
+    x = c.input("m", 24)
+    graph = Graph({"x": x}, {"y": matmul(x, c.constant(24, 20))})
+    (lowering,), choices = lower(graph, c.cpu, c.options).lowerings, Choices()
+    selection.write(lowering.computation(), c.cpu, choices)
+    for rows, near in (1, 16), (48, 16), (49, 128), (3072, 1024), (10**6, 16384):
+        asked = [q for q in choices.offered if choices.matters(q, {graph.symbols[0]: rows})]
+        assert asked == [f"tile near {near} rows"]
