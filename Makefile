@@ -8,7 +8,7 @@ MODEL := $(DEMO)/convnet.onnx
 
 export ORT_DISABLE_TELEMETRY := 1
 
-.PHONY: demo test test-emulated test-opencl lint docs bench install
+.PHONY: demo test test-emulated test-opencl conformance lint docs bench install
 .DELETE_ON_ERROR:
 
 # make demo [MODEL=your.onnx] [ARGS="--shape input=1x3x224x224"]
@@ -31,6 +31,11 @@ test-emulated: install
 # Every NNRt case on OpenCL, likewise.
 test-opencl: install
 	NNKILN_TEST_ALL_CASES=1 $(BIN)/pytest -q -n 2 --dist worksteal -rs tests/gpu $(ARGS)
+
+# Every node case of onnx.backend.test, likewise. It writes the table in docs/onnx.md.
+# make conformance [ARGS="Conv Resize"] runs those of some operators.
+conformance: install
+	$(BIN)/python -m tests.conformance --jobs 2 $(or $(ARGS),--write-table)
 
 lint: install
 	$(BIN)/ruff check .

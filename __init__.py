@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from . import nnrt as nnrt
+    from . import onnx_backend as onnx_backend
     from .cli.calls.benchmarking import bench as bench
     from .cli.calls.inspection import inspect as inspect
     from .cli.calls.profiling import profile as profile
@@ -39,7 +40,7 @@ _ATTRIBUTES = {
     "tune": ".tuning.tuner",
     "verify": ".cli.calls.verification",
 }
-_MODULES = {"nnrt": ".nnrt"}
+_MODULES = {"nnrt": ".nnrt", "onnx_backend": ".onnx_backend"}
 
 __all__ = [
     "Builder",
@@ -50,6 +51,7 @@ __all__ = [
     "inspect",
     "load",
     "nnrt",
+    "onnx_backend",
     "operator",
     "profile",
     "to_relax",

@@ -47,7 +47,7 @@ def test_every_layer_is_shipped_and_linked_for_editable_installs():
     settings = tomllib.loads((ROOT / "pyproject.toml").read_text())
     shipped = set(settings["tool"]["hatch"]["build"]["only-include"])
     linked = {path.name for path in (ROOT / ".dev" / "nnkiln").iterdir() if path.is_symlink()}
-    assert shipped == linked == {"__init__.py", "nnrt.py", "py.typed", *LAYERS}
+    assert shipped == linked == {"__init__.py", "nnrt.py", "onnx_backend.py", "py.typed", *LAYERS}
 
 
 def test_every_public_name_exists():

@@ -1,0 +1,1 @@
+"""Runs the node cases of `onnx.backend.test` through `nnkiln.onnx_backend`."""
