@@ -9,6 +9,7 @@ import numpy as np
 import tvm_ffi
 from tvm import ir, relax, s_tir, te, tirx
 
+from ..runtime.errors import Error, ReturnCode
 from ..schedules.expressions import Scalar, dtype_of, spelled, to_tir
 from ..schedules.symbolic import Extent, as_atom, symbol, symbols
 from .checks import Check, Message
@@ -56,6 +57,9 @@ class _Writer:
         # Nothing in a dataflow block may have an effect, so each guard starts a new one.
         blocks: list[list[Node]] = [[]]
         for node in graph.nodes:
+            if node.operator.is_random:
+                message = f"{node.source}: Relax has no random numbers; make them an input"
+                raise Error(message, ReturnCode.UNSUPPORTED)
             if self._checks and node.operator is guard:
                 blocks.append([])
             blocks[-1].append(node)

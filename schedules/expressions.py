@@ -22,6 +22,9 @@ INDEPENDENT = "nnkiln.independent"
 # Starts the tag of a rule that is a named function of the values that its outer `Let`s bind.
 WELL_KNOWN = "nnkiln."
 
+# The runtime's function that a procedure calls for a number that is new in each run.
+DRAW = "kiln_draw"
+
 _FUNCTIONS = {"div": tirx.FloorDiv, "mod": tirx.FloorMod, "min": tirx.Min, "max": tirx.Max}
 
 INDEX_ARITHMETIC: dict[type, Callable[[Extent, Extent], Extent]] = {

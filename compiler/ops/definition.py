@@ -105,6 +105,7 @@ class Operator(Generic[Parameters, Result]):
     move: Callable[..., NDArray[Any]] | None = None
     on_extents: Callable[..., Extent | None] | None = None
     problem: Callable[..., Problem] | None = None
+    is_random: bool = False  # so its nodes are neither computed ahead of a run nor merged
 
     def __call__(self, *args: Parameters.args, **kwargs: Parameters.kwargs) -> Result:
         if _defining.get():

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import math
+from collections.abc import Callable
+
 from ...schedules.expressions import Scalar, to_tir
 from ...schedules.symbolic import product
 from ..graph import NUMBERS, Tensor
@@ -10,23 +13,41 @@ from .definition import Kind, operator, require_dtype
 from .procedures import Array, Procedure, procedure, unravel
 
 
+def _log_add_exp(a: Scalar, b: Scalar) -> Scalar:
+    # Equal infinities would have a difference of NaN.
+    gap = scalar.select(scalar.equal(a, b), 0, scalar.function("fabs", scalar.subtract(a, b)))
+    rest = scalar.function("log1p", scalar.function("exp", scalar.negative(gap)))
+    return scalar.add(scalar.maximum(a, b), rest)
+
+
+# How each takes in an element, and what it starts from.
+_TOTALS: dict[str, tuple[Callable[[Scalar, Scalar], Scalar], float]] = {
+    "sum": (scalar.add, 0),
+    "product": (scalar.multiply, 1),
+    "log_sum_exp": (_log_add_exp, -math.inf),
+}
+
+
 @operator(Kind.OPAQUE)
-def running_sum(x: Tensor, *, axis: int, exclusive: bool, reverse: bool) -> Tensor:
-    """Sum up to each position, or with `reverse` from it."""
+def running_total(
+    x: Tensor, *, axis: int, combine: str, exclusive: bool = False, reverse: bool = False
+) -> Tensor:
+    """Combine the elements up to each position, or with `reverse` from it."""
     require_dtype(x, NUMBERS)
+    take_in, start = _TOTALS[combine]
     outer, length, inner = x.shape[:axis], x.shape[axis], x.shape[axis + 1 :]
 
     def scan(p: Procedure, task: Scalar, x: Array, y: Array) -> None:
         is_wide = product(inner) != 1
         totals = p.array(x.dtype, [product(inner)] if is_wide else [])
         with p.loop(product(inner), independent=True) as j:
-            totals[(j,) * is_wide] = scalar.constant(0, x.dtype)
+            totals[(j,) * is_wide] = scalar.constant(start, x.dtype)
         with p.loop(length) as i, p.loop(product(inner), independent=True) as j:
             step, own = to_tir(length - 1) - i if reverse else i, (j,) * is_wide
             at = (*unravel(task, outer), step, *unravel(j, inner))
             if exclusive:
                 y[at] = totals[own]
-            totals[own] = scalar.add(totals[own], x[at])
+            totals[own] = take_in(totals[own], x[at])
             if not exclusive:
                 y[at] = totals[own]
 

@@ -60,7 +60,7 @@ def _constant_results(nodes: Sequence[Node], limited: bool) -> dict[Tensor, None
 
 def _is_dynamic(node: Node) -> bool:
     extents = [extent for output in node.outputs for extent in output.shape]
-    return bool(symbols(*extents) or node.symbols)
+    return bool(symbols(*extents) or node.symbols or node.operator.is_random)
 
 
 def _evaluate(tensors: Sequence[Tensor]) -> list[NDArray[Any]]:

@@ -34,7 +34,7 @@ def rewrite(graph: Graph, *rules: Rule, replacing: Mapping[Tensor, Tensor] | Non
         inputs = tuple(map(translated, node.inputs))
         # By `repr`, since 0.0 equals -0.0.
         key = (node.operator, inputs, repr(sorted(node.attributes.items())))
-        if key not in seen:
+        if key not in seen or node.operator.is_random:
             with translating(node.source):
                 replaced = next(filter(None, (rule(node, inputs) for rule in rules)), None)
                 result = replaced or (

@@ -93,6 +93,7 @@ static void call_kernel(void *job, int32_t worker, int64_t begin, int64_t end) {
   trail->follows_on = begin > 0 && trail->serial == launch->serial && trail->end == begin;
   trail->serial = launch->serial;
   trail->end = end;
+  trail->context = context;
   int32_t status = launch->kernel(launch->buffers, context->values, scratch, begin, end);
   if (status) atomic_store_explicit(&context->kernel_status, status, memory_order_relaxed);
 }

@@ -37,7 +37,8 @@ typedef struct {
 /* The cache line before each thread's scratch: what that thread did last. */
 typedef struct {
   uint64_t serial;
-  int64_t end, unused[5];
+  int64_t end, unused[4];
+  nnkiln_context *context;
   int64_t follows_on; /* read by kernels */
 } kiln_trail;
 
@@ -69,6 +70,7 @@ struct nnkiln_context {
   const char *device_name;
   char error[2048];
   uint64_t launches_shared;
+  uint64_t seeded_draws, entropy; /* see draws.c */
 };
 
 /* errors.c: `kiln_fail` starts the error's text, and the `kiln_append` functions add to it. */

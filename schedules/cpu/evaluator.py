@@ -16,7 +16,7 @@ from tvm import ir, te, tirx
 
 from ...runtime.errors import Error, ReturnCode
 from .. import symbolic
-from ..expressions import INDEX_ARITHMETIC, Scalar, TensorRef, as_read, dtype_of, extent_of
+from ..expressions import DRAW, INDEX_ARITHMETIC, Scalar, TensorRef, as_read, dtype_of, extent_of
 from ..symbolic import Extent, Shape, at_most
 from . import functions
 from .kernel import SCALAR, Condition, Kernel, Lanes, both, negated
@@ -69,7 +69,9 @@ class Evaluator:
         frame = _Frame({}, lanes, ChainMap(), ChainMap())
         return self._as_value(self._element(tensor, tuple(indices), frame), tensor.dtype, lanes)
 
-    def value(self, expr: Scalar, indices: Mapping[Scalar, Extent], lanes: Lanes = SCALAR) -> Value:
+    def value(
+        self, expr: Scalar, indices: Mapping[Scalar, _Result], lanes: Lanes = SCALAR
+    ) -> Value:
         """Evaluate an expression of a statement, given the loops' indices."""
         return self._value(expr, _Frame(indices, lanes, ChainMap(), ChainMap()))
 
@@ -232,6 +234,8 @@ class Evaluator:
             return self._element(tensor, tuple(indices), frame)
         if name == "if_then_else":
             return self._guarded(arguments[0], arguments[1], arguments[2], frame)
+        if name == "call_extern" and arguments[0].value == DRAW:
+            return self.kernel.draw(arguments[1])
         if name == "likely":
             return self._evaluate(arguments[0], frame)
         if name == "reinterpret":

@@ -13,7 +13,7 @@ from tvm import ir, tirx
 
 from ...targets.cpu import Cpu
 from .. import symbolic
-from ..expressions import Scalar, int64, polynomial
+from ..expressions import DRAW, Scalar, int64, polynomial
 from ..symbolic import Atom, Expr, Extent, Symbol, at_most, estimate
 from .values import Value, Variable, intrinsic_call, item_bytes, pack, vector_type
 
@@ -267,6 +267,12 @@ class Kernel:
         flag = self.buffer_at(tirx.Sub(self._parameters[2], int64(8)), "int64")[int64(0)]
         is_later = Value(self, self._parameters[3], "int64") < self.index_value(task)
         return is_later | Value(self, flag, "int64").cast("bool")
+
+    def draw(self, is_seeded: Scalar) -> Value:
+        """Ask the runtime, which finds the context through the scratch, for a new number."""
+        return self.hold(
+            tirx.call_extern("uint64", DRAW, self._parameters[2], is_seeded), "uint64", 1
+        )
 
     def hidden(self, value: Extent) -> Extent:
         """Return an index whose value LLVM cannot see, so that it cannot merge loads through it."""

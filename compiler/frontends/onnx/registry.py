@@ -39,13 +39,17 @@ class Converter:
         parameters = inspect.signature(self.translate).parameters.values()
         return frozenset(p.name for p in parameters if p.kind is p.KEYWORD_ONLY)
 
+    @cached_property
+    def _takes_any(self) -> bool:
+        return inspect.getfullargspec(self.translate).varkw is not None
+
     def __call__(
         self, operands: Sequence[Tensor | None], attributes: Mapping[str, Any], output_count: int
     ) -> Sequence[Tensor]:
         keywords = {"output_count": output_count} if "output_count" in self._keywords else {}
         for name, value in attributes.items():
             keyword = re.sub("(?=[A-Z])", "_", name).lower()
-            if keyword not in self._keywords:
+            if keyword not in self._keywords and not self._takes_any:
                 raise unsupported(f"the attribute {name} is not supported; export without it")
             keywords[keyword] = value
         results = self.translate(*operands, **keywords)

@@ -8,8 +8,10 @@ from functools import reduce
 import numpy as np
 
 from ....graph import FLOATS, UNSIGNED, Tensor, constant
-from ....ops import arithmetic
+from ....ops import arithmetic, bits
 from ....ops import elementwise as e
+from ....ops.activations import rounded_once
+from ....ops.arithmetic import affine
 from ....ops.definition import number
 from ....ops.reduction import widened
 from ..operands import require_choice
@@ -19,10 +21,21 @@ from ..registry import Translation, converter
 # The operators that have no attributes and need no more than a line.
 _PLAIN: dict[str, Translation] = {
     "Abs": e.absolute,
+    "Acos": e.acos,
+    "Acosh": e.acosh,
     "Add": e.add,
     "And": e.logical_and,
+    "Asin": e.asin,
+    "Asinh": e.asinh,
+    "Atan": e.atan,
+    "Atanh": e.atanh,
+    "BitwiseAnd": bits.bitwise_and,
+    "BitwiseNot": bits.bitwise_not,
+    "BitwiseOr": bits.bitwise_or,
+    "BitwiseXor": bits.bitwise_xor,
     "Ceil": e.ceil,
     "Cos": e.cos,
+    "Cosh": e.cosh,
     "Div": arithmetic.divide,
     "Equal": e.equal,
     "Exp": e.exp,
@@ -43,9 +56,11 @@ _PLAIN: dict[str, Translation] = {
     "Reciprocal": lambda x: e.quotient(number(1, x.dtype), x),
     "Round": e.round_to_even,
     "Sin": e.sin,
+    "Sinh": e.sinh,
     "Sqrt": e.sqrt,
     "Sub": e.subtract,
     "Sum": lambda *xs: reduce(e.add, xs),
+    "Tan": e.tan,
     "Where": e.where,
     "Xor": lambda a, b: e.logical_not(e.equal(a, b)),
 }
@@ -56,6 +71,36 @@ for _op_type, _translation in _PLAIN.items():
 @converter("Erf")
 def erf(x: Tensor) -> Tensor:
     return e.erf(x) if x.dtype in FLOATS else e.cast(e.erf(_double(x)), dtype=x.dtype)
+
+
+@converter("Expm1")
+@rounded_once
+def exp_minus_one(x: Tensor) -> Tensor:
+    # Near 0 the subtraction would cancel the digits. With t = tanh(x / 2) it is 2t / (1 - t).
+    t, size = e.tanh(affine(x, 0.5, 0)), e.absolute(x)
+    near = e.quotient(affine(t, 2, 0), affine(t, -1, 1))
+    result = e.where(e.less(size, number(0.5, x.dtype)), near, affine(e.exp(x), 1, -1))
+    return e.where(e.less(size, number(np.finfo(x.dtype).eps, x.dtype)), x, result)
+
+
+@converter("Log1p")
+@rounded_once
+def log_of_one_plus(x: Tensor) -> Tensor:
+    # The rounding of 1 + x cancels between the logarithm and its divisor.
+    u = affine(x, 1, 1)
+    is_own = e.logical_or(e.equal(u, number(1, x.dtype)), e.equal(u, number(math.inf, x.dtype)))
+    return e.where(is_own, x, e.multiply(e.log(u), e.quotient(x, affine(u, 1, -1))))
+
+
+@converter("BitShift")
+def bit_shift(x: Tensor, amount: Tensor, *, direction: str) -> Tensor:
+    require_choice(direction, ("LEFT", "RIGHT"), "direction")
+    return bits.shift(x, amount, left=direction == "LEFT")
+
+
+@converter("BitCast")
+def bit_cast(x: Tensor, *, to: int) -> Tensor:
+    return bits.reinterpret(x, dtype=read_dtype(to, "the dtype to cast to"))
 
 
 @converter("Mean")

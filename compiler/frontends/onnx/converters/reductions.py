@@ -1,9 +1,10 @@
-"""Reductions and running sums."""
+"""Reductions and running totals."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import TypeAlias
 
 from ....graph import FLOATS, Tensor
@@ -11,7 +12,7 @@ from ....ops import elementwise as e
 from ....ops.definition import normalize_axes, normalize_axis, number
 from ....ops.movement import squeeze
 from ....ops.reduction import mean, reduce, sum_of_squares, widened
-from ....ops.scans import running_sum
+from ....ops.scans import running_total
 from ..operands import known_axes, known_axis
 from ..registry import converter
 
@@ -78,8 +79,22 @@ for _op_type, _reduction in _REDUCTIONS.items():
     _register(_op_type, _reduction)
 
 
-@converter("CumSum")
-def cumulative_sum(x: Tensor, axis: Tensor, *, exclusive: int = 0, reverse: int = 0) -> Tensor:
+def _cumulative(
+    combine: str, x: Tensor, axis: Tensor, *, exclusive: int = 0, reverse: int = 0
+) -> Tensor:
     along = normalize_axis(known_axis(axis), x.rank)
-    total = running_sum(widened(x), axis=along, exclusive=bool(exclusive), reverse=bool(reverse))
+    total = running_total(
+        widened(x), axis=along, combine=combine, exclusive=bool(exclusive), reverse=bool(reverse)
+    )
     return e.cast(total, dtype=x.dtype)
+
+
+converter("CumSum")(partial(_cumulative, "sum"))
+converter("CumProd")(partial(_cumulative, "product"))
+
+
+@converter("LogCumSumExp")
+def log_cumulative_sum_exp(x: Tensor, *, axis: int = 0) -> Tensor:
+    # In float32, the small steps of a long row would round away.
+    wide, along = e.cast(x, dtype="float64"), normalize_axis(axis, x.rank)
+    return e.cast(running_total(wide, axis=along, combine="log_sum_exp"), dtype=x.dtype)

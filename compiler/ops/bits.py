@@ -1,0 +1,45 @@
+"""Element-wise operators on the bits of numbers."""
+
+from __future__ import annotations
+
+import numpy as np
+from tvm import ir, tirx
+
+from ...runtime.errors import Error
+from ...schedules.expressions import Scalar, dtype_of
+from ..graph import INTEGERS, SIGNED, Tensor
+from . import elementwise as e
+from . import scalar
+from .definition import Kind, number, operator
+
+bitwise_and = e.elementwise("bitwise_and", tirx.BitwiseAnd, INTEGERS)
+bitwise_or = e.elementwise("bitwise_or", tirx.BitwiseOr, INTEGERS)
+bitwise_xor = e.elementwise("bitwise_xor", tirx.BitwiseXor, INTEGERS)
+
+
+def bitwise_not(x: Tensor) -> Tensor:
+    return bitwise_xor(x, number(-1 if x.dtype in SIGNED else np.iinfo(x.dtype).max, x.dtype))
+
+
+def _shift(x: Scalar, amount: Scalar, *, left: bool) -> Scalar:
+    """An amount that is negative, or not below the width, shifts every bit out."""
+    dtype = dtype_of(x)
+    last = np.iinfo(dtype).bits - 1
+    safe = tirx.BitwiseAnd(amount, scalar.constant(last, dtype))
+    shifted = (tirx.LShift if left else tirx.RShift)(x, safe)
+    keeps_sign = dtype in SIGNED and not left
+    emptied = tirx.RShift(x, scalar.constant(last, dtype)) if keeps_sign else 0
+    return scalar.select(scalar.equal(safe, amount), shifted, emptied)
+
+
+shift = e.elementwise("shift", _shift, INTEGERS)
+
+
+@operator(Kind.ELEMENTWISE)
+def reinterpret(x: Tensor, *, dtype: str) -> Tensor:
+    """The same bits as another dtype. A bool is only ever 0 or 1, so other bytes become 1."""
+    if np.dtype(dtype).itemsize != np.dtype(x.dtype).itemsize:
+        raise Error(f"cannot read {x.dtype} as {dtype}; the two must have the same width")
+    if dtype == x.dtype or {dtype, x.dtype} <= {"bool", *INTEGERS}:
+        return e.cast(x, dtype=dtype)
+    return e.pointwise(lambda v: ir.Call("tirx.reinterpret", [v], ret_ty=dtype), [x], dtype)
