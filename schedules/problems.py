@@ -8,7 +8,7 @@ from typing import Any, Protocol, TypeAlias
 
 from numpy.typing import NDArray
 
-from .expressions import TensorRef
+from .expressions import Scalar, TensorRef
 from .symbolic import Extent, Shape, Symbol
 
 # Two products of a uint8 and a weight of up to this size fit in an int16.
@@ -79,22 +79,51 @@ class Attention:
     zero_nans: bool  # whether a row of weights that are NaN counts as zeros
 
 
+class Unit(Protocol):
+    """One unit of one sequence at one step, in a recurrence's arrays. `y` is the result."""
+
+    def get(self, name: str, gate: int = 0) -> Scalar: ...
+    def set(self, name: str, gate: int, value: Scalar) -> None: ...
+    def let(self, value: Scalar) -> Scalar: ...
+
+
+@dataclass(frozen=True)
+class Pass:
+    """Applies `rule` to each unit. With more `gates`, units run on into the gates that follow.
+
+    A `product` comes first. It names a state, a weight, and the sums that the two make.
+    """
+
+    rule: Callable[[Unit], None]
+    gates: int = 1
+    product: tuple[str, str, str] | None = None
+
+
 @dataclass(frozen=True)
 class Recurrence:
-    """The steps of an LSTM: `result` is `[T, B, D * H]`, and then come the last two states.
+    """The steps of a recurrent layer: `result` is `[T, B, D * H]`, then come the last two states.
 
-    `gates [T, B, D * 4 * H]` has the inputs' part of the input, output, forget and cell gates, and
-    `hidden [D, B, H]` times `weight [D, H, 4 * H]` is the rest. There are one or two directions.
+    `gates [T, B, D * G * H]` is the inputs' part of each gate. The `operands` are those gates, the
+    first `hidden` and `cell` states `[D, B, H]` and a `weight [D, H, ...]`, and perhaps a
+    `late_weight`, `vectors [D, ...]` and `running [T, B]`. There are one or two directions.
     """
 
     result: TensorRef
     gates: TensorRef
-    weight: TensorRef
-    hidden: TensorRef
-    cell: TensorRef
+    operands: Mapping[str, TensorRef]
     backwards: tuple[bool, ...]  # by direction
-    zoneout_cell: float
-    zoneout_hidden: float
+    name: str
+    passes: tuple[Pass, ...]  # of one step
+
+
+def unit_index(
+    name: str, time: Any, direction: Any, row: Any, column: Any, width: Any
+) -> tuple[Any, ...]:
+    """Return the indices into a recurrence's array, of which each direction has `width` columns."""
+    if name in ("gates", "y"):
+        return time, row, direction * width + column
+    others = {"running": (time, row), "vectors": (direction, column)}
+    return others.get(name, (direction, row, column))
 
 
 Problem: TypeAlias = Matmul | Convolution | Attention | Recurrence

@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from ...runtime.errors import Error
-from ...schedules.symbolic import Shape, product
+from ...schedules.symbolic import Extent, Shape, at_most, product
 from ..checks import require_equal, shape_text
-from ..graph import Tensor
+from ..graph import Tensor, constant
 from . import elementwise as e
-from .definition import from_known
-from .guards import checked_indices
+from .definition import from_known, number
+from .guards import checked_indices, fail_where
 from .movement import arange, narrow, replaced, reshape, squeeze, take
 from .requirements import require_rank
 
@@ -19,6 +19,20 @@ def positions(shape: Shape, axis: int) -> Tensor:
     """Return each element's index along `axis`, in a form that broadcasts to `shape`."""
     extent = shape[axis]
     return reshape(arange(length=extent), shape=replaced((1,) * len(shape), axis, extent))
+
+
+def within(values: Tensor, most: Extent, role: str, allowed: Extent = 1) -> Tensor:
+    """Return integers as int64. One that is not from 0 to `most` fails the run.
+
+    `allowed` is as for `guard`, where `most` may be negative.
+    """
+    data = values.data
+    if data is not None and data.min(initial=0) >= 0 and at_most(int(data.max(initial=0)), most):
+        return constant(data, "int64")
+    wide = e.cast(values, dtype="int64")
+    bad = e.logical_or(e.less(wide, number(0, "int64")), e.less(from_known(most, "int64"), wide))
+    message = (f"{role} is out of range: it must be from 0 to ", most, ", but is ")
+    return fail_where(bad, wide, wide, *message, harmless=0, allowed=allowed)
 
 
 def pick(x: Tensor, at: Sequence[Tensor]) -> Tensor:

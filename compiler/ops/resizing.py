@@ -39,6 +39,12 @@ def positions(old: Extent, new: Extent, scale: Tensor, alignment: Alignment) -> 
     return affine(e.quotient(affine(counted, 1, centre), scale), 1, -centre)
 
 
+def require_resizable(axis: int, old: Extent, new: Extent) -> None:
+    found = (f"axis {axis} has ", old, " cells")
+    require_at_most(minimum(new, 1), old, *found, "; there must be one to resize")
+    require_at_most(old, _LONGEST_AXIS, *found, f"; at most {_LONGEST_AXIS} can be resized")
+
+
 def resize(x: Tensor, places: Mapping[int, Tensor], linear: bool) -> Tensor:
     """Read `x` at a list of float positions on each of some axes, which are clamped to it.
 
@@ -47,9 +53,7 @@ def resize(x: Tensor, places: Mapping[int, Tensor], linear: bool) -> Tensor:
     tables = []
     for axis, place in places.items():
         old, (new,) = x.shape[axis], place.shape
-        found = (f"axis {axis} has ", old, " cells")
-        require_at_most(minimum(new, 1), old, *found, "; there must be one to resize")
-        require_at_most(old, _LONGEST_AXIS, *found, f"; at most {_LONGEST_AXIS} can be resized")
+        require_resizable(axis, old, new)
         zero = number(0, place.dtype)
         # Unlike a maximum, this makes a NaN into a valid index.
         place = e.minimum(e.where(e.less(zero, place), place, zero), as_float(old - 1, place.dtype))

@@ -2,49 +2,78 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Sequence
+from typing import Literal, TypeAlias
+
 from tvm import tirx
 
 from ...runtime.errors import Error
 from ...schedules.expressions import Scalar, int64, to_tir
-from ...schedules.symbolic import Extent, Shape, ceil_div, product
+from ...schedules.symbolic import Extent, Shape, broadcast_indices, ceil_div, product
 from ..graph import Tensor
 from . import scalar
-from .definition import Kind, from_known, number, operator
-from .elementwise import add, multiply
+from .definition import Kind, common_dtype, number, operator
 from .guards import checked_indices
-from .movement import narrow, squeeze
+from .movement import expand_dims, narrow, squeeze
 from .procedures import Array, Procedure, procedure, unravel
 from .requirements import non_negative, require_shape
 
 # A task takes this many elements of every slice: enough that tasks seldom share a cache line.
 _COLUMNS_PER_TASK = 1024
 
+Combiner: TypeAlias = Literal["last", "sum", "product", "max", "min"]
+
+_COMBINERS: dict[Combiner, Callable[[Scalar, Scalar], Scalar]] = {
+    "last": lambda old, new: new,
+    "sum": scalar.add,
+    "product": scalar.multiply,
+    "max": scalar.maximum,
+    "min": scalar.minimum,
+}
+
 
 @operator(Kind.OPAQUE)
-def place_slices(places: Tensor, updates: Tensor, *, grid: Shape, rest: Shape) -> Tensor:
-    """Put each slice of `updates` at its row-major place in `grid`, among zeros. The last wins."""
+def place_slices(
+    x: Tensor, updates: Tensor, *places: Tensor, shape: Shape, axis: int, combiner: Combiner
+) -> Tensor:
+    """Return `x`, broadcast to `shape`, with `updates` combined into it in their order.
 
-    def columns(p: Procedure, task: Scalar, places: Array, updates: Array, y: Array) -> None:
-        first = task * _COLUMNS_PER_TASK
+    `places` broadcast to `updates`, are in range, and index the axes from `axis` on. The axes
+    before and after those are the first and last of `updates` too.
+    """
+    end = axis + len(places)
+    outer, grid, rest = shape[:axis], shape[axis:end], shape[end:]
+    listed = updates.shape[axis : updates.rank - len(rest)]
+    pieces = ceil_div(product(rest), _COLUMNS_PER_TASK)
+
+    def columns(p: Procedure, task: Scalar, x: Array, updates: Array, *arrays: Array) -> None:
+        *places, y = arrays
+        *row, piece = unravel(task, (*outer, pieces))
+        first = int64(0) if pieces == 1 else piece * _COLUMNS_PER_TASK
         count: Scalar | Extent = product(rest)
-        if tasks != 1:
+
+        def copy(*at: Scalar) -> None:
+            y[(*row, *at)] = x[broadcast_indices(x.shape, (*row, *at))]
+
+        if pieces == 1:
+            with p.loop(product(shape[axis:]), independent=True) as j:
+                copy(*unravel(j, shape[axis:]))
+        else:
             count = tirx.Min(to_tir(count) - first, int64(_COLUMNS_PER_TASK))
-        with p.loop(product(grid)) as place, p.loop(count, independent=True) as j:
-            y[(*unravel(place, grid), *unravel(first + j, rest))] = scalar.constant(0, y.dtype)
-        with p.loop(product(places.shape)) as i:
-            source = unravel(i, places.shape)
-            target = unravel(p.let(places[source]), grid)
-            with p.loop(count, independent=True) as j:
-                column = unravel(first + j, rest)
-                y[(*target, *column)] = updates[(*source, *column)]
+            with p.loop(product(grid)) as place, p.loop(count, independent=True) as j:
+                copy(*unravel(place, grid), *unravel(first + j, rest))
+        with p.loop(product(listed)) as i, p.loop(count, independent=True) as j:
+            column = unravel(first + j, rest)
+            source = (*row, *unravel(i, listed), *column)
+            target = (*row, *(at[broadcast_indices(at.shape, source)] for at in places), *column)
+            y[target] = _COMBINERS[combiner](y[target], updates[source])
 
-    tasks = ceil_div(product(rest), _COLUMNS_PER_TASK)
-    return procedure([places, updates], [Tensor(updates.dtype, (*grid, *rest))], tasks, columns)[0]
+    result = Tensor(common_dtype(x, updates), shape)
+    return procedure([x, updates, *places], [result], product(outer) * pieces, columns)[0]
 
 
-def scatter_nd(indices: Tensor, updates: Tensor, shape: Shape) -> Tensor:
-    """Return zeros with `updates` at `indices`. An index out of range fails the run."""
-    non_negative(shape, "shape")
+def slice_places(indices: Tensor, updates: Tensor, shape: Shape) -> Sequence[Tensor]:
+    """Return the `places` that rows of `indices` name. An index out of range fails the run."""
     depth = indices.shape[-1] if indices.rank else 0
     if not isinstance(depth, int):  # the ranks leave it one value
         depth = indices.rank - 1 + len(shape) - updates.rank
@@ -55,8 +84,16 @@ def scatter_nd(indices: Tensor, updates: Tensor, shape: Shape) -> Tensor:
         )
     require_shape(indices, (*indices.shape[:-1], depth), "the tensor of indices")
     require_shape(updates, (*indices.shape[:-1], *shape[depth:]), "the tensor of updates")
-    last, places = indices.rank - 1, number(0, "int64")
-    for axis, extent in enumerate(shape[:depth]):
-        index = checked_indices(squeeze(narrow(indices, last, axis, 1), [last]), extent)
-        places = add(multiply(places, from_known(extent, "int64")), index) if axis else index
-    return place_slices(places, updates, grid=shape[:depth], rest=shape[depth:])
+    last = indices.rank - 1
+    columns = [squeeze(narrow(indices, last, axis, 1), [last]) for axis in range(depth)]
+    return [
+        expand_dims(checked_indices(column, extent), range(last, updates.rank))
+        for column, extent in zip(columns, shape, strict=False)
+    ]
+
+
+def scatter_nd(indices: Tensor, updates: Tensor, shape: Shape) -> Tensor:
+    """Return zeros with `updates` at `indices`. The last wins."""
+    places = slice_places(indices, updates, non_negative(shape, "shape"))
+    zero = number(0, updates.dtype)
+    return place_slices(zero, updates, *places, shape=shape, axis=0, combiner="last")

@@ -14,7 +14,7 @@ from typing import Any
 from ...runtime.errors import Error
 from ...schedules.expressions import Scalar, int64, to_tir
 from ...schedules.problems import Window
-from ...schedules.symbolic import Shape, maximum
+from ...schedules.symbolic import Shape, ceil_div, maximum
 from ..checks import require_at_most, require_equal
 from ..graph import Tensor
 from . import scalar
@@ -141,7 +141,7 @@ def overlap_add(products: Tensor, *, window: Window) -> Tensor:
             axes.append(counter)
             cells.append(cell)
             lands += [*conditions, cell >= 0, cell < to_tir(n)]
-            tap = tap * int64(window.size[axis]) + offset
+            tap = tap * to_tir(window.size[axis]) + offset
         group, channel = at[-1] // to_tir(depth), at[-1] % to_tir(depth)
         term = products[(at[0], *cells, group, tap, channel)]
         return scalar.reduce("sum", scalar.guarded(scalar.all_of(lands), term, 0), axes)
@@ -160,11 +160,11 @@ def _landing(
     common = math.gcd(stride, dilation)
     period = stride // common
     first = place // int64(common) * int64(pow(dilation // common, -1, period)) % int64(period)
-    counter = reduce_axis(-(-size // period))
+    counter = reduce_axis(ceil_div(size, period))
     tap = first + counter.var * int64(period)
     cell = (place - first * int64(dilation)) // int64(stride)
     cell -= counter.var * int64(dilation // common)
-    return counter, cell, tap, [tap < int64(size), place % int64(common) < 1]
+    return counter, cell, tap, [tap < to_tir(size), place % int64(common) < 1]
 
 
 @operator(Kind.ANCHOR)

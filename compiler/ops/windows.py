@@ -11,7 +11,7 @@ from tvm import tirx
 from ...runtime.errors import Error
 from ...schedules.expressions import Scalar, int64, to_tir
 from ...schedules.problems import Convolution, Window
-from ...schedules.symbolic import Extent, Shape, ceil_div, maximum, minimum
+from ...schedules.symbolic import Extent, Shape, at_most, ceil_div, maximum, minimum, product
 from ..checks import require_at_most, require_equal
 from ..graph import FLOATS, INTEGERS, NUMBERS, Tensor
 from . import scalar
@@ -43,14 +43,14 @@ def ceil_padding(image: Shape, window: Window) -> Window:
     return replace(window, after=tuple(after))
 
 
-def _output_shape(x: Tensor, window: Window) -> Shape:
+def output_shape(x: Tensor, window: Window) -> Shape:
     """Check a window against an image, and return the spatial extents of the result."""
     count = len(window.size)
     if x.rank != count + 2:
         raise Error(f"the input is {x}; a window of {count} axes needs a rank of {count + 2}")
     for name in "size", "strides", "dilations":
         values = getattr(window, name)
-        if len(values) != count or min(values) < 1:
+        if len(values) != count or any(at_most(value, 0) for value in values):
             raise Error(f"the window has {name} {list(values)}; give {count} positive numbers")
     if len(window.before) != count or len(window.after) != count:
         raise Error(f"the padding does not have two numbers for each of {count} axes")
@@ -63,22 +63,29 @@ def _output_shape(x: Tensor, window: Window) -> Shape:
             span,
             padded,
             *(f"spatial axis {axis} has ", padded, " cells with its padding"),
-            f"; the window needs at least {span}",
+            *("; the window needs at least ", span),
         )
     return window.output_shape(x.shape[1:-1])
 
 
-def _tap(
-    x: Tensor, window: Window, at: Sequence[Scalar], taps: Sequence[Any], channel: Scalar, pad: Any
-) -> Scalar:
-    """Read the cell at offset `taps` in the window of the output `at`, or else `pad`."""
+def _cells(
+    x: Tensor, window: Window, at: Sequence[Scalar], taps: Sequence[Any]
+) -> tuple[list[Scalar], Scalar]:
+    """Return the cell at offset `taps` in the window of the output `at`, and whether it exists."""
     cells, inside = [], []
     for axis, tap in enumerate(taps):
         cell = at[axis + 1] * int64(window.strides[axis]) + tap.var * int64(window.dilations[axis])
         cell -= to_tir(window.before[axis])
         cells.append(cell)
         inside += [cell >= 0, cell < to_tir(x.shape[axis + 1])]
-    return scalar.guarded(scalar.all_of(inside), x[(at[0], *cells, channel)], pad)
+    return cells, scalar.all_of(inside)
+
+
+def _tap(
+    x: Tensor, window: Window, at: Sequence[Scalar], taps: Sequence[Any], channel: Scalar, pad: Any
+) -> Scalar:
+    cells, inside = _cells(x, window, at, taps)
+    return scalar.guarded(inside, x[(at[0], *cells, channel)], pad)
 
 
 @operator(Kind.ANCHOR, problem=Convolution)
@@ -86,7 +93,7 @@ def correlate(x: Tensor, weight: Tensor, *, window: Window, groups: int) -> Tens
     """The convolution of operands that are already in their accumulator's dtype."""
     dtype = common_dtype(x, weight)
     require_dtype(x, (*INTEGERS, "float32", "float64"))
-    spatial = _output_shape(x, window)
+    spatial = output_shape(x, window)
     if weight.shape[1:-1] != window.size:
         raise Error(f"weight is {weight}; its window must be {list(window.size)}")
     outputs, depth = weight.shape[0], weight.shape[-1]
@@ -139,7 +146,7 @@ def _pool(x: Tensor, window: Window, reducer: str, pad: Any) -> Tensor:
         taps = [reduce_axis(extent) for extent in window.size]
         return scalar.reduce(reducer, _tap(x, window, at, taps, at[-1], pad), taps)
 
-    return compute((x.shape[0], *_output_shape(x, window), x.shape[-1]), x.dtype, element)
+    return compute((x.shape[0], *output_shape(x, window), x.shape[-1]), x.dtype, element)
 
 
 @operator(Kind.ANCHOR)
@@ -147,6 +154,25 @@ def max_pool(x: Tensor, *, window: Window) -> Tensor:
     """Padding never wins."""
     require_dtype(x, NUMBERS)
     return _pool(x, window, "max", scalar.lowest(x.dtype))
+
+
+@operator(Kind.ANCHOR)
+def find_in_windows(x: Tensor, wanted: Tensor, *, window: Window) -> Tensor:
+    """Return the first cell of each window that holds `wanted`, as its row-major place in int32."""
+    cells, none = product(x.shape[1:-1]), 2**31 - 1
+    require_at_most(cells, none, "the image has ", cells, f" cells; at most {none} can be counted")
+
+    def element(*at: Scalar) -> Scalar:
+        taps = [reduce_axis(extent) for extent in window.size]
+        place, inside = _cells(x, window, at, taps)
+        value, flat = x[(at[0], *place, at[-1])], int64(0)
+        for cell, extent in zip(place, x.shape[1:], strict=False):
+            flat = flat * to_tir(extent) + cell
+        is_wanted = scalar.logical_or(scalar.equal(value, wanted[at]), scalar.is_nan(value))
+        found = scalar.select(is_wanted, scalar.cast(flat, "int32"), none)
+        return scalar.reduce("min", scalar.guarded(inside, found, none), taps)
+
+    return compute(wanted.shape, "int32", element)
 
 
 @operator(Kind.ANCHOR)

@@ -19,11 +19,13 @@ from ..ops.movement import concat, pad, reshape, strided_view, transpose
 from ..ops.quantized import byte_dot
 from ..ops.reduction import reduce, softmax
 from ..ops.resizing import resample
+from ..ops.sampling import blend
 from .peephole import transposed
 from .rewriting import Rule, repeat
 
 # For operators that work in any layout: the attributes with an entry for each axis.
 _PER_AXIS: dict[Any, tuple[str, ...]] = {
+    blend: (),
     concat: (),
     pad: ("before", "after"),
     reduce: (),

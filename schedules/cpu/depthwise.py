@@ -18,7 +18,7 @@ from ..choices import Choices
 from ..symbolic import Extent, Shape, ceil_div, maximum, minimum, unravel
 from .draft import Algorithm, Argument, Draft
 from .evaluator import Evaluator
-from .images import Geometry, store_channels_last
+from .images import Geometry, packed_in_run, store_channels_last
 from .kernel import Lanes, both
 from .memory import Memory
 from .values import Value, Variable, item_bytes
@@ -62,9 +62,11 @@ def choose_run(choices: Choices, geometry: Geometry) -> tuple[int, int]:
 
 
 def packed_taps(draft: Draft, geometry: Geometry) -> Argument:
-    result = geometry.problem.result
+    result, weight = geometry.problem.result, geometry.problem.weight
     shape = (*geometry.window.size, geometry.inputs, result.shape[-1])
-    return draft.packed(geometry.problem.weight, TapsFirst(result.dtype), result.dtype, shape)
+    if weight not in draft.computation.constants:
+        return packed_in_run(draft, shape, lambda p, q, j, c: weight.tensor(c, p, q, j))
+    return draft.packed(weight, TapsFirst(result.dtype), result.dtype, shape)
 
 
 def _write(geometry: Geometry, draft: Draft) -> None:

@@ -6,11 +6,14 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 
+from tvm import tirx
+
+from ..expressions import Scalar, int64
 from ..symbolic import Extent, Shape, ceil_div, maximum, minimum, product, unravel
 from .blocking import Blocking, Product, choose_block, choose_blocking
 from .draft import Algorithm, Argument, Draft
 from .evaluator import Evaluator
-from .images import Geometry, PaddedImage, store_channels_last
+from .images import Geometry, PaddedImage, packed_in_run, store_channels_last
 from .kernel import Lanes, both
 from .memory import Memory
 from .panels import FilterPanels
@@ -54,8 +57,18 @@ def packed_filters(
     groups, arithmetic = geometry.problem.groups, geometry.arithmetic
     depth = arithmetic.panel_depth(segments, geometry.taps * geometry.inputs // segments)
     shape = (groups, ceil_div(geometry.outputs, columns), depth, columns)
-    packing = FilterPanels(arithmetic, columns, groups, order, segments)
-    return draft.packed(geometry.problem.weight, packing, arithmetic.dtype, shape)
+    weight = geometry.problem.weight
+    if weight in draft.computation.constants:
+        packing = FilterPanels(arithmetic, columns, groups, order, segments)
+        return draft.packed(weight, packing, arithmetic.dtype, shape)
+
+    def element(group: Scalar, panel: Scalar, *at: Scalar) -> Scalar:
+        output = tirx.min(panel * columns + at[-1], int64(geometry.outputs - 1))
+        inner = (at[order.index(axis)] for axis in (1, 2, 3))
+        return weight.tensor(group * geometry.outputs + output, *inner)
+
+    split = (*shape[:2], *(weight.shape[axis] for axis in order), columns)
+    return replace(packed_in_run(draft, split, element), shape=shape)
 
 
 def _name(geometry: Geometry, blocking: Blocking) -> str:

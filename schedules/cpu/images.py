@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 
-from tvm import tirx
+from tvm import te, tirx
 
-from ..expressions import TensorRef
+from ..expressions import Scalar, TensorRef, to_tir
 from ..problems import Convolution, Window
 from ..symbolic import Extent, Shape, product
 from . import generic
 from .arithmetic import Arithmetic
-from .draft import Draft
+from .draft import Argument, Draft
 from .evaluator import Evaluator
 from .kernel import Condition, Kernel, both
 from .memory import Memory
@@ -20,7 +21,7 @@ from .memory import Memory
 
 @dataclass(frozen=True)
 class Geometry:
-    """A two-dimensional convolution with constant weights. `inputs` and `outputs` are per group."""
+    """A two-dimensional convolution of a fixed size. `inputs` and `outputs` are per group."""
 
     problem: Convolution
     arithmetic: Arithmetic
@@ -75,6 +76,13 @@ def store_channels_last(draft: Draft, x: TensorRef) -> None:
     """See to it that an image is in memory, with the channels of each pixel together."""
     if draft.strides(x)[-1] != (0 if x.shape[-1] == 1 else 1) and x not in draft.stored:
         generic.materialize(draft, x)
+
+
+def packed_in_run(draft: Draft, shape: Shape, element: Callable[..., Scalar]) -> Argument:
+    """Write a kernel that rearranges weights which are not constant."""
+    packed = TensorRef(te.compute([*map(to_tir, shape)], lambda *at: element(*at)))
+    generic.materialize(draft, packed)
+    return draft.stored[packed]
 
 
 class PaddedImage:

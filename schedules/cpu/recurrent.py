@@ -1,15 +1,16 @@
-"""The LSTM's recurrence. A task takes a tile of the batch through the steps of one direction."""
+"""A recurrence. A task takes a tile of the batch through the steps of one direction."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
 from functools import partial
 
-from ..expressions import TensorRef
-from ..problems import Recurrence
-from ..symbolic import Extent, ceil_div, minimum
-from . import functions
+from tvm import tirx
+
+from ..expressions import Scalar
+from ..problems import Pass, Recurrence, unit_index
+from ..symbolic import Extent, Shape, ceil_div, minimum
 from .arithmetic import Arithmetic
 from .blocking import Product
 from .draft import Draft
@@ -20,54 +21,73 @@ from .memory import Memory
 from .tiles import Sums, Tile, choose_tile, for_height
 from .values import Value
 
+_STATES = ("hidden", "cell")
+
 
 def schedule(problem: Recurrence, draft: Draft) -> None:
-    (steps, batch, _), (directions, units, columns) = problem.gates.shape, problem.weight.shape
-    arithmetic = Arithmetic(problem.gates.dtype, problem.gates.dtype)
+    steps, batch, _ = problem.gates.shape
+    directions, units, columns = problem.operands["weight"].shape
+    dtype = problem.gates.dtype
+    arithmetic = Arithmetic(dtype, dtype)
     tile = choose_tile(draft.choices, draft.cpu, arithmetic, batch, columns)
     if isinstance(batch, int):  # tasks of one size, since there are few to share out
         tile = replace(tile, rows=-(-batch // -(-batch // tile.rows)))
-    dtype = problem.gates.dtype
-    panels = packed_panels(draft, problem.weight, arithmetic, tile.columns)
-    work = Product(directions * steps, batch, columns, units, arithmetic, True, 0)
-    with draft.kernel(f"lstm {tile}", work.flops, work.cycles(draft.cpu)) as evaluator:
+    panels = {
+        sums: packed_panels(draft, problem.operands[weight], arithmetic, tile.columns)
+        for _, weight, sums in (each.product for each in problem.passes if each.product)
+    }
+    width = problem.gates.shape[2] // directions
+    work = Product(directions * steps, batch, width, units, arithmetic, True, 0)
+    with draft.kernel(f"{problem.name} {tile}", work.flops, work.cycles(draft.cpu)) as evaluator:
         k, grid = evaluator.kernel, (directions, ceil_div(batch, tile.rows))
-        y, last_hidden, last_cell = map(draft.memory, draft.outputs.values())
-        hidden, cell = (Memory.scratch(k, dtype, (tile.rows, units)) for _ in range(2))
-        sums = Memory.scratch(k, dtype, (tile.rows, panels.shape[1] * tile.columns))
+        y, *last_states = map(draft.memory, draft.outputs.values())
+        widths = dict.fromkeys(_STATES, units)
+        widths |= {sums: packed.shape[1] * tile.columns for sums, packed in panels.items()}
+        own = {name: Memory.scratch(k, dtype, (tile.rows, n)) for name, n in widths.items()}
         with k.tasks(grid[0] * grid[1]) as number:
             direction, block = k.unravel(number, grid)
             first = block * tile.rows
             rows = tile.rows if batch % tile.rows == 0 else minimum(batch - first, tile.rows)
-            task = _Task(problem, evaluator, direction, first, k.let(rows, tile.rows))
-            task.load(problem.hidden, hidden)
-            task.load(problem.cell, cell)
+            task = _Task(problem, evaluator, own, y, direction, first, k.let(rows, tile.rows))
+            for state in _STATES:
+                task.load(state)
             with k.loop(steps) as step:
-                multiply = partial(task.multiply, step, hidden, draft.memory(panels), sums)
-                for_height(k, tile, batch, batch - first, multiply)
-                task.advance(step, sums, hidden, cell, y)
-            task.save(hidden, last_hidden)
-            task.save(cell, last_cell)
+                for each in problem.passes:
+                    if each.product:
+                        state, _, sums = each.product
+                        operands = own[state], draft.memory(panels[sums]), own[sums]
+                        multiply = partial(task.multiply, step, *operands)
+                        for_height(k, tile, batch, batch - first, multiply)
+                    task.apply(step, each)
+            for state, last in zip(_STATES, last_states, strict=True):
+                task.save(state, last)
 
 
 @dataclass(frozen=True)
 class _Task:
     problem: Recurrence
     evaluator: Evaluator
+    own: Mapping[str, Memory]  # the states and sums of its rows
+    y: Memory
     direction: Extent
     first: Extent  # of its rows of the batch
     rows: Extent
 
-    def load(self, source: TensorRef, state: Memory) -> None:
+    @property
+    def units(self) -> Extent:
+        return self.own["hidden"].shape[1]
+
+    def load(self, state: str) -> None:
         def copy(r: Extent, u: Extent, lanes: Lanes) -> None:
-            at = (self.direction, self.first + r, u)
-            state.write((r, u), self.evaluator.read(source, at, lanes), lanes)
+            source, at = self.problem.operands[state], (self.direction, self.first + r, u)
+            self.own[state].write((r, u), self.evaluator.read(source, at, lanes), lanes)
 
         self._each_unit(copy)
 
-    def save(self, state: Memory, target: Memory) -> None:
+    def save(self, state: str, target: Memory) -> None:
         def copy(r: Extent, u: Extent, lanes: Lanes) -> None:
-            target.write((self.direction, self.first + r, u), state.read((r, u), lanes), lanes)
+            value = self.own[state].read((r, u), lanes)
+            target.write((self.direction, self.first + r, u), value, lanes)
 
         self._each_unit(copy)
 
@@ -86,45 +106,58 @@ class _Task:
             )
             totals.store(sums, lambda r, column: (r, panel * tile.columns + column))
 
-    def advance(self, step: Extent, sums: Memory, hidden: Memory, cell: Memory, y: Memory) -> None:
-        """Apply the gates, in several passes: short chains overlap where one long one would not."""
-        problem, k = self.problem, self.evaluator.kernel
-        steps, units = y.shape[0], hidden.shape[1]
-        first, last = map(int, (problem.backwards[0], problem.backwards[-1]))
+    def apply(self, step: Extent, each: Pass) -> None:
+        steps, backwards = self.y.shape[0], self.problem.backwards
+        first, last = int(backwards[0]), int(backwards[-1])
         is_backwards = first + (last - first) * self.direction
-        time = k.let(step + is_backwards * (steps - 1 - 2 * step), steps - 1)
-
-        def gate(function: str, number: int, r: Extent, u: Extent, lanes: Lanes) -> Value:
-            column = number * units + u
-            at = (time, self.first + r, self.direction * 4 * units + column)
-            total = sums.read((r, column), lanes) + self.evaluator.read(problem.gates, at, lanes)
-            return functions.apply(function, total)
-
-        def carry(state: Memory, r: Extent, u: Extent, new: Value, lanes: Lanes) -> None:
-            share = problem.zoneout_cell if state is cell else problem.zoneout_hidden
-            kept = state.read((r, u), lanes) * share + new * (1 - share) if share else new
-            state.write((r, u), kept, lanes)
-
-        def open_gates(r: Extent, u: Extent, lanes: Lanes) -> None:
-            sums.write((r, u), gate("sigmoid", 0, r, u, lanes), lanes)
-
-        def update_cell(r: Extent, u: Extent, lanes: Lanes) -> None:
-            added = sums.read((r, u), lanes) * gate("tanh", 3, r, u, lanes)
-            new = sums.read((r, 2 * units + u), lanes).fma(cell.read((r, u), lanes), added)
-            sums.write((r, u), new, lanes)
-            carry(cell, r, u, new, lanes)
-
-        def update_hidden(r: Extent, u: Extent, lanes: Lanes) -> None:
-            squashed = functions.apply("tanh", sums.read((r, u), lanes))
-            new = sums.read((r, units + u), lanes) * squashed
-            y.write((time, self.first + r, self.direction * units + u), new, lanes)
-            carry(hidden, r, u, new, lanes)
-
-        self._each_unit(open_gates, gates=3)
-        self._each_unit(update_cell)
-        self._each_unit(update_hidden)
+        time = self.evaluator.kernel.let(step + is_backwards * (steps - 1 - 2 * step), steps - 1)
+        self._each_unit(lambda r, u, lanes: each.rule(_Units(self, time, r, u, lanes)), each.gates)
 
     def _each_unit(self, body: Callable[[Extent, Extent, Lanes], None], gates: int = 1) -> None:
-        k, (_, units, _) = self.evaluator.kernel, self.problem.weight.shape
+        k = self.evaluator.kernel
         with k.loop(self.rows) as r:
-            k.vectors(gates * units, 2 * k.width(self.problem.gates.dtype), partial(body, r))
+            k.vectors(gates * self.units, 2 * k.width(self.y.dtype), partial(body, r))
+
+
+@dataclass(frozen=True)
+class _Units:
+    """A vector of units of one row. A rule sees each value as a variable of its expressions."""
+
+    task: _Task
+    time: Extent
+    row: Extent
+    unit: Extent
+    lanes: Lanes
+    values: dict[Scalar, Value] = field(default_factory=dict)
+
+    def get(self, name: str, gate: int = 0) -> Scalar:
+        task = self.task
+        if name in task.own:
+            return self._named(task.own[name].read(self._own(gate), self.lanes))
+        tensor = task.problem.operands[name]
+        at = self._shared(name, gate, tensor.shape)
+        return self._named(task.evaluator.read(tensor, at, self.lanes))
+
+    def set(self, name: str, gate: int, value: Scalar) -> None:
+        task = self.task
+        at = self._own(gate) if name in task.own else self._shared(name, gate, task.y.shape)
+        task.own.get(name, task.y).write(at, self._evaluated(value), self.lanes)
+
+    def let(self, value: Scalar) -> Scalar:
+        return self._named(self._evaluated(value))
+
+    def _own(self, gate: int) -> Shape:
+        return self.row, gate * self.task.units + self.unit
+
+    def _shared(self, name: str, gate: int, shape: Shape) -> Shape:
+        task, (row, column) = self.task, self._own(gate)
+        width = shape[-1] // len(task.problem.backwards)
+        return unit_index(name, self.time, task.direction, task.first + row, column, width)
+
+    def _evaluated(self, value: Scalar) -> Value:
+        return self.task.evaluator.value(value, self.values, self.lanes)
+
+    def _named(self, value: Value) -> Scalar:
+        variable = tirx.Var("unit", value.dtype)
+        self.values[variable] = value
+        return variable

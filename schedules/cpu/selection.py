@@ -44,7 +44,9 @@ def _is_empty(problem: Problem) -> bool:
 
 
 def _is_usual(problem: Convolution, computation: Computation) -> bool:
-    return len(problem.window.size) == 2 and problem.weight in computation.constants
+    is_fixed = all(isinstance(extent, int) for extent in problem.weight.shape)
+    can_pack = problem.weight in computation.constants or (is_fixed and problem.zero is None)
+    return len(problem.window.size) == 2 and can_pack
 
 
 def _convolutions(problem: Convolution, computation: Computation, cpu: Cpu) -> Iterator[Algorithm]:
@@ -57,7 +59,8 @@ def _convolutions(problem: Convolution, computation: Computation, cpu: Cpu) -> I
     # On integers Winograd's algorithm is exact, but it needs words, which a byte instruction beats.
     has_byte_instruction = directs and directs[0].arithmetic.is_one_instruction
     winograds: list[tuple[Algorithm, bool]] = []
-    if computation.options.winograd if problem.zero is None else not has_byte_instruction:
+    is_allowed = computation.options.winograd if problem.zero is None else not has_byte_instruction
+    if is_allowed and problem.weight in computation.constants:
         winograds = [pair for each in geometries for pair in winograd.candidates(each, cpu)]
     yield from (algorithm for algorithm, is_promising in winograds if is_promising)
     for geometry in directs:

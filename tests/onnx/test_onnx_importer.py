@@ -86,7 +86,6 @@ def batch_norm(m, x, **options):
 @pytest.mark.parametrize(
     ("build", "message"),
     [
-        (lambda m, x: m.MaxPool(x, kernel_shape=[2], outputs=2), 'output 1 ("MaxPool0.1")'),
         (lambda m, x: m.Reshape(x, m.input([2, 4])), "the shape depends on the data of an input"),
         (lambda m, x: m.Pad(x, [0] * 6, mode="mirror"), "mode is 'mirror'; it must be 'constant'"),
         (lambda m, x: m.Cast(x, to=TensorProto.STRING), "is string; the supported dtypes are"),

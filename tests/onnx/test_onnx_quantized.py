@@ -93,7 +93,7 @@ def test_operators_on_integers(sketch):
     ("node", "message"),
     [
         (lambda m, x: m.DequantizeLinear(x, f32([1, 2])), "the scale"),
-        (lambda m, x: m.DequantizeLinear(x, np.ones((2, 1), f32), block_size=3), "block_size"),
+        (lambda m, x: m.DequantizeLinear(x, np.ones((2, 1), f32), block_size=2), "the scale"),
         (lambda m, x: m.MatMulInteger(x, np.ones((3, 4), u8), np.ones((5, 2, 1), u8)), "a_zero"),
     ],
 )

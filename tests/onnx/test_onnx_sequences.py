@@ -1,4 +1,4 @@
-"""LSTM, running sums and ranking."""
+"""Recurrent layers, running sums and ranking."""
 
 import numpy as np
 import pytest
@@ -34,22 +34,58 @@ def test_lstm_with_the_batch_first(sketch, tmp_path):
             np.testing.assert_allclose(found, wanted, 1e-5, 1e-5, strict=True)
 
 
+def weights(m, gates, directions, units):
+    shapes = (gates * units, 3), (gates * units, units), (2 * gates * units,)
+    return [m.normal(directions, *shape) / 3 for shape in shapes]
+
+
+def test_cells_of_every_kind_on_sequences_of_any_length(sketch):
+    m = sketch()
+    x = m.input(m.normal(5, 3, 3), ["steps", "batch", 3], "x")
+    lengths = m.input(np.int32([5, 2, 0]), ["batch"], "lengths")
+    state = m.input(m.normal(2, 3, 19), [2, "batch", 19], "state")
+    both = {"direction": "bidirectional", "hidden_size": 19}
+    peepholes = m.normal(2, 57)
+    m.LSTM(x, *weights(m, 4, 2, 19), lengths, state, state, peepholes, clip=0.7, outputs=3, **both)
+    for linear in 0, 1:
+        operands = x, *weights(m, 3, 2, 19), lengths if linear else None, state
+        m.GRU(*operands, linear_before_reset=linear, outputs=2, **both)
+    m.RNN(x, *weights(m, 1, 1, 4), lengths, hidden_size=4, direction="reverse", outputs=2)
+    m.ReverseSequence(x, m.Cast(lengths, to=7))
+    other = {"x": m.normal(2, 9, 3), "lengths": np.arange(9, dtype=np.int32) % 3}
+    m.check({**other, "state": m.normal(2, 9, 19)})
+    with nnkiln.load(m.folder / "model.so") as network:
+        with pytest.raises(nnkiln.Error, match="from 0 to 5, but is 6"):
+            network.run({**m.feeds, "lengths": np.int32([1, 6, 1])})
+
+
+def test_activations_differ_by_direction_and_use_up_their_numbers_in_order(sketch):
+    m = sketch()
+    x = m.random(3, 2, 3)
+    options = {"direction": "bidirectional", "hidden_size": 5, "outputs": 2}
+    options |= {"activation_alpha": [0.3, 0.4, 0.5, 0.6], "activation_beta": [0.5, 0.7]}
+    names = ["HardSigmoid", "Relu", "ScaledTanh", "Softsign", "Elu", "LeakyRelu"]
+    m.LSTM(x, *weights(m, 4, 2, 5), activations=names, input_forget=1, **options)
+    names = ["Sigmoid", "Softplus", "Affine", "ThresholdedRelu"]
+    m.GRU(x, *weights(m, 3, 2, 5)[:2], activations=names, **options)
+    m.check()
+
+
 @pytest.mark.parametrize(
     ("more", "attributes", "message"),
     [
-        ([], {"clip": 1.0}, "clip"),
-        ([], {"input_forget": 1}, "input_forget"),
-        ([], {"activations": ["Relu", "Tanh", "Tanh"]}, "activations"),
-        ([np.int32([4, 3])], {}, "sequence_lens"),
-        ([None, None, None, np.ones((1, 15), "float32")], {}, "peephole"),
+        ([], {"clip": -1.0}, "clip is -1"),
+        ([], {"activations": ["Gelu", "Tanh", "Tanh"]}, "an activation is 'gelu'"),
+        ([], {"activations": ["Tanh"]}, "it must have 3"),
+        ([np.int32([4, 3, 1])], {}, "sequence_lens is"),
+        ([None, None, None, np.ones((1, 14), "float32")], {}, "peepholes"),
     ],
 )
 def test_lstm_refusals(sketch, tmp_path, more, attributes, message):
     m = sketch()
     m.LSTM(m.random(4, 2, 3), *lstm_weights(m), *more, hidden_size=5, **attributes)
-    with pytest.raises(nnkiln.Error, match=message) as caught:
+    with pytest.raises(nnkiln.Error, match=message):
         nnkiln.compile(m.model(), tmp_path / "model.so")
-    assert caught.value.code.name == "UNSUPPORTED"
 
 
 def test_ranking(sketch):

@@ -117,9 +117,8 @@ INVALID, UNSUPPORTED = ReturnCode.INVALID_PARAMETER, ReturnCode.UNSUPPORTED
 @pytest.mark.parametrize(
     ("op", "operands", "attributes", "message", "code"),
     [
-        ("Resize", [None, TWICE], {"mode": "cubic"}, "mode is 'cubic'", UNSUPPORTED),
-        ("Resize", [None, TWICE], {"antialias": 1}, "antialias is 1", UNSUPPORTED),
-        ("Resize", [None, floats(1, 1, 1, 0.53)], {}, "rounds irregularly", UNSUPPORTED),
+        ("Resize", [None, TWICE], {"mode": "area"}, "mode is 'area'", UNSUPPORTED),
+        ("Resize", [None, TWICE], {"antialias": 1}, "antialias is set", INVALID),
         ("Resize", [None, TWICE, [1, 2, 3, 4]], {}, "both scales and sizes", INVALID),
         ("Resize", [], {}, "neither of scales and sizes", INVALID),
         ("Resize", [None, floats(1, 1, 0, 2)], {}, "4 positive numbers", INVALID),

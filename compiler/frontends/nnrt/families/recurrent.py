@@ -47,7 +47,7 @@ class Recurrent(Family):
         `dropout` have no effect.
         """
         backwards = (False, True) if bidirectional else (False,)
-        results = recurrent.lstm(
+        results = recurrent.layer(
             *(tensor(x), tensor(w_ih), tensor(w_hh), tensor(bias), tensor(hx), tensor(cx)),
             backwards=backwards,
             zoneout_cell=zoneout_cell,

@@ -5,15 +5,15 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from .....runtime.errors import Error
-from .....schedules.symbolic import Extent, ceil_div, format_shape, maximum
+from .....schedules.symbolic import Extent, ceil_div, format_shape, maximum, minimum
 from ....checks import require_at_most, shape_text
 from ....graph import INTEGERS, Tensor
 from ....ops import arranging, gathering, guards
 from ....ops import elementwise as e
 from ....ops.definition import normalize_axes, normalize_axis, number
 from ....ops.gathering import pick, positions
-from ....ops.movement import replaced, slice_axis
-from ....ops.requirements import as_scalar, require_rank
+from ....ops.movement import expand_dims, narrow, pad, replaced, slice_axis
+from ....ops.requirements import as_scalar, require_rank, require_shape
 from ..operands import known_axes, known_extents, known_numbers, known_shape
 from ..registry import converter
 
@@ -95,7 +95,11 @@ def gather(x: Tensor, indices: Tensor, *, axis: int = 0) -> Tensor:
 
 @converter("GatherElements")
 def gather_elements(x: Tensor, indices: Tensor, *, axis: int = 0) -> Tensor:
-    axis = normalize_axis(axis, x.rank)
+    return pick(x, element_places(x, indices, normalize_axis(axis, x.rank)))
+
+
+def element_places(x: Tensor, indices: Tensor, axis: int) -> tuple[Tensor, ...]:
+    """Return, for each axis of `x`, the position that each element of `indices` stands for."""
     require_rank(indices, x.rank, "indices", exact=True)
     message = (
         *("indices is ", *shape_text(indices.shape), " and the data is ", *shape_text(x.shape)),
@@ -104,13 +108,42 @@ def gather_elements(x: Tensor, indices: Tensor, *, axis: int = 0) -> Tensor:
     for wanted, extent in zip(replaced(indices.shape, axis, 0), x.shape, strict=True):
         require_at_most(wanted, extent, *message)
     at = [positions(indices.shape, i) for i in range(x.rank)]
-    return pick(x, replaced(at, axis, guards.checked_indices(indices, x.shape[axis])))
+    return replaced(at, axis, guards.checked_indices(indices, x.shape[axis]))
 
 
 @converter("GatherND")
 def gather_nd(x: Tensor, indices: Tensor, *, batch_dims: int = 0) -> Tensor:
     require_at_most(0, batch_dims, f"batch_dims is {batch_dims}; it must not be negative")
     return gathering.gather_nd(x, indices, batch_dims)
+
+
+@converter("ReverseSequence")
+def reverse_sequence(
+    x: Tensor, lengths: Tensor, *, batch_axis: int = 1, time_axis: int = 0
+) -> Tensor:
+    require_rank(x, 2)
+    if {batch_axis, time_axis} != {0, 1}:
+        raise Error(
+            f"batch_axis is {batch_axis} and time_axis is {time_axis}; they must be 0 and 1"
+        )
+    require_shape(lengths, (x.shape[batch_axis],), "sequence_lens")
+    lengths = gathering.within(lengths, x.shape[time_axis], "a length in sequence_lens")
+    ends, at = expand_dims(lengths, [time_axis]), [positions(x.shape[:2], axis) for axis in (0, 1)]
+    time = at[time_axis]
+    mirrored = e.subtract(e.subtract(ends, number(1, "int64")), time)
+    return pick(x, replaced(at, time_axis, e.where(e.less(time, ends), mirrored, time)))
+
+
+@converter("CenterCropPad")
+def center_crop_pad(x: Tensor, shape: Tensor, *, axes: Sequence[int] = ()) -> Tensor:
+    chosen = normalize_axes(axes, x.rank, "axes") or range(x.rank)
+    require_shape(shape, (len(chosen),), "shape")
+    missing: list[Extent] = [0] * x.rank
+    for axis, wanted in zip(chosen, known_shape(shape, "shape"), strict=True):
+        kept = minimum(wanted, x.shape[axis])
+        missing[axis], x = wanted - kept, narrow(x, axis, (x.shape[axis] - kept) // 2, kept)
+    before, after = tuple(n // 2 for n in missing), tuple(n - n // 2 for n in missing)
+    return pad(x, before=before, after=after, mode="constant", value=0)
 
 
 @converter("Trilu")

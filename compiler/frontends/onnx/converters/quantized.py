@@ -2,20 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Literal
 
 from .....runtime.errors import Error
 from .....schedules.problems import Window
-from ....graph import Tensor
+from .....schedules.symbolic import ceil_div
+from ....checks import require_at_most
+from ....graph import FLOATS, Tensor
 from ....ops import elementwise as e
 from ....ops import quantized
 from ....ops.definition import normalize_axis, number
-from ....ops.movement import reshape
-from ....ops.reduction import reduce
+from ....ops.movement import expand_dims, narrow, pad, replaced, reshape
+from ....ops.reduction import reduce, widened
 from ....ops.requirements import require_broadcasts, require_shape
 from ..reading import read_dtype
-from ..registry import converter, unsupported
+from ..registry import converter
 from .linear import with_vectors
 from .windows import filter_window, from_core, to_core
 
@@ -29,13 +31,34 @@ def _along(x: Tensor, parameter: Tensor, axis: int, role: str) -> Tensor:
     return reshape(parameter, shape=(*parameter.shape, *(1,) * (x.rank - 1 - axis)))
 
 
-def _parameters(
-    x: Tensor, scale: Tensor, zero: Tensor | None, dtype: str, axis: int, block_size: int
-) -> tuple[Tensor, Tensor]:
-    if block_size:
-        raise unsupported(f"block_size is {block_size}; quantise by tensor or by axis")
-    offset = number(0, dtype) if zero is None else _along(x, zero, axis, "the zero point")
-    return _along(x, scale, axis, "the scale"), offset
+def _apply(
+    operator: Callable[[Tensor, Tensor, Tensor], Tensor],
+    x: Tensor,
+    scale: Tensor,
+    zero: Tensor | None,
+    dtype: str,
+    axis: int,
+    block_size: int,
+) -> Tensor:
+    """Apply an operator with parameters by tensor, by axis or by block. `dtype` is the zero's."""
+    if not block_size or scale.size == 1:
+        offset = number(0, dtype) if zero is None else _along(x, zero, axis, "the zero point")
+        return operator(x, _along(x, scale, axis, "the scale"), offset)
+    require_at_most(1, block_size, f"block_size is {block_size}; it must not be negative")
+    axis = normalize_axis(axis, x.rank)
+    extent, nothing = x.shape[axis], (0,) * x.rank
+    count = ceil_div(extent, block_size)
+
+    def by_block(parameter: Tensor, role: str) -> Tensor:
+        require_shape(parameter, replaced(x.shape, axis, count), role)
+        return expand_dims(parameter, [axis + 1])
+
+    spare = replaced(nothing, axis, -extent % block_size)
+    whole = pad(x, before=nothing, after=spare, mode="constant", value=0)
+    blocks = reshape(whole, shape=(*x.shape[:axis], count, block_size, *x.shape[axis + 1 :]))
+    offset = number(0, dtype) if zero is None else by_block(zero, "the zero point")
+    result = operator(blocks, by_block(scale, "the scale"), offset)
+    return narrow(reshape(result, shape=whole.shape), axis, 0, extent)
 
 
 @converter("QuantizeLinear")
@@ -47,20 +70,33 @@ def quantize_linear(
     axis: int = 1,
     block_size: int = 0,
     output_dtype: int = 0,
+    precision: int = 0,
     saturate: int = 1,  # bears only on 8-bit floats, which are refused
 ) -> Tensor:
     dtype = read_dtype(output_dtype, "output_dtype") if output_dtype else "uint8"
     if zero is not None and output_dtype and zero.dtype != dtype:
         raise Error(f"output_dtype is {dtype} and the zero point is {zero.dtype}; they must agree")
-    scale, zero = _parameters(x, scale, zero, dtype, axis, block_size)
-    return quantized.quantize(e.cast(x, dtype=scale.dtype), scale, zero)
+    divided_in = read_dtype(precision, "precision") if precision else scale.dtype
+    if divided_in not in FLOATS:
+        divided_in = "float64"  # which holds every int32
+    x, scale = (e.cast(operand, dtype=divided_in) for operand in (x, scale))
+    return _apply(quantized.quantize, x, scale, zero, dtype, axis, block_size)
 
 
 @converter("DequantizeLinear")
 def dequantize_linear(
-    x: Tensor, scale: Tensor, zero: Tensor | None = None, *, axis: int = 1, block_size: int = 0
+    x: Tensor,
+    scale: Tensor,
+    zero: Tensor | None = None,
+    *,
+    axis: int = 1,
+    block_size: int = 0,
+    output_dtype: int = 0,
 ) -> Tensor:
-    return quantized.dequantize(x, *_parameters(x, scale, zero, x.dtype, axis, block_size))
+    dtype = read_dtype(output_dtype, "output_dtype") if output_dtype else scale.dtype
+    scale = scale if dtype == scale.dtype else widened(scale)
+    result = _apply(quantized.dequantize, x, scale, zero, x.dtype, axis, block_size)
+    return e.cast(result, dtype=dtype)
 
 
 @converter("DynamicQuantizeLinear")

@@ -6,20 +6,28 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
+from functools import reduce as fold
+from typing import TypeAlias
 
 import numpy as np
 
 from .....runtime.errors import Error
-from .....schedules.symbolic import Extent
+from .....schedules.symbolic import Extent, ceil_div, estimate, maximum
 from ....checks import require_at_most
 from ....graph import FLOATS, Tensor
 from ....ops import elementwise as e
-from ....ops import resizing
+from ....ops import resizing, sampling
 from ....ops.arithmetic import affine
+from ....ops.arranging import select
 from ....ops.definition import normalize_axes, number
-from ....ops.movement import arange, replaced, reshape
-from ..operands import known_numbers, known_shape, require_choice
-from ..registry import converter, unsupported
+from ....ops.movement import arange, concat, replaced, reshape, stack
+from ....ops.reduction import reduce, widened
+from ....passes.folding import constant_value
+from ..operands import known_shape, require_choice
+from ..registry import converter
+
+# A float32 that is known now, or else only in the run.
+_Number: TypeAlias = float | Tensor
 
 _ROUNDINGS: dict[str, Callable[[Tensor], Tensor]] = {
     "round_prefer_floor": lambda place: e.ceil(affine(place, 1, -0.5)),
@@ -43,7 +51,7 @@ class _Stretch:
 
     old: Extent
     new: Extent
-    factor: float | None = None
+    factor: _Number | None = None
 
     @property
     def is_identity(self) -> bool:
@@ -55,26 +63,45 @@ class _Stretch:
             return e.quotient(_float(self.new), _float(self.old))
         return _number(self.factor)
 
+    def widened(self, reach: int) -> Extent:
+        """Return a bound on the cells that `reach` outputs span, if that is more."""
+        if isinstance(self.factor, float):
+            return max(math.ceil(reach / self.factor), reach)
+        doubled = 2 * self.new - (self.factor is not None)  # `new` may have been rounded up
+        return maximum(ceil_div(2 * reach * self.old, maximum(doubled, 1)), reach)
+
 
 def _float(extent: Extent) -> Tensor:
     return resizing.as_float(extent, "float32")
 
 
-def _number(value: float) -> Tensor:
-    return number(value, "float32")
+def _number(value: _Number) -> Tensor:
+    return value if isinstance(value, Tensor) else number(value, "float32")
 
 
-def _by_scales(x: Tensor, axes: Sequence[int], scales: Sequence[float]) -> dict[int, _Stretch]:
-    if len(scales) != len(axes) or not all(0 < scale < 2**31 for scale in scales):
+def _numbers(operand: Tensor, count: int, role: str) -> list[_Number]:
+    """Return each element. Exporters join constants for the batch and channels to the others."""
+    if operand.size != count:
+        raise Error(f"{role} is {operand}; it must hold {count} numbers")
+    if (value := constant_value(operand)) is not None:
+        return list(map(float, value.flat))
+    if operand.rank == 1 and (node := operand.made_by(concat)):
+        return [x for part in node.inputs for x in _numbers(part, estimate(part.size), role)]
+    flat = e.cast(reshape(operand, shape=(count,)), dtype="float32")
+    return [select(flat, 0, i, role) for i in range(count)]
+
+
+def _by_scales(x: Tensor, axes: Sequence[int], scales: Sequence[_Number]) -> dict[int, _Stretch]:
+    if len(scales) != len(axes) or not all(isinstance(s, Tensor) or 0 < s < 2**31 for s in scales):
         raise Error(f"scales is {list(scales)}; for {x} it must be {len(axes)} positive numbers")
-    return {
-        axis: _Stretch(x.shape[axis], _scaled(x.shape[axis], scale), scale)
-        for axis, scale in zip(axes, scales, strict=True)
-    }
+    factors = dict(zip(axes, scales, strict=True))
+    new = {i: None if isinstance(s, Tensor) else _scaled(x.shape[i], s) for i, s in factors.items()}
+    late = _scaled_in_run(x, {i: factors[i] for i in axes if new[i] is None}, 0)
+    return {i: late.get(i) or _Stretch(x.shape[i], new[i] or 0, factors[i]) for i in axes}
 
 
-def _scaled(extent: Extent, scale: float) -> Extent:
-    """Return the float32 product, rounded down."""
+def _scaled(extent: Extent, scale: float) -> Extent | None:
+    """Return the float32 product, rounded down, or None if no integer formula gives it."""
     if scale == int(scale):
         return extent * int(scale)
     if isinstance(extent, int):
@@ -85,13 +112,24 @@ def _scaled(extent: Extent, scale: float) -> Extent:
     misses = np.flatnonzero(products != tried * ratio.numerator // ratio.denominator)
     longest = int(misses[0]) - 1 if misses.size else _LONGEST_TRIED
     if longest < _USUAL_EXTENT:
-        raise unsupported(
-            f"the scale {scale} rounds irregularly on the dynamic extent {extent}; "
-            "fix the extent with --shape, or give sizes"
-        )
+        return None
     found = ("a scaled axis has ", extent, " cells")
     require_at_most(extent, longest, *found, f"; with the scale {scale} it may have {longest}")
     return extent * ratio.numerator // ratio.denominator
+
+
+def _scaled_in_run(x: Tensor, factors: dict[int, _Number], offset: float) -> dict[int, _Stretch]:
+    """Scale some axes to extents that a kernel works out, rounding down after `offset` is added."""
+    if not factors:
+        return {}
+    scales = stack([_number(factor) for factor in factors.values()], 0)
+    products = affine(
+        e.multiply(stack([_float(x.shape[i]) for i in factors], 0), scales), 1, offset
+    )
+    is_valid = e.logical_and(e.less(_number(0), scales), e.less(products, _number(2**62)))
+    sizes = e.cast(e.where(is_valid, products, _number(-1)), dtype="int64")
+    new = known_shape(sizes, "the list of scaled extents, with -1 for a bad scale,")
+    return {i: _Stretch(x.shape[i], n, factors[i]) for i, n in zip(factors, new, strict=True)}
 
 
 def _by_sizes(x: Tensor, axes: Sequence[int], sizes: Tensor, policy: str) -> dict[int, _Stretch]:
@@ -104,11 +142,10 @@ def _by_sizes(x: Tensor, axes: Sequence[int], sizes: Tensor, policy: str) -> dic
         return stretches
     pairs = [(s.old, s.new) for s in stretches.values()]
     fixed = [(old, new) for old, new in pairs if isinstance(old, int) and isinstance(new, int)]
-    if len(fixed) < len(pairs) or not all(old for old, _ in fixed):
-        raise unsupported(
-            f"keep_aspect_ratio_policy is {policy!r} on a dynamic or empty extent of {x}; "
-            "fix the extents with --shape"
-        )
+    if len(fixed) < len(pairs) or not all(old * new for old, new in fixed):
+        choose = e.minimum if policy == "not_larger" else e.maximum
+        shared = fold(choose, (stretch.scale for stretch in stretches.values()))
+        return _scaled_in_run(x, dict.fromkeys(axes, shared), 0.5)
     ratios = [np.float32(new) / np.float32(old) for old, new in fixed]
     scale = min(ratios) if policy == "not_larger" else max(ratios)
     return {
@@ -124,8 +161,8 @@ def _positions(stretch: _Stretch, transform: str) -> Tensor:
     if transform == "asymmetric":
         return resizing.positions(old, new, scale, "asymmetric")
     place = resizing.positions(old, new, scale, "half_pixel")
-    if transform == "tf_half_pixel_for_nn":
-        return affine(place, 1, 0.5)
+    if transform == "tf_half_pixel_for_nn":  # an axis that keeps its scale is not shifted
+        return e.where(e.equal(scale, _number(1)), place, affine(place, 1, 0.5))
     if transform == "pytorch_half_pixel":
         return e.where(e.less(_number(1), _float(new)), place, _number(0))
     if transform == "half_pixel_symmetric":
@@ -134,22 +171,25 @@ def _positions(stretch: _Stretch, transform: str) -> Tensor:
     return place
 
 
-def _cropped_positions(stretch: _Stretch, start: float, end: float) -> Tensor:
+def _cropped_positions(stretch: _Stretch, start: Tensor, end: Tensor) -> Tensor:
     last = _float(stretch.old - 1)
     counted = e.cast(arange(length=stretch.new), dtype="float32")
-    way = e.multiply(e.multiply(counted, e.subtract(_number(end), _number(start))), last)
-    spread = e.add(e.quotient(way, _float(stretch.new - 1)), affine(last, start, 0))
-    middle = affine(last, (start + end) / 2, 0)
+    way = e.multiply(e.multiply(counted, e.subtract(end, start)), last)
+    spread = e.add(e.quotient(way, _float(stretch.new - 1)), e.multiply(last, start))
+    middle = e.multiply(last, affine(e.add(start, end), 0.5, 0))
     return e.where(e.less(_number(1), _float(stretch.new)), spread, middle)
 
 
 def _crop(stretches: dict[int, _Stretch], roi: Tensor | None) -> dict[int, Tensor]:
-    ends, count = [] if roi is None else known_numbers(roi, "roi"), len(stretches)
-    if len(ends) != 2 * count:
-        raise Error(f"roi is {ends}; {_CROP} needs {count} starts and then {count} ends")
+    count = len(stretches)
+    if roi is None or roi.size != 2 * count:
+        raise Error(
+            f"roi is {roi or 'missing'}; {_CROP} needs {count} starts and then {count} ends"
+        )
+    ends = _numbers(roi, 2 * count, "roi")
     boxes = zip(stretches.items(), ends[:count], ends[count:], strict=True)
     return {
-        axis: _cropped_positions(stretch, start, end)
+        axis: _cropped_positions(stretch, _number(start), _number(end))
         for (axis, stretch), start, end in boxes
         if not stretch.is_identity or (start, end) != (0, 1)
     }
@@ -163,11 +203,59 @@ def _extrapolated(x: Tensor, result: Tensor, places: dict[int, Tensor], value: f
     return result
 
 
-def _is_linear(x: Tensor, mode: str) -> bool:
-    require_choice(mode, ("nearest", "linear"), "mode")
-    if mode == "linear" and x.dtype not in FLOATS:
-        raise unsupported(f"mode is 'linear' for an input of {x}; cast it to a float dtype")
-    return mode == "linear"
+@dataclass(frozen=True)
+class _Filter:
+    """How the cells around a position are weighted."""
+
+    mode: str
+    antialias: bool = False
+    exclude_outside: bool = False
+    cubic_a: float = -0.75
+
+    def apply(self, x: Tensor, stretches: dict[int, _Stretch], places: dict[int, Tensor]) -> Tensor:
+        if not places:
+            return x
+        # With every axis listed, most turn out unchanged, and a pass for each reads fewer cells.
+        is_few = len(places) < min(x.rank, 4)
+        if self.mode == "linear" and not self.antialias and is_few and x.dtype in FLOATS:
+            return resizing.resize(x, places, linear=True)
+
+        def turn(axis: int) -> int:
+            """The innermost axis must gather, so it goes when the image is smallest."""
+            shrinks = estimate(stretches[axis].new) < estimate(stretches[axis].old)
+            return axis - 2 * x.rank if shrinks else -axis
+
+        is_small = x.dtype in FLOATS or np.can_cast(x.dtype, "float32")
+        result = (
+            widened(x)
+            if x.dtype in FLOATS
+            else e.cast(x, dtype="float32" if is_small else "float64")
+        )
+        for axis in sorted(places, key=turn):
+            result = self._along(result, axis, stretches[axis], places[axis])
+        return sampling.saturated(result, x.dtype)
+
+    def _along(self, x: Tensor, axis: int, stretch: _Stretch, place: Tensor) -> Tensor:
+        resizing.require_resizable(axis, stretch.old, stretch.new)
+        reach = 1 if self.mode == "linear" else 2
+        whole, distance = sampling.neighbours(
+            place, stretch.widened(reach) if self.antialias else reach
+        )
+        if self.antialias:
+            distance = e.multiply(distance, e.minimum(stretch.scale, _number(1)))
+        if self.mode == "linear":
+            weights = sampling.linear_weights(distance)
+        else:
+            weights = sampling.cubic_weights(distance, self.cubic_a)
+        if self.exclude_outside:
+            weights = e.where(sampling.is_inside(whole, stretch.old), weights, _number(0))
+        counts = e.logical_not(e.equal(weights, _number(0)))
+        if self.antialias or self.exclude_outside:
+            weights = e.quotient(weights, reduce(weights, axes=(0,), reducer="sum"))
+        cells = sampling.only_where(counts, sampling.clamped(whole, stretch.old))
+        shape = replaced((1,) * x.rank, axis, cells.size)
+        tables = (reshape(table, shape=shape) for table in (cells, e.cast(weights, dtype=x.dtype)))
+        return sampling.blend(x, *tables, axis=axis, taps=cells.shape[0], length=stretch.new)
 
 
 def _given(operand: Tensor | None) -> Tensor | None:
@@ -185,49 +273,56 @@ def resize(
     antialias: int = 0,
     axes: Sequence[int] = (),
     coordinate_transformation_mode: str = "half_pixel",
-    cubic_coeff_a: float = -0.75,  # bears only on the cubic mode, which is refused
-    exclude_outside: int = 0,  # of two cells, leaving one out is the same as clamping
+    cubic_coeff_a: float = -0.75,
+    exclude_outside: int = 0,
     extrapolation_value: float = 0.0,
     keep_aspect_ratio_policy: str = "stretch",
     mode: str = "nearest",
     nearest_mode: str = "round_prefer_floor",
 ) -> Tensor:
-    transform, linear = coordinate_transformation_mode, _is_linear(x, mode)
+    transform = coordinate_transformation_mode
+    require_choice(mode, ("nearest", "linear", "cubic"), "mode")
     require_choice(transform, _TRANSFORMS, "coordinate_transformation_mode")
     require_choice(nearest_mode, _ROUNDINGS, "nearest_mode")
-    require_choice(antialias, [0], "antialias")
+    if antialias and mode == "nearest":
+        raise Error("antialias is set and mode is 'nearest'; it must be 'linear' or 'cubic'")
     chosen = normalize_axes(axes, x.rank, "axes") or range(x.rank)
     scales, sizes = _given(scales), _given(sizes)
     if sizes and not scales:
         stretches = _by_sizes(x, chosen, sizes, keep_aspect_ratio_policy)
     elif sizes or not scales:
         raise Error(f"it has {'both' if sizes else 'neither of'} scales and sizes; give one")
-    elif transform == _CROP:
-        raise unsupported(f"runtimes disagree on the extents of {_CROP} with scales; give sizes")
     else:
-        stretches = _by_scales(x, chosen, known_numbers(scales, "scales"))
+        stretches = _by_scales(x, chosen, _numbers(scales, len(chosen), "scales"))
     if transform == _CROP:
         places = _crop(stretches, roi)
     else:
         places = {i: _positions(s, transform) for i, s in stretches.items() if not s.is_identity}
-    read = places if linear else {i: _ROUNDINGS[nearest_mode](p) for i, p in places.items()}
-    result = resizing.resize(x, read, linear)
+    if mode == "nearest":
+        cells = {axis: _ROUNDINGS[nearest_mode](place) for axis, place in places.items()}
+        result = resizing.resize(x, cells, linear=False)
+    else:
+        weighting = _Filter(mode, bool(antialias), bool(exclude_outside), cubic_coeff_a)
+        result = weighting.apply(x, stretches, places)
     return _extrapolated(x, result, places, extrapolation_value) if transform == _CROP else result
 
 
 @converter("Upsample")
-def upsample(x: Tensor, *, scales: Sequence[float], mode: str = "nearest") -> Tensor:
-    linear, places = _is_linear(x, mode), {}
-    for axis, stretch in _by_scales(x, range(x.rank), scales).items():
-        if not stretch.is_identity:
-            place = _positions(stretch, "asymmetric")
-            # These opsets name no rounding. ONNX Runtime's is up when shrinking, and else down.
-            rounded = e.ceil if scales[axis] < 1 else e.floor
-            places[axis] = place if linear else rounded(place)
-    return resizing.resize(x, places, linear)
+def upsample(x: Tensor, *, scales: Sequence[_Number], mode: str = "nearest") -> Tensor:
+    require_choice(mode, ("nearest", "linear"), "mode")
+    stretches = _by_scales(x, range(x.rank), scales)
+    places = {i: _positions(s, "asymmetric") for i, s in stretches.items() if not s.is_identity}
+    if mode == "linear":
+        return _Filter(mode).apply(x, stretches, places)
+    # These opsets name no rounding. ONNX Runtime's is up when shrinking, and else down.
+    cells = {
+        axis: e.where(e.less(stretches[axis].scale, _number(1)), e.ceil(place), e.floor(place))
+        for axis, place in places.items()
+    }
+    return resizing.resize(x, cells, linear=False)
 
 
 @converter("Upsample", since=9)
 @converter("Resize")
 def upsample_by_operand(x: Tensor, scales: Tensor, *, mode: str = "nearest") -> Tensor:
-    return upsample(x, scales=known_numbers(scales, "scales"), mode=mode)
+    return upsample(x, scales=_numbers(scales, x.rank, "scales"), mode=mode)

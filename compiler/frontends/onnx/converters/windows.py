@@ -1,21 +1,24 @@
-"""Convolution and pooling. ONNX images are channels first, and the core's are channels last."""
+"""Convolutions. ONNX images are channels first, and the core's are channels last."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import cast
 
 from .....runtime.errors import Error
 from .....schedules.problems import Window
-from .....schedules.symbolic import maximum
+from .....schedules.symbolic import format_shape, maximum, product
+from ....checks import require_at_most, require_equal, shape_text
 from ....graph import Tensor
 from ....ops import elementwise as e
 from ....ops import windows
-from ....ops.movement import reshape, transpose
-from ....ops.reduction import mean, reduce
+from ....ops.activations import swish
+from ....ops.movement import concat, narrow, pad, reshape, transpose
+from ....ops.reduction import widened
 from ....ops.requirements import require_rank, require_shape
-from ....ops.transposed import convolve_transposed
-from ..operands import require_choice
+from ....ops.transposed import convolve_transposed, overlap_add
+from ..operands import known_shape, require_choice
 from ..registry import converter, unsupported
 
 
@@ -27,7 +30,7 @@ def from_core(x: Tensor) -> Tensor:
     return transpose(x, order=windows.channels_first(x))
 
 
-def _window(
+def read_window(
     x: Tensor,
     kernel_shape: Sequence[int],
     strides: Sequence[int],
@@ -79,14 +82,7 @@ def filter_window(
         raise unsupported(f"the weight is {weight}; fix its extents with --shape")
     if kernel_shape and list(kernel_shape) != fixed[2:]:
         raise Error(f"kernel_shape is {list(kernel_shape)}; the weight needs {fixed[2:]}")
-    return _window(x, fixed[2:], strides, dilations, pads, auto_pad)
-
-
-def _rounded(x: Tensor, window: Window, ceil_mode: int, auto_pad: str) -> Window:
-    """The SAME modes fix the output's extents, whatever the rounding."""
-    if ceil_mode and not auto_pad.startswith("SAME"):
-        return windows.ceil_padding(x.shape[2:], window)
-    return window
+    return read_window(x, fixed[2:], strides, dilations, pads, auto_pad)
 
 
 @converter("Conv")
@@ -103,7 +99,7 @@ def conv(
     strides: Sequence[int] = (),
 ) -> Tensor:
     window = filter_window(x, weight, kernel_shape, strides, dilations, pads, auto_pad)
-    return _biased(windows.convolve(to_core(x), to_core(weight), window, group), bias)
+    return biased(windows.convolve(to_core(x), to_core(weight), window, group), bias)
 
 
 @converter("ConvTranspose")
@@ -129,7 +125,7 @@ def conv_transpose(
     grouped = reshape(weight, shape=(group, inputs // group, outputs, *size))
     by_output = transpose(grouped, order=windows.channels_last(grouped))
     filters = reshape(by_output, shape=(group * outputs, *size, inputs // group))
-    return _biased(convolve_transposed(to_core(x), filters, window, group), bias)
+    return biased(convolve_transposed(to_core(x), filters, window, group), bias)
 
 
 def _cuts(
@@ -160,7 +156,7 @@ def _cuts(
     return replace(window, before=tuple(before), after=tuple(after))
 
 
-def _biased(result: Tensor, bias: Tensor | None) -> Tensor:
+def biased(result: Tensor, bias: Tensor | None) -> Tensor:
     """Finish a convolution: add any bias, and put the channels first again."""
     if bias is not None:
         require_shape(bias, result.shape[-1:], "the bias")
@@ -168,48 +164,66 @@ def _biased(result: Tensor, bias: Tensor | None) -> Tensor:
     return from_core(result)
 
 
-@converter("MaxPool")
-def max_pool(
+@converter("CausalConvWithState")
+def causal_conv(
     x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    past: Tensor | None = None,
     *,
-    kernel_shape: Sequence[int],
-    auto_pad: str = "NOTSET",
-    ceil_mode: int = 0,
+    activation: str = "none",
+    dilation: int = 1,
+) -> tuple[Tensor, Tensor]:
+    require_choice(activation, ("none", "silu", "swish"), "activation")
+    require_rank(x, 3, exact=True)
+    window = filter_window(x, weight, (), (), [dilation], (), "NOTSET")
+    (images, _, length), (channels, *_), history = x.shape, weight.shape, window.spans[0] - 1
+    require_shape(weight, (x.shape[1], 1, *window.size), "the weight")
+    if past is None:
+        whole = pad(x, before=(0, 0, history), after=(0, 0, 0), mode="constant", value=0)
+    else:
+        require_shape(past, (images, channels, history), "past_state")
+        whole = concat(past, x, axis=2)
+    # With no new cell, one of padding gives the window room.
+    window = replace(window, after=(maximum(1 - length, 0),))
+    assert isinstance(channels, int)
+    sums = windows.convolve(to_core(widened(whole)), to_core(widened(weight)), window, channels)
+    y = narrow(biased(sums, bias and widened(bias)), 2, 0, length)
+    y = y if activation == "none" else swish(y)
+    return e.cast(y, dtype=x.dtype), narrow(whole, 2, length, history)
+
+
+@converter("Col2Im")
+def columns_to_image(
+    x: Tensor,
+    image_shape: Tensor,
+    block_shape: Tensor,
+    *,
     dilations: Sequence[int] = (),
     pads: Sequence[int] = (),
-    storage_order: int = 0,  # bears only on the output of indices, which is refused
     strides: Sequence[int] = (),
 ) -> Tensor:
-    window = _window(x, kernel_shape, strides, dilations, pads, auto_pad)
-    window = _rounded(x, window, ceil_mode, auto_pad)
-    return from_core(windows.max_pool(to_core(x), window=window))
-
-
-@converter("AveragePool")
-def average_pool(
-    x: Tensor,
-    *,
-    kernel_shape: Sequence[int],
-    auto_pad: str = "NOTSET",
-    ceil_mode: int = 0,
-    count_include_pad: int = 0,
-    dilations: Sequence[int] = (),
-    pads: Sequence[int] = (),
-    strides: Sequence[int] = (),
-) -> Tensor:
-    stated = _window(x, kernel_shape, strides, dilations, pads, auto_pad)
-    window = _rounded(x, stated, ceil_mode, auto_pad)
-    counted = stated if count_include_pad else None
-    return from_core(windows.average_pool(to_core(x), window=window, counted=counted))
-
-
-@converter("GlobalAveragePool")
-def global_average_pool(x: Tensor) -> Tensor:
-    require_rank(x, 2)
-    return mean(x, range(2, x.rank))
-
-
-@converter("GlobalMaxPool")
-def global_max_pool(x: Tensor) -> Tensor:
-    require_rank(x, 2)
-    return reduce(x, axes=tuple(range(2, x.rank)), reducer="max")
+    require_rank(x, 3, exact=True)
+    image, block = known_shape(image_shape, "image_shape"), known_shape(block_shape, "block_shape")
+    if len(image) != len(block) or not image:
+        found = f"image_shape is {format_shape(image)} and block_shape is {format_shape(block)}"
+        raise Error(f"{found}; they must name the same axes, and at least one")
+    taps, count = product(block), len(block)
+    require_at_most(1, taps, "block_shape is ", *shape_text(block), "; all must be positive")
+    channels = x.shape[1] // taps
+    result = Tensor(x.dtype, (x.shape[0], channels, *image))
+    window = read_window(result, [1] * count, strides, dilations, pads, "NOTSET")
+    window = replace(window, size=cast(tuple[int, ...], block))  # `overlap_add` takes any extents
+    blocks = windows.output_shape(Tensor(x.dtype, (1, *image, 1)), window)
+    found_rows = ("the input has ", x.shape[1], " rows; they must be a multiple of ", taps)
+    require_equal(x.shape[1], channels * taps, *found_rows)
+    found_blocks = ("the input has ", x.shape[2], " blocks; the image holds ", product(blocks))
+    require_equal(x.shape[2], product(blocks), *found_blocks)
+    # What is cut from the end is less than the padding, if the last block stops short of it.
+    geometry = zip(blocks, window.strides, window.spans, window.before, image, strict=True)
+    after = tuple((n - 1) * step + span - lo - side for n, step, span, lo, side in geometry)
+    wide = e.cast(x, dtype="int32") if x.dtype == "bool" else widened(x)
+    planes = reshape(wide, shape=(x.shape[0] * channels, 1, taps, 1, *blocks))
+    products = transpose(planes, order=(0, *range(4, planes.rank), 1, 2, 3))
+    sums = overlap_add(products, window=replace(window, after=after))
+    return e.cast(reshape(sums, shape=result.shape), dtype=x.dtype)
