@@ -18,6 +18,8 @@ from .stages import Stage, Stages, find_stages
 
 # A lone row of up to this many elements is quicker on one thread than as a launch for each stage.
 _SHORT_ROW = 1 << 15
+# A row is in L1, so its loop is bound by instructions; four vectors share each turn's overhead.
+_ROW_REGISTERS = 4
 
 
 def schedule(draft: Draft) -> None:
@@ -34,9 +36,13 @@ def _compute(draft: Draft, targets: dict[TensorRef, Argument]) -> None:
     shapes = [stage.tensor.shape for stage in found.stages]
     # Several vectors at once overlap the long chains of work that functions such as `exp` are.
     is_all_reductions = all(stage.reduces for stage in found.stages)
-    registers = 1 if is_all_reductions else draft.choices.number("registers", 1, (2, 4))
     is_short = all(isinstance(n := product(s), int) and n <= _SHORT_ROW for s in shapes)
-    if len(shapes) > 1 and (is_short or estimate(product(shapes[0][: found.row_axes])) > 1):
+    is_by_rows = len(shapes) > 1 and (
+        is_short or estimate(product(shapes[0][: found.row_axes])) > 1
+    )
+    guess = _ROW_REGISTERS if is_by_rows else 1
+    registers = 1 if is_all_reductions else draft.choices.number("registers", guess, (1, 2, 4))
+    if is_by_rows:
         _by_rows(draft, found, targets, registers)
         draft.stored.update(targets)
         return

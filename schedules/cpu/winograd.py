@@ -127,10 +127,10 @@ def _plan(geometry: Geometry, side: int, cpu: Cpu, choices: Choices) -> _Plan:
     count = max(-(-estimate(plan.tiles) // tile.rows), 1)
     fitting = cpu.l2_bytes // 2 // (plan.points * plan.steps * 4)
     most = -(-max(fitting, _FEWEST_TILES_PER_BLOCK) // tile.rows)
-    # Filters that stay in L2 cost little to read again, so blocks can shrink to be private.
+    # Filters that half stay in L2 cost little to read again, so blocks can shrink to be private.
     filter_bytes = plan.points * plan.steps * geometry.outputs * 4
     smaller = count // _FEWEST_PRIVATE_BLOCKS
-    if filter_bytes <= cpu.l2_bytes and smaller * tile.rows >= _FEWEST_TILES_PER_BLOCK:
+    if filter_bytes <= 2 * cpu.l2_bytes and smaller * tile.rows >= _FEWEST_TILES_PER_BLOCK:
         most = min(most, smaller)
     is_private = choices.flag("private", count >= most * _FEWEST_PRIVATE_BLOCKS)
     if not is_private:
