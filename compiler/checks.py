@@ -19,12 +19,16 @@ _HUGE = 2**40
 
 @dataclass(frozen=True)
 class Check:
-    """Unless `left relation right` holds, the input shapes are refused with `message`."""
+    """Unless `left relation right` holds, the shapes are refused with `message`."""
 
     left: Extent
     relation: Literal["==", "<="]
     right: Extent
     message: Message
+
+
+class RefutedError(Error):
+    """A check fails whatever the extents are."""
 
 
 @dataclass(frozen=True)
@@ -59,6 +63,13 @@ def current_source() -> str:
     return scope.source if scope else ""
 
 
+def current_checks() -> list[Check]:
+    """Return the list that checks are being added to, for a translation inside another."""
+    scope = _scope.get()
+    assert scope is not None
+    return scope.checks
+
+
 def require_equal(left: Extent, right: Extent, *message: str | Extent) -> Extent:
     """Tie two extents together, and return the simpler of them."""
     if left != right:
@@ -80,7 +91,7 @@ def shape_text(shape: tuple[Extent, ...]) -> Message:
 
 def _require(check: Check, refuted: bool) -> None:
     if refuted:
-        raise Error("".join(map(str, check.message)))
+        raise RefutedError("".join(map(str, check.message)))
     scope = _scope.get()
     assert scope is not None, "operators on dynamic extents are called inside `translating`"
     message = (f"{scope.source}: ", *check.message)

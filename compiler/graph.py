@@ -10,8 +10,10 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, is_dataclass
 from functools import cached_property
+from itertools import count
 from typing import TYPE_CHECKING, Any
 
+import ml_dtypes  # noqa: F401 (it gives NumPy the name "bfloat16")
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike, NDArray
 
@@ -22,7 +24,8 @@ if TYPE_CHECKING:
     from ..schedules.expressions import Scalar
     from .ops.definition import Operator
 
-FLOATS = ("float16", "float32", "float64")
+HALVES = ("float16", "bfloat16")
+FLOATS = (*HALVES, "float32", "float64")
 SIGNED = ("int8", "int16", "int32", "int64")
 UNSIGNED = ("uint8", "uint16", "uint32", "uint64")
 INTEGERS = SIGNED + UNSIGNED
@@ -64,6 +67,7 @@ class Node:
     attributes: Mapping[str, Any]
     source: str  # the user's node that this came from
     outputs: tuple[Tensor, ...] = ()
+    serial: int = field(default_factory=count().__next__)  # higher in a node that was made later
 
     @property
     def output(self) -> Tensor:
@@ -88,17 +92,23 @@ class Node:
 
 @dataclass(frozen=True)
 class Graph:
-    """Each extent of an input is an int or a lone symbol. Output names may share a tensor."""
+    """Each extent of an input is an int or a lone symbol. Output names may share a tensor.
+
+    `stops` (see `ops/stops.py`) are in the order in which they were made, and a node is computed
+    only once a stop or an output needs it. So every check that a node relies on has been made by
+    then, even one on an extent that the node does not mention.
+    """
 
     inputs: Mapping[str, Tensor]
     outputs: Mapping[str, Tensor]
     checks: tuple[Check, ...] = ()
     ranges: Mapping[str, tuple[int, int]] = field(default_factory=dict)  # by symbol, inclusive
     assertions: tuple[Tensor, ...] = ()  # computed in each run, whether or not anything reads them
+    stops: tuple[Tensor, ...] = ()
 
     @cached_property
     def nodes(self) -> list[Node]:
-        return ancestors([*self.assertions, *self.outputs.values()])
+        return ancestors([*self.stops, *self.assertions, *self.outputs.values()])
 
     @cached_property
     def readers(self) -> Mapping[Tensor, list[Node]]:
@@ -111,11 +121,27 @@ class Graph:
 
     @cached_property
     def results(self) -> frozenset[Tensor]:
-        return frozenset([*self.assertions, *self.outputs.values()])
+        return frozenset([*self.stops, *self.assertions, *self.outputs.values()])
+
+    @cached_property
+    def stages(self) -> Mapping[Node, int]:
+        """How many stops come before each node."""
+        found, passed = {}, 0
+        for node in self.nodes:
+            found[node] = passed
+            passed += node.outputs[0] in self.stops[passed : passed + 1]
+        return found
+
+    @property
+    def run_time_extents(self) -> tuple[Expr, ...]:
+        """The symbols that the stops give values to."""
+        nodes = filter(None, (stop.node for stop in self.stops))
+        return tuple(extent for node in nodes for extent in node.attributes["defines"])
 
     @property
     def symbols(self) -> tuple[Symbol, ...]:
         extents = [extent for tensor in self.inputs.values() for extent in tensor.shape]
+        extents += self.run_time_extents
         return tuple(dict.fromkeys(found for extent in extents for found in symbols(extent)))
 
     def used_once(self, tensor: Tensor) -> bool:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any, TypeAlias
 
@@ -65,6 +66,8 @@ def dense_input(value: Any, tensor: TensorInfo) -> Array:
         array = np.from_dlpack(value) if foreign else np.asarray(value)
     except (TypeError, ValueError, BufferError, RuntimeError) as error:
         raise Error(f'input "{tensor.name}" is not an array in CPU memory: {error}') from None
+    if array.dtype.name == "void16" and tensor.dtype.name == "bfloat16":  # as an .npz holds it
+        array = array.view(tensor.dtype)
     if array.dtype != tensor.dtype and array.dtype.name != tensor.dtype.name:
         raise Error(
             f'input "{tensor.name}" has dtype {array.dtype}, but the model takes {tensor.dtype}; '
@@ -75,6 +78,14 @@ def dense_input(value: Any, tensor: TensorInfo) -> Array:
     copy = aligned_empty(array.shape, tensor.dtype, array.nbytes)
     copy[...] = array
     return copy
+
+
+def front_of(value: Any, tensor: TensorInfo, shape: tuple[int, ...]) -> Array:
+    """Return the start of an array, in the shape that a run has found for an output."""
+    size = math.prod(shape)
+    if not isinstance(value, np.ndarray) or value.size < size or not value.flags.c_contiguous:
+        return checked_output(value, tensor, shape)
+    return checked_output(value.reshape(-1)[:size].reshape(shape), tensor, shape)
 
 
 def checked_output(value: Any, tensor: TensorInfo, shape: tuple[int, ...]) -> Array:

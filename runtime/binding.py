@@ -46,6 +46,8 @@ class Model(ctypes.Structure):
         # Older libraries end here, but all that are for an accelerator have the rest.
         ("create_on_device", CFUNCTYPE(c_int32, c_int32, c_void_p, c_void_p)),
         ("device_name", CFUNCTYPE(c_char_p, c_void_p)),
+        # All whose description lists symbols have this.
+        ("extents", CFUNCTYPE(ctypes.POINTER(c_int64), c_void_p)),
     )
 
 
@@ -141,6 +143,17 @@ class Context:
         if status := self._library.model.get_output_shape(self._handle, index, extents, rank):
             raise self.error(status)
         return tuple(extents[:])
+
+    def copy_output(self, index: int, address: int) -> None:
+        """Copy a result that the context holds."""
+        held = (c_size_t * 2)()
+        if status := self._library.model.get_output(self._handle, index, held):
+            raise self.error(status)
+        ctypes.memmove(address, held[0], held[1])
+
+    def extents(self, count: int) -> list[int]:
+        values: list[int] = self._library.model.extents(self._handle)[:count]
+        return values
 
     def run_timed(self) -> list[tuple[int, int]]:
         model = self._library.model

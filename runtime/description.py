@@ -13,12 +13,14 @@ from typing import Any, Literal, TypeAlias
 
 import numpy as np
 
-from .dtypes import DTYPE_CODES
+from .dtypes import DTYPE_CODES, numpy_dtype
 from .elf import read_section
 from .errors import Error, ReturnCode
 
 ABI_VERSION = 1
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+# Without extents that depend on data, a description is one that every release can read.
+PLAIN_FORMAT_VERSION = 1
 
 # The section holds this preamble (magic, ABI version, bytes of JSON), the JSON and a zero byte.
 SECTION = ".nnkiln"
@@ -42,7 +44,7 @@ FUNCTIONS: Mapping[str, Callable[..., int]] = {
 
 
 def evaluate(formula: Formula, symbols: Mapping[str, int]) -> int:
-    """Return a formula's value, given those from `Description.symbol_values`."""
+    """Return its value, given those of `Description.symbol_values` or `Network.extents`."""
     if isinstance(formula, int):
         return formula
     if isinstance(formula, str):
@@ -97,9 +99,10 @@ class Description:
     steps: tuple[StepInfo, ...]
     document: Mapping[str, Any]  # the JSON itself
     device: DeviceInfo | None = None
+    symbols: tuple[str, ...] = ()  # all the dynamic extents, if data decides any extent or branch
 
     def symbol_values(self, input_shapes: Sequence[Sequence[int]]) -> dict[str, int]:
-        """Return the dynamic extents by name, for shapes (in input order) that the model takes."""
+        """Return the inputs' extents by name, for shapes (in input order) that the model takes."""
         return {
             declared: int(extent)
             for tensor, shape in zip(self.inputs, input_shapes, strict=True)
@@ -128,7 +131,8 @@ def _parse(architecture: str, section: bytes) -> Description:
     _require_version("ABI", abi_version, ABI_VERSION)
     try:
         document = json.loads(section[PREAMBLE.size : PREAMBLE.size + size])
-        _require_version("description format", document["format"], FORMAT_VERSION)
+        if document["format"] != PLAIN_FORMAT_VERSION:
+            _require_version("description format", document["format"], FORMAT_VERSION)
         return Description(
             abi_version=abi_version,
             nnkiln_version=document["nnkiln"],
@@ -143,6 +147,7 @@ def _parse(architecture: str, section: bytes) -> Description:
             steps=tuple(map(_step, document["steps"])),
             document=document,
             device=_device(document["device"]) if "device" in document else None,
+            symbols=tuple(document.get("symbols", ())),
         )
     except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
         raise damaged from None
@@ -160,7 +165,7 @@ def _require_version(subject: str, found: int, known: int) -> None:
 def _tensor(entry: Mapping[str, Any]) -> TensorInfo:
     if entry["dtype"] not in DTYPE_CODES:
         raise ValueError(entry["dtype"])
-    dtype = np.dtype(entry["dtype"])
+    dtype = numpy_dtype(entry["dtype"])
     return TensorInfo(entry["name"], dtype, tuple(entry["shape"]), tuple(entry["extents"]))
 
 

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import math
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from numbers import Integral
 from pathlib import Path
 from typing import Any, Self
@@ -19,6 +21,7 @@ from .arrays import (
     aligned_empty,
     checked_output,
     dense_input,
+    front_of,
     in_order,
 )
 from .binding import Context, Library, Pool, Shape
@@ -96,16 +99,20 @@ class _SizedContext(Context):
 
     inputs: list[tuple[int, str, Shape, dtype[Any]]] | None = None
     outputs: list[tuple[int, Shape, dtype[Any], int]]
+    unforeseen: list[int]  # the outputs left out of that list, whose shapes depend on data
 
     def resize(self, description: Description, arrays: list[Array]) -> None:
         self.inputs = None
-        inputs, self.outputs = [], []
+        inputs, self.outputs, self.unforeseen = [], [], []
         for index, (tensor, array) in enumerate(zip(description.inputs, arrays, strict=True)):
             self.set_input_shape(index, array.shape)
             self.table[2 * index + 1] = array.nbytes
             inputs.append((2 * index, tensor.name, array.shape, tensor.dtype))
         for index, tensor in enumerate(description.outputs):
             shape = self.output_shape(index, len(tensor.shape))
+            if -1 in shape:
+                self.unforeseen.append(index)
+                continue
             place, size = 2 * (len(arrays) + index), math.prod(shape) * tensor.dtype.itemsize
             self.table[place + 1] = size
             self.outputs.append((place, shape, tensor.dtype, size))
@@ -126,11 +133,27 @@ class _SizedContext(Context):
             arrays = [aligned_empty(*row[1:]) for row in self.outputs]
         else:
             values = in_order(outputs, description.outputs, "output")
-            shapes = [row[1] for row in self.outputs]
-            arrays = list(map(checked_output, values, description.outputs, shapes))
+            first = len(description.inputs)
+            indices = [(row[0] // 2 - first, row[1]) for row in self.outputs]
+            arrays = [checked_output(values[i], description.outputs[i], n) for i, n in indices]
         for row, array in zip(self.outputs, arrays, strict=True):
             self.table[row[0]] = ADDRESSES[id(array) >> 3]
         return arrays
+
+    def collect(
+        self, description: Description, outputs: Arrays | None, arrays: list[Array]
+    ) -> None:
+        """Put among `arrays` the results that the last run left in the context."""
+        given = None if outputs is None else in_order(outputs, description.outputs, "output")
+        for index in self.unforeseen:
+            tensor = description.outputs[index]
+            shape = self.output_shape(index, len(tensor.shape))
+            if given is None:
+                array = aligned_empty(shape, tensor.dtype, math.prod(shape) * tensor.dtype.itemsize)
+            else:
+                array = front_of(given[index], tensor, shape)
+            self.copy_output(index, ADDRESSES[id(array) >> 3])
+            arrays.insert(index, array)
 
 
 class Network:
@@ -152,7 +175,8 @@ class Network:
     def run(self, inputs: Arrays, outputs: Arrays | None = None) -> list[Array]:
         """Return the outputs, in order, for inputs that are given by name or in order.
 
-        The results are new arrays, unless `outputs` gives dense arrays to write them into.
+        The results are new arrays, unless `outputs` gives dense arrays to write them into. One
+        whose shape depends on data takes any that is large enough, and is a view of its start.
         """
         # A small model's kernels take less time than a few Python calls, so the usual case (dense
         # arrays, shaped as they were last time) is spelled out here without any.
@@ -201,6 +225,8 @@ class Network:
 
             if status := context.run(*context.arguments):
                 raise context.error(status)
+            if context.unforeseen:
+                context.collect(self.description, outputs, results)
             return results
         finally:
             idle.append(context)
@@ -208,8 +234,26 @@ class Network:
     def profile(self, inputs: Arrays) -> list[tuple[int, int]]:
         """Run once, and return each step's start and end in nanoseconds since the run began.
 
-        The steps are those of `description.steps`.
+        The steps are those of `description.steps`. One that a loop repeats lasts as long as all its
+        turns, and one that did not run has two zeros.
         """
+        with self._bound(inputs) as context:
+            return context.run_timed()
+
+    def extents(self, inputs: Arrays) -> dict[str, int]:
+        """Return the value of each dynamic extent, by name. If data decides any, this runs once.
+
+        One inside a loop has its latest value, and one that no run has reached is -1.
+        """
+        names = self.description.symbols
+        with self._bound(inputs) as context:
+            if not names:
+                return self.description.symbol_values([row[2] for row in context.inputs or ()])
+            context.run_timed()
+            return dict(zip(names, context.extents(len(names)), strict=True))
+
+    @contextmanager
+    def _bound(self, inputs: Arrays) -> Iterator[_SizedContext]:
         idle = self._idle
         try:
             context = idle.pop()
@@ -220,7 +264,7 @@ class Network:
                 context.bind_inputs(self.description, inputs),
                 context.bind_outputs(self.description, None),
             )
-            return context.run_timed()
+            yield context
         finally:
             idle.append(context)
 

@@ -184,6 +184,11 @@ def maximum(a: Extent, b: Extent) -> Extent:
     return a if at_most(b, a) else _lift(Apply("max", *sorted((a, b), key=repr)))
 
 
+def is_negative(value: Extent) -> Extent:
+    """Return 1 or 0."""
+    return minimum(maximum(-value, 0), 1)
+
+
 def at_most(a: Extent, b: Extent) -> bool:
     """Say whether `a <= b` is proven. False means that it is untrue or unknown."""
     return _non_negative(b - a)

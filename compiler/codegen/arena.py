@@ -70,7 +70,8 @@ def plan_arena(
         offsets[buffers[index]] = offset
         ends[index] = formulas.apply("add", offset, sizes[index][0])
     for buffer, part in inside.items():
-        offsets[buffer] = formulas.apply("add", offsets[part.whole], formulas.value(part.offset))
+        if (start := offsets.get(part.whole)) is not None:  # or else it is another segment's
+            offsets[buffer] = formulas.apply("add", start, formulas.value(part.offset))
     covered = {below for below_one in supports for below in below_one}
     return Arena(offsets, _highest(formulas, [ends[i] for i in ends if i not in covered]))
 

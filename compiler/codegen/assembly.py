@@ -3,22 +3,25 @@
 from __future__ import annotations
 
 import tempfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property, partial
 from pathlib import Path
 
 import numpy as np
 
 from ...schedules.gpu.source import preamble
 from ...schedules.problems import Grid, Options, Packing, Temporary
-from ...schedules.symbolic import at_most, estimate, minimum
+from ...schedules.symbolic import Symbol, at_most, estimate, minimum, symbols
 from ...targets.cpu import Cpu
 from ...targets.gpu import Gpu, Target
 from ..checks import Check, translating
 from ..graph import Graph, Node, Tensor
 from ..ops.guards import guard
 from ..ops.movement import copy, reshape
+from ..ops.stops import is_stop
 from ..passes.chaining import chain_convolutions
+from ..passes.fusion import Group
 from ..passes.hosting import checks_of_inputs
 from ..passes.joining import Placement, fuse_in_place
 from ..records import Record
@@ -28,6 +31,7 @@ from .library import write_library
 from .lowering import Lowering
 from .program import Action, Buffer, Failure, Program, Step, Storage
 from .recorded import build_as_recorded
+from .script import Script, write_stop
 
 
 def build_library(
@@ -56,29 +60,67 @@ def build_library(
 
 
 @dataclass(frozen=True)
+class Stop:
+    node: Node
+    bodies: tuple[Lowered, ...]
+
+
+@dataclass(frozen=True)
 class Lowered:
-    """A graph as groups, in order. Each of `homes` is stored in the output of that name."""
+    """A graph as groups and stops, in order. Each of `homes` is stored as the output so named."""
 
     graph: Graph
     homes: dict[Tensor, str]
     placements: Mapping[Tensor, Placement]
-    lowerings: Sequence[Lowering]
+    items: Sequence[Lowering | Stop]
+
+    @cached_property
+    def lowerings(self) -> list[Lowering]:
+        """All the groups, with those inside bodies, in the order of their steps."""
+        found = []
+        for item in self.items:
+            if isinstance(item, Stop):
+                found += [lowering for body in item.bodies for lowering in body.lowerings]
+            else:
+                found.append(item)
+        return found
 
     def program(self, kernels: Sequence[Built]) -> Program:
-        return _Assembler(self.graph, self.homes, self.placements).program(self.lowerings, kernels)
+        graph, script = self.graph, Script()
+        inputs = [Buffer(Storage.INPUT, x.dtype, x.shape, n) for n, x in graph.inputs.items()]
+        outputs = [Buffer(Storage.OUTPUT, x.dtype, x.shape, n) for n, x in graph.outputs.items()]
+        _Assembler(self, script, iter(kernels), inputs, outputs).write()
+        script.end_segment()
+        is_plain = not graph.stops
+        return Program(
+            inputs=tuple(inputs),
+            outputs=tuple(outputs),
+            symbols=graph.symbols,
+            checks=graph.checks if is_plain else (),
+            steps=tuple(script.steps),
+            ranges=graph.ranges,
+            segments=() if is_plain else tuple(script.segments),
+        )
 
 
-def lower(graph: Graph, target: Target, options: Options) -> Lowered:
+def lower(
+    graph: Graph, target: Target, options: Options, extents: tuple[Symbol, ...] | None = None
+) -> Lowered:
+    """`extents` are the symbols of the whole model, if this graph is a body."""
+    extents = graph.symbols if extents is None else extents
     graph, homes = _with_own_outputs(graph)
     groups, placements = fuse_in_place(graph, set(homes))
     if isinstance(target, Cpu):
         groups = chain_convolutions(graph, groups, {*homes, *placements}, target.l2_bytes)
     hosted = checks_of_inputs(graph, groups) if isinstance(target, Gpu) else []
-    lowerings = [
-        Lowering(group, graph.symbols, options, placements, on_host=group in hosted)
-        for group in dict.fromkeys([*hosted, *groups])
-    ]
-    return Lowered(graph, homes, placements, lowerings)
+
+    def item(group: Group) -> Lowering | Stop:
+        if not is_stop(group.root):
+            return Lowering(group, extents, options, placements, on_host=group in hosted)
+        bodies = group.root.attributes.get("bodies", ())
+        return Stop(group.root, tuple(lower(x.graph, target, options, extents) for x in bodies))
+
+    return Lowered(graph, homes, placements, list(map(item, dict.fromkeys([*hosted, *groups]))))
 
 
 def link_program(
@@ -103,13 +145,18 @@ def _with_own_outputs(graph: Graph) -> tuple[Graph, dict[Tensor, str]]:
     outputs, homes = {}, {}
     for name, tensor in graph.outputs.items():
         home = tensor
-        while view := home.made_by(reshape):
+        # Before the last stop, the checks that make the sizes equal may not have been made.
+        while (view := home.made_by(reshape)) and _is_in_last_stage(graph, view.inputs[0]):
             home = view.inputs[0]
-        if home.node is None or home in homes:
+        if home.node is None or is_stop(home.node) or home in homes:
             with translating(f"output {name!r}"):
                 home = tensor = copy(tensor)
         outputs[name], homes[home] = tensor, name
     return replace(graph, outputs=outputs), homes
+
+
+def _is_in_last_stage(graph: Graph, tensor: Tensor) -> bool:
+    return tensor.node is None or graph.stages[tensor.node] == len(graph.stops)
 
 
 def _temporary(wanted: Temporary) -> Buffer:
@@ -126,31 +173,42 @@ def _launched(step: Step, grid: Grid) -> Step:
 
 
 class _Assembler:
+    """Writes one graph into a script. It takes a kernel from `kernels` for each group."""
+
     def __init__(
-        self, graph: Graph, homes: dict[Tensor, str], placements: Mapping[Tensor, Placement]
+        self,
+        lowered: Lowered,
+        script: Script,
+        kernels: Iterator[Built],
+        inputs: Sequence[Buffer],
+        outputs: Sequence[Buffer],
     ) -> None:
-        self._graph, self._placements = graph, placements
-        self._outputs = {
-            name: Buffer(Storage.OUTPUT, t.dtype, t.shape, name)
-            for name, t in graph.outputs.items()
-        }
-        self._buffers = {
-            t: Buffer(Storage.INPUT, t.dtype, t.shape, n) for n, t in graph.inputs.items()
-        }
-        self._buffers.update({tensor: self._outputs[name] for tensor, name in homes.items()})
+        self._lowered, self._script, self._kernels = lowered, script, kernels
+        self._placements = lowered.placements
+        self._buffers = dict(zip(lowered.graph.inputs.values(), inputs, strict=True))
+        by_name = dict(zip(lowered.graph.outputs, outputs, strict=True))
+        self._buffers.update({tensor: by_name[name] for tensor, name in lowered.homes.items()})
         self._weights: dict[tuple[Tensor, Packing | None], Buffer] = {}
 
-    def program(self, lowerings: Sequence[Lowering], kernels: Sequence[Built]) -> Program:
-        graph = self._graph
-        steps = [s for pair in zip(lowerings, kernels, strict=True) for s in self._steps(*pair)]
-        return Program(
-            inputs=tuple(self._buffers[tensor] for tensor in graph.inputs.values()),
-            outputs=tuple(self._outputs.values()),
-            symbols=graph.symbols,
-            checks=graph.checks,
-            steps=tuple(steps),
-            ranges=graph.ranges,
-        )
+    def write(self) -> None:
+        graph, script = self._lowered.graph, self._script
+        unknown = symbols(*graph.run_time_extents)
+        waiting = script.add_checks(graph.checks, unknown)
+        for item in self._lowered.items:
+            if isinstance(item, Lowering):
+                script.steps += self._steps(item, next(self._kernels))
+                continue
+            node = item.node
+            operands, results = (list(map(self._buffer, x)) for x in (node.inputs, node.outputs))
+            writers = [partial(self._write_body, body) for body in item.bodies]
+            write_stop(script, node, operands, results[1:], writers)
+            unknown -= symbols(*node.attributes["defines"])
+            waiting = script.add_checks(waiting, unknown)
+
+    def _write_body(self, body: Lowered, inputs: Sequence[Buffer]) -> list[Buffer]:
+        outputs = [Buffer(Storage.ARENA, x.dtype, x.shape) for x in body.graph.outputs.values()]
+        _Assembler(body, self._script, self._kernels, inputs, outputs).write()
+        return outputs
 
     def _steps(self, lowering: Lowering, built: Built) -> list[Step]:
         plan, group = built.plan, lowering.group

@@ -3,19 +3,20 @@
 from __future__ import annotations
 
 import json
+from collections.abc import Sequence
 
 from ... import __version__
-from ...runtime.description import FORMAT_VERSION, Formula, Place
+from ...runtime.description import FORMAT_VERSION, PLAIN_FORMAT_VERSION, Formula, Place
 from ...schedules.symbolic import Atom, Expr, Extent, Symbol
 from ...targets.gpu import Gpu, Target, host_of
-from .formulas import Value
+from .arena import Arena
 from .layout import Layout
 from .program import COPY, Action, Buffer, Program, Step
 
 
 def describe(program: Program, target: Target, layout: Layout) -> str:
     document = {
-        "format": FORMAT_VERSION,
+        "format": FORMAT_VERSION if program.segments else PLAIN_FORMAT_VERSION,
         "nnkiln": __version__,
         "target": target.name,
         "features": host_of(target).features,
@@ -23,20 +24,23 @@ def describe(program: Program, target: Target, layout: Layout) -> str:
         "outputs": [_tensor(buffer) for buffer in program.outputs],
         "ranges": {name: list(map(int, ends)) for name, ends in sorted(program.ranges.items())},
         "weight_bytes": layout.weight_bytes,
-        "arena_bytes": _fixed(layout.arena.bytes),
+        "arena_bytes": _fixed(layout.arenas),
         "steps": [_step(step) for step in program.steps],
     }
+    if program.segments:
+        document["symbols"] = [symbol.name for symbol in program.symbols]
     if isinstance(target, Gpu) and layout.device:
         document["device"] = {
             "api": target.api,
             "architectures": target.architectures,
-            "arena_bytes": _fixed(layout.device.arena.bytes),
+            "arena_bytes": _fixed(layout.device.arenas),
         }
     return json.dumps(document, separators=(",", ":"))
 
 
-def _fixed(value: Value) -> int | None:
-    return value if isinstance(value, int) else None
+def _fixed(arenas: Sequence[Arena]) -> int | None:
+    sizes = [arena.bytes for arena in arenas if isinstance(arena.bytes, int)]
+    return max(sizes) if len(sizes) == len(arenas) else None
 
 
 def _place(step: Step) -> Place:

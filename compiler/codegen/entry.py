@@ -6,21 +6,22 @@ Tables are a fraction of the size of code that does the same, and compile in no 
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
 
 from ...runtime.dtypes import DTYPE_CODES
 from ...runtime.errors import InternalError
-from ...schedules.symbolic import Expr, Extent, Symbol, as_atom, product
+from ...schedules.symbolic import Expr, Extent, Symbol, as_atom, product, symbols
 from ...targets.cpu import Cpu
 from ...targets.features import PROBES
-from ..checks import Message
+from ..checks import Check, Message
 from .arena import named_buffers
 from .c_text import c_string
-from .formulas import INT64_MAX, Formulas, Value
+from .formulas import INT64_MAX, Value
+from .keeping import moved_buffers
 from .layout import DeviceLayout, Layout
-from .program import Action, Buffer, Program, Step, Storage
+from .program import Action, Buffer, Move, Program, Read, Segment, Set, Step, Storage, Swap
 
 _TABLE_TYPES = {
     "constants": "const int64_t",
@@ -33,10 +34,12 @@ _TABLE_TYPES = {
     "kernels": "kiln_kernel *const",
     "steps": "const kiln_step",
     "failures": "const kiln_failure",
+    "moves": "const kiln_move",
+    "segments": "const kiln_segment",
     "features": "const kiln_feature",
 }
 _DEVICE_TABLE_TYPES = {"images": "const kiln_image", "device_kernels": "const kiln_device_kernel"}
-_COUNTED = ("constant", "formula", "check", "input", "output", "argument", "step", "feature")
+_COUNTED = ("constant", "input", "output", "argument", "step", "segment", "feature")
 _RELATIONS = {"==": "KILN_EQUAL", "<=": "KILN_AT_MOST"}
 
 
@@ -44,21 +47,15 @@ def entry_source(program: Program, target: Cpu, layout: Layout, function: str) -
     """Return the entry's C. The layout's formulas are added to."""
     _check_symbols(program)
     formulas = layout.formulas
-    tables = _Tables(program, formulas, layout.offsets)
+    tables = _Tables(program, layout)
     rows = tables.rows
     rows["features"] = _feature_rows(target)
-    rows["inputs"] = [tables.port(buffer) for buffer in program.inputs]
-    rows["outputs"] = [tables.port(buffer) for buffer in program.outputs]
-    tables.add_checks()
-    for step in program.steps:
-        tables.add_step(step)
-    scratch = dict.fromkeys(formulas.value(step.scratch_bytes) for step in program.steps)
+    tables.add_segments()
     fields = {
         "symbol_count": str(formulas.symbol_count),
+        "formula_count": str(len(formulas.rows)),
+        "kept_count": str(len(tables.kept)),
         "weights": "kiln_weights",
-        "arena_bytes": tables.slot(layout.arena.bytes),
-        "scratch_bytes": tables.slot(formulas.combine("max", scratch, 0)),
-        "least_size": tables.slot(_least_size(program, layout)),
     }
     offload = tables.offload(layout.device) if layout.device else {}
     tables.finish()
@@ -91,11 +88,16 @@ def entry_source(program: Program, target: Cpu, layout: Layout, function: str) -
 
 
 class _Tables:
-    def __init__(self, program: Program, formulas: Formulas, offsets: dict[Buffer, Value]) -> None:
+    def __init__(self, program: Program, layout: Layout) -> None:
         self.rows: dict[str, list[str]] = {name: [] for name in _TABLE_TYPES}
         self.kernels: dict[str, int] = {}
+        self.kept: dict[Buffer, int] = {}
         self._launched: dict[str, tuple[int, Step]] = {}  # each kernel's number, and a step of it
-        self._program, self._formulas, self._offsets = program, formulas, offsets
+        self._program, self._layout = program, layout
+        self._formulas, self._offsets = layout.formulas, layout.offsets
+        self._run_time = program.run_time_symbols
+        self._used: set[Value] = set()  # by the present segment
+        self._born: set[Buffer] = set()
         self._constants: dict[int, int] = {}
         self._ports = {
             buffer: index
@@ -106,10 +108,68 @@ class _Tables:
     def slot(self, value: Value) -> str:
         if isinstance(value, int):
             return f"CONSTANT({self._constants.setdefault(value, len(self._constants))})"
+        self._used.add(value)
         row = value.number - self._formulas.symbol_count
         return f"RESULT({row})" if row >= 0 else str(value.number)
 
-    def port(self, buffer: Buffer) -> str:
+    def add_segments(self) -> None:
+        """The first segment evaluates all that the input shapes decide, and the last the rest."""
+        program, divided = self._program, list(self._program.divided())
+        self.rows["inputs"] = [self._port(buffer) for buffer in program.inputs]
+        self.rows["outputs"] = [self._port(buffer) for buffer in program.outputs]
+        outputs = [x for buffer in program.outputs for x in (*buffer.shape, buffer.bytes)]
+        early = [x for x in outputs if self._is_foreseen(x)]
+        early += [buffer.bytes for buffer in program.inputs]
+        for number, (segment, steps) in enumerate(divided):
+            sizes = (early if number == 0 else []) + (outputs if number == len(divided) - 1 else [])
+            checks = (*program.checks, *segment.checks) if number == 0 else segment.checks
+            self._add_segment(number, segment, steps, checks, sizes)
+
+    def _add_segment(
+        self,
+        number: int,
+        segment: Segment,
+        steps: Sequence[Step],
+        checks: Sequence[Check],
+        sizes: Sequence[Extent],
+    ) -> None:
+        formulas, device = self._formulas, self._layout.device
+        self._used = set()
+        named = dict.fromkeys(buffer for step in steps for buffer in named_buffers(step))
+        first_birth = len(self.rows["arguments"])
+        for buffer in named:
+            is_late = buffer.storage is Storage.OUTPUT and not self._is_foreseen(*buffer.shape)
+            if (is_late or buffer.storage is Storage.KEPT) and buffer not in self._born:
+                self._add_argument(buffer, sized=True)
+        births = _row(first_birth, len(self.rows["arguments"]))
+        self._born.update(named, *map(moved_buffers, segment.moves))
+
+        tables = ("formulas", "checks", "steps", "arguments", "moves")
+        starts = [len(self.rows[table]) for table in tables]
+        self._add_checks(checks)
+        for step in steps:
+            self._add_step(step)
+        for move in segment.moves:
+            self._add_move(move)
+        scratch = dict.fromkeys(formulas.value(step.scratch_bytes) for step in steps)
+        extents = dict.fromkeys([*sizes, *(extent for buffer in named for extent in buffer.shape)])
+        values = (
+            self._layout.arenas[number].bytes,
+            device.arenas[number].bytes if device else 0,
+            formulas.combine("max", scratch, 0),
+            formulas.combine("min", map(formulas.value, extents), 0),
+            formulas.value(segment.condition),
+        )
+        slots = list(map(self.slot, values))
+        for function, *operands in formulas.needed_for(self._used):
+            self._add("formulas", f"KILN_{function.upper()}", *map(self.slot, operands))
+        ranges = [_row(a, len(self.rows[table])) for a, table in zip(starts, tables, strict=True)]
+        self._add("segments", *ranges, births, *slots, segment.otherwise)
+
+    def _is_foreseen(self, *extents: Extent) -> bool:
+        return symbols(*extents).isdisjoint(self._run_time)
+
+    def _port(self, buffer: Buffer) -> str:
         shape = buffer.shape
         bounds = [self._bounds(extent) for extent in shape]
         tensor = _row(
@@ -123,11 +183,19 @@ class _Tables:
             _array("int64_t", (high for _, high in bounds)),
         )
         extents = _array("kiln_slot", map(self._extent, shape))
-        return _row(tensor, extents, self._extent(buffer.bytes))
+        foreseen = _array(
+            "kiln_slot", (self._extent(e if self._is_foreseen(e) else -1) for e in shape)
+        )
+        return _row(
+            tensor,
+            extents,
+            0 if self._is_foreseen(*shape) else foreseen,
+            self._extent(buffer.bytes),
+        )
 
-    def add_checks(self) -> None:
+    def _add_checks(self, checks: Sequence[Check]) -> None:
         seen = set()
-        for check in self._program.checks:
+        for check in checks:
             condition = (self._extent(check.left), check.relation, self._extent(check.right))
             if condition not in seen:  # a repeat could never be the first to fail
                 seen.add(condition)
@@ -135,15 +203,38 @@ class _Tables:
                 message = self._message(check.message)
                 self._add("checks", left, _RELATIONS[relation], right, message)
 
-    def add_step(self, step: Step) -> None:
+    def _add_argument(self, buffer: Buffer, sized: bool) -> int:
+        size = self._extent(buffer.bytes) if sized else "KILN_NONE"
+        return self._add("arguments", f"KILN_{buffer.storage.name}", self._position(buffer), size)
+
+    def _add_move(self, move: Move) -> None:
+        if isinstance(move, Set):
+            # A formula holds on to the value, even if an earlier move changes a symbol in it.
+            value = self.slot(self._formulas.apply("add", self._formulas.value(move.value), 0))
+            self._add("moves", "KILN_SET", self._program.symbols.index(move.symbol), value, 0)
+        elif isinstance(move, Read):
+            symbol = self._program.symbols.index(move.symbol)
+            source, offset = self._add_argument(move.source, sized=False), 8 * move.position
+            self._add("moves", "KILN_READ", symbol, source, self.slot(offset))
+        elif isinstance(move, Swap):
+            self._add("moves", "KILN_SWAP", *map(self._position, (move.target, move.source)), 0)
+        else:
+            target, source = (
+                self._position(move.target),
+                self._add_argument(move.source, sized=True),
+            )
+            self._add("moves", "KILN_STORE", target, source, self._extent(move.offset))
+
+    def _add_step(self, step: Step) -> None:
         if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", step.kernel):
             raise InternalError(f"the kernel name {step.kernel!r} is not a C identifier")
         first = len(self.rows["arguments"])
         for buffer in named_buffers(step):
             is_remote = buffer.storage in (Storage.DEVICE_ARENA, Storage.DEVICE_WEIGHT)
-            size = self._extent(buffer.bytes) if is_remote else "KILN_NONE"
-            position = self._position(buffer, step)
-            self._add("arguments", f"KILN_{buffer.storage.name}", position, size)
+            if buffer.storage in (Storage.INPUT, Storage.OUTPUT) and buffer not in self._ports:
+                kind = buffer.storage.value
+                raise InternalError(f"kernel {step.kernel} uses an {kind} that the program lacks")
+            self._add_argument(buffer, sized=is_remote)
         failure: int | str = "KILN_NONE"
         if step.failure:
             flag, evidence = first + len(step.buffers), step.failure.evidence
@@ -167,10 +258,10 @@ class _Tables:
         self.rows["device_kernels"] = []
         for name, (_, step) in self._launched.items():
             assert step.grid is not None
-            symbols = [self._program.symbols.index(symbol) for symbol in step.grid.symbols]
-            counts = (step.grid.threads, len(step.buffers), len(symbols))
+            slots = [self._program.symbols.index(symbol) for symbol in step.grid.symbols]
+            counts = (step.grid.threads, len(step.buffers), len(slots))
             unit = device.code.units[name]
-            self._add("device_kernels", c_string(name), unit, *counts, _array("kiln_slot", symbols))
+            self._add("device_kernels", c_string(name), unit, *counts, _array("kiln_slot", slots))
         return {
             "launcher": "&kiln_device_launcher",
             "unit_count": len({image.unit for image in images}),
@@ -181,13 +272,10 @@ class _Tables:
             "kernels": "device_kernels",
             "weight_offset": device.weight_offset,
             "weight_bytes": device.weight_bytes,
-            "arena_bytes": self.slot(device.arena.bytes),
         }
 
     def finish(self) -> None:
         """Fill in the tables that the others refer to."""
-        for function, left, right in self._formulas.rows:
-            self._add("formulas", f"KILN_{function.upper()}", self.slot(left), self.slot(right))
         self.rows["constants"] = [str(constant) for constant in self._constants]
         self.rows["kernels"] = [f"kernel_{number}" for number in self.kernels.values()]
 
@@ -206,13 +294,10 @@ class _Tables:
         low, high = ranges.get(str(atom), (0, INT64_MAX))
         return max(low, 0), min(high, INT64_MAX)
 
-    def _position(self, buffer: Buffer, step: Step) -> int | str:
-        if buffer.storage not in (Storage.INPUT, Storage.OUTPUT):
-            return self.slot(self._offsets[buffer])
-        if buffer not in self._ports:
-            kind = buffer.storage.value
-            raise InternalError(f"kernel {step.kernel} uses an {kind} that the program lacks")
-        return self._ports[buffer]
+    def _position(self, buffer: Buffer) -> int | str:
+        if buffer.storage is Storage.KEPT:
+            return self.kept.setdefault(buffer, len(self.kept))
+        return self._ports[buffer] if buffer in self._ports else self.slot(self._offsets[buffer])
 
     def _message(self, message: Message) -> int:
         first, text = len(self.rows["phrases"]), ""
@@ -228,15 +313,10 @@ class _Tables:
 
 def _check_symbols(program: Program) -> None:
     found = {as_atom(e) for buffer in program.inputs for e in buffer.shape if isinstance(e, Expr)}
+    found |= program.run_time_symbols
     if found != set(program.symbols) or len(found) != len(program.symbols):
         names = ", ".join(map(str, program.symbols))
         raise InternalError(f"the inputs' dynamic extents are not the program's symbols ({names})")
-
-
-def _least_size(program: Program, layout: Layout) -> Value:
-    formulas, buffers = layout.formulas, (*program.outputs, *layout.offsets)
-    extents = dict.fromkeys(extent for buffer in buffers for extent in buffer.shape)
-    return formulas.combine("min", map(formulas.value, extents), 0)
 
 
 def _feature_rows(target: Cpu) -> list[str]:

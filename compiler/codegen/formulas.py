@@ -59,6 +59,17 @@ class Formulas:
         start: Value = first
         return reduce(lambda left, right: self.apply(function, left, right), values, start)
 
+    def needed_for(self, values: Iterable[Value]) -> list[tuple[str, Value, Value, Variable]]:
+        """Return the rows that compute some values, in order, each with its result."""
+        rows, found, pending = list(self.rows), set(), list(values)
+        while pending:
+            value = pending.pop()
+            if isinstance(value, Variable) and value.number >= self.symbol_count:
+                if value not in found:
+                    pending += rows[value.number - self.symbol_count][1:]
+                found.add(value)
+        return [(*rows[value.number - self.symbol_count], value) for value in sorted(found)]
+
     def _atom(self, atom: Atom) -> Value:
         if not isinstance(atom, Symbol):
             return self.apply(atom.function, self.value(atom.left), self.value(atom.right))

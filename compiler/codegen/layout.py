@@ -7,7 +7,8 @@ from dataclasses import dataclass
 from .arena import ALIGNMENT, Arena, plan_arena
 from .device_code import DeviceCode
 from .formulas import Formulas, Value
-from .program import Buffer, Program, Storage
+from .keeping import moved_buffers
+from .program import COPY, Buffer, Move, Program, Step, Storage
 from .weights import lay_out_weights
 
 
@@ -17,7 +18,7 @@ class DeviceLayout:
 
     code: DeviceCode
     alignment: int
-    arena: Arena
+    arenas: tuple[Arena, ...]  # one for each segment
     weight_offset: int
     weight_bytes: int
     image_offsets: tuple[int, ...]
@@ -29,9 +30,11 @@ class Layout:
     def __init__(self, program: Program) -> None:
         self._program = program
         self.formulas = Formulas(program.symbols)
-        self.arena = plan_arena(program.steps, self.formulas, parts=program.parts)
-        weights = lay_out_weights(program.steps)
-        self.offsets: dict[Buffer, Value] = {**self.arena.offsets, **weights.offsets}
+        self.offsets: dict[Buffer, Value] = {}
+        self.arenas = self._plan_arenas(Storage.ARENA, ALIGNMENT)
+        moves = [move for segment in program.segments for move in segment.moves]
+        weights = lay_out_weights([*program.steps, *map(_naming, moves)])
+        self.offsets |= weights.offsets
         self.chunks, self.weight_bytes = weights.chunks, weights.bytes
         self.device: DeviceLayout | None = None
 
@@ -40,10 +43,9 @@ class Layout:
         return sum(map(len, self.chunks))
 
     def add_device(self, code: DeviceCode, alignment: int) -> None:
-        steps, parts = self._program.steps, self._program.parts
-        arena = plan_arena(steps, self.formulas, Storage.DEVICE_ARENA, alignment, parts)
-        weights = lay_out_weights(steps, Storage.DEVICE_WEIGHT, alignment)
-        self.offsets |= {**arena.offsets, **weights.offsets}
+        arenas = self._plan_arenas(Storage.DEVICE_ARENA, alignment)
+        weights = lay_out_weights(self._program.steps, Storage.DEVICE_WEIGHT, alignment)
+        self.offsets |= weights.offsets
         self.weight_bytes += weights.bytes
         # A driver allocates nothing empty, and an empty weight needs an address inside the rest.
         start = self._append(*weights.chunks, memoryview(bytes(alignment)))
@@ -52,9 +54,23 @@ class Layout:
             self._append(memoryview(x.content + bytes(ALIGNMENT - len(x.content) % ALIGNMENT)))
             for x in code.images
         ]
-        self.device = DeviceLayout(code, alignment, arena, start, size, tuple(offsets))
+        self.device = DeviceLayout(code, alignment, arenas, start, size, tuple(offsets))
+
+    def _plan_arenas(self, storage: Storage, alignment: int) -> tuple[Arena, ...]:
+        arenas = tuple(
+            plan_arena(steps, self.formulas, storage, alignment, self._program.parts)
+            for _, steps in self._program.divided()
+        )
+        for arena in arenas:
+            self.offsets |= arena.offsets
+        return arenas
 
     def _append(self, *chunks: memoryview) -> int:
         offset = self.data_bytes
         self.chunks += chunks
         return offset
+
+
+def _naming(move: Move) -> Step:
+    """Return a step that stands for a move, whose source may be a weight."""
+    return Step(COPY, moved_buffers(move), 0, 0)

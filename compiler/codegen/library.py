@@ -15,6 +15,7 @@ from .description import describe
 from .device_code import NO_CODE, DeviceCode
 from .entry import entry_source
 from .header import header_source
+from .keeping import with_kept_buffers
 from .layout import Layout
 from .program import Program
 from .transfers import with_transfers
@@ -77,6 +78,7 @@ def write_model_files(
     program: Program, target: Target, function: str, folder: Path, code: DeviceCode = NO_CODE
 ) -> tuple[Path, Path]:
     """Write and return all that is particular to a model, kernels aside: its C and its data."""
+    program = with_kept_buffers(program)
     if isinstance(target, Gpu):
         program = with_transfers(program, target.alignment)
     layout, cpu = Layout(program), host_of(target)

@@ -11,14 +11,16 @@ The int64 before `scratch` is 1 if this thread's last call was of this launch an
 
 A step may instead launch a kernel on a GPU, as `Grid` says. It names the same buffers as any other,
 until `transfers.py` gives it those of the device.
+
+Where extents or the choice of steps depend on data, the steps are divided into `Segment`s.
 """
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from enum import Enum
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -43,6 +45,7 @@ class Storage(Enum):
     OUTPUT = "output"
     WEIGHT = "weight"
     ARENA = "arena"
+    KEPT = "kept"  # in memory of its own, which outlasts a segment
     DEVICE_WEIGHT = "device weight"
     DEVICE_ARENA = "device arena"
 
@@ -105,11 +108,63 @@ class Step:
 
 
 @dataclass(frozen=True)
+class Set:
+    """Gives a symbol the value that `value` had when the segment began."""
+
+    symbol: Symbol
+    value: Extent
+
+
+@dataclass(frozen=True)
+class Read:
+    """Gives a symbol the value of an element of an int64 buffer."""
+
+    symbol: Symbol
+    source: Buffer
+    position: int
+
+
+@dataclass(frozen=True)
+class Store:
+    """Copies a buffer into a kept one, after the first `offset` bytes, which that retains."""
+
+    target: Buffer
+    source: Buffer
+    offset: Extent = 0
+
+
+@dataclass(frozen=True)
+class Swap:
+    """Exchanges the memory of two kept buffers."""
+
+    target: Buffer
+    source: Buffer
+
+
+Move: TypeAlias = Set | Read | Store | Swap
+
+
+@dataclass(frozen=True)
+class Segment:
+    """Checks, then steps, then moves, of which only the last change the values of symbols.
+
+    The next segment follows if `condition` is above 0, and else the one numbered `otherwise`.
+    """
+
+    step_count: int
+    checks: tuple[Check, ...] = ()
+    moves: tuple[Move, ...] = ()
+    condition: Extent = 1
+    otherwise: int = 0
+
+
+@dataclass(frozen=True)
 class Program:
     """An arena buffer is live from the first step that names it to the last.
 
-    Each extent of an input is an int or a lone symbol, and each symbol is in some input's shape.
-    Each output has a buffer of its own, which later steps may read.
+    Each extent of an input is an int or a lone symbol, and each symbol is in some input's shape or
+    is given its value by a move. Each output has a buffer of its own, which later steps may read.
+    `checks` need only the input shapes, as does all of the first segment.
     """
 
     inputs: tuple[Buffer, ...]
@@ -119,3 +174,15 @@ class Program:
     steps: tuple[Step, ...]
     ranges: Mapping[str, tuple[int, int]] = field(default_factory=dict)  # by symbol, inclusive
     parts: Mapping[Buffer, Part] = field(default_factory=dict)
+    segments: tuple[Segment, ...] = ()  # none is the same as one with all the steps
+
+    def divided(self) -> Iterator[tuple[Segment, tuple[Step, ...]]]:
+        start = 0
+        for segment in self.segments or (Segment(len(self.steps)),):
+            yield segment, self.steps[start : start + segment.step_count]
+            start += segment.step_count
+
+    @property
+    def run_time_symbols(self) -> frozenset[Symbol]:
+        moves = (move for segment in self.segments for move in segment.moves)
+        return frozenset(move.symbol for move in moves if isinstance(move, Set | Read))

@@ -11,25 +11,41 @@ from dataclasses import dataclass, field, replace
 
 from ...schedules.symbolic import Extent, round_up
 from .arena import named_buffers
-from .program import COPY, Action, Buffer, Failure, Part, Program, Step, Storage
+from .keeping import moved_buffers
+from .program import COPY, Action, Buffer, Failure, Part, Program, Segment, Step, Storage
 
 # Far fewer than a copy takes, so that only one of some 300 KB wakes a second thread.
 _BYTES_PER_CYCLE = 32
 
 
 def with_transfers(program: Program, alignment: int) -> Program:
-    """Return the program with each launch on buffers of the device."""
-    planner = _Planner(alignment)
-    for step in program.steps:
-        planner.add(step)
-    for output in program.outputs:
-        planner.bring_to_host(output)
-    failures = [failure for batch in planner.batches for failure in batch.failures]
-    checks = [failure.precondition for failure in failures if failure.precondition]
-    steps = [step for batch in planner.batches for step in planner.steps_of(batch)]
-    return replace(
-        program, steps=tuple(steps), checks=(*program.checks, *checks), parts=planner.parts
-    )
+    """Return the program with each launch on buffers of the device.
+
+    The device's arena lasts for one segment, so what outlasts that goes by way of the host.
+    """
+    steps: list[Step] = []
+    segments: list[Segment] = []
+    parts: dict[Buffer, Part] = {}
+    weights: dict[Buffer, Buffer] = {}
+    earlier: set[Buffer] = set()
+    for segment, own in program.divided():
+        planner = _Planner(alignment, weights, earlier)
+        for step in own:
+            planner.add(step)
+        named = dict.fromkeys(buffer for step in own for buffer in named_buffers(step))
+        for buffer in (*program.outputs, *(x for x in named if x.storage is Storage.KEPT)):
+            planner.bring_to_host(buffer)
+        earlier.update(named, *map(moved_buffers, segment.moves))
+        failures = [failure for batch in planner.batches for failure in batch.failures]
+        checks = (*segment.checks, *(x.precondition for x in failures if x.precondition))
+        planned = [step for batch in planner.batches for step in planner.steps_of(batch)]
+        segments.append(replace(segment, step_count=len(planned), checks=checks))
+        steps += planned
+        parts |= planner.parts
+    if program.segments:
+        return replace(program, steps=tuple(steps), parts=parts, segments=tuple(segments))
+    checks = (*program.checks, *segments[0].checks)
+    return replace(program, steps=tuple(steps), parts=parts, checks=checks)
 
 
 @dataclass
@@ -42,10 +58,12 @@ class _Batch:
 
 
 class _Planner:
-    def __init__(self, alignment: int) -> None:
+    """Plans one segment. It shares the twins of `weights`; `earlier` buffers are on the host."""
+
+    def __init__(self, alignment: int, weights: dict[Buffer, Buffer], earlier: set[Buffer]) -> None:
         self.batches = [_Batch()]
         self.parts: dict[Buffer, Part] = {}
-        self._alignment = alignment
+        self._alignment, self._weights, self._earlier = alignment, weights, earlier
         self._twins: dict[Buffer, Buffer] = {}
         # Buffers whose latest content is on one side only.
         self._only_on_host: set[Buffer] = set()
@@ -77,11 +95,11 @@ class _Planner:
             self.batches[-1].downloads.append(buffer)
 
     def _bring_to_device(self, buffer: Buffer) -> Buffer:
+        if buffer.storage is Storage.WEIGHT:
+            return self._weights.setdefault(buffer, replace(buffer, storage=Storage.DEVICE_WEIGHT))
         if buffer not in self._twins:
-            is_weight = buffer.storage is Storage.WEIGHT
-            storage = Storage.DEVICE_WEIGHT if is_weight else Storage.DEVICE_ARENA
-            self._twins[buffer] = replace(buffer, storage=storage, name="")
-            if buffer.storage is Storage.INPUT:
+            self._twins[buffer] = replace(buffer, storage=Storage.DEVICE_ARENA, name="")
+            if buffer.storage is Storage.INPUT or buffer in self._earlier:
                 self._only_on_host.add(buffer)
         if buffer in self._only_on_host:
             self._only_on_host.remove(buffer)

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from itertools import accumulate
 
 from ...runtime.errors import Error
-from ...schedules.symbolic import Expr, Extent, Shape, maximum, minimum, product
+from ...schedules.symbolic import Expr, Extent, Shape, is_negative, product
 from ..checks import require_at_most, require_equal, shape_text
 from ..graph import Tensor
 from .movement import broadcast_to, expand_dims, narrow, replaced, reshape, squeeze
@@ -57,5 +57,4 @@ def select(x: Tensor, axis: int, index: Extent, name: str) -> Tensor:
     message = (f"{name} is ", index, " on an axis that is removed; it must be from ", -extent)
     require_at_most(-extent, index, *message, " to ", extent - 1)
     require_at_most(index, extent - 1, *message, " to ", extent - 1)
-    is_negative = minimum(maximum(-index, 0), 1)
-    return squeeze(narrow(x, axis, index + is_negative * extent, 1), [axis])
+    return squeeze(narrow(x, axis, index + is_negative(index) * extent, 1), [axis])

@@ -37,7 +37,7 @@ Parameters = ParamSpec("Parameters")
 Result = TypeVar("Result", bound=Tensor | tuple[Tensor, ...])
 
 # Shapes, axes and paddings are at most this long. Longer integer tensors are data.
-_LONGEST_SHAPE_TENSOR = 64
+LONGEST_SHAPE_TENSOR = 64
 
 
 class Kind(Enum):
@@ -141,11 +141,11 @@ class Operator(Generic[Parameters, Result]):
             except TypeError:  # an attribute is a dynamic extent
                 return None
         exact = all(t.dtype in ("bool", *INTEGERS) for t in (*operands, result))
-        if not self.on_extents or not exact or size > _LONGEST_SHAPE_TENSOR:
+        if not self.on_extents or not exact or size > LONGEST_SHAPE_TENSOR:
             return None
         columns = [array.ravel().tolist() for array in np.broadcast_arrays(*arrays)]
         elements = [self.on_extents(*row, **attributes) for row in zip(*columns, strict=True)]
-        if not all(_fits(element, result.dtype) for element in elements):
+        if not all(fits(element, result.dtype) for element in elements):
             return None
         return from_known(np.array(elements, object).reshape(result.shape), result.dtype)
 
@@ -272,7 +272,7 @@ def as_index(index: Any) -> Scalar:
     return to_tir(index) if isinstance(index, Extent) else scalar.cast(index, "int64")
 
 
-def _fits(element: Extent | None, dtype: str) -> bool:
+def fits(element: Extent | None, dtype: str) -> bool:
     if not isinstance(element, int):
         return element is not None and dtype in ("int32", "int64")
     low, high = (0, 1) if dtype == "bool" else (np.iinfo(dtype).min, np.iinfo(dtype).max)

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from ...schedules.expressions import Scalar, int64
-from ...schedules.symbolic import minimum
+from ...schedules.expressions import Scalar, int64, to_tir
+from ...schedules.symbolic import Extent, minimum
 from ..graph import Tensor
 from . import elementwise as e
 from . import scalar
@@ -35,16 +35,16 @@ def decode_boxes(offsets: Tensor, anchors: Tensor, scales: Sequence[float]) -> T
     return concat(*lows, *highs, axis=1)
 
 
-def _overlap(p: Procedure, boxes: Array, a: Scalar, b: Scalar) -> Scalar:
+def overlap(p: Procedure, boxes: Callable[[Scalar, int], Scalar], a: Scalar, b: Scalar) -> Scalar:
     """Return the intersection over the union, which is 0 if either box has no area."""
 
     def area(i: Scalar) -> Scalar:
-        sides = (scalar.subtract(boxes[i, axis + 2], boxes[i, axis]) for axis in range(2))
+        sides = (scalar.subtract(boxes(i, axis + 2), boxes(i, axis)) for axis in range(2))
         return p.let(scalar.multiply(*sides))
 
     def shared_side(axis: int) -> Scalar:
-        low = scalar.maximum(boxes[a, axis], boxes[b, axis])
-        high = scalar.minimum(boxes[a, axis + 2], boxes[b, axis + 2])
+        low = scalar.maximum(boxes(a, axis), boxes(b, axis))
+        high = scalar.minimum(boxes(a, axis + 2), boxes(b, axis + 2))
         return scalar.maximum(scalar.subtract(high, low), 0)
 
     first, second = area(a), area(b)
@@ -52,6 +52,34 @@ def _overlap(p: Procedure, boxes: Array, a: Scalar, b: Scalar) -> Scalar:
     ratio = scalar.divide(shared, scalar.subtract(scalar.add(first, second), shared))
     is_flat = scalar.logical_or(scalar.less_equal(first, 0), scalar.less_equal(second, 0))
     return scalar.select(is_flat, 0, ratio)
+
+
+def keep_best(
+    p: Procedure,
+    count: Extent,
+    limit: Extent,
+    score: Callable[[Scalar], Scalar],
+    competes: Callable[[Scalar], Scalar],
+    hides: Callable[[Scalar, Scalar], Scalar],
+    kept: Callable[[Scalar], Scalar],
+    keep: Callable[[Scalar, Scalar], None],
+) -> None:
+    """Go through the boxes that compete, best first, and keep each that no kept one hides.
+
+    `keep` puts a box in a place, from which `kept` reads it.
+    """
+    waiting = Heap(p, count, lambda i, j: outranks(scalar.less, score(j), score(i), i < j))
+    with p.loop(count) as i, p.when(competes(i)):
+        waiting.append(i)
+    waiting.arrange()
+    size = p.variable(0)
+    with p.repeat_while(scalar.logical_and(waiting.size > 0, size.value < to_tir(limit))):
+        box, rival = waiting.pop(), p.variable(0)
+        with p.repeat_while(rival.value < size.value):
+            rival.set(scalar.select(hides(box, kept(rival.value)), size.value, rival.value) + 1)
+        with p.when(scalar.equal(rival.value, size.value)):  # it is one more if a rival hid it
+            keep(size.value, box)
+            size.set(size.value + 1)
 
 
 @operator(Kind.OPAQUE)
@@ -67,23 +95,19 @@ def suppress(
     def column(
         p: Procedure, c: Scalar, boxes: Array, scores: Array, kept: Array, kept_scores: Array
     ) -> None:
-        waiting = Heap(
-            p, count, lambda i, j: outranks(scalar.less, scores[j, c], scores[i, c], i < j)
-        )
-        with p.loop(count) as i, p.when(scalar.less_equal(least_score, scores[i, c])):
-            waiting.append(i)
-        waiting.arrange()
+        def keep(place: Scalar, box: Scalar) -> None:
+            kept[c, place], kept_scores[c, place] = box, scores[box, c]
+
         with p.loop(limit) as i:
             kept[c, i], kept_scores[c, i] = int64(-1), scalar.constant(math.nan, scores.dtype)
-        size = p.variable(0)
-        with p.repeat_while(scalar.logical_and(waiting.size > 0, size.value < limit)):
-            box, rival = waiting.pop(), p.variable(0)
-            with p.repeat_while(rival.value < size.value):
-                hides = scalar.less(most_overlap, _overlap(p, boxes, box, kept[c, rival.value]))
-                rival.set(scalar.select(hides, size.value, rival.value) + 1)
-            with p.when(scalar.equal(rival.value, size.value)):  # it is one more if a rival hid it
-                kept[c, size.value], kept_scores[c, size.value] = box, scores[box, c]
-                size.set(size.value + 1)
+        keep_best(
+            *(p, count, limit),
+            score=lambda i: scores[i, c],
+            competes=lambda i: scalar.less_equal(least_score, scores[i, c]),
+            hides=lambda a, b: scalar.less(most_overlap, overlap(p, lambda *at: boxes[at], a, b)),
+            kept=lambda place: kept[c, place],
+            keep=keep,
+        )
 
     results = [Tensor(dtype, (classes, limit)) for dtype in ("int64", scores.dtype)]
     return procedure([boxes, scores], results, classes, column)

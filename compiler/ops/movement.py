@@ -17,6 +17,7 @@ from ...schedules.symbolic import (
     Shape,
     broadcast_indices,
     format_shape,
+    is_negative,
     maximum,
     minimum,
     product,
@@ -112,7 +113,7 @@ def narrow(x: Tensor, axis: int, start: Extent, length: Extent, step: int = 1) -
 
 
 # No extent comes near this, so a bound beyond it is one of the usual ways to say "to the end".
-_BEYOND_ANY_EXTENT = 2**62
+BEYOND_ANY_EXTENT = 2**62
 
 
 def slice_axis(
@@ -121,19 +122,19 @@ def slice_axis(
     """Apply `slice(start, stop, step)` to one axis, with Python's wrapping and clamping."""
     if step == 0:
         raise Error(f"the stride on axis {axis} is 0; strides must be positive or negative")
-    step = max(-_BEYOND_ANY_EXTENT, min(step, _BEYOND_ANY_EXTENT))
+    step = max(-BEYOND_ANY_EXTENT, min(step, BEYOND_ANY_EXTENT))
     extent = x.shape[axis]
     low, high = (0, extent) if step > 0 else (-1, extent - 1)
 
     def resolve(bound: Extent | None, default: Extent) -> Extent:
         if bound is None:
             return default
-        if isinstance(bound, int) and abs(bound) >= _BEYOND_ANY_EXTENT:
+        if isinstance(bound, int) and abs(bound) >= BEYOND_ANY_EXTENT:
             return high if bound > 0 else low
-        is_negative = minimum(maximum(-bound, 0), 1)
-        if isinstance(is_negative, Expr):
-            return minimum(maximum(bound + is_negative * extent, low), high)
-        return maximum(bound + extent, low) if is_negative else minimum(bound, high)
+        wraps = is_negative(bound)
+        if isinstance(wraps, Expr):
+            return minimum(maximum(bound + wraps * extent, low), high)
+        return maximum(bound + extent, low) if wraps else minimum(bound, high)
 
     first = resolve(start, low if step > 0 else high)
     end = resolve(stop, high if step > 0 else low)

@@ -50,6 +50,10 @@ def recognize_attention(graph: Graph) -> Rule:
     return rule
 
 
+def could_be_scores(x: Tensor) -> bool:
+    return _path_from_product(x, _MOST_STEPS) is not None
+
+
 def _without_nan_guard(x: Tensor) -> Tensor:
     """Look through `where(is_nan(w), 0, w)`, which PyTorch adds for rows that are all masked."""
     if node := x.made_by(e.where):

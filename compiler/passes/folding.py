@@ -15,6 +15,7 @@ from ...targets.catalog import resolve
 from ..codegen.assembly import build_library
 from ..graph import Graph, Node, Tensor, ancestors, constant
 from ..ops.definition import Kind, Operator
+from ..ops.stops import is_stop
 from .rewriting import rewrite
 
 # A result larger than this and than its operands is cheaper to compute in each run than to store.
@@ -41,9 +42,11 @@ def constant_value(tensor: Tensor) -> NDArray[Any] | None:
     """Return the value of a tensor that depends on constants alone, or else None."""
     if tensor.data is not None:
         return tensor.data
-    if tensor not in _constant_results(ancestors([tensor]), limited=False):
-        return None
-    return _evaluate([tensor])[0]
+    return _evaluate([tensor])[0] if is_constant(tensor) else None
+
+
+def is_constant(tensor: Tensor) -> bool:
+    return tensor.data is not None or tensor in _constant_results(ancestors([tensor]), False)
 
 
 def _constant_results(nodes: Sequence[Node], limited: bool) -> dict[Tensor, None]:
@@ -60,7 +63,7 @@ def _constant_results(nodes: Sequence[Node], limited: bool) -> dict[Tensor, None
 
 def _is_dynamic(node: Node) -> bool:
     extents = [extent for output in node.outputs for extent in output.shape]
-    return bool(symbols(*extents) or node.symbols or node.operator.is_random)
+    return bool(symbols(*extents) or node.symbols or node.operator.is_random or is_stop(node))
 
 
 def _evaluate(tensors: Sequence[Tensor]) -> list[NDArray[Any]]:

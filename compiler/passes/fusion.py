@@ -64,9 +64,9 @@ def fuse(graph: Graph, stored: set[Tensor]) -> list[Group]:
     uses: dict[Tensor, dict[Group, _Use]] = defaultdict(dict)
     groups: list[Group] = []
     reducing: set[Group] = set()
-    epilogues = _epilogues(graph)
+    epilogues, stored = _epilogues(graph), {*stored, *graph.assertions, *graph.stops}
     for node in reversed(graph.nodes):
-        is_stored = any(output in stored or output in graph.assertions for output in node.outputs)
+        is_stored = not stored.isdisjoint(node.outputs)
         readers = {g: use for output in node.outputs for g, use in uses[output].items()}
         if not readers and not is_stored:
             continue

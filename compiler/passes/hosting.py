@@ -26,7 +26,8 @@ def checks_of_inputs(graph: Graph, groups: Sequence[Group]) -> list[Group]:
         is_light = all(
             x.dtype not in FLOATS and estimate(x.size) <= _MOST_ELEMENTS for x in (*read, *made)
         )
-        if group.root in guarded and is_light and read <= at_hand:
+        is_first = graph.stages.get(group.root) == 0
+        if group.root in guarded and is_light and is_first and read <= at_hand:
             at_hand.update(group.root.outputs)
             found.append(group)
     return found

@@ -41,7 +41,7 @@ def fuse_in_place(
         outer = placements.get(whole, Placement(whole, Region(whole.shape, (0,) * whole.rank)))
         start: Extent = outer.region.start[axis]
         for part in node.inputs:
-            if part in placements or part in stored or not _can_move(graph, part):
+            if part in placements or part in stored or not _can_move(graph, part, node):
                 with translating(node.source):
                     part = copy(part)
                 assert part.node is not None
@@ -67,9 +67,11 @@ def _is_worthwhile(node: Node) -> bool:
     return is_large and max(runs) >= _SHORTEST_RUN
 
 
-def _can_move(graph: Graph, part: Tensor) -> bool:
+def _can_move(graph: Graph, part: Tensor, join: Node) -> bool:
     """Say whether all that writes and reads a tensor can follow any strides."""
     if part.node is None or len(part.node.outputs) > 1:
+        return False
+    if graph.stages[part.node] != graph.stages[join]:  # the whole has no size yet
         return False
     needs_dense = any(
         node.operator.kind is Kind.OPAQUE or node.operator is guard

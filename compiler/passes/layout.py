@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from ..graph import Graph, Node, Tensor
+from ..ops.broadcasting import stretch
 from ..ops.definition import Kind
 from ..ops.guards import guard
 from ..ops.linear import dot
@@ -31,6 +32,7 @@ _PER_AXIS: dict[Any, tuple[str, ...]] = {
     reduce: (),
     resample: ("slots",),
     softmax: (),
+    stretch: ("shape",),
     strided_view: ("starts", "steps", "shape"),
 }
 

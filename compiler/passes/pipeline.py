@@ -2,20 +2,27 @@
 
 from __future__ import annotations
 
-from ..graph import Graph
+from collections.abc import Sequence
+
+from ..graph import Graph, Node, Tensor
 from ..ops.quantized import dequantize
+from ..ops.stops import Body
 from . import peephole
 from .activations import recognize_activations
 from .attention import recognize_attention
 from .folding import fold_constants
 from .layout import sink_transposes
+from .padding import pad_in_window
+from .pointwise import convolve_before_enlarging, scale_channels
 from .projections import merge_projections
 from .quantization import delay_dequantization, multiply_integers
 from .resizing import resize_rows_first
-from .rewriting import rewrite
+from .rewriting import repeat, rewrite
+from .volumes import convolve_by_planes
 
 
 def simplify(graph: Graph) -> Graph:
+    graph = rewrite(graph, _simplify_bodies) if graph.stops else graph
     graph = fold_constants(graph, keep=dequantize)
     graph = rewrite(graph, delay_dequantization, multiply_integers)
     graph = fold_constants(graph)
@@ -26,5 +33,13 @@ def simplify(graph: Graph) -> Graph:
     graph = rewrite(graph, peephole.merge_views, sink_transposes(graph))
     graph = rewrite(graph, peephole.reshape_for_transpose, peephole.scale_weights(graph))
     graph = rewrite(graph, peephole.reshape_before_transpose)  # not before they have cancelled
-    graph = rewrite(graph, resize_rows_first(graph))
+    graph = rewrite(graph, scale_channels, convolve_before_enlarging(graph))
+    graph = rewrite(graph, resize_rows_first(graph), pad_in_window, convolve_by_planes)
     return rewrite(graph, peephole.merge_views)
+
+
+def _simplify_bodies(node: Node, inputs: Sequence[Tensor]) -> tuple[Tensor, ...] | None:
+    if "bodies" not in node.attributes:
+        return None
+    bodies = [Body(simplify(body.graph), body.assignments) for body in node.attributes["bodies"]]
+    return tuple(repeat(node, inputs, bodies=tuple(bodies)))

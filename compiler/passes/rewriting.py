@@ -10,7 +10,7 @@ from ..checks import translating
 from ..graph import Graph, Node, Tensor
 
 # Given a node of the old graph and its inputs in the new one: its replacement, or None to keep it.
-Rule: TypeAlias = Callable[[Node, Sequence[Tensor]], Tensor | None]
+Rule: TypeAlias = Callable[[Node, Sequence[Tensor]], Tensor | tuple[Tensor, ...] | None]
 
 # Exporters repeat small constants, and equal ones must be one tensor for patterns to be seen.
 _SMALL_CONSTANT = 16
@@ -43,7 +43,8 @@ def rewrite(graph: Graph, *rules: Rule, replacing: Mapping[Tensor, Tensor] | Non
             seen[key] = (result,) if isinstance(result, Tensor) else result
         new.update(zip(node.outputs, seen[key], strict=True))
     outputs = {name: translated(t) for name, t in graph.outputs.items()}
-    return replace(graph, outputs=outputs, assertions=tuple(map(translated, graph.assertions)))
+    assertions, stops = (tuple(map(translated, x)) for x in (graph.assertions, graph.stops))
+    return replace(graph, outputs=outputs, assertions=assertions, stops=stops)
 
 
 def repeat(node: Node, inputs: Sequence[Tensor], **changed: Any) -> Any:

@@ -30,6 +30,8 @@ static bool prepare(nnkiln_context *context) {
       !KILN_ALLOCATE(context->arguments, program->argument_count) ||
       !KILN_ALLOCATE(context->caller_arguments, program->argument_count) ||
       !KILN_ALLOCATE(context->launches, program->step_count) ||
+      !KILN_ALLOCATE(context->kept, program->kept_count) ||
+      !KILN_ALLOCATE(context->turn_times, 2 * program->step_count) ||
       !KILN_ALLOCATE(context->results, program->output_count))
     return false;
   memcpy(context->values + program->symbol_count, program->constants,
@@ -87,6 +89,10 @@ const char *kiln_device_name(const nnkiln_context *context) {
   return context ? context->device_name : NULL;
 }
 
+const int64_t *kiln_extents(const nnkiln_context *context) {
+  return context ? context->values : NULL;
+}
+
 nnkiln_status kiln_create(int32_t threads, nnkiln_context **result) {
   if (result) *result = NULL;
   nnkiln_executor pool;
@@ -106,7 +112,10 @@ void kiln_destroy(nnkiln_context *context) {
     free(context->input_shapes[i]);
   for (int32_t i = 0; context->results && i < kiln_tables.output_count; i++)
     kiln_release(&context->results[i].owned);
+  for (int32_t i = 0; context->kept && i < kiln_tables.kept_count; i++) free(context->kept[i].data);
   kiln_release(&context->arena);
+  free(context->kept);
+  free(context->turn_times);
   free(context->values);
   free(context->input_shapes);
   free(context->arguments);

@@ -51,6 +51,14 @@ static double from_float16(uint16_t bits) {
   return bits >> 15 ? -size : size;
 }
 
+static double from_bfloat16(uint16_t bits) {
+  union {
+    uint32_t bits;
+    float number;
+  } single = {(uint32_t)bits << 16};
+  return single.number;
+}
+
 void kiln_append_elements(nnkiln_context *context, const void *data, int32_t dtype, int64_t count) {
 #define ELEMENT(type) ((const type *)data)[i]
   for (int64_t i = 0; i < count && has_room(context); i++) {
@@ -64,6 +72,7 @@ void kiln_append_elements(nnkiln_context *context, const void *data, int32_t dty
       case NNKILN_UINT32: kiln_append(context, "%" PRIu32, ELEMENT(uint32_t)); break;
       case NNKILN_UINT64: kiln_append(context, "%" PRIu64, ELEMENT(uint64_t)); break;
       case NNKILN_FLOAT16: kiln_append(context, "%g", from_float16(ELEMENT(uint16_t))); break;
+      case NNKILN_BFLOAT16: kiln_append(context, "%g", from_bfloat16(ELEMENT(uint16_t))); break;
       case NNKILN_FLOAT32: kiln_append(context, "%g", ELEMENT(float)); break;
       case NNKILN_FLOAT64: kiln_append(context, "%g", ELEMENT(double)); break;
       default: kiln_append(context, "%d", ELEMENT(uint8_t));

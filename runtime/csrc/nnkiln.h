@@ -41,7 +41,8 @@ enum {
   NNKILN_UINT64 = 9,
   NNKILN_FLOAT16 = 10,
   NNKILN_FLOAT32 = 11,
-  NNKILN_FLOAT64 = 12
+  NNKILN_FLOAT64 = 12,
+  NNKILN_BFLOAT16 = 64 /* not one of NNRt's: the upper 16 bits of a float32 */
 };
 
 /* An input or output as the model declares it. Each array has `rank` entries. */
@@ -128,6 +129,9 @@ typedef struct nnkiln_model {
                                     nnkiln_context **context);
   /* The accelerator that a context is on, or null if the library is for a CPU. */
   const char *(*device_name)(const nnkiln_context *context);
+
+  /* For tools: the latest values of the extents that the description lists under "symbols". */
+  const int64_t *(*extents)(const nnkiln_context *context);
 } nnkiln_model;
 
 /* Every library exports this name, for dlsym. */

@@ -15,7 +15,7 @@ enum { KILN_NONE = -1 };
 
 typedef struct {
   enum { KILN_ADD, KILN_MUL, KILN_DIV, KILN_MOD, KILN_MIN, KILN_MAX } function;
-  kiln_slot left, right;
+  kiln_slot left, right, result;
 } kiln_formula;
 
 /* A piece of a message: text, then a value. The last piece has KILN_NONE for its value. */
@@ -34,6 +34,7 @@ typedef struct {
 typedef struct {
   nnkiln_tensor tensor;
   const kiln_slot *extents;
+  const kiln_slot *foreseen; /* the same, but -1 where only the run can tell; null if nowhere */
   kiln_slot bytes;
 } kiln_port;
 
@@ -43,11 +44,12 @@ typedef struct {
     KILN_OUTPUT,
     KILN_WEIGHT,
     KILN_ARENA,
+    KILN_KEPT, /* outlasts its segment, in memory of its own */
     KILN_DEVICE_WEIGHT,
     KILN_DEVICE_ARENA
   } storage;
-  int32_t position; /* an input's or output's index, or else the slot of an offset */
-  kiln_slot bytes;  /* KILN_NONE on the host */
+  int32_t position; /* an input's, output's or kept tensor's index; else an offset's slot */
+  kiln_slot bytes;  /* KILN_NONE for a step on the host */
 } kiln_argument;
 
 typedef struct {
@@ -67,6 +69,33 @@ typedef struct {
   kiln_slot tasks, cycles;
   int32_t failure; /* or KILN_NONE */
 } kiln_step;
+
+typedef struct {
+  enum {
+    KILN_SET,   /* the symbol `target` to the value in the slot `source` */
+    KILN_READ,  /* the symbol `target` from the int64 at `offset` in the argument `source` */
+    KILN_STORE, /* the argument `source` at `offset` in the kept tensor `target`, which grows */
+    KILN_SWAP   /* the memory of the kept tensors `target` and `source` */
+  } action;
+  int32_t target, source;
+  kiln_slot offset; /* in bytes */
+} kiln_move;
+
+typedef struct {
+  int32_t first, end;
+} kiln_range;
+
+/* Steps that run with one set of extents, and then moves, which may change those. The first
+ * segment needs only the input shapes, and is the only one unless something depends on data.
+ */
+typedef struct {
+  kiln_range formulas, checks, steps, arguments, moves;
+  kiln_range births; /* arguments: the kept tensors and unforeseen outputs that its steps make */
+  kiln_slot arena_bytes, device_arena_bytes, scratch_bytes;
+  kiln_slot least_size; /* negative if the extents leave some tensor no valid size */
+  kiln_slot condition;  /* unless it is above 0, `otherwise` follows in place of the next segment */
+  int32_t otherwise;
+} kiln_segment;
 
 /* On x86-64, a bit of CPUID's register `word` that needs `saved_state` in XCR0.
  * Elsewhere, a bit of the auxiliary vector's entry `leaf`.
@@ -110,11 +139,10 @@ typedef struct {
   const kiln_image *images;
   const kiln_device_kernel *kernels;
   int64_t weight_offset, weight_bytes; /* the device's, within the program's weights */
-  kiln_slot arena_bytes;
 } kiln_offload;
 
 typedef struct {
-  int32_t symbol_count, constant_count, formula_count, check_count;
+  int32_t symbol_count, constant_count, formula_count, kept_count, segment_count;
   int32_t input_count, output_count, argument_count, step_count, feature_count;
   const int64_t *constants;
   const kiln_formula *formulas;
@@ -125,10 +153,10 @@ typedef struct {
   kiln_kernel *const *kernels;
   const kiln_step *steps;
   const kiln_failure *failures;
+  const kiln_move *moves;
+  const kiln_segment *segments;
   const kiln_feature *features;
   const char *weights; /* a pointer, as they may lie beyond the reach of relative addresses */
-  kiln_slot arena_bytes, scratch_bytes;
-  kiln_slot least_size; /* negative if the input shapes leave some tensor no valid size */
   const kiln_offload *offload; /* null in a library for a CPU */
 } kiln_program;
 
@@ -156,13 +184,14 @@ void kiln_destroy_pool(nnkiln_executor *executor);
 nnkiln_status kiln_create_on_device(int32_t device, const nnkiln_executor *executor,
                                     nnkiln_context **context);
 const char *kiln_device_name(const nnkiln_context *context);
+const int64_t *kiln_extents(const nnkiln_context *context);
 
 #define KILN_MODEL(input_count, output_count, step_count)                                    \
   {NNKILN_ABI_VERSION, sizeof(nnkiln_model), kiln_description, input_count, output_count,    \
    step_count, kiln_describe_input, kiln_describe_output, kiln_create,                       \
    kiln_create_with_executor, kiln_destroy, kiln_set_input_shape, kiln_get_output_shape,     \
    kiln_run, kiln_run_timed, kiln_get_output, kiln_last_error, kiln_create_pool,             \
-   kiln_destroy_pool, kiln_create_on_device, kiln_device_name}
+   kiln_destroy_pool, kiln_create_on_device, kiln_device_name, kiln_extents}
 
 #pragma GCC visibility pop
 

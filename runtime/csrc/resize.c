@@ -1,4 +1,4 @@
-/* All that depends on the input shapes: checking them, placing tensors and planning launches. */
+/* All that depends on extents: checking them, placing tensors and planning launches. */
 #include "runtime.h"
 
 enum {
@@ -64,6 +64,7 @@ static int32_t first_input_with(kiln_slot symbol) {
 }
 
 static nnkiln_status bind_symbols(nnkiln_context *context) {
+  context->has_shapes = false;
   for (kiln_slot symbol = 0; symbol < kiln_tables.symbol_count; symbol++)
     context->values[symbol] = -1;
   for (int32_t i = 0; i < kiln_tables.input_count; i++) {
@@ -117,23 +118,24 @@ static nnkiln_status blame_shapes(nnkiln_context *context, nnkiln_status status)
   return status;
 }
 
-static nnkiln_status compute_values(nnkiln_context *context) {
+static nnkiln_status compute_values(nnkiln_context *context, const kiln_segment *segment) {
   const kiln_program *program = &kiln_tables;
+  /* After the first segment it is data that is at fault, as with an index out of range. */
+  nnkiln_status refusal = segment == program->segments ? NNKILN_INVALID_PARAMETER : NNKILN_FAILED;
   int64_t *values = context->values;
-  int64_t *results = values + program->symbol_count + program->constant_count;
-  for (int32_t i = 0; i < program->formula_count; i++)
-    if (!apply(&program->formulas[i], values, &results[i]))
-      return blame_shapes(context, kiln_fail(context, NNKILN_INVALID_PARAMETER,
-                                             "a tensor's size overflows 64 bits"));
-  for (int32_t i = 0; i < program->check_count; i++) {
+  for (int32_t i = segment->formulas.first; i < segment->formulas.end; i++)
+    if (!apply(&program->formulas[i], values, &values[program->formulas[i].result]))
+      return blame_shapes(context,
+                          kiln_fail(context, refusal, "a tensor's size overflows 64 bits"));
+  for (int32_t i = segment->checks.first; i < segment->checks.end; i++) {
     const kiln_check *check = &program->checks[i];
     int64_t left = values[check->left], right = values[check->right];
     if (check->relation == KILN_EQUAL ? left != right : left > right)
-      return kiln_fail_with_message(context, NNKILN_INVALID_PARAMETER, check->message);
+      return kiln_fail_with_message(context, refusal, check->message);
   }
-  if (values[program->least_size] < 0)
-    return blame_shapes(context, kiln_fail(context, NNKILN_INVALID_PARAMETER,
-                                           "the inputs are too small: an extent is negative"));
+  if (values[segment->least_size] < 0)
+    return blame_shapes(
+        context, kiln_fail(context, refusal, "the inputs are too small: an extent is negative"));
   return NNKILN_SUCCESS;
 }
 
@@ -141,10 +143,10 @@ static size_t keep_apart(int64_t bytes) {
   return ((size_t)bytes + KILN_APART - 1) / KILN_APART * KILN_APART;
 }
 
-static nnkiln_status place_tensors(nnkiln_context *context) {
+static nnkiln_status reserve_arena(nnkiln_context *context, const kiln_segment *segment) {
   const kiln_program *program = &kiln_tables;
-  size_t tensor_bytes = keep_apart(context->values[program->arena_bytes]), bytes;
-  context->scratch_stride = keep_apart(context->values[program->scratch_bytes]) + KILN_APART;
+  size_t tensor_bytes = keep_apart(context->values[segment->arena_bytes]), bytes;
+  context->scratch_stride = keep_apart(context->values[segment->scratch_bytes]) + KILN_APART;
   nnkiln_status status = NNKILN_SUCCESS;
   if (__builtin_mul_overflow(context->scratch_stride, (size_t)context->executor.threads, &bytes) ||
       __builtin_add_overflow(bytes, tensor_bytes, &bytes) ||
@@ -158,18 +160,31 @@ static nnkiln_status place_tensors(nnkiln_context *context) {
   context->scratch = context->arena.data + tensor_bytes + KILN_APART;
   for (int32_t i = 0; i < context->executor.threads; i++)
     ((kiln_trail *)(context->scratch + (size_t)i * context->scratch_stride))[-1] = (kiln_trail){0};
-  for (int32_t i = 0; i < program->argument_count; i++) {
+  return NNKILN_SUCCESS;
+}
+
+static nnkiln_status place_tensors(nnkiln_context *context, const kiln_segment *segment) {
+  const kiln_program *program = &kiln_tables;
+  for (int32_t i = segment->births.first; i < segment->births.end; i++) {
+    const kiln_argument *born = &program->arguments[i];
+    if (born->storage != KILN_KEPT) continue;
+    nnkiln_status status = kiln_keep(context, born->position, context->values[born->bytes], 0);
+    if (status) return status;
+  }
+  for (int32_t i = segment->arguments.first; i < segment->arguments.end; i++) {
     const kiln_argument *argument = &program->arguments[i];
     if (argument->storage == KILN_ARENA)
       context->arguments[i] = context->arena.data + context->values[argument->position];
+    else if (argument->storage == KILN_KEPT)
+      context->arguments[i] = context->kept[argument->position].data;
     else if (argument->storage == KILN_WEIGHT)
       context->arguments[i] = (char *)program->weights + context->values[argument->position];
   }
   return NNKILN_SUCCESS;
 }
 
-static void plan_launches(nnkiln_context *context) {
-  for (int32_t i = 0; i < kiln_tables.step_count; i++) {
+static void plan_launches(nnkiln_context *context, const kiln_segment *segment) {
+  for (int32_t i = segment->steps.first; i < segment->steps.end; i++) {
     const kiln_step *step = &kiln_tables.steps[i];
     if (step->action != KILN_CALL) continue;
     int64_t tasks = context->values[step->tasks], cycles = context->values[step->cycles];
@@ -185,14 +200,23 @@ static void plan_launches(nnkiln_context *context) {
   }
 }
 
+nnkiln_status kiln_enter(nnkiln_context *context, const kiln_segment *segment) {
+  bool has_steps = segment->steps.first < segment->steps.end;
+  context->segment = segment;
+  nnkiln_status status = compute_values(context, segment);
+  if (!status && has_steps) status = reserve_arena(context, segment);
+  if (!status) status = place_tensors(context, segment);
+  if (status) context->segment = NULL;
+  else plan_launches(context, segment);
+  return status;
+}
+
 nnkiln_status kiln_resize(nnkiln_context *context) {
   const kiln_offload *offload = kiln_tables.offload;
   nnkiln_status status = offload ? offload->launcher->admit(context) : NNKILN_SUCCESS;
   if (status || context->resized) return status;
   status = bind_symbols(context);
-  if (!status) status = compute_values(context);
-  if (!status) status = place_tensors(context);
-  if (!status) plan_launches(context);
+  if (!status) status = kiln_enter(context, kiln_tables.segments);
   context->resized = !status;
   return status;
 }
@@ -207,7 +231,7 @@ nnkiln_status kiln_get_output_shape(nnkiln_context *context, int32_t index, int6
                      "output \"%s\" has %d extents, but there is room for %d", port->tensor.name,
                      port->tensor.rank, shape ? rank : 0);
   status = kiln_resize(context);
-  for (int32_t axis = 0; axis < rank && !status; axis++)
-    shape[axis] = context->values[port->extents[axis]];
+  const kiln_slot *extents = port->foreseen && !context->has_shapes ? port->foreseen : port->extents;
+  for (int32_t axis = 0; axis < rank && !status; axis++) shape[axis] = context->values[extents[axis]];
   return status;
 }

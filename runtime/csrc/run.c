@@ -1,6 +1,8 @@
 /* A run: checking the caller's memory, then calling the kernels in order. */
 #include "runtime.h"
 
+#include <string.h>
+
 static nnkiln_status check_memory(nnkiln_context *context, const char *kind, const kiln_port *port,
                                   const void *data, size_t bytes) {
   const nnkiln_tensor *tensor = &port->tensor;
@@ -25,6 +27,8 @@ static bool overlaps(nnkiln_output output, const void *data, size_t bytes) {
 /* Kernels assume that what they write is no other tensor's memory. */
 static nnkiln_status check_overlap(nnkiln_context *context, const nnkiln_input *inputs,
                                    int32_t index, nnkiln_output output) {
+  /* The outputs that were foreseen get their memory in order, and before the others. */
+  int32_t bound = kiln_tables.outputs[index].foreseen ? kiln_tables.output_count : index;
   const char *format = "output \"%s\" overlaps %s \"%s\"; it needs memory of its own";
   const char *name = kiln_tables.outputs[index].tensor.name;
   for (int32_t i = 0; i < kiln_tables.input_count; i++) {
@@ -32,8 +36,9 @@ static nnkiln_status check_overlap(nnkiln_context *context, const nnkiln_input *
     if (overlaps(output, inputs[i].data, (size_t)context->values[port->bytes]))
       return kiln_fail(context, NNKILN_INVALID_PARAMETER, format, name, "input", port->tensor.name);
   }
-  for (int32_t i = 0; i < index; i++)
-    if (overlaps(output, context->results[i].latest.data, context->results[i].latest.bytes))
+  for (int32_t i = 0; i < bound; i++)
+    if (i != index &&
+        overlaps(output, context->results[i].latest.data, context->results[i].latest.bytes))
       return kiln_fail(context, NNKILN_INVALID_PARAMETER, format, name, "output",
                        kiln_tables.outputs[i].tensor.name);
   return NNKILN_SUCCESS;
@@ -57,6 +62,20 @@ static nnkiln_status hold_result(nnkiln_context *context, const nnkiln_input *in
   return NNKILN_SUCCESS;
 }
 
+static nnkiln_status bind_output(nnkiln_context *context, const nnkiln_input *inputs,
+                                 const nnkiln_output *outputs, int32_t index) {
+  const kiln_port *port = &kiln_tables.outputs[index];
+  nnkiln_output *latest = &context->results[index].latest;
+  latest->data = outputs ? outputs[index].data : NULL;
+  latest->bytes = (size_t)context->values[port->bytes];
+  /* The run goes on without a buffer that is too small, so that every shape becomes known. */
+  if (port->foreseen && latest->data && outputs[index].bytes < latest->bytes) latest->data = NULL;
+  nnkiln_status status =
+      latest->data ? check_memory(context, "output", port, latest->data, outputs[index].bytes)
+                   : hold_result(context, inputs, index);
+  return status ? status : check_overlap(context, inputs, index, *latest);
+}
+
 static nnkiln_status bind_memory(nnkiln_context *context, const nnkiln_input *inputs,
                                  const nnkiln_output *outputs) {
   const kiln_program *program = &kiln_tables;
@@ -66,15 +85,9 @@ static nnkiln_status bind_memory(nnkiln_context *context, const nnkiln_input *in
                      program->input_count);
   for (int32_t i = 0; i < program->input_count && !status; i++)
     status = check_memory(context, "input", &program->inputs[i], inputs[i].data, inputs[i].bytes);
-  for (int32_t i = 0; i < program->output_count && !status; i++) {
-    const kiln_port *port = &program->outputs[i];
-    nnkiln_output *latest = &context->results[i].latest;
-    latest->data = outputs ? outputs[i].data : NULL;
-    latest->bytes = (size_t)context->values[port->bytes];
-    status = latest->data ? check_memory(context, "output", port, latest->data, outputs[i].bytes)
-                          : hold_result(context, inputs, i);
-    if (!status) status = check_overlap(context, inputs, i, *latest);
-  }
+  for (int32_t i = 0; i < program->output_count && !status; i++)
+    if (program->outputs[i].foreseen) context->results[i].latest = (nnkiln_output){0};
+    else status = bind_output(context, inputs, outputs, i);
   for (int32_t i = 0; i < context->caller_argument_count && !status; i++) {
     int32_t index = context->caller_arguments[i];
     const kiln_argument *argument = &program->arguments[index];
@@ -138,13 +151,63 @@ static nnkiln_status run_steps(nnkiln_context *context, int32_t first, int32_t e
   return status;
 }
 
+/* Gives memory to the outputs whose sizes have just become known. */
+static nnkiln_status bind_births(nnkiln_context *context, const kiln_segment *segment,
+                                 const nnkiln_input *inputs, const nnkiln_output *outputs) {
+  const kiln_argument *arguments = kiln_tables.arguments;
+  nnkiln_status status = NNKILN_SUCCESS;
+  for (int32_t i = segment->births.first; i < segment->births.end && !status; i++)
+    if (arguments[i].storage == KILN_OUTPUT)
+      status = bind_output(context, inputs, outputs, arguments[i].position);
+  for (int32_t i = segment->arguments.first; i < segment->arguments.end; i++)
+    if (arguments[i].storage == KILN_OUTPUT)
+      context->arguments[i] = context->results[arguments[i].position].latest.data;
+  return status;
+}
+
+/* A step that runs many times is reported from its first start, for as long as all its turns. */
+static void add_turn(const int64_t *turn, kiln_range steps, int64_t *times) {
+  for (int32_t i = 2 * steps.first; i < 2 * steps.end; i += 2) {
+    if (!times[i + 1]) times[i] = times[i + 1] = turn[i];
+    times[i + 1] += turn[i + 1] - turn[i];
+  }
+}
+
+static nnkiln_status run_segments(nnkiln_context *context, const nnkiln_input *inputs,
+                                  const nnkiln_output *outputs, int64_t *times, int64_t origin) {
+  const kiln_program *program = &kiln_tables;
+  int64_t *turn = times ? context->turn_times : NULL;
+  if (times) memset(times, 0, 2 * (size_t)program->step_count * sizeof *times);
+  nnkiln_status status = NNKILN_SUCCESS;
+  for (int32_t i = 0; i < program->segment_count;) {
+    const kiln_segment *segment = &program->segments[i];
+    if (context->segment != segment || i) status = kiln_enter(context, segment);
+    if (!status) status = bind_births(context, segment, inputs, outputs);
+    if (!status) status = run_steps(context, segment->steps.first, segment->steps.end, turn, origin);
+    if (status) return status;
+    if (times) add_turn(turn, segment->steps, times);
+    i = context->values[segment->condition] > 0 ? i + 1 : segment->otherwise;
+    if ((status = kiln_make_moves(context, segment))) return status;
+  }
+  context->has_shapes = true;
+  for (int32_t i = 0; outputs && i < program->output_count && !status; i++)
+    if (outputs[i].data)
+      status =
+          check_memory(context, "output", &program->outputs[i], outputs[i].data, outputs[i].bytes);
+  return status;
+}
+
 nnkiln_status kiln_run_timed(nnkiln_context *context, const nnkiln_input *inputs,
                              const nnkiln_output *outputs, int64_t *times) {
   if (!context) return kiln_fail_without_context(NNKILN_INVALID_PARAMETER, "the context is null");
   int64_t origin = times ? kiln_nanoseconds() : 0;
+  context->has_shapes = false;
   nnkiln_status status = kiln_resize(context);
   if (!status) status = bind_memory(context, inputs, outputs);
-  if (!status) status = run_steps(context, 0, kiln_tables.step_count, times, origin);
+  if (!status)
+    status = kiln_tables.segment_count == 1
+                 ? run_steps(context, 0, kiln_tables.step_count, times, origin)
+                 : run_segments(context, inputs, outputs, times, origin);
   context->has_results = !status;
   return status;
 }

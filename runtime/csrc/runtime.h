@@ -60,12 +60,16 @@ struct nnkiln_context {
 
   nnkiln_executor executor;
   bool owns_pool, resized, has_results;
+  bool has_shapes;             /* whether a run with these input shapes reached its end */
+  const kiln_segment *segment; /* the one that the arena is laid out for */
   int64_t **input_shapes; /* an extent that has not been set is -1 */
   void **arguments;
   int32_t *caller_arguments, caller_argument_count; /* those that are inputs or outputs */
   kiln_launch *launches;
   kiln_result *results;
   kiln_region arena;
+  kiln_region *kept; /* from the C library's heap */
+  int64_t *turn_times;
   kiln_session *session;
   const char *device_name;
   char error[2048];
@@ -97,6 +101,12 @@ void kiln_release(kiln_region *region);
 
 /* resize.c */
 nnkiln_status kiln_resize(nnkiln_context *context);
+/* Evaluates and checks a segment's extents, and makes its steps ready but for the caller's memory. */
+nnkiln_status kiln_enter(nnkiln_context *context, const kiln_segment *segment);
+
+/* kept.c: `kiln_keep` makes room for `bytes` in a kept tensor, and saves the first `saved`. */
+nnkiln_status kiln_keep(nnkiln_context *context, int32_t index, int64_t bytes, int64_t saved);
+nnkiln_status kiln_make_moves(nnkiln_context *context, const kiln_segment *segment);
 
 /* One more than is asked for, since calloc may answer null to a request for nothing. */
 #define KILN_ALLOCATE(array, count) ((array) = calloc((size_t)(count) + 1, sizeof *(array)))

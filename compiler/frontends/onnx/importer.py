@@ -2,23 +2,29 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 
 import onnx
 
 from ....runtime.errors import Error
-from ...checks import Check, translating
+from ...checks import Check, current_checks, translating
 from ...graph import Graph, Tensor
-from ..custom import STANDARD_DOMAINS
+from ...measuring import recording
+from ..custom import ONNX_OPERATORS
 from ..shapes import Shapes
+from .broadcasting import broadcast_operands, softmax_sources
 from .custom import translate_custom
-from .inputs import read_inputs
+from .external import Folder
+from .functions import Expansion, expand
+from .inputs import output_labels, read_inputs
 from .operands import RankFromInputError
-from .ordering import describe, needed_nodes
-from .reading import damaged, inlined, read_model, read_tensor
+from .ordering import describe, needed_nodes, outer_names, reads
+from .reading import damaged, initializers, inlined, read_model, read_tensor
 from .registry import find_converter, unsupported
-from .schemas import find_schema
+from .schemas import find_schema, operator_name
+from .subgraphs import Subgraph
 from .support import require_supported, standard_opset
 
 
@@ -34,37 +40,62 @@ def import_onnx(
     """
     label, folder = "the model", None
     if not isinstance(model, onnx.ModelProto):
-        label, folder, model = str(model), Path(model).parent, read_model(Path(model))
+        label, folder, model = str(model), Folder(Path(model)), read_model(Path(model))
     if not model.graph.output:
         raise damaged(f"{label} holds no ONNX graph with outputs")
-    if model.graph.sparse_initializer:
-        name = model.graph.sparse_initializer[0].values.name
-        raise unsupported(f'initializer "{name}" is sparse; store it as a dense tensor')
     outputs = [v.name for v in model.graph.output] if output_names is None else list(output_names)
     if not outputs:
         raise Error("the list of output names is empty; name at least one value")
 
     flat = inlined(model)
     opset = standard_opset(flat)
-    weights = {stored.name: stored for stored in model.graph.initializer}
-    given = {*weights, *(value.name for value in model.graph.input)}
+    given = {*initializers(model.graph), *(value.name for value in model.graph.input)}
     nodes = needed_nodes(flat.graph.node, given, outputs)
     require_supported(nodes, opset)
     inputs = read_inputs(model.graph, shapes or {})
 
-    needed = {*outputs, *(name for node in nodes for name in node.input)}
-    values = dict(inputs)
-    for name, stored in weights.items():
-        if name in needed:
-            values[name] = read_tensor(stored, folder, f'initializer "{name}"')
+    values = {**inputs, **_weights(model.graph, nodes, outputs, folder)}
     checks: list[Check] = []
+    with recording(inputs.values()) as record, translating("", checks):
+        try:
+            _translate_nodes(nodes, values, outputs, opset, folder)
+        except RankFromInputError as error:
+            error.name_inputs(inputs)
+            raise
+    results = {label: values[name] for label, name in output_labels(outputs).items()}
+    return Graph(inputs, results, tuple(dict.fromkeys(checks)), stops=tuple(record.stops))
+
+
+def _weights(
+    graph: onnx.GraphProto,
+    nodes: Sequence[onnx.NodeProto],
+    outputs: Sequence[str],
+    folder: Folder | None,
+) -> dict[str, Tensor]:
+    needed = _needed_names(nodes, outputs)
+    return {
+        name: read_tensor(stored, folder, f'initializer "{name}"')
+        for name, stored in initializers(graph).items()
+        if name in needed
+    }
+
+
+def _needed_names(nodes: Sequence[onnx.NodeProto], outputs: Sequence[str]) -> set[str]:
+    return {*outputs, *(name for node in nodes for name in reads(node))}
+
+
+def _translate_nodes(
+    nodes: Sequence[onnx.NodeProto],
+    values: dict[str, Tensor],
+    outputs: Sequence[str],
+    opset: int,
+    folder: Folder | None,
+) -> None:
+    """Add the nodes' results to `values`."""
+    needed, before_softmax = _needed_names(nodes, outputs), softmax_sources(nodes)
     for node in nodes:
-        with translating(describe(node), checks):
-            try:
-                results = _translate(node, values, opset, folder)
-            except RankFromInputError as error:
-                error.name_inputs(inputs)
-                raise
+        with translating(describe(node), current_checks()):
+            results = _translate(node, values, opset, folder, before_softmax)
             for position, name in enumerate(node.output):
                 if name and position < len(results):
                     values[name] = results[position]
@@ -73,16 +104,58 @@ def import_onnx(
                         f'output {position} ("{name}") is not supported; export the model so that '
                         "nothing uses it"
                     )
-    return Graph(inputs, {name: values[name] for name in outputs}, tuple(dict.fromkeys(checks)))
+
+
+def _translate_graph(
+    outer: Mapping[str, Tensor],
+    opset: int,
+    folder: Folder | None,
+    graph: onnx.GraphProto,
+    inputs: Mapping[str, Tensor],
+) -> list[Tensor]:
+    """Return the outputs of a node's graph. One that is never called may hold any operator."""
+    values = {**{name: outer[name] for name in outer_names(graph)}, **inputs}
+    outputs = [value.name for value in graph.output]
+    nodes = needed_nodes(graph.node, {*values, *initializers(graph)}, outputs)
+    require_supported(nodes, opset)
+    values |= _weights(graph, nodes, outputs, folder)
+    _translate_nodes(nodes, values, outputs, opset, folder)
+    return [values[name] for name in outputs]
 
 
 def _translate(
-    node: onnx.NodeProto, values: Mapping[str, Tensor], opset: int, folder: Path | None
+    node: onnx.NodeProto,
+    values: Mapping[str, Tensor],
+    opset: int,
+    folder: Folder | None,
+    before_softmax: Collection[str] = (),
 ) -> Sequence[Tensor]:
     operands = [values[name] if name else None for name in node.input]
-    if node.domain not in STANDARD_DOMAINS:
+    if (node.domain, node.op_type) in ONNX_OPERATORS:
         return translate_custom(node, operands, folder)
-    schema, convert = find_schema(node.op_type, opset), find_converter(node.op_type, opset)
-    assert convert is not None
+    name = operator_name(node)
+    schema, convert = find_schema(name, opset), find_converter(name, opset)
     schema.check_operands(node, operands)
-    return convert(operands, schema.read_attributes(node, folder), len(node.output))
+    attributes = schema.read_attributes(node, folder)
+    for key, value in attributes.items():
+        if isinstance(value, onnx.GraphProto):
+            attributes[key] = Subgraph(key, value, partial(_translate_graph, values, opset, folder))
+    if convert:
+        return convert(
+            broadcast_operands(node, operands, before_softmax), attributes, len(node.output)
+        )
+    return _translate_function(node, expand(node, operands, name, opset), values, folder)
+
+
+def _translate_function(
+    node: onnx.NodeProto, body: Expansion, outer: Mapping[str, Tensor], folder: Folder | None
+) -> Sequence[Tensor]:
+    """The body's nodes and errors go by the name of the model's own node."""
+    values = {name: outer[name] for name in reads(node) if name}
+    outputs = [name for name in node.output if name]
+    parts = needed_nodes(body.nodes, values, outputs)
+    require_supported(parts, body.opset)
+    for part in parts:
+        values.update(zip(part.output, _translate(part, values, body.opset, folder), strict=False))
+    # Nothing reads what stands in the place of an output that is left out.
+    return [values[name or outputs[0]] for name in node.output]

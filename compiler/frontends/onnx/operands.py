@@ -1,4 +1,4 @@
-"""What converters ask of their operands: values known at compile time, and choices."""
+"""What converters ask of their operands: extents, values known at compile time, and choices."""
 
 from __future__ import annotations
 
@@ -6,11 +6,12 @@ from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 from ....runtime.errors import Error, ReturnCode
-from ....schedules.symbolic import Extent, Shape
-from ...graph import Tensor, ancestors
-from ...ops.definition import extents, known_value
+from ....schedules.symbolic import Extent, Shape, maximum
+from ...graph import FLOATS, Tensor
+from ...measuring import Unknown, elements_of, inputs_behind, is_measured, measure, named
+from ...ops.definition import known_value
 from ...ops.requirements import as_scalar, non_negative
-from ...passes.folding import constant_value
+from ...passes.folding import constant_value, is_constant
 from .registry import unsupported
 
 _FIX_SHAPES = "fix the input extents that it comes from with --shape"
@@ -39,7 +40,7 @@ def known_axes(tensor: Tensor, role: str = "axes") -> list[int]:
     """Return the elements of an operand that decides a rank or an axis."""
     if tensor.size == 0:
         return []
-    if leaves := _unknown_leaves(tensor):
+    if leaves := inputs_behind(tensor):
         problem = "depends on the data of an input, but ranks and axes are fixed at compile time"
         raise RankFromInputError(f"{role} {problem}", leaves)
     return known_numbers(tensor, role)
@@ -50,21 +51,31 @@ def known_axis(tensor: Tensor, role: str = "axis") -> int:
 
 
 def known_extents(tensor: Tensor, role: str) -> list[Extent]:
-    """Return the elements of an operand that must be constant or follow from the input shapes."""
-    value = known_value(tensor)
-    if value is None:
-        _require_constant(tensor, role)
-        value = constant_value(tensor)
-    if value is None:
-        raise unsupported(f"{role} cannot be computed at compile time; store it as a constant")
-    return list(value.ravel().tolist())
+    """Return an operand's elements, as numbers or as extents, which data may decide.
+
+    One that only the run can tell may have any sign. A float among those is cast to int64.
+    """
+    if (value := known_value(tensor)) is not None:
+        return list(value.ravel().tolist())
+    if tensor.dtype in FLOATS and is_constant(tensor):
+        return known_numbers(tensor, role)
+    if not all(isinstance(extent, int) for extent in tensor.shape):
+        problem = f"{role} is {tensor}, but its length must be fixed, as ranks are; {_FIX_SHAPES}"
+        raise RankFromInputError(problem, inputs_behind(tensor))
+    return [
+        measure(x.tensor, "value")[x.position] if isinstance(x, Unknown) else x
+        for x in elements_of(tensor)
+    ]
 
 
 def known_numbers(tensor: Tensor, role: str) -> list[Any]:
     """Return the elements of an operand that must be constant."""
-    if tensor.made_by(extents):
-        raise unsupported(f"{role} depends on a dynamic extent; {_FIX_SHAPES}")
-    return known_extents(tensor, role)
+    value = constant_value(tensor)
+    if value is not None:
+        return list(value.ravel().tolist())
+    if inputs_behind(tensor):
+        raise unsupported(f"{role} depends on the data of an input; it must be a constant")
+    raise unsupported(f"{role} depends on a dynamic extent; {_FIX_SHAPES}")
 
 
 def known_number(tensor: Tensor, role: str) -> Any:
@@ -72,27 +83,22 @@ def known_number(tensor: Tensor, role: str) -> Any:
 
 
 def known_shape(tensor: Tensor, role: str) -> Shape:
-    return non_negative(tuple(known_extents(tensor, role)), role)
+    """As `known_extents`, for elements that must not be negative."""
+    values = non_negative(tuple(known_extents(tensor, role)), role)
+    plain = iter(named([maximum(n, 0) for n in values if is_measured(n)], "extent"))
+    return tuple(next(plain) if is_measured(n) else n for n in values)
 
 
-def _unknown_leaves(tensor: Tensor) -> list[Tensor]:
-    tensors = [tensor, *(operand for node in ancestors([tensor]) for operand in node.inputs)]
-    return [leaf for leaf in tensors if leaf.node is None and leaf.data is None]
+def known_count(tensor: Tensor, role: str) -> Extent:
+    return known_shape(as_scalar(tensor, role), role)[0]
 
 
-def _require_constant(tensor: Tensor, role: str) -> None:
-    nodes = ancestors([tensor])
-    leaves = [tensor, *(operand for node in nodes for operand in node.inputs)]
-    if any(leaf.node is None and leaf.data is None for leaf in leaves):
-        raise unsupported(
-            f"{role} depends on the data of an input; it must be a constant, or follow from the "
-            "inputs' shapes"
-        )
-    is_dynamic = (not isinstance(n, int) for leaf in leaves for n in leaf.shape)
-    if any(node.operator is extents for node in nodes) or any(is_dynamic):
-        raise unsupported(
-            f"{role} comes from a dynamic extent by more than integer arithmetic; {_FIX_SHAPES}"
-        )
+def known_flag(tensor: Tensor, role: str) -> Extent:
+    """Return a bool as 0 or 1."""
+    (flag,) = elements_of(as_scalar(tensor, role))
+    if isinstance(flag, Unknown):
+        return measure(flag.tensor, "flag", signed=False)[flag.position]
+    return int(flag) if isinstance(flag, int) else flag
 
 
 def require_choice(value: str | int, choices: Collection[str | int], name: str) -> None:

@@ -8,7 +8,7 @@ from difflib import get_close_matches
 import onnx
 
 from ....runtime.errors import Error
-from .reading import damaged
+from .reading import damaged, initializers
 
 
 def node_name(node: onnx.NodeProto) -> str:
@@ -18,6 +18,19 @@ def node_name(node: onnx.NodeProto) -> str:
 
 def describe(node: onnx.NodeProto) -> str:
     return f'node "{node_name(node)}" ({node.op_type})'
+
+
+def reads(node: onnx.NodeProto) -> list[str]:
+    """Return the names of a node's inputs, and of the outer values that its graphs use."""
+    graphs = (attribute.g for attribute in node.attribute if attribute.HasField("g"))
+    return [*node.input, *(name for graph in graphs for name in outer_names(graph))]
+
+
+def outer_names(graph: onnx.GraphProto) -> list[str]:
+    own = {name for node in graph.node for name in node.output}
+    own |= {*(value.name for value in graph.input), *initializers(graph)}
+    used = [*(name for node in graph.node for name in reads(node)), *(x.name for x in graph.output)]
+    return [name for name in dict.fromkeys(used) if name and name not in own]
 
 
 def needed_nodes(
@@ -44,7 +57,7 @@ def needed_nodes(
         elif position not in finished:
             finished[position] = False
             stack.append((position, True))
-            for name in reversed(node.input):
+            for name in reversed(reads(node)):
                 if name in makers:
                     if finished.get(makers[name]) is False:
                         problem = f'reads "{name}", which depends on its own result'

@@ -170,9 +170,9 @@ static nnkiln_status reserve_device(nnkiln_context *context, size_t needed) {
 }
 
 static nnkiln_status reserve(nnkiln_context *context, size_t host_bytes) {
-  const kiln_offload *offload = kiln_tables.offload;
   /* An empty tensor at the very end still needs an address inside the arena. */
-  size_t device_bytes = (size_t)context->values[offload->arena_bytes] + (size_t)offload->alignment;
+  size_t device_bytes = (size_t)context->values[context->segment->device_arena_bytes] +
+                        (size_t)kiln_tables.offload->alignment;
   nnkiln_status status = reserve_device(context, device_bytes);
   return status ? status : reserve_host(context, host_bytes);
 }

@@ -9,16 +9,20 @@ from typing import Any
 from onnx import TensorProto
 
 from .....runtime.errors import Error
-from .....schedules.symbolic import Expr, Extent, ceil_div, maximum
-from ....graph import Tensor, constant
+from .....schedules.symbolic import Expr, Extent, ceil_div, is_negative, maximum
+from ....checks import require_at_most
+from ....graph import FLOATS, Tensor, constant
+from ....measuring import is_measured, measure, named
 from ....ops import elementwise as e
-from ....ops.arithmetic import affine
 from ....ops.definition import extents, from_known, number
-from ....ops.movement import arange, broadcast_to
+from ....ops.movement import BEYOND_ANY_EXTENT, arange, broadcast_to
 from ....ops.reduction import widened
 from ....ops.requirements import as_scalar
-from ..operands import known_extents, known_number, known_shape, require_choice
-from ..registry import converter, unsupported
+from ....passes.folding import is_constant
+from ..operands import known_extents, known_shape, require_choice
+from ..registry import converter
+
+_RANGE_RULE = "; start, limit and delta must be finite, and delta must not be 0"
 
 
 @converter("Constant")
@@ -60,29 +64,50 @@ def number_range(
 ) -> Tensor:
     if start.dtype == "float16":
         require_choice(stash_type, [TensorProto.FLOAT], "stash_type")
-    first, step = _bound(start, "start"), known_number(delta, "delta")
-    offset = widened(as_scalar(start, "start"))
-    positions = arange(length=_range_length(first, _bound(limit, "limit"), step))
-    steps = affine(e.cast(positions, dtype=offset.dtype), step, 0)
+    roles = {"start": start, "limit": limit, "delta": delta}
+    scalars = [as_scalar(tensor, role) for role, tensor in roles.items()]
+    first, last, step = map(_bound, scalars, roles)
+    offset, end, stride = map(widened, scalars)
+    length = None if None in (first, last, step) else _range_length(first, last, step)
+    if length is None:
+        length = _measured_length(offset, end, stride)
+    positions = e.cast(arange(length=length), dtype=offset.dtype)
+    steps = positions if step == 1 else e.multiply(positions, stride)
     return e.cast(steps if first == 0 else e.add(steps, offset), dtype=start.dtype)
 
 
 def _bound(tensor: Tensor, role: str) -> Any:
-    """Return a number or an extent. A range of floats often ends at an extent that was cast."""
+    """Return a number, an extent, or None for a float that only the run can tell.
+
+    A range of floats often ends at an extent that was cast.
+    """
     node = tensor.made_by(e.cast)
     if node and node.inputs[0].made_by(extents) and tensor.dtype in ("float32", "float64"):
         tensor = node.inputs[0]
-    return known_extents(as_scalar(tensor, role), role)[0]
+    if tensor.dtype in FLOATS and not is_constant(tensor):
+        return None
+    return known_extents(tensor, role)[0]
 
 
-def _range_length(first: Any, limit: Any, step: float) -> Extent:
+def _range_length(first: Any, limit: Any, step: Any) -> Extent | None:
+    """Return None if it takes more than integer arithmetic on extents."""
     numbers = [value for value in (first, limit, step) if not isinstance(value, Expr)]
-    found = f"the range is from {first} to {limit} by {step}"
     if step == 0 or not all(map(math.isfinite, numbers)):
-        raise Error(f"{found}; all must be finite, and delta must not be 0")
+        raise Error(f"the range is from {first} to {limit} by {step}{_RANGE_RULE}")
     if any(value != int(value) for value in numbers):
-        if len(numbers) < 3:
-            raise unsupported(f"{found}; with a dynamic bound, the others must be whole numbers")
-        return max(math.ceil((limit - first) / step), 0)
-    first, limit = (value if isinstance(value, Expr) else int(value) for value in (first, limit))
-    return maximum(ceil_div(limit - first if step > 0 else first - limit, abs(int(step))), 0)
+        return max(math.ceil((limit - first) / step), 0) if len(numbers) == 3 else None
+    first, limit, step = (x if isinstance(x, Expr) else int(x) for x in (first, limit, step))
+    stride = maximum(step, -step)
+    require_at_most(1, stride, "delta is 0; it must be positive or negative")
+    length = maximum(ceil_div((limit - first) * (1 - 2 * is_negative(step)), stride), 0)
+    return named([length], "length")[0] if is_measured(length) else length
+
+
+def _measured_length(start: Tensor, limit: Tensor, delta: Tensor) -> Extent:
+    wide = [e.cast(x, dtype="float64") for x in (e.subtract(limit, start), delta)]
+    count = e.ceil(e.quotient(*wide))
+    is_sound = e.less(e.absolute(count), number(BEYOND_ANY_EXTENT, "float64"))
+    count = e.where(is_sound, e.maximum(count, number(0, "float64")), number(-1, "float64"))
+    (length,) = measure(count, "value")
+    require_at_most(0, length, f"the range has no end{_RANGE_RULE}")
+    return named([maximum(length, 0)], "length")[0]

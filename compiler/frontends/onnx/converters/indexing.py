@@ -5,84 +5,17 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from .....runtime.errors import Error
-from .....schedules.symbolic import Extent, ceil_div, format_shape, maximum, minimum
+from .....schedules.symbolic import Extent, minimum
 from ....checks import require_at_most, shape_text
 from ....graph import INTEGERS, Tensor
 from ....ops import arranging, gathering, guards
 from ....ops import elementwise as e
 from ....ops.definition import normalize_axes, normalize_axis, number
 from ....ops.gathering import pick, positions
-from ....ops.movement import expand_dims, narrow, pad, replaced, slice_axis
+from ....ops.movement import expand_dims, narrow, pad, replaced
 from ....ops.requirements import as_scalar, require_rank, require_shape
-from ..operands import known_axes, known_extents, known_numbers, known_shape
+from ..operands import known_shape
 from ..registry import converter
-
-# Exporters that think in 32 bits write this for "to the end".
-_LARGEST_INT32 = 2**31 - 1
-
-
-@converter("Slice")
-def slice_by_attributes(
-    x: Tensor, *, starts: Sequence[int], ends: Sequence[int], axes: Sequence[int] | None = None
-) -> Tensor:
-    return _slice(x, starts, ends, axes, None)
-
-
-@converter("Slice", since=10)
-def slice_by_inputs(
-    x: Tensor, starts: Tensor, ends: Tensor, axes: Tensor | None = None, steps: Tensor | None = None
-) -> Tensor:
-    return _slice(
-        x,
-        known_extents(starts, "starts"),
-        known_extents(ends, "ends"),
-        known_axes(axes) if axes else None,
-        known_numbers(steps, "steps") if steps else None,
-    )
-
-
-def _slice(
-    x: Tensor,
-    starts: Sequence[Extent],
-    ends: Sequence[Extent],
-    axes: Sequence[int] | None,
-    steps: Sequence[int] | None,
-) -> Tensor:
-    axes = normalize_axes(range(len(starts)) if axes is None else axes, x.rank, "axes")
-    steps = [1] * len(starts) if steps is None else steps
-    lengths = [len(starts), len(ends), len(axes), len(steps)]
-    if len(set(lengths)) > 1:
-        raise Error(f"starts, ends, axes and steps have the lengths {lengths}; they must be equal")
-    for axis, start, end, step in zip(axes, starts, ends, steps, strict=True):
-        if step < 0 and start != -1:
-            # Going backward from before the first element, ONNX takes that one; Python takes none.
-            start = maximum(start, -x.shape[axis])
-        x = slice_axis(x, axis, start, None if end == _LARGEST_INT32 and step > 0 else end, step)
-    return x
-
-
-@converter("Split")
-def split_into(
-    x: Tensor,
-    sizes_input: Tensor | None = None,
-    *,
-    output_count: int,
-    axis: int = 0,
-    num_outputs: int | None = None,
-    split: Sequence[int] = (),
-) -> list[Tensor]:
-    axis = normalize_axis(axis, x.rank)
-    extent = x.shape[axis]
-    sizes = known_shape(sizes_input, "split") if sizes_input else tuple(split)
-    if num_outputs is not None:
-        if sizes or num_outputs != output_count:
-            raise Error(f"num_outputs is {num_outputs}; it must be {output_count}, without a split")
-        most = ceil_div(extent, num_outputs)
-        sizes = (*[most] * (num_outputs - 1), extent - most * (num_outputs - 1))
-    sizes = sizes or (extent // output_count,) * output_count
-    if len(sizes) != output_count:
-        raise Error(f"split is {format_shape(sizes)}; it must hold {output_count} sizes")
-    return arranging.split(x, axis, sizes)
 
 
 @converter("Gather")

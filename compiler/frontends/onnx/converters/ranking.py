@@ -7,8 +7,7 @@ from ....graph import Tensor
 from ....ops import ranking
 from ....ops.definition import normalize_axis
 from ....ops.movement import squeeze
-from ....ops.requirements import as_scalar
-from ..operands import known_extents
+from ..operands import known_count
 from ..registry import converter
 
 
@@ -38,5 +37,5 @@ def top_k(
 ) -> tuple[Tensor, ...]:
     """Without `sorted` the order is open, so the results are sorted either way."""
     if k_input is not None:
-        (k,) = known_extents(as_scalar(k_input, "K"), "K")
+        k = known_count(k_input, "K")
     return ranking.top_k(x, normalize_axis(axis, x.rank), k, "int64", largest=bool(largest))

@@ -6,11 +6,22 @@ from collections.abc import Sequence
 from typing import cast
 
 from .....runtime.errors import Error
-from .....schedules.symbolic import Extent, Shape, format_shape, maximum
-from ....checks import require_at_most
+from .....schedules.symbolic import (
+    Extent,
+    Shape,
+    at_most,
+    format_shape,
+    is_negative,
+    maximum,
+    minimum,
+    product,
+)
+from ....checks import require_at_most, shape_text
 from ....graph import Tensor
+from ....measuring import is_measured, named
 from ....ops import arranging, movement
 from ....ops import elementwise as e
+from ....ops.broadcasting import stretch, stretched_shapes
 from ....ops.definition import normalize_axes, normalize_axis, number
 from ....ops.movement import PadMode, broadcast_to, expand_dims, narrow, reshape, transpose
 from ....ops.requirements import as_scalar, divided, require_rank
@@ -21,9 +32,36 @@ from ..registry import converter
 @converter("Reshape")
 def reshape_to(x: Tensor, shape: Tensor, *, allowzero: int = 0) -> Tensor:
     wanted = tuple(known_extents(shape, "the shape"))
+    if any(map(_may_be_special, wanted)):
+        return reshape(x, shape=_shape_at_run_time(x, wanted, zero_copies=not allowzero))
     if allowzero and 0 in wanted and -1 in wanted:
         raise Error(f"the shape is {format_shape(wanted)}; with allowzero, -1 cannot go with 0")
     return reshape(x, shape=movement.resolve_shape(x, wanted, zero_copies=not allowzero))
+
+
+def _may_be_special(value: Extent) -> bool:
+    return is_measured(value) and not at_most(0, value)
+
+
+def _shape_at_run_time(x: Tensor, wanted: Shape, zero_copies: bool) -> Shape:
+    """As `resolve_shape`, where only the run can tell which extents are 0 or -1."""
+    found = ("the shape is ", *shape_text(wanted))
+    inferred = [is_negative(n) for n in wanted]
+    message = (*found, "; it may hold one -1 and no other negative extent")
+    require_at_most(sum(inferred), 1, *message)
+    given = []
+    for axis, n in enumerate(wanted):
+        require_at_most(-1, n, *message)
+        size = maximum(n, -n)  # so 1 for the extent that is inferred
+        copies = 1 - minimum(size, 1) if zero_copies and (n == 0 or _may_be_special(n)) else 0
+        if axis >= x.rank:
+            remedy = f"; a 0 copies an extent, and the input has only {x.rank}"
+            require_at_most(copies, 0, *found, remedy)
+        given.append(size + copies * x.shape[axis] if axis < x.rank else size)
+    sizes = named(given, "extent")
+    require_at_most(sum(inferred), product(sizes), *found, "; -1 cannot go with an extent of 0")
+    rest = x.size // product(sizes)
+    return named([n + flag * (rest - 1) for n, flag in zip(sizes, inferred, strict=True)], "extent")
 
 
 @converter("Flatten")
@@ -55,7 +93,8 @@ def concat(*xs: Tensor, axis: int) -> Tensor:
 
 @converter("Expand")
 def expand(x: Tensor, shape: Tensor) -> Tensor:
-    return broadcast_to(x, shape=e.broadcast_shapes(x.shape, known_shape(shape, "the shape")))
+    own, wanted = stretched_shapes([x.shape, known_shape(shape, "the shape")])
+    return broadcast_to(stretch(x, shape=own), shape=e.broadcast_shapes(own, wanted))
 
 
 @converter("Tile")
@@ -108,7 +147,9 @@ def _pad(x: Tensor, pads: Sequence[Extent], axes: Sequence[int], mode: str, valu
         cropped = start + after[axis] - high
         message = ("pads removes ", cropped, f" cells of axis {axis}; it has only ", extent)
         require_at_most(cropped, extent, *message)
-        x = narrow(x, axis, start, extent - cropped)
+        parts = (before[axis], after[axis], start, extent - cropped)
+        before[axis], after[axis], *window = named(parts, "pad") if is_measured(*parts) else parts
+        x = narrow(x, axis, window[0], window[1])
     return movement.pad(
         x, before=tuple(before), after=tuple(after), mode=cast(PadMode, mode), value=value
     )

@@ -1,0 +1,175 @@
+"""If, Loop and Scan."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import onnx
+
+from .....runtime.errors import Error
+from .....schedules.symbolic import Extent, maximum
+from ....checks import require_at_most, require_equal, shape_text
+from ....control import RanksDifferError, Turn, choose, repeat
+from ....graph import Tensor
+from ....measuring import inputs_behind, is_measured, named
+from ....ops.arranging import select
+from ....ops.definition import from_known, normalize_axis, number
+from ....ops.movement import narrow, pad, replaced, reshape, slice_axis, squeeze, transpose
+from ....ops.requirements import as_scalar, require_rank, require_shape
+from ..operands import RankFromInputError, known_count, known_extents, known_flag
+from ..registry import converter
+from ..subgraphs import Subgraph
+
+
+@converter("If")
+def if_else(
+    condition: Tensor, *, then_branch: Subgraph, else_branch: Subgraph, output_count: int
+) -> Sequence[Tensor]:
+    for branch in then_branch, else_branch:
+        branch.require_counts(0, output_count)
+    try:
+        return choose(
+            known_flag(condition, "the condition"),
+            lambda: then_branch()[:output_count],
+            lambda: else_branch()[:output_count],
+        )
+    except RanksDifferError as error:
+        leaves = inputs_behind(condition)
+        remedy = "" if leaves else "; fix the extents that the condition tests with --shape"
+        raise RankFromInputError(f"{error}{remedy}", leaves) from None
+
+
+@converter("Loop")
+def loop(
+    most_turns: Tensor | None = None,
+    condition: Tensor | None = None,
+    *initial: Tensor,
+    body: Subgraph,
+) -> list[Tensor]:
+    """As in ONNX Runtime, the body's condition counts even if the node is given none."""
+    body.require_counts(2 + len(initial), 1 + len(initial))
+
+    def turn(index: Extent, carried: Sequence[Tensor]) -> Turn:
+        given = from_known(index, "int64"), number(True, "bool")
+        goes_on, *results = body(*map(_as_declared, given, body.inputs), *carried)
+        flag = known_flag(goes_on, "the body's condition")
+        return Turn(results[: len(carried)], results[len(carried) :], flag)
+
+    limit = None
+    if most_turns:
+        (limit,) = known_extents(as_scalar(most_turns, "M"), "M")
+        limit = named([maximum(limit, 0)], "limit")[0] if is_measured(limit) else limit
+    starts = known_flag(condition, "the condition") if condition else 1
+    last, stacks, _ = repeat(limit, starts, initial, turn)
+    return [*last, *stacks]
+
+
+def _as_declared(scalar: Tensor, value: onnx.ValueInfoProto) -> Tensor:
+    return reshape(scalar, shape=(1,) * len(value.type.tensor_type.shape.dim))
+
+
+@converter("Scan", since=9)
+def scan(
+    *operands: Tensor,
+    body: Subgraph,
+    num_scan_inputs: int,
+    scan_input_axes: Sequence[int] = (),
+    scan_input_directions: Sequence[int] = (),
+    scan_output_axes: Sequence[int] = (),
+    scan_output_directions: Sequence[int] = (),
+) -> list[Tensor]:
+    states, sequences = _divided(operands, num_scan_inputs, body)
+    axes = _one_each(scan_input_axes, len(sequences), "scan_input_axes")
+    axes = [normalize_axis(axis, x.rank) for axis, x in zip(axes, sequences, strict=True)]
+    length = _common_extent(sequences, axes, "length")
+    backward = _one_each(scan_input_directions, len(sequences), "scan_input_directions")
+    last, stacks = _scan(body, states, list(zip(sequences, axes, backward, strict=True)), length)
+    axes = _one_each(scan_output_axes, len(stacks), "scan_output_axes")
+    backward = _one_each(scan_output_directions, len(stacks), "scan_output_directions")
+    results = list(last)
+    for stack, axis, is_reversed in zip(stacks, axes, backward, strict=True):
+        order = list(range(1, stack.rank))
+        order.insert(normalize_axis(axis, stack.rank), 0)
+        turned = slice_axis(stack, 0, None, None, -1) if is_reversed else stack
+        results.append(transpose(turned, order=tuple(order)))
+    return results
+
+
+@converter("Scan")
+def scan_batches(
+    lengths: Tensor | None,
+    *operands: Tensor,
+    body: Subgraph,
+    num_scan_inputs: int,
+    directions: Sequence[int] = (),
+) -> Sequence[Tensor]:
+    """Every operand has a batch axis first. Outputs are 0 beyond a sequence's length."""
+    states, sequences = _divided(operands, num_scan_inputs, body)
+    for x in operands:
+        require_rank(x, 2 if x in sequences else 1)
+    batch = _common_extent(operands, [0] * len(operands), "batch size")
+    longest = _common_extent(sequences, [1] * len(sequences), "length")
+    backward = _one_each(directions, len(sequences), "directions")
+    if lengths:
+        require_shape(lengths, (batch,), "sequence_lens")
+
+    def item(index: Extent, _: Sequence[Tensor]) -> Turn:
+        def own(x: Tensor) -> Tensor:
+            return select(x, 0, index, "the item")
+
+        length = known_count(own(lengths), "sequence_lens") if lengths else longest
+        require_at_most(length, longest, "sequence_lens holds ", length, "; the most is ", longest)
+        scanned = [(own(x), 0, way) for x, way in zip(sequences, backward, strict=True)]
+        last, stacks = _scan(body, list(map(own, states)), scanned, length)
+        return Turn((), [*last, *(_filled_up(stack, longest) for stack in stacks)])
+
+    return repeat(batch, 1, (), item)[1]
+
+
+def _filled_up(stack: Tensor, length: Extent) -> Tensor:
+    none = (0,) * stack.rank
+    after = replaced(none, 0, length - stack.shape[0])
+    return pad(stack, before=none, after=after, mode="constant", value=0)
+
+
+def _scan(
+    body: Subgraph,
+    states: Sequence[Tensor],
+    sequences: Sequence[tuple[Tensor, int, int]],
+    length: Extent,
+) -> tuple[Sequence[Tensor], Sequence[Tensor]]:
+    """Each sequence comes with its axis, and whether it is read backward."""
+
+    def turn(index: Extent, carried: Sequence[Tensor]) -> Turn:
+        rows = [
+            squeeze(narrow(x, axis, length - 1 - index if backward else index, 1), [axis])
+            for x, axis, backward in sequences
+        ]
+        results = body(*carried, *rows)
+        return Turn(results[: len(carried)], results[len(carried) :])
+
+    return repeat(length, 1, states, turn)[:2]
+
+
+def _divided(
+    operands: Sequence[Tensor], count: int, body: Subgraph
+) -> tuple[Sequence[Tensor], Sequence[Tensor]]:
+    if not 1 <= count <= len(operands):
+        raise Error(f"num_scan_inputs is {count}; it must be from 1 to {len(operands)}")
+    body.require_counts(len(operands), len(operands) - count)
+    return operands[:-count], operands[-count:]
+
+
+def _one_each(values: Sequence[int], count: int, name: str) -> list[int]:
+    if values and len(values) != count:
+        raise Error(f"{name} is {list(values)}; it must hold {count} numbers")
+    return list(values) or [0] * count
+
+
+def _common_extent(xs: Sequence[Tensor], axes: Sequence[int], role: str) -> Extent:
+    extents = tuple(x.shape[axis] for x, axis in zip(xs, axes, strict=True))
+    common = extents[0]
+    for extent in extents[1:]:
+        message = (f"the inputs' {role}s are ", *shape_text(extents), "; they must be equal")
+        common = require_equal(common, extent, *message)
+    return common

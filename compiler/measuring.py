@@ -1,0 +1,224 @@
+"""Extents that only a run can tell: the values of a small integer tensor, as symbols."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ..schedules.symbolic import Expr, Extent, Shape, Symbol, as_atom, symbol, symbols
+from .graph import FLOATS, Node, Tensor, ancestors
+from .ops.definition import LONGEST_SHAPE_TENSOR, fits, known_value
+from .ops.elementwise import cast, where
+from .ops.movement import take
+from .ops.stops import is_stop, read_extents, set_extents
+from .passes.folding import constant_value
+
+
+@dataclass
+class Recording:
+    """The stops of the graph that is being made. A body has one of its own."""
+
+    names: set[str]  # of all the model's symbols
+    origins: dict[Symbol, Node] = field(default_factory=dict)  # the stop that defines each
+    stops: list[Tensor] = field(default_factory=list)
+    measured: dict[Hashable, Shape] = field(default_factory=dict)
+    # Tensors that are computed alike have one number, so that their extents are known to be equal.
+    numbers: dict[Hashable, int] = field(default_factory=dict)
+
+    def add(self, token: Tensor) -> None:
+        assert token.node is not None
+        self.stops.append(token)
+        self.origins |= dict.fromkeys(symbols(*token.node.attributes["defines"]), token.node)
+
+    def number(self, tensor: Tensor) -> int:
+        numbers = self.numbers
+
+        def of(x: Tensor) -> int:
+            is_small = x.data is not None and x.data.size <= LONGEST_SHAPE_TENSOR
+            key = (x.dtype, x.shape, x.data.tobytes()) if is_small and x.data is not None else x
+            return numbers.setdefault(key, len(numbers))
+
+        for node in ancestors([tensor], stop=numbers.__contains__):
+            is_unique = node.operator.is_random or is_stop(node)
+            recipe = node if is_unique else (node.operator, repr(sorted(node.attributes.items())))
+            for position, output in enumerate(node.outputs):
+                key = (recipe, position, *map(of, node.inputs))
+                numbers[output] = numbers.setdefault(key, len(numbers))
+        return of(tensor)
+
+
+_recording: ContextVar[Recording] = ContextVar("recording")
+
+
+@contextmanager
+def recording(inputs: Iterable[Tensor] = ()) -> Iterator[Recording]:
+    """Collect the stops of a model with these inputs, for its `Graph`."""
+    extents = [extent for tensor in inputs for extent in tensor.shape]
+    with _entered(Recording({found.name for found in symbols(*extents)})) as record:
+        yield record
+
+
+@contextmanager
+def recording_body() -> Iterator[Recording]:
+    """What is measured outside is known inside, but not the other way round."""
+    outer = current_recording()
+    inner = Recording(outer.names, outer.origins, [], dict(outer.measured), outer.numbers)
+    with _entered(inner):
+        yield inner
+
+
+@contextmanager
+def _entered(record: Recording) -> Iterator[Recording]:
+    token = _recording.set(record)
+    try:
+        yield record
+    finally:
+        _recording.reset(token)
+
+
+def current_recording() -> Recording:
+    return _recording.get()
+
+
+def new_symbol(hint: str, last: Extent | None = None, signed: bool = False) -> Expr:
+    names = current_recording().names
+    number = len(names)
+    while (name := f"{hint}_{number}") in names:
+        number += 1
+    names.add(name)
+    return symbol(name, last, signed)
+
+
+def measure(x: Tensor, hint: str, *, signed: bool = True) -> Shape:
+    """Return the elements of a tensor of a fixed size, cast to int64: symbols, unless constant.
+
+    Without `signed`, the caller sees to it that none is negative.
+    """
+    record = current_recording()
+    key = (record.number(x), signed)
+    if key not in record.measured and (value := constant_value(x)) is not None:
+        record.measured[key] = tuple(value.astype(np.int64).ravel().tolist())
+    if key not in record.measured:
+        assert isinstance(x.size, int)
+        defines = tuple(new_symbol(hint, signed=signed) for _ in range(x.size))
+        record.add(read_extents(cast(x, dtype="int64"), defines=defines)[0])
+        record.measured[key] = defines
+    return record.measured[key]
+
+
+def named(values: Sequence[Extent], hint: str) -> Shape:
+    """Return plain symbols for long expressions, which the caller knows are not negative."""
+    record = current_recording()
+    long = [x for x in values if isinstance(x, Expr) and not _is_plain(x)]
+    if new := tuple(dict.fromkeys(x for x in long if x not in record.measured)):
+        defines = tuple(new_symbol(hint) for _ in new)
+        record.add(set_extents(values=new, defines=defines)[0])
+        record.measured |= {value: (name,) for value, name in zip(new, defines, strict=True)}
+    return tuple(record.measured[x][0] if x in long else x for x in values)
+
+
+def _is_plain(value: Expr) -> bool:
+    return isinstance(atom := as_atom(value), Symbol) and not atom.signed
+
+
+def is_measured(*values: Extent) -> bool:
+    """Say whether any of these comes from data, and so may have any sign and size."""
+    return any(found.signed for found in symbols(*values))
+
+
+def inputs_behind(tensor: Tensor) -> list[Tensor]:
+    """Return the model's inputs whose data bear on a tensor's elements or its shape."""
+    origins = current_recording().origins
+    pending = [tensor, *(origins[x].outputs[0] for x in symbols(*tensor.shape) if x in origins)]
+    nodes: set[Node] = set()
+    tensors = set(pending)
+    while pending:
+        if node := pending.pop().node:
+            for maker in {node, *filter(None, map(origins.get, node.symbols))} - nodes:
+                nodes.add(maker)
+                fresh = {*maker.inputs, maker.outputs[0]} - tensors
+                tensors |= fresh
+                pending += fresh
+    return [x for x in tensors if x.node is None and x.data is None]
+
+
+@dataclass(frozen=True)
+class Unknown:
+    """An element that only computing its tensor can tell."""
+
+    tensor: Tensor
+    position: int
+
+
+def elements_of(tensor: Tensor) -> list[Extent | Unknown]:
+    """Follow the elements of a small tensor back through the nodes that only move them.
+
+    A shape is usually a concatenation, and what is fixed in it must stay fixed.
+    """
+    found: dict[Tensor, NDArray[Any]] = {}
+
+    def elements(x: Tensor) -> NDArray[Any]:
+        if x not in found:
+            value = known_value(x)
+            found[x] = _unknown(x) if value is None else value.astype(object)
+        return found[x]
+
+    for node in ancestors([tensor], stop=lambda x: not _can_follow(x)):
+        operands = list(map(elements, node.inputs))
+        if node.operator.move:
+            moved = _moved(node, operands)
+            found[node.output] = _unknown(node.output) if moved is None else moved
+        else:
+            rows = zip(*(array.flat for array in np.broadcast_arrays(*operands)), strict=True)
+            found[node.output] = result = _unknown(node.output)
+            for position, row in enumerate(rows):
+                if (element := _computed(node, row)) is not None:
+                    result.flat[position] = element
+    return list(elements(tensor).flat)
+
+
+def _can_follow(x: Tensor) -> bool:
+    node = x.node
+    if node is None or not (node.operator.move or node.operator.on_extents):
+        return False
+    return all(
+        y.dtype not in FLOATS
+        and all(isinstance(n, int) for n in y.shape)
+        and y.size in range(LONGEST_SHAPE_TENSOR + 1)
+        for y in (x, *node.inputs)
+    )
+
+
+def _unknown(x: Tensor) -> NDArray[Any]:
+    shape = [n for n in x.shape if isinstance(n, int)]
+    array = np.empty(shape, object)
+    for position in range(array.size):
+        array.flat[position] = Unknown(x, position)
+    return array
+
+
+def _moved(node: Node, operands: list[NDArray[Any]]) -> NDArray[Any] | None:
+    assert node.operator.move is not None
+    if node.symbols or (node.operator is take and node.inputs[1].data is None):
+        return None
+    if node.operator is take:
+        operands[1] = operands[1].astype(np.int64)
+    return np.array(node.operator.move(*operands, **node.attributes), object)
+
+
+def _computed(node: Node, row: Sequence[Extent | Unknown]) -> Extent | Unknown | None:
+    assert node.operator.on_extents is not None
+    if node.operator is cast and node.output.dtype == "int64":
+        return row[0]
+    if node.operator is where and not isinstance(row[0], Unknown):
+        return row[1] if row[0] else row[2]
+    if any(isinstance(element, Unknown) for element in row):
+        return None
+    element = node.operator.on_extents(*row, **node.attributes)
+    return element if fits(element, node.output.dtype) else None

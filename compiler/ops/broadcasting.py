@@ -1,0 +1,96 @@
+"""Broadcasting in which a dynamic extent may turn out to be 1.
+
+Core operators tie a dynamic extent to the one that it meets. A frontend that promises more first
+stretches the operands, which adds nothing where the extents are known to be equal.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Sequence
+from functools import reduce
+
+from ...schedules.expressions import Scalar, to_tir
+from ...schedules.symbolic import (
+    Expr,
+    Extent,
+    Shape,
+    at_most,
+    maximum,
+    minimum,
+    substitute,
+    symbols,
+)
+from ..checks import require_equal, shape_text
+from ..graph import Tensor
+from . import scalar
+from .definition import Kind, compute, operator
+from .movement import BEYOND_ANY_EXTENT, replaced
+
+# For each extent that `_common` has made, those that it was made from.
+_MEMBERS: dict[Extent, frozenset[Extent]] = {}
+
+
+@operator(Kind.VIEW)
+def stretch(x: Tensor, *, shape: Shape) -> Tensor:
+    """Repeat `x` along each axis where its extent is not that of `shape`, and so must be 1."""
+    if shape == x.shape:
+        return x
+
+    def element(*at: Scalar) -> Scalar:
+        indices = [
+            i if have == want else i * to_tir(maximum(minimum(have - 1, 1), 0))
+            for i, have, want in zip(at, x.shape, shape, strict=True)
+        ]
+        if x.shape[-1] == shape[-1]:
+            return x[indices]
+        # A stride that is not known to be 1 would turn each vector load into a gather.
+        sides = (x[replaced(indices, x.rank - 1, i)] for i in (at[-1], 0))
+        return scalar.guarded(to_tir(x.shape[-1]) > 1, *sides)
+
+    return compute(shape, x.dtype, element)
+
+
+def stretched_shapes(shapes: Sequence[Shape], rigid: Collection[int] = ()) -> list[Shape]:
+    """Return the shapes, with each dynamic extent that may be a 1 among others made the common one.
+
+    The extents of the shapes at the positions `rigid` are left to be tied.
+    """
+    results = [list(shape) for shape in shapes]
+    listed = [part for shape in shapes for part in (" and ", *shape_text(shape))][1:]
+    message = ("the shapes ", *listed, " do not broadcast; each extent must match or be 1")
+    for axis in range(-max(map(len, shapes), default=0), 0):
+        met = {i: x[axis] for i, x in enumerate(shapes) if len(x) >= -axis and x[axis] != 1}
+        if len(set(met.values())) < 2:
+            continue
+        firm = [n for i, n in met.items() if i in rigid or isinstance(n, int) or at_most(2, n)]
+        common = firm[0] if firm else _common(list(met.values()))
+        for i, extent in met.items():
+            if extent not in firm and extent != common and not _is_capped(extent, common):
+                require_equal((extent - 1) * (extent - common), 0, *message)
+                results[i][axis] = common
+    return list(map(tuple, results))
+
+
+def stretched(xs: Sequence[Tensor], rigid: Collection[int] = (), kept: int = 0) -> list[Tensor]:
+    """Prepare operands for broadcasting along all but their last `kept` axes."""
+    cuts = [max(x.rank - kept, 0) for x in xs]
+    shapes = stretched_shapes([x.shape[:cut] for x, cut in zip(xs, cuts, strict=True)], rigid)
+    return [stretch(x, shape=(*s, *x.shape[len(s) :])) for x, s in zip(xs, shapes, strict=True)]
+
+
+def _common(extents: Sequence[Extent]) -> Extent:
+    """Return the extent that is not 1, if there is one. It may be 0."""
+    members = {part for extent in extents for part in _MEMBERS.get(extent, [extent])}
+    needed = sorted((a for a in members if not any(_is_capped(a, b) for b in members)), key=repr)
+    common = reduce(maximum, needed) * reduce(minimum, needed, 1) if needed[1:] else needed[0]
+    if needed[1:]:
+        _MEMBERS[common] = frozenset(needed)
+    return common
+
+
+def _is_capped(extent: Extent, other: Extent) -> bool:
+    """Say whether `extent` is `min(other, limit)`, so that each is 1 only if the other is."""
+    if not isinstance(other, Expr) or extent == other:
+        return False
+    limit = substitute(extent, dict.fromkeys(symbols(extent), BEYOND_ANY_EXTENT))
+    return isinstance(limit, int) and limit > 1 and extent == minimum(other, limit)

@@ -1,0 +1,85 @@
+"""Stops: nodes at which a run gives values to extents, or chooses what to compute next.
+
+A stop's first result is an empty token, by which `Graph.stops` lists it. `defines` are the symbols
+that it gives values to, with those of the stops inside it. The runtime does their work, so they
+have no rule. `compiler/measuring.py` and `compiler/control.py` make them.
+"""
+
+from __future__ import annotations
+
+import textwrap
+from collections.abc import Sequence
+from typing import TypeAlias
+
+from ...schedules.symbolic import Expr, Extent, Shape
+from ..graph import Graph, Node, Tensor
+from .definition import Kind, operator
+
+# Symbols, each with its new value. All the values are taken before any symbol changes.
+Assignments: TypeAlias = tuple[tuple[Expr, Extent], ...]
+Types: TypeAlias = tuple[tuple[str, Shape], ...]
+
+
+class Body:
+    """A graph that a stop may run, and the assignments that follow it.
+
+    The inputs of a stop's bodies, one after another, are the stop's operands.
+    """
+
+    def __init__(self, graph: Graph, assignments: Assignments) -> None:
+        self.graph, self.assignments = graph, assignments
+
+    def __repr__(self) -> str:
+        text = textwrap.indent(f"{self.graph}\nassign {self.assignments}", "    ")
+        return f"{{\n{text}\n}}"
+
+
+def _results(types: Sequence[tuple[str, Shape]] = ()) -> tuple[Tensor, ...]:
+    return tuple(Tensor(dtype, shape) for dtype, shape in [("bool", (0,)), *types])
+
+
+@operator(Kind.OPAQUE)
+def read_extents(x: Tensor, *, defines: tuple[Expr, ...]) -> tuple[Tensor, ...]:
+    """Give each symbol the value of an element of `x`, which is int64."""
+    return _results()
+
+
+@operator(Kind.OPAQUE)
+def set_extents(*, values: Shape, defines: tuple[Expr, ...]) -> tuple[Tensor, ...]:
+    return _results()
+
+
+@operator(Kind.OPAQUE)
+def branch(
+    *captured: Tensor,
+    condition: Extent,
+    bodies: tuple[Body, ...],
+    types: Types,
+    defines: tuple[Expr, ...],
+) -> tuple[Tensor, ...]:
+    """Return the outputs of the first body if `condition` is above 0, and else of the second."""
+    return _results(types)
+
+
+@operator(Kind.OPAQUE)
+def loop(
+    *operands: Tensor,
+    start: Assignments,
+    condition: Extent,
+    turn: Expr,
+    count: Expr,
+    carried: int,
+    bodies: tuple[Body, ...],
+    types: Types,
+    defines: tuple[Expr, ...],
+) -> tuple[Tensor, ...]:
+    """After `start`, run the one body for as long as `condition` is above 0.
+
+    Its first `carried` outputs are its first inputs in the next turn, and the rest are stacked.
+    `count` is the number of turns that have ended. Inside the body, `turn` has the same value.
+    """
+    return _results(types)
+
+
+def is_stop(node: Node) -> bool:
+    return node.operator in (read_extents, set_extents, branch, loop)
