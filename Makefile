@@ -5,6 +5,9 @@ PIP := $(BIN)/python -m pip --quiet --disable-pip-version-check
 
 DEMO := build/demo
 MODEL := $(DEMO)/convnet.onnx
+IS_TFLITE := $(filter %.tflite %.TFLITE,$(MODEL))
+PEER := $(if $(IS_TFLITE),litert,onnxruntime)
+EXTRA := $(if $(IS_TFLITE),litert,verify)
 
 export ORT_DISABLE_TELEMETRY := 1
 
@@ -12,12 +15,12 @@ export ORT_DISABLE_TELEMETRY := 1
 .DELETE_ON_ERROR:
 
 # make demo [MODEL=your.onnx] [ARGS="--shape input=1x3x224x224"]
-demo: $(VENV)/.installed-verify $(filter $(DEMO)/convnet.onnx,$(MODEL))
+demo: $(VENV)/.installed-$(EXTRA) $(filter $(DEMO)/convnet.onnx,$(MODEL))
 	@mkdir -p $(DEMO)
 	$(BIN)/nnkiln compile "$(MODEL)" -o $(DEMO)/model.so $(ARGS)
 	$(BIN)/nnkiln run $(DEMO)/model.so $(ARGS)
 	$(BIN)/nnkiln verify "$(MODEL)" $(DEMO)/model.so $(ARGS)
-	$(BIN)/nnkiln bench "$(MODEL)" $(DEMO)/model.so --against onnxruntime $(ARGS)
+	$(BIN)/nnkiln bench "$(MODEL)" $(DEMO)/model.so --against $(PEER) $(ARGS)
 
 # make test [ARGS="-k softmax"]
 test: install
@@ -58,11 +61,15 @@ $(VENV)/.installed-verify: pyproject.toml | $(BIN)/python
 	$(PIP) install --editable ".[verify]"
 	@touch $@
 
+$(VENV)/.installed-litert: pyproject.toml | $(BIN)/python
+	$(PIP) install --editable ".[litert]"
+	@touch $@
+
 # OpenVINO works without its telemetry package, but pip always brings it.
 $(VENV)/.installed-dev: pyproject.toml | $(BIN)/python
 	$(PIP) install --editable ".[bench,dev]"
 	$(PIP) uninstall --yes openvino-telemetry
-	@touch $@ $(VENV)/.installed-verify
+	@touch $@ $(VENV)/.installed-verify $(VENV)/.installed-litert
 
 $(DEMO)/convnet.onnx: examples/small_convnet.py | $(VENV)/.installed-verify
 	@mkdir -p $(DEMO)

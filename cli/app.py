@@ -153,7 +153,7 @@ def verify(
     seed: options.Seed = 0,
     json: options.Json = False,
 ) -> None:
-    """Compare the answers with ONNX Runtime's, and name the first node that differs."""
+    """Compare the answers with ONNX Runtime's or LiteRT's, and name the first node that differs."""
     with _working(json) as progress:
         result = verification.verify(
             model,
@@ -180,7 +180,7 @@ def bench(
     target: options.TargetOfModel = None,
     against: Annotated[
         list[str] | None,
-        Option(metavar="PEERS", help="onnxruntime, openvino, or both with a comma."),
+        Option(metavar="PEERS", help="onnxruntime, openvino or litert, parted by commas."),
     ] = None,
     threads: options.Threads = None,
     seconds: options.Seconds = 2.0,

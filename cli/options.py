@@ -11,8 +11,8 @@ from typer import Argument, BadParameter, Option
 
 from .calls.inputs import DEFAULT_BATCH, DEFAULT_EXTENT
 
-Model = Annotated[Path, Argument(metavar="MODEL", help="An ONNX file.")]
-ModelOrLibrary = Annotated[Path, Argument(metavar="MODEL", help="An ONNX file or a library.")]
+Model = Annotated[Path, Argument(metavar="MODEL", help="An ONNX or TFLite file.")]
+ModelOrLibrary = Annotated[Path, Argument(metavar="MODEL", help="A model's file or a library.")]
 Compiled = Annotated[
     Path | None, Argument(metavar="LIBRARY", help="Compiled from MODEL; saves compiling it again.")
 ]
@@ -78,7 +78,6 @@ def parse_shapes(
 
 
 def parse_names(texts: Sequence[str] | None) -> list[str] | None:
-    """Join a repeated option whose values may be lists with commas."""
-    return (
-        list(dict.fromkeys(name for text in texts for name in text.split(","))) if texts else None
-    )
+    """Join a repeated option whose values may be lists. A name's own comma follows a backslash."""
+    names = (name for text in texts or () for name in re.split(r"(?<!\\),", text))
+    return list(dict.fromkeys(name.replace("\\,", ",") for name in names)) or None

@@ -105,12 +105,13 @@ def verification(result: Verification) -> None:
     rows = [[one.name, f"{one.difference:.1e}", one.problem or "agrees"] for one in result.outputs]
     table(["Output", "Difference", "Result"], rows, {"Difference"})
     limit = f"{result.tolerance:g} of the largest value"
-    if result.passed:
-        say(f"passed: every output is within {limit} in ONNX Runtime's", "green")
+    theirs = f"{result.reference}'s"
+    if result.passed and any(one.difference > result.tolerance for one in result.outputs):
+        say(f"passed: every output agrees with {theirs}, as far as quantised kernels do", "green")
+    elif result.passed:
+        say(f"passed: every output is within {limit} in {theirs}", "green")
     else:
-        complain(
-            f"the answer differs from ONNX Runtime's (allowed: {limit})\n  {result.explanation}"
-        )
+        complain(f"the answer differs from {theirs} (allowed: {limit})\n  {result.explanation}")
 
 
 def _machine(result: Benchmark | Profile) -> None:
@@ -165,7 +166,8 @@ def inspection(facts: LibraryFacts | ModelFacts) -> None:
         _library(facts)
     else:
         opsets = ", ".join(f"{domain} {version}" for domain, version in facts.opsets.items())
-        say(f"ONNX model, {_size(facts.bytes)}; opsets: {opsets or 'none'}")
+        versions = f"; opsets: {opsets or 'none'}" if facts.format == "ONNX" else ""
+        say(f"{facts.format} model, {_size(facts.bytes)}{versions}")
         _ports(facts)
         table(["Operator", "Nodes"], facts.operators.items(), {"Nodes"})
         if facts.refusal:

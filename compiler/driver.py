@@ -16,6 +16,7 @@ from .codegen.assembly import build_library
 from .codegen.kernels import Progress
 from .codegen.library import check_destination
 from .frontends.shapes import Shapes
+from .frontends.tflite.model import is_tflite
 from .graph import Graph
 from .passes.pipeline import simplify
 from .records import records_for
@@ -49,8 +50,8 @@ def compile(
     """Compile a model into the shared library at `path`, write its header, and return the path.
 
     Args:
-        model: The path of an ONNX file, an `onnx.ModelProto`, a `Builder` or a finished
-            `nnrt.Model`.
+        model: The path of an ONNX or TFLite file, an `onnx.ModelProto`, a `Builder` or a
+            finished `nnrt.Model`.
         target: A name from `nnkiln targets`.
         mcpu: LLVM's name for a processor of the target's architecture, whose features to use.
         mattr: LLVM's names for features to add or remove, as in "+dotprod,-fullfp16".
@@ -60,7 +61,7 @@ def compile(
             many kernels follow one. What cannot be used is skipped with a warning.
         threads: The count whose records to use; by default, the one in the file that is nearest
             to the cores here. Any count runs, and the default schedules are the same for all.
-        output_names: For ONNX, the values at which to end the model.
+        output_names: For ONNX and TFLite, the values at which to end the model.
         winograd: Whether 3-tap convolutions may use Winograd's algorithm. It is much quicker, but
             an infinity or NaN in the input then spreads to a tile of up to 4x4 outputs.
         precision: "float16" lets the tensor cores of the target "cuda" round the operands of
@@ -132,6 +133,10 @@ def read_graph(
         if output_names is not None:
             raise Error("output_names is for ONNX models; a built model names its own outputs")
         return model.graph(shapes)
+    if isinstance(model, str | os.PathLike) and is_tflite(model):
+        from .frontends.tflite.importer import import_tflite
+
+        return import_tflite(Path(model), shapes, output_names)
 
     import onnx
 
@@ -142,7 +147,7 @@ def read_graph(
     if isinstance(model, str | os.PathLike):
         return import_onnx(Path(model), shapes, output_names)
     raise Error(
-        f"the model is a {type(model).__name__}; give the path of an ONNX file, "
+        f"the model is a {type(model).__name__}; give the path of an ONNX or TFLite file, "
         "an onnx.ModelProto, a nnkiln.Builder or a finished nnrt.Model"
     )
 

@@ -12,7 +12,7 @@ from ...runtime.loader import load
 from .inputs import Inputs, Shapes, make_feed, shapes_of
 from .libraries import File, is_library, library_of, require_library, target_for
 from .machine import cpu_model
-from .peers import import_peer, peer_call
+from .peers import peer_call, require_readable
 from .timing import Call, Progress, Timing, check_seconds, silent, time_in_turn
 
 OURS = "nnkiln"
@@ -44,7 +44,7 @@ def bench(
 ) -> Benchmark:
     """Time a library or a model, and the peers in `against`, each for about `seconds`.
 
-    Peers run `model`, which must then be an ONNX file. `library` saves compiling it again.
+    Peers run `model`, which must then be a model's file. `library` saves compiling it again.
     """
     check_seconds(seconds)
     if against and is_library(model):
@@ -55,7 +55,7 @@ def bench(
     if library:
         require_library(library)
     for peer in against:
-        import_peer(peer)
+        require_readable(peer, Path(model))
     given = library or model
     compiled = library_of(
         given, shapes, None, progress, target_for(given, target), records, threads

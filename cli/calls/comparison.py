@@ -3,11 +3,16 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
+from typing import Protocol
 
 import numpy as np
 
 from ...runtime.arrays import Array
+from ...runtime.dtypes import is_float
+from .inputs import Feed
 
 TOLERANCE = 1e-4
 
@@ -19,8 +24,43 @@ class Comparison:
     problem: str | None  # None if the answer is good
 
 
-def compare(name: str, found: Array, expected: Array, tolerance: float = TOLERANCE) -> Comparison:
-    """Floats may differ by `tolerance`. Integers, NaNs and infinities must be the same."""
+@dataclass(frozen=True)
+class Step:
+    """A node of a model, with the names of the values that it reads and writes."""
+
+    name: str
+    description: str
+    inputs: Sequence[str]
+    outputs: Sequence[str]
+    is_constant: bool
+
+
+class Oracle(Protocol):
+    """Another engine's answers, for the inputs `feed` of the model at `path`."""
+
+    path: Path
+    feed: Feed
+
+    def steps(self, names: Sequence[str]) -> list[Step]:
+        """Return the nodes that these values need, each after those that it reads."""
+
+    def values(self, names: Sequence[str]) -> list[Array]: ...
+
+    def slack(self, name: str, expected: Array) -> float:
+        """Return the difference that the model's format leaves open, in the value's own units."""
+
+
+def judge(oracle: Oracle, name: str, found: Array, expected: Array, tolerance: float) -> Comparison:
+    strict = compare(name, found, expected, tolerance)
+    if not strict.problem:
+        return strict
+    return compare(name, found, expected, tolerance, oracle.slack(name, expected))
+
+
+def compare(
+    name: str, found: Array, expected: Array, tolerance: float = TOLERANCE, slack: float = 0.0
+) -> Comparison:
+    """Floats may differ by `tolerance`, and any numbers by `slack`. NaNs and infinities may not."""
     if (found.dtype, found.shape) != (expected.dtype, expected.shape):
         forms = [f"{array.dtype} {list(array.shape)}" for array in (found, expected)]
         return Comparison(name, math.inf, f"is {forms[0]}, but should be {forms[1]}")
@@ -34,9 +74,13 @@ def compare(name: str, found: Array, expected: Array, tolerance: float = TOLERAN
     gaps = np.abs(np.where(finite, found, 0) - reference)
     scale = float(np.abs(reference).max())
     difference = float(gaps.max()) / scale if scale else math.inf
-    if expected.dtype.kind != "f":
+    if slack and gaps.max() <= slack + tolerance * scale:
+        return Comparison(name, difference, None)
+    if not is_float(expected.dtype) and not slack:
         return Comparison(name, difference, _at(found, expected, int(unequal.argmax())))
-    problem = None if difference <= tolerance else _at(found, expected, int(gaps.argmax()))
+    problem = (
+        None if difference <= tolerance and not slack else _at(found, expected, int(gaps.argmax()))
+    )
     return Comparison(name, difference, problem)
 
 

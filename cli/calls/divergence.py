@@ -4,15 +4,11 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-import onnx
-
-from ...compiler.frontends.onnx.ordering import describe, node_name
 from ...runtime.errors import Error
 from ...targets.emulation import load_or_emulate
-from .comparison import Comparison, compare
+from .comparison import Comparison, Oracle, Step, judge
 from .inputs import Shapes
 from .libraries import File, library_of
-from .reference import Reference
 from .timing import Progress
 
 
@@ -23,7 +19,7 @@ class Search:
     Asking for all values at once would take one compile, but would undo the fusion at fault.
     """
 
-    reference: Reference
+    reference: Oracle
     shapes: Shapes | None
     threads: int | None
     tolerance: float
@@ -43,11 +39,11 @@ class Search:
             wrong = self._earliest(wrong)
         except Error as error:
             return None, f"the search for the first node that differs failed: {error}"
-        nodes = self.reference.nodes([wrong.name])
+        nodes = self.reference.steps([wrong.name])
         if not nodes:
             return None, f'"{wrong.name}", which no node computes, {wrong.problem}'
-        return node_name(nodes[-1]), (
-            f"the first to differ is {describe(nodes[-1])}: its inputs agree, but "
+        return nodes[-1].name, (
+            f"the first to differ is {nodes[-1].description}: its inputs agree, but "
             f'"{wrong.name}" {wrong.problem}'
         )
 
@@ -55,9 +51,9 @@ class Search:
         agreeing: set[str] = set()
         cleared: set[str] = set()  # what an agreeing value depends on
         while True:
-            nodes = self.reference.nodes([wrong.name])
+            nodes = self.reference.steps([wrong.name])
             # A Relu can hide an error from one reader, so the node's own inputs are always tried.
-            direct = set(nodes[-1].input) if nodes else set()
+            direct = set(nodes[-1].inputs) if nodes else set()
             suspects = [
                 n for n in _passed(nodes) if n not in (agreeing if n in direct else cleared)
             ]
@@ -70,7 +66,7 @@ class Search:
                 wrong = middle
             else:
                 agreeing.add(middle.name)
-                cleared.update(_passed(self.reference.nodes([middle.name])), agreeing)
+                cleared.update(_passed(self.reference.steps([middle.name])), agreeing)
 
     def _compare(self, name: str) -> Comparison:
         with (
@@ -85,11 +81,12 @@ class Search:
             load_or_emulate(library, self.threads) as net,
         ):
             (found,) = net.run(self.reference.feed)
-        return compare(name, found, self.reference.values([name])[0], self.tolerance)
+        (expected,) = self.reference.values([name])
+        return judge(self.reference, name, found, expected, self.tolerance)
 
 
-def _passed(nodes: list[onnx.NodeProto]) -> list[str]:
+def _passed(nodes: list[Step]) -> list[str]:
     """Return, in order, the values that one of these nodes computes and another reads."""
-    read = {name for node in nodes for name in node.input if name}
-    computing = (node for node in nodes if node.op_type != "Constant")
-    return [name for node in computing for name in node.output if name in read]
+    read = {name for node in nodes for name in node.inputs if name}
+    computing = (node for node in nodes if not node.is_constant)
+    return [name for node in computing for name in node.outputs if name in read]

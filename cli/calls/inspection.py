@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from ...compiler.frontends.tflite.model import is_tflite
 from ...runtime.description import DeviceInfo, Place, TensorInfo, read_description
 from ...runtime.errors import Error, InternalError
 from .inputs import Shapes
@@ -59,12 +60,13 @@ class ModelFacts:
     bytes: int
     operators: dict[str, int]  # how many nodes use each
     refusal: str | None  # why the model cannot be imported
+    format: str = "ONNX"
 
 
 def inspect(
     model: File, *, shapes: Shapes | None = None, output_names: Sequence[str] | None = None
 ) -> LibraryFacts | ModelFacts:
-    """Describe a library for any target, or an ONNX file, even one that cannot be compiled."""
+    """Describe a library for any target, or a model's file, even one that cannot be compiled."""
     if not is_library(model):
         return _model_facts(Path(model), shapes, output_names)
     if shapes or output_names:
@@ -92,26 +94,50 @@ def _model_facts(
     path: Path, shapes: Shapes | None, output_names: Sequence[str] | None
 ) -> ModelFacts:
     from ...compiler.driver import read_graph
-    from ...compiler.frontends.onnx.reading import read_model
 
-    model, refusal = read_model(path), None
+    declared = _tflite_facts(path) if is_tflite(path) else _onnx_facts(path)
     try:
         graph = read_graph(path, shapes, output_names)
-        inputs = [_imported(*item) for item in graph.inputs.items()]
-        outputs = [_imported(*item) for item in graph.outputs.items()]
     except InternalError:
         raise
     except Error as error:
-        refusal, weights = str(error), {tensor.name for tensor in model.graph.initializer}
-        inputs = [_declared(value) for value in model.graph.input if value.name not in weights]
-        outputs = list(map(_declared, model.graph.output))
+        return replace(declared, refusal=str(error))
+    inputs = [_imported(*item) for item in graph.inputs.items()]
+    outputs = [_imported(*item) for item in graph.outputs.items()]
+    return replace(declared, inputs=inputs, outputs=outputs)
+
+
+def _tflite_facts(path: Path) -> ModelFacts:
+    from ...compiler.frontends.tflite.model import Entry
+    from ...compiler.frontends.tflite.reading import read_model
+
+    def port(name: str, entry: Entry) -> Port:
+        return Port(name, entry.dtype, tuple("?" if n is None else n for n in entry.shape))
+
+    model = read_model(path)
     return ModelFacts(
-        inputs=inputs,
-        outputs=outputs,
+        inputs=[port(entry.name, entry) for entry in model.inputs],
+        outputs=[port(*item) for item in model.outputs.items()],
+        opsets={},
+        bytes=path.stat().st_size,
+        operators=dict(Counter(operation.kind for operation in model.operations).most_common()),
+        refusal=None,
+        format="TFLite",
+    )
+
+
+def _onnx_facts(path: Path) -> ModelFacts:
+    from ...compiler.frontends.onnx.reading import initializers, read_model
+
+    model = read_model(path)
+    weights = initializers(model.graph)
+    return ModelFacts(
+        inputs=[_declared(value) for value in model.graph.input if value.name not in weights],
+        outputs=list(map(_declared, model.graph.output)),
         opsets={entry.domain or "ai.onnx": entry.version for entry in model.opset_import},
         bytes=path.stat().st_size,
         operators=dict(Counter(node.op_type for node in model.graph.node).most_common()),
-        refusal=refusal,
+        refusal=None,
     )
 
 

@@ -1,4 +1,4 @@
-"""ONNX Runtime and OpenVINO, at their best float32 settings and with telemetry off."""
+"""ONNX Runtime, OpenVINO and LiteRT, at their best float32 settings and with telemetry off."""
 
 from __future__ import annotations
 
@@ -11,11 +11,14 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any
 
+from ...compiler.frontends.tflite.model import is_tflite
+from ...runtime.arrays import Array
 from ...runtime.errors import Error, ReturnCode
 from .inputs import Feed
 from .timing import Call, time_in_turn
 
-_EXTRAS = {"onnxruntime": "verify", "openvino": "bench"}
+_EXTRAS = {"onnxruntime": "verify", "openvino": "bench", "litert": "litert"}
+_MODULES = {"litert": "ai_edge_litert.interpreter"}
 _TRIAL_SECONDS = 0.3
 _TRIAL_BLOCKS = 2
 
@@ -28,7 +31,7 @@ def import_peer(name: str) -> Any:
     modules: dict[str, Any] = sys.modules
     modules.setdefault("openvino_telemetry", None)
     try:
-        module = import_module(name)
+        module = import_module(_MODULES.get(name, name))
     except ImportError as error:
         remedy = f'install it with: pip install "nnkiln[{_EXTRAS[name]}]"'
         raise Error(f"cannot import {name} ({error}); {remedy}", ReturnCode.UNSUPPORTED) from None
@@ -70,6 +73,43 @@ def onnxruntime_session(
         key = "session.model_external_initializers_file_folder_path"
         options.add_session_config_entry(key, str(weights_folder))
     return onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
+
+
+def litert_call(
+    model: Path | bytes, feed: Feed, threads: int, xnnpack: bool = True
+) -> Callable[[], list[Array]]:
+    """Return what runs a TFLite model on `feed`, which is in the order of its inputs."""
+    litert = import_peer("litert")
+    kernels = "AUTO" if xnnpack else "BUILTIN_WITHOUT_DEFAULT_DELEGATES"
+    interpreter = litert.Interpreter(
+        model_content=model.read_bytes() if isinstance(model, Path) else model,
+        num_threads=threads,
+        experimental_op_resolver_type=litert.OpResolverType[kernels],
+    )
+    ports = {port["index"]: tuple(port["shape"]) for port in interpreter.get_input_details()}
+    inputs = list(zip(ports, feed.values(), strict=True))
+    for index, array in inputs:
+        if ports[index] != array.shape:
+            interpreter.resize_tensor_input(index, array.shape)
+    interpreter.allocate_tensors()
+    outputs = [port["index"] for port in interpreter.get_output_details()]
+
+    def call() -> list[Array]:
+        for index, array in inputs:
+            interpreter.set_tensor(index, array)
+        interpreter.invoke()
+        return [interpreter.get_tensor(index) for index in outputs]
+
+    return call
+
+
+def require_readable(name: str, model: Path) -> None:
+    """Refuse a peer that is not installed, or that does not read the model's format."""
+    if name == "litert" and not is_tflite(model):
+        raise Error(f"litert runs only TFLite models, and {model} is none; choose onnxruntime")
+    if name == "onnxruntime" and is_tflite(model):
+        raise Error(f"onnxruntime cannot run the TFLite model {model}; choose litert")
+    import_peer(name)
 
 
 def peer_call(name: str, model: Path, feed: Feed, threads: int) -> Call:
@@ -123,4 +163,5 @@ def _openvino_variants(model: Path, feed: Feed, threads: int) -> dict[str, Call]
 _VARIANTS: Mapping[str, Callable[[Path, Feed, int], dict[str, Call]]] = {
     "onnxruntime": _onnxruntime_variants,
     "openvino": _openvino_variants,
+    "litert": lambda model, feed, threads: {"declared": litert_call(model, feed, threads)},
 }

@@ -7,9 +7,11 @@ from pathlib import Path
 
 import onnx
 
-from ...compiler.frontends.onnx.ordering import needed_nodes
-from ...compiler.frontends.onnx.reading import inlined, read_model
+from ...compiler.frontends.onnx.inputs import output_labels
+from ...compiler.frontends.onnx.ordering import describe, needed_nodes, node_name, reads
+from ...compiler.frontends.onnx.reading import initializers, inlined, read_model
 from ...runtime.arrays import Array
+from .comparison import Step
 from .inputs import Feed
 from .peers import failures_of, onnxruntime_session
 
@@ -24,11 +26,21 @@ class Reference:
     def nodes(self, names: Sequence[str]) -> list[onnx.NodeProto]:
         """Return the nodes that these values need, each after those that it reads."""
         graph = self._model.graph
-        given = {*(v.name for v in graph.input), *(t.name for t in graph.initializer)}
+        given = {*(v.name for v in graph.input), *initializers(graph)}
         return needed_nodes(self._flat.graph.node, given, names)
 
+    def steps(self, names: Sequence[str]) -> list[Step]:
+        return [
+            Step(node_name(n), describe(n), reads(n), n.output, n.op_type == "Constant")
+            for n in self.nodes(names)
+        ]
+
+    def slack(self, name: str, expected: Array) -> float:
+        return 0.0
+
     def values(self, names: Sequence[str]) -> list[Array]:
-        whole = list(names) == [value.name for value in self._model.graph.output]
+        own = output_labels([value.name for value in self._model.graph.output])
+        whole, names = list(names) == list(own), [own.get(name, name) for name in names]
         model = self.path if whole else self._ending_at(names).SerializeToString()
         folder = None if whole else self.path.absolute().parent
         with failures_of("onnxruntime", self.path):
@@ -38,10 +50,12 @@ class Reference:
     def _ending_at(self, names: Sequence[str]) -> onnx.ModelProto:
         graph = self._model.graph
         outputs = [onnx.ValueInfoProto(name=name) for name in names]
+        part = onnx.helper.make_graph(
+            self.nodes(names), "part", graph.input, outputs, graph.initializer
+        )
+        part.sparse_initializer.extend(graph.sparse_initializer)
         return onnx.helper.make_model(
-            onnx.helper.make_graph(
-                self.nodes(names), "part", graph.input, outputs, graph.initializer
-            ),
+            part,
             ir_version=self._model.ir_version,
             opset_imports=self._flat.opset_import,
         )

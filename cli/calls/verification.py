@@ -1,4 +1,4 @@
-"""`nnkiln.verify`: our answers beside ONNX Runtime's."""
+"""`nnkiln.verify`: our answers beside ONNX Runtime's, or for TFLite beside LiteRT's."""
 
 from __future__ import annotations
 
@@ -7,10 +7,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from ...compiler.frontends.tflite.model import is_tflite
 from ...runtime.errors import Error
 from ...targets.emulation import load_or_emulate
-from .comparison import TOLERANCE, Comparison, compare
-from .inputs import Inputs, Shapes, make_feed, shapes_of
+from .comparison import TOLERANCE, Comparison, Oracle, judge
+from .inputs import Feed, Inputs, Shapes, make_feed, shapes_of
 from .libraries import File, is_library, library_of, require_library, target_for
 from .peers import import_peer
 from .timing import Progress, silent
@@ -24,6 +25,7 @@ class Verification:
     outputs: list[Comparison]
     node: str | None  # after a failure, the first node that differs
     explanation: str | None
+    reference: str = "ONNX Runtime"
 
 
 def verify(
@@ -40,7 +42,7 @@ def verify(
     seed: int = 0,
     progress: Progress = silent,
 ) -> Verification:
-    """Run `library`, or else a new one for the ONNX file `model`, and compare every output.
+    """Run `library`, or else a new one for the file `model`, and compare every output.
 
     `tolerance` bounds the largest difference, over the largest magnitude in the reference.
     A new library is for `target`. One for another architecture runs through qemu-user.
@@ -55,7 +57,8 @@ def verify(
     if library:
         require_library(library)
     target = target_for(library or model, target)
-    import_peer("onnxruntime")
+    peer, title = ("litert", "LiteRT") if is_tflite(model) else ("onnxruntime", "ONNX Runtime")
+    import_peer(peer)
     with (
         library_of(
             library or model, shapes, output_names, progress, target, records, threads
@@ -66,16 +69,25 @@ def verify(
         names, found = [tensor.name for tensor in net.outputs], net.run(feed)
 
     from .divergence import Search
-    from .reference import Reference
 
-    progress("onnxruntime", 0, 1)
-    reference = Reference(Path(model), feed)
+    progress(peer, 0, 1)
+    reference = _oracle(Path(model), feed)
     pairs = zip(names, found, reference.values(names), strict=True)
-    outputs = [compare(*pair, tolerance) for pair in pairs]
+    outputs = [judge(reference, *pair, tolerance) for pair in pairs]
     node = explanation = None
     if wrong := [output.name for output in outputs if output.problem]:
         search = Search(
             reference, shapes, threads, tolerance, progress, net.description.target, records
         )
         node, explanation = search.explain(wrong[0])
-    return Verification(not wrong, tolerance, shapes_of(feed), outputs, node, explanation)
+    return Verification(not wrong, tolerance, shapes_of(feed), outputs, node, explanation, title)
+
+
+def _oracle(model: Path, feed: Feed) -> Oracle:
+    if is_tflite(model):
+        from .litert import LiteRtReference
+
+        return LiteRtReference(model, feed)
+    from .reference import Reference
+
+    return Reference(model, feed)

@@ -1,0 +1,1 @@
+"""The TFLite frontend. Only `reading` needs the `tflite` package, and only when it reads."""

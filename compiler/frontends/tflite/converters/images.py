@@ -1,0 +1,150 @@
+"""Pools, resizes, and moving blocks of an `[N, H, W, C]` image."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from .....runtime.errors import Error
+from .....schedules.problems import Window
+from .....schedules.symbolic import Extent, Shape, maximum, minimum
+from ....checks import require_at_most
+from ....graph import FLOATS, Tensor
+from ....ops import elementwise as e
+from ....ops import resizing, windows
+from ....ops.arithmetic import affine
+from ....ops.movement import arange, expand_dims, narrow, squeeze
+from ....ops.reduction import mean
+from ....ops.requirements import require_rank
+from ...nnrt.enums import Op
+from ...nnrt.quantization import to_steps
+from ..model import Entry, damaged
+from ..operands import as_nnrt, counts, exactly, integers
+from ..registry import Takes, converter
+from ..values import Value
+from .shapes import pad_levels
+
+SAME, VALID = 0, 1
+_NO_MARGINS = ((0, 0), (0, 0))
+
+
+def window_of(
+    size: Sequence[int], strides: tuple[int, int], dilations: tuple[int, int] = (1, 1)
+) -> Window:
+    if min(*size, *strides, *dilations) < 1:
+        found = f"{list(size)}, {list(strides)} and {list(dilations)}"
+        raise damaged(f"the window's size, strides and dilations are {found}, not all positive")
+    return Window(tuple(size), strides, dilations, (0, 0), (0, 0))
+
+
+def padded(x: Tensor, window: Window, padding: int) -> Window:
+    require_rank(x, 4, exact=True)
+    if padding not in (SAME, VALID):
+        raise damaged(f"the padding is number {padding}, which is neither SAME nor VALID")
+    return windows.same_padding(x.shape[1:3], window, "after") if padding == SAME else window
+
+
+@converter("MAX_POOL_2D", takes=Takes.LEVELS)
+def max_pool_2d(
+    x: Tensor, *, padding: int, stride_h: int, stride_w: int, filter_height: int, filter_width: int
+) -> Tensor:
+    window = window_of((filter_height, filter_width), (stride_h, stride_w))
+    return windows.max_pool(x, window=padded(x, window, padding))
+
+
+@converter("AVERAGE_POOL_2D", takes=Takes.STORED)
+def average_pool_2d(
+    x: Tensor, *, padding: int, stride_h: int, stride_w: int, filter_height: int, filter_width: int
+) -> Tensor:
+    """Ties are common among means of integers, so they are rounded as LiteRT does: away from 0."""
+    window = padded(x, window_of((filter_height, filter_width), (stride_h, stride_w)), padding)
+    real = x if x.dtype in FLOATS else e.cast(x, dtype="float32")
+    is_global = window.size == x.shape[1:3] and not any((*window.before, *window.after))
+    y = mean(real, (1, 2)) if is_global else windows.average_pool(real, window=window)
+    return y if x.dtype in FLOATS else to_steps(y, x.dtype)
+
+
+def _new_size(x: Tensor, size: Tensor) -> Shape:
+    require_rank(x, 4, exact=True)
+    return exactly(2, counts(size, "the size"), "the size")
+
+
+def _ratio(above: Extent, below: Extent, dtype: str) -> Tensor:
+    return e.quotient(resizing.as_float(above, dtype), resizing.as_float(below, dtype))
+
+
+@converter("RESIZE_BILINEAR")
+def resize_bilinear(
+    x: Tensor, size: Tensor, *, align_corners: bool = False, half_pixel_centers: bool = False
+) -> Tensor:
+    if align_corners and half_pixel_centers:
+        raise Error("align_corners and half_pixel_centers are both set; set at most one")
+    alignment: resizing.Alignment = (
+        "align_corners" if align_corners else "half_pixel" if half_pixel_centers else "asymmetric"
+    )
+    places = {
+        axis: resizing.positions(old, new, _ratio(new, old, "float64"), alignment)
+        for axis, new in enumerate(_new_size(x, size), 1)
+        if (old := x.shape[axis]) != new
+    }
+    return resizing.resize(x, places, linear=True)
+
+
+@converter("RESIZE_NEAREST_NEIGHBOR", takes=Takes.LEVELS)
+def resize_nearest_neighbor(
+    x: Tensor, size: Tensor, *, align_corners: bool = False, half_pixel_centers: bool = False
+) -> Tensor:
+    """The steps are LiteRT's own, in float32, since their rounding decides which cell is taken."""
+    places = {}
+    for axis, new in enumerate(_new_size(x, size), 1):
+        corner = minimum(maximum(new - 1, 0), 1) if align_corners else 0
+        counted = affine(e.cast(arange(length=new), dtype="float32"), 1, half_pixel_centers / 2)
+        place = e.multiply(counted, _ratio(x.shape[axis] - corner, new - corner, "float32"))
+        places[axis] = e.floor(affine(e.cast(place, dtype="float64"), 1, align_corners / 2))
+    return resizing.resize(x, places, linear=False)
+
+
+@converter("DEPTH_TO_SPACE", takes=Takes.LEVELS)
+def depth_to_space(x: Tensor, *, block_size: int) -> Sequence[Tensor]:
+    return [x] if block_size == 1 else as_nnrt(Op.DEPTH_TO_SPACE, x, block_size=block_size)
+
+
+@converter("SPACE_TO_DEPTH", takes=Takes.LEVELS)
+def space_to_depth(x: Tensor, *, block_size: int) -> Sequence[Tensor]:
+    return [x] if block_size == 1 else as_nnrt(Op.SPACE_TO_DEPTH, x, block_size=block_size)
+
+
+def _blocks(op: Op, x: Tensor, block: Tensor, keywords: tuple[str, str]) -> Tensor:
+    """Apply a block operator without margins. A sequence is an image of one column."""
+    sides = exactly(x.rank - 2, integers(block, "the block"), "the block")
+    added = [2] * (x.rank == 3)
+    parameters = dict(zip(keywords, ((*sides, 1)[:2], _NO_MARGINS), strict=True))
+    return squeeze(as_nnrt(op, expand_dims(x, added), **parameters)[0], added)
+
+
+def _margins(x: Tensor, margins: Tensor, role: str) -> Shape:
+    require_rank(x, 3)
+    return exactly(2 * (x.rank - 2), counts(margins, role), role)
+
+
+@converter("SPACE_TO_BATCH_ND", takes=Takes.VALUES)
+def space_to_batch_nd(
+    x: Value, block: Value, paddings: Value, *, outputs: Sequence[Entry]
+) -> Value:
+    margins = (0, 0, *_margins(x.tensor, paddings.tensor, "the paddings"), 0, 0)
+    y = _blocks(
+        Op.SPACE_TO_BATCH_ND, pad_levels(x, margins), block.tensor, ("block_shape", "paddings")
+    )
+    return Value.of_levels(y, outputs[0])
+
+
+@converter("BATCH_TO_SPACE_ND", takes=Takes.LEVELS)
+def batch_to_space_nd(x: Tensor, block: Tensor, crops: Tensor) -> Tensor:
+    margins = _margins(x, crops, "the crops")
+    y = _blocks(Op.BATCH_TO_SPACE_ND, x, block, ("block_size", "crops"))
+    for axis, (before, after) in enumerate(zip(margins[::2], margins[1::2], strict=True), 1):
+        cut, extent = before + after, y.shape[axis]
+        require_at_most(
+            cut, extent, "the crops cut ", cut, f" cells of axis {axis}; it has ", extent
+        )
+        y = narrow(y, axis, before, extent - cut)
+    return y

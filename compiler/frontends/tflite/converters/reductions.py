@@ -1,0 +1,95 @@
+"""Reductions, normalisations, scans and rankings."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from ....graph import Tensor
+from ....ops import elementwise as e
+from ....ops import ranking, reduction
+from ....ops.arithmetic import affine
+from ....ops.definition import from_known, known_value, normalize_axis, number
+from ....ops.movement import squeeze
+from ....ops.scans import running_total
+from ...nnrt.enums import Op
+from ..model import Entry, unsupported
+from ..operands import as_nnrt, integer, integers
+from ..registry import Takes, converter
+
+_REDUCERS: dict[str, reduction.Reducer | None] = {
+    "MEAN": None,
+    "SUM": "sum",
+    "REDUCE_PROD": "product",
+    "REDUCE_MAX": "max",
+    "REDUCE_MIN": "min",
+    "REDUCE_ALL": "all",
+    "REDUCE_ANY": "any",
+}
+_EXACT: dict[str | None, Callable[..., Any]] = {"sum": np.sum, "product": np.prod}
+_LEAST_NORM = 1e-6  # LiteRT's
+
+
+def _register_reduction(kind: str, reducer: reduction.Reducer | None) -> None:
+    @converter(kind, takes=Takes.LEVELS if reducer in ("max", "min") else Takes.REAL)
+    def reduce(x: Tensor, axes: Tensor, *, keep_dims: bool = False) -> Tensor:
+        over = tuple(sorted({normalize_axis(axis, x.rank) for axis in integers(axes, "the axes")}))
+        if (values := known_value(x)) is not None and values.dtype == object and reducer in _EXACT:
+            # Keras multiplies the extents of a shape like this, and the product must stay one.
+            return from_known(_EXACT[reducer](values, over, keepdims=keep_dims), x.dtype)
+        y = reduction.reduce(x, axes=over, reducer=reducer) if reducer else reduction.mean(x, over)
+        return y if keep_dims else squeeze(y, over)
+
+
+for _kind, _reducer in _REDUCERS.items():
+    _register_reduction(_kind, _reducer)
+
+
+@converter("SOFTMAX")
+def softmax(x: Tensor, *, beta: float) -> Sequence[Tensor]:
+    return as_nnrt(Op.SOFTMAX, affine(x, beta, 0))
+
+
+@converter("LOG_SOFTMAX")
+def log_softmax(x: Tensor) -> Sequence[Tensor]:
+    return as_nnrt(Op.LOG_SOFTMAX, x, axis=-1)
+
+
+@converter("L2_NORMALIZATION")
+def l2_normalization(x: Tensor) -> Tensor:
+    norm = e.sqrt(reduction.sum_of_squares(x, (normalize_axis(-1, x.rank),)))
+    return e.quotient(x, e.maximum(norm, number(_LEAST_NORM, norm.dtype)))
+
+
+@converter("LOCAL_RESPONSE_NORMALIZATION")
+def local_response_normalization(
+    x: Tensor, *, radius: int, bias: float, alpha: float, beta: float
+) -> Sequence[Tensor]:
+    return as_nnrt(Op.LRN, x, depth_radius=radius, bias=bias, alpha=alpha, beta=beta)
+
+
+@converter("CUMSUM")
+def cumsum(x: Tensor, axis: Tensor, *, exclusive: bool = False, reverse: bool = False) -> Tensor:
+    along = normalize_axis(integer(axis, "the axis"), x.rank)
+    return running_total(x, axis=along, combine="sum", exclusive=exclusive, reverse=reverse)
+
+
+def _register_arg_extreme(kind: str, largest: bool) -> None:
+    @converter(kind, takes=Takes.STORED)
+    def arg_extreme(x: Tensor, axis: Tensor, *, outputs: Sequence[Entry]) -> Tensor:
+        along, dtype = normalize_axis(integer(axis, "the axis"), x.rank), outputs[0].dtype
+        if dtype not in ("int32", "int64"):
+            raise unsupported(f"the output is {dtype}; it must be int32 or int64")
+        return squeeze(ranking.arg_extreme(x, along, dtype, largest), [along])
+
+
+_register_arg_extreme("ARG_MAX", largest=True)
+_register_arg_extreme("ARG_MIN", largest=False)
+
+
+@converter("TOPK_V2", takes=Takes.LEVELS)
+def top_k(x: Tensor, k: Tensor, *, outputs: Sequence[Entry]) -> tuple[Tensor, Tensor]:
+    values, indices = as_nnrt(Op.TOP_K, x, e.cast(k, dtype="int32"), axis=-1)
+    return values, e.cast(indices, dtype=outputs[-1].dtype)

@@ -1,0 +1,170 @@
+"""Operators that read shapes, make tensors from them, or arrange data in new ones."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from .....runtime.errors import Error
+from .....schedules.symbolic import Extent, Shape, ceil_div, maximum
+from ....graph import FLOATS, Tensor
+from ....ops import arranging, movement
+from ....ops import elementwise as e
+from ....ops.definition import from_known, normalize_axes, normalize_axis, number
+from ....ops.requirements import as_scalar
+from ...nnrt.enums import Op
+from ..model import Entry
+from ..operands import as_nnrt, counts, exactly, extents, integer, integers, known
+from ..registry import Takes, converter
+from ..values import Value
+
+
+@converter("SHAPE", takes=Takes.STORED)
+def shape(x: Tensor, *, outputs: Sequence[Entry]) -> Sequence[Tensor]:
+    return [from_known(x.shape, "int64")] if outputs[0].dtype == "int64" else as_nnrt(Op.SHAPE, x)
+
+
+@converter("RANK", takes=Takes.STORED)
+def rank(x: Tensor) -> Sequence[Tensor]:
+    return as_nnrt(Op.RANK, x)
+
+
+@converter("FILL", takes=Takes.LEVELS)
+def fill(shape: Tensor, value: Tensor) -> Tensor:
+    return broadcast_to(as_scalar(value, "the value"), shape)
+
+
+@converter("ZEROS_LIKE")
+def zeros_like(x: Tensor) -> Tensor:
+    return movement.broadcast_to(number(0, x.dtype), shape=x.shape)
+
+
+@converter("RANGE")
+def range_(start: Tensor, limit: Tensor, delta: Tensor) -> Tensor:
+    def read(x: Tensor, role: str) -> Any:
+        x = as_scalar(x, role)
+        return known(x, role).item() if x.dtype in FLOATS else extents(x, role)[0]
+
+    first, end, step = read(start, "the start"), read(limit, "the limit"), read(delta, "the delta")
+    if not isinstance(step, int | float) or step == 0:
+        raise Error(f"the delta is {step}; it must be a fixed number other than 0")
+    if start.dtype in FLOATS:
+        with np.errstate(all="ignore"):
+            steps = float((np.float32(end) - np.float32(first)) / np.float32(step))
+        if not math.isfinite(steps):
+            raise Error(f"the range from {first} to {end} by {step} is not finite")
+        count: Extent = math.ceil(steps)
+    else:
+        count = ceil_div((end - first) * (1 if step > 0 else -1), abs(int(step)))
+    counted = e.cast(movement.arange(length=maximum(count, 0)), dtype=start.dtype)
+    return e.add(e.multiply(counted, as_scalar(delta, "")), as_scalar(start, ""))
+
+
+@converter("RESHAPE", takes=Takes.LEVELS)
+def reshape(x: Tensor, shape: Tensor | None = None, *, new_shape: Shape = ()) -> Tensor:
+    if shape and shape.rank == 1:
+        wanted = extents(shape, "the shape")
+    else:  # old converters give it as an option, in which [0] is a scalar's
+        wanted = () if new_shape == (0,) else new_shape
+    return movement.reshape(x, shape=movement.resolve_shape(x, wanted, zero_copies=False))
+
+
+@converter("EXPAND_DIMS", takes=Takes.LEVELS)
+def expand_dims(x: Tensor, axis: Tensor) -> Tensor:
+    return movement.expand_dims(x, [integer(axis, "the axis")])
+
+
+@converter("SQUEEZE", takes=Takes.LEVELS)
+def squeeze(x: Tensor, *, squeeze_dims: Sequence[int] = ()) -> Tensor:
+    axes = {normalize_axis(axis, x.rank) for axis in squeeze_dims}
+    return movement.squeeze(x, sorted(axes)) if axes else arranging.squeeze_all(x)
+
+
+@converter("TRANSPOSE", takes=Takes.LEVELS)
+def transpose(x: Tensor, order: Tensor) -> Sequence[Tensor]:
+    return as_nnrt(Op.TRANSPOSE, x, from_known(integers(order, "the order"), "int64"))
+
+
+@converter("BROADCAST_TO", takes=Takes.LEVELS)
+def broadcast_to(x: Tensor, shape: Tensor) -> Tensor:
+    return movement.broadcast_to(x, shape=counts(shape, "the shape"))
+
+
+@converter("BROADCAST_ARGS")
+def broadcast_args(a: Tensor, b: Tensor) -> Tensor:
+    return from_known(e.broadcast_shapes(extents(a, "a shape"), extents(b, "a shape")), a.dtype)
+
+
+@converter("TILE", takes=Takes.LEVELS)
+def tile(x: Tensor, multiples: Tensor) -> Sequence[Tensor]:
+    return as_nnrt(Op.TILE, x, multiples)
+
+
+@converter("REVERSE_V2", takes=Takes.LEVELS)
+def reverse(x: Tensor, axes: Tensor) -> Tensor:
+    for axis in normalize_axes(integers(axes, "the axes"), x.rank):
+        x = movement.slice_axis(x, axis, None, None, -1)
+    return x
+
+
+@converter("CONCATENATION", takes=Takes.LEVELS)
+def concatenation(*xs: Tensor, axis: int = 0) -> Tensor:
+    return movement.concat(*xs, axis=normalize_axis(axis, xs[0].rank))
+
+
+@converter("PACK", takes=Takes.LEVELS)
+def pack(*xs: Tensor, axis: int = 0) -> Tensor:
+    return movement.stack(xs, axis)
+
+
+@converter("UNPACK", takes=Takes.LEVELS)
+def unpack(x: Tensor, *, axis: int = 0, outputs: Sequence[Entry]) -> list[Tensor]:
+    axis = normalize_axis(axis, x.rank)
+    parts = arranging.split(x, axis, (1,) * len(outputs), "the outputs")
+    return [movement.squeeze(part, [axis]) for part in parts]
+
+
+@converter("SPLIT", takes=Takes.LEVELS)
+def split(axis: Tensor, x: Tensor, *, outputs: Sequence[Entry]) -> Sequence[Tensor]:
+    return as_nnrt(Op.SPLIT, x, axis=integer(axis, "the axis"), output_num=len(outputs))
+
+
+@converter("SPLIT_V", takes=Takes.LEVELS)
+def split_v(x: Tensor, sizes: Tensor, axis: Tensor) -> list[Tensor]:
+    along = normalize_axis(integer(axis, "the axis"), x.rank)
+    parts = list(extents(sizes, "the sizes"))
+    if parts.count(-1) == 1:
+        parts[parts.index(-1)] = x.shape[along] - sum(parts) - 1
+    return arranging.split(x, along, tuple(parts))
+
+
+def pad_levels(x: Value, margins: Shape, filler: Value | None = None) -> Tensor:
+    """Pad with `filler`, or else with zeros. `margins` has a pair of numbers for each axis."""
+    margins = exactly(2 * x.tensor.rank, margins, "the paddings")
+
+    def pad(tensor: Tensor, value: float) -> Tensor:
+        before, after = margins[::2], margins[1::2]
+        return movement.pad(tensor, before=before, after=after, mode="constant", value=value)
+
+    value = as_scalar(filler.levels if filler else x.zero, "the value to pad with")
+    if value.data is not None:
+        return pad(x.levels, value.data.item())
+    inside = pad(movement.broadcast_to(number(True, "bool"), shape=x.tensor.shape), False)
+    return e.where(inside, pad(x.levels, 0), value)
+
+
+@converter("PAD", "PADV2", takes=Takes.VALUES)
+def pad(
+    x: Value, paddings: Value, filler: Value | None = None, *, outputs: Sequence[Entry]
+) -> Value:
+    return Value.of_levels(
+        pad_levels(x, counts(paddings.tensor, "the paddings"), filler), outputs[0]
+    )
+
+
+@converter("MIRROR_PAD", takes=Takes.LEVELS)
+def mirror_pad(x: Tensor, paddings: Tensor, *, mode: int = 0) -> Sequence[Tensor]:
+    return as_nnrt(Op.PAD, x, paddings, padding_mode=mode + 1)

@@ -1,0 +1,123 @@
+"""Decoding a stored tensor: its type, its quantisation and its elements, dense or sparse."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ...graph import DTYPES
+from .flatbuffer import enum_names, schema, tables, union, vector
+from .model import Entry, Quantization, damaged
+
+# Wider integers are indices, or biases, whose scale follows from those of their product.
+_QUANTIZED = ("int8", "uint8", "int16")
+
+
+def read_entry(tensor: Any, index: int, name: str, buffers: Sequence[NDArray[np.uint8]]) -> Entry:
+    role = f'tensor "{name}"'
+    kind = enum_names("TensorType").get(tensor.Type(), f"type {tensor.Type()}").lower()
+    stored = buffers[tensor.Buffer()] if tensor.Buffer() else np.empty(0, np.uint8)
+    sizes, signature = (vector(tensor, field).tolist() for field in ("Shape", "ShapeSignature"))
+    extents = signature if len(signature) == len(sizes) and not stored.size else sizes
+    shape = tuple(None if n < 0 else n for n in extents)
+    dtype = "int8" if kind == "int4" and stored.size else kind
+    parameters = tensor.Quantization()
+    if dtype not in DTYPES:
+        obstacle = f"{role} is {dtype}; the supported dtypes are {', '.join(DTYPES)}"
+        return Entry(index, name, dtype, shape, obstacle=obstacle)
+    if parameters and parameters.DetailsType():
+        obstacle = f"{role} is quantised by blocks or in a custom way; quantise it by channel"
+        return Entry(index, name, dtype, shape, obstacle=obstacle)
+    quant = _quantization(parameters, dtype, sizes, role) if parameters else None
+    data = None
+    if stored.size:
+        if None in shape:
+            raise damaged(f"{role} is a constant of the shape {sizes}")
+        data = _elements(stored, kind, sizes, tensor.Sparsity(), role)
+    elif 0 in shape and None not in shape:
+        data = np.zeros(sizes, dtype)
+    return Entry(index, name, dtype, shape, quant, data, tensor.IsVariable())
+
+
+def _quantization(stored: Any, dtype: str, shape: Sequence[int], role: str) -> Quantization | None:
+    scale, zero = vector(stored, "Scale"), vector(stored, "ZeroPoint").astype(np.int64)
+    if dtype not in _QUANTIZED or not scale.any():
+        return None
+    limits = np.iinfo(dtype)
+    if not np.all((scale >= 0) & np.isfinite(scale)):
+        raise damaged(f"{role} has a scale that is negative or not finite")
+    if zero.size not in (0, 1, scale.size) or np.any((zero < limits.min) | (zero > limits.max)):
+        raise damaged(f"{role} has zero points that do not suit its {scale.size} scales or {dtype}")
+    along: tuple[int, ...] = ()
+    if scale.size > 1:
+        axis = stored.QuantizedDimension()
+        if not 0 <= axis < len(shape) or shape[axis] != scale.size:
+            raise damaged(f"{role} has {scale.size} scales for axis {axis} of {list(shape)}")
+        along = (scale.size, *(1,) * (len(shape) - 1 - axis))
+    is_shared = len(set(zero.tolist())) <= 1
+    zero = np.asarray(zero[:1].sum()) if is_shared else zero.reshape(along)
+    return Quantization(scale.reshape(along), zero)
+
+
+def _elements(
+    stored: NDArray[np.uint8], kind: str, shape: Sequence[int], sparsity: Any, role: str
+) -> NDArray[Any]:
+    places = _sparse_places(sparsity, shape, role) if sparsity else None
+    count = math.prod(shape) if places is None else len(places)
+    needed = -(-count // 2) if kind == "int4" else count * np.dtype(kind).itemsize
+    if stored.size < needed:
+        raise damaged(f"{role} ({kind}{list(shape)}) has {stored.size} bytes and needs {needed}")
+    stored = stored[:needed]
+    if kind == "int4":
+        values = (np.stack([stored << 4, stored], -1).view(np.int8) >> 4).reshape(-1)[:count]
+    else:
+        values = stored != 0 if kind == "bool" else np.require(stored.view(kind), None, "A")
+    if places is None:
+        return np.asarray(values.reshape(shape))
+    try:
+        dense = np.zeros(math.prod(shape), values.dtype)
+    except MemoryError:
+        raise damaged(f"{role} has the shape {list(shape)}, which no memory holds") from None
+    dense[places] = values
+    return dense.reshape(shape)
+
+
+def _sparse_places(sparsity: Any, shape: Sequence[int], role: str) -> NDArray[np.intp]:
+    """Return the row-major place of each stored element.
+
+    The format is a tree with a level for each axis, and then one within each axis of a block.
+    """
+    order, blocked = (vector(sparsity, field).tolist() for field in ("TraversalOrder", "BlockMap"))
+    levels = tables(sparsity, "DimMetadata")
+    wrong = damaged(f"{role} is sparse, and its indices do not fit its shape {list(shape)}")
+    if sorted(order) != list(range(len(shape) + len(blocked))) or len(levels) != len(order):
+        raise wrong
+    paths = np.zeros((1, 0), np.int64)
+    for level in levels:
+        if level.Format() == schema().DimensionType.DENSE:
+            if len(paths) * level.DenseSize() > math.prod(shape):
+                raise wrong
+            counts = np.full(len(paths), level.DenseSize())
+            indices = np.tile(np.arange(level.DenseSize()), len(paths))
+        else:
+            ends, indices = (_index_list(level, name) for name in ("ArraySegments", "ArrayIndices"))
+            counts = np.diff(ends)
+            if len(counts) != len(paths) or counts.sum() != len(indices) or np.any(counts < 0):
+                raise wrong
+        paths = np.column_stack([np.repeat(paths, counts, axis=0), indices])
+    at = [paths[:, order.index(axis)] for axis in range(len(shape))]
+    for block, axis in enumerate(blocked, len(shape)):
+        depth = order.index(block)
+        at[axis] = at[axis] * levels[depth].DenseSize() + paths[:, depth]
+    if any(np.any((i < 0) | (i >= n)) for i, n in zip(at, shape, strict=True)):
+        raise wrong
+    return np.asarray(np.ravel_multi_index(at, shape))
+
+
+def _index_list(level: Any, field: str) -> NDArray[np.int64]:
+    table = union(level, field, "SparseIndexVector")
+    return vector(table, "Values").astype(np.int64) if table else np.empty(0, np.int64)

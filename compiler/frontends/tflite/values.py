@@ -1,0 +1,128 @@
+"""Tensors with their quantisation, and the ways between stored integers and real numbers."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from ...graph import Tensor, constant
+from ...ops import elementwise as e
+from ...ops.definition import number
+from ...ops.quantized import dequantize, quantize
+from .model import Entry, Quantization, unsupported
+
+# What each fused activation lets through, by its number in the schema.
+_RANGES = {0: (-math.inf, math.inf), 1: (0, math.inf), 2: (-1, 1), 3: (0, 6)}
+
+
+@dataclass(frozen=True, eq=False)
+class Value:
+    """Integer products take uint8, so quantised int8 goes from node to node 128 higher, as `twin`.
+
+    Where nothing reads `tensor` itself, it is never computed.
+    """
+
+    tensor: Tensor
+    quant: Quantization | None = None
+    twin: Tensor | None = None
+
+    @staticmethod
+    def of_levels(levels: Tensor, entry: Entry) -> Value:
+        """Return the value of `entry` whose `levels` are these."""
+        if _offset(entry.dtype, entry.quant) and levels.dtype == "uint8":
+            signed = e.cast(e.add(levels, number(128, "uint8")), dtype="int8")
+            return Value(signed, entry.quant, levels)
+        return Value(levels, entry.quant)
+
+    @cached_property
+    def levels(self) -> Tensor:
+        """The stored integers, as uint8 if they are quantised int8."""
+        if self.twin or not _offset(self.tensor.dtype, self.quant):
+            return self.twin or self.tensor
+        if self.tensor.data is not None:
+            return constant(self.tensor.data.view(np.uint8) ^ 128)
+        return e.add(e.cast(self.tensor, dtype="uint8"), number(128, "uint8"))
+
+    @property
+    def zero(self) -> Tensor:
+        """The level that stands for 0."""
+        if self.quant is None:
+            return number(0, self.tensor.dtype)
+        return _zero_level(self.tensor.dtype, self.quant)
+
+    @cached_property
+    def real(self) -> Tensor:
+        """The numbers that are meant: float32 if the tensor is quantised."""
+        if self.quant is None:
+            return self.tensor
+        if (data := self.tensor.data) is not None:
+            steps = np.subtract(data, self.quant.zero, dtype=np.float32)
+            return constant(steps * self.quant.scale)
+        return dequantize(self.levels, constant(self.quant.scale), self.zero)
+
+
+def from_real(x: Tensor, entry: Entry, activation: int = 0) -> Value:
+    """Return the value of `entry` that stands for `x` after a fused activation."""
+    if entry.quant is None or x.dtype != "float32":
+        return Value(_limited(x, *_range(activation)), entry.quant)
+    with np.errstate(divide="ignore", over="ignore"):
+        return from_steps(e.multiply(x, constant(1 / entry.quant.scale)), entry, activation)
+
+
+def from_steps(steps: Tensor, entry: Entry, activation: int) -> Value:
+    """As `from_real`, for a number of steps from the zero point. Ties round to even."""
+    assert entry.quant is not None
+    steps = _limited(steps, *_step_range(entry, activation))
+    levels = quantize(steps, number(1, "float32"), _zero_level(entry.dtype, entry.quant))
+    return Value.of_levels(levels, entry)
+
+
+def activated(value: Value, entry: Entry, activation: int) -> Value:
+    """Apply a fused activation to a value that already has the quantisation of `entry`."""
+    if entry.quant is None:
+        return from_real(value.tensor, entry, activation)
+    if _step_range(entry, activation) == _RANGES[0]:
+        return value
+    return from_real(value.real, entry, activation)
+
+
+def _offset(dtype: str, quant: Quantization | None) -> int:
+    return 128 if quant and dtype == "int8" else 0
+
+
+def _zero_level(dtype: str, quant: Quantization) -> Tensor:
+    return constant(quant.zero + _offset(dtype, quant), "uint8" if dtype == "int8" else dtype)
+
+
+def _range(activation: int) -> tuple[float, float]:
+    if activation not in _RANGES:
+        raise unsupported(
+            f"the fused activation is number {activation}; only RELU, RELU_N1_TO_1 and RELU6 can "
+            "be fused, so make it a node of its own"
+        )
+    return _RANGES[activation]
+
+
+def _step_range(entry: Entry, activation: int) -> tuple[float, float]:
+    """Return an activation's ends in whole steps, without those that saturation sees to."""
+    assert entry.quant is not None
+    if not activation:
+        return _range(activation)
+    if entry.quant.per_channel:
+        raise unsupported("the output has a scale for each channel; give it one scale")
+    limits, zero = np.iinfo(entry.dtype), int(entry.quant.zero)
+    ends = np.array(_range(activation)) / float(entry.quant.scale)
+    low, high = np.trunc(ends + np.copysign(0.5, ends)).tolist()
+    return (
+        low if low + zero > limits.min else -math.inf,
+        high if high + zero < limits.max else math.inf,
+    )
+
+
+def _limited(x: Tensor, low: float, high: float) -> Tensor:
+    if low > -math.inf:
+        x = e.relu(x) if low == 0 else e.maximum(x, number(low, x.dtype))
+    return e.minimum(x, number(high, x.dtype)) if high < math.inf else x
