@@ -1,5 +1,12 @@
 """The element types of the C interface, by NumPy's names, with NNRt's numbers."""
 
+from __future__ import annotations
+
+from importlib import import_module
+from typing import Any
+
+import numpy as np
+
 DTYPE_CODES = {
     "bool": 1,
     "int8": 2,
@@ -13,4 +20,20 @@ DTYPE_CODES = {
     "float16": 10,
     "float32": 11,
     "float64": 12,
+    "bfloat16": 64,  # NNRt has none, and may yet use the numbers that follow its own
 }
+
+
+def numpy_dtype(name: str) -> np.dtype[Any]:
+    """NumPy has no bfloat16, so it is that of `ml_dtypes` if installed, or else the bits."""
+    if name != "bfloat16":
+        return np.dtype(name)
+    try:
+        dtype: np.dtype[Any] = np.dtype(import_module("ml_dtypes").bfloat16)
+    except ImportError:
+        return np.dtype(np.uint16)
+    return dtype
+
+
+def is_float(dtype: np.dtype[Any]) -> bool:
+    return dtype.kind == "f" or dtype.name == "bfloat16"

@@ -13,6 +13,7 @@ import numpy as np
 
 from .arrays import Array, dense_input
 from .description import Description, TensorInfo
+from .dtypes import is_float
 from .errors import Error, ReturnCode
 
 Feed: TypeAlias = dict[str, Array]
@@ -107,7 +108,7 @@ def _random(tensor: TensorInfo, shape: tuple[int, ...], generator: np.random.Gen
     name, dtype = tensor.name.lower(), tensor.dtype
     if "mask" in name:
         return np.ones(shape, dtype)
-    if dtype.kind == "f":
+    if is_float(dtype):
         return generator.standard_normal(shape, np.float32)
     if dtype.kind == "b":
         return generator.integers(0, 2, shape)

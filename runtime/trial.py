@@ -13,12 +13,14 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from functools import lru_cache
-from itertools import cycle
+from itertools import accumulate, cycle
 from pathlib import Path
 
 import numpy as np
 
 from .arrays import Array, aligned_empty
+from .description import read_description
+from .dtypes import is_float
 from .errors import Error
 from .loader import Network, load
 
@@ -37,7 +39,7 @@ _CONFIRMATION = 3
 # Each copy of the weights costs a few Python objects. Past this many they are spread out instead.
 _MOST_COPIES = 256
 # Of the largest element. Another algorithm rounds differently, but a fault is far beyond these.
-_TOLERANCES = {"float16": 1e-2, "float32": 2e-4, "float64": 1e-10}
+_TOLERANCES = {"bfloat16": 5e-2, "float16": 1e-2, "float32": 2e-4, "float64": 1e-10}
 _PAGE = 4096
 
 
@@ -84,6 +86,7 @@ class Outcome:
     candidate: Sequence[Sequence[float]] = ()
     failure: str | None = None
     is_lost: bool = False
+    extents: Mapping[str, int] | None = None  # of a model timed against itself, if data decides any
 
 
 @dataclass(frozen=True)
@@ -156,7 +159,17 @@ def _run(trial: Trial, folder: Path) -> Outcome:
             return Outcome((), incumbent, candidate)
     seconds = trial.seconds * (_CONFIRMATION if trial.screens else 1)
     default, incumbent, candidate = timed(entrants, seconds)
-    return Outcome(default, incumbent, candidate)
+    extents = (
+        _extents(paths[id(trial.default)], inputs) if trial.candidate is trial.default else None
+    )
+    return Outcome(default, incumbent, candidate, extents=extents)
+
+
+def _extents(path: Path, inputs: Mapping[str, Array]) -> dict[str, int] | None:
+    if not read_description(path).symbols:
+        return None
+    with load(path) as net:
+        return net.extents(inputs)
 
 
 def _aligned(array: Array) -> Array:
@@ -173,7 +186,7 @@ def _results(path: Path, inputs: Mapping[str, Array], threads: int) -> list[Arra
 def _agrees(expected: Array, found: Array, tolerance: float | None) -> bool:
     if expected.shape != found.shape:
         return False
-    if expected.dtype.kind != "f":
+    if not is_float(expected.dtype):
         return bool(np.array_equal(expected, found))
     finite = np.isfinite(expected)
     if not finite.all():
@@ -210,7 +223,10 @@ def _turn(net: Network, feeds: Iterator[Mapping[str, Array]], timed: slice) -> l
     """Return each step's median. A short first run only takes the caches from the last entrant."""
 
     def run() -> list[int]:
-        return [0, *(end for _, end in net.profile(next(feeds)))]
+        spans = net.profile(next(feeds))
+        if net.description.symbols:  # steps may repeat or be left out
+            return [0, *accumulate(end - start for start, end in spans)]
+        return [0, *(end for _, end in spans)]
 
     ends = [run()]
     if ends[0][-1] < _WARM_NANOSECONDS:

@@ -105,7 +105,8 @@ class TensorRef:
 
     @property
     def dtype(self) -> str:
-        return str(self.tensor.dtype)
+        """As a kernel holds it."""
+        return held_dtype(str(self.tensor.dtype))
 
     @cached_property
     def shape(self) -> Shape:
@@ -143,6 +144,11 @@ def as_read(expression: Scalar) -> tuple[TensorRef, list[Scalar]] | None:
 
 def dtype_of(expression: Scalar) -> str:
     return str(expression.ty.dtype)
+
+
+def held_dtype(dtype: str) -> str:
+    """Schedules move a bfloat16 as a uint16. Only the evaluator knows it for a number."""
+    return "uint16" if dtype == "bfloat16" else dtype
 
 
 @cache

@@ -18,6 +18,7 @@ from ..compiler.ops.movement import copy
 from ..compiler.passes.fusion import Group
 from ..runtime.arrays import Array
 from ..runtime.description import read_description
+from ..runtime.dtypes import is_float
 from ..runtime.trial import Entrant
 from ..schedules.choices import Choices
 from ..schedules.symbolic import Shape, Symbol, estimate, substitute, symbol
@@ -51,6 +52,7 @@ class Workshop:
 
     def variant(self, lowering: Lowering) -> Variant:
         """Copies before and after stand for the neighbours, and leave the caches as they would."""
+        lowering = replace(lowering, symbols=lowering.used_symbols)
         sources, results = _sources(lowering), lowering.group.root.outputs
         inputs = {name: Tensor(t.dtype, t.shape) for name, t in sources.items()}
         outputs = {f"output {i}": Tensor(t.dtype, t.shape) for i, t in enumerate(results)}
@@ -66,7 +68,7 @@ class Workshop:
         built = build_uncached(lowering, self.target)
         kernels = [*copies[: len(before)], built, *copies[len(before) :]]
         # An empty input, whose shape tells the library the dynamic extents.
-        carrier = Tensor("bool", (0, *(symbol(s.name, s.last, s.signed) for s in self.extents)))
+        carrier = Tensor("bool", (0, *(symbol(s.name, s.last, s.signed) for s in lowering.symbols)))
         graph = Graph({"extents": carrier, **inputs}, outputs)
         homes = {tensor: name for name, tensor in outputs.items()}
         lowered = Lowered(graph, homes, lowering.placements, [*before, lowering, *after])
@@ -84,10 +86,12 @@ class Workshop:
     def inputs(self, lowering: Lowering) -> dict[str, Array]:
         """Return seeded values for the inputs that all of a group's variants share."""
         generator = np.random.default_rng(0)
-        arrays = {"extents": np.zeros((0, *self.extents.values()), bool)}
+        arrays = {
+            "extents": np.zeros((0, *map(self.extents.__getitem__, lowering.used_symbols)), bool)
+        }
         for name, tensor in _sources(lowering).items():
             shape, dtype = self.concrete(tensor.shape), np.dtype(tensor.dtype)
-            if dtype.kind == "f":
+            if is_float(dtype):
                 arrays[name] = np.asarray(generator.standard_normal(shape, np.float32), dtype)
             else:  # wide integers are mostly indices or masks
                 end = 256 if dtype.name.endswith("int8") else 2

@@ -14,7 +14,7 @@ from .reduction import widened
 
 
 def rounded_once(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
-    """Take all the steps of a function of a float16 tensor in float32."""
+    """Take all the steps of a function of a 16-bit float in float32."""
 
     @wraps(function)
     def wide(x: Tensor, **attributes: Any) -> Tensor:

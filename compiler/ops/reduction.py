@@ -7,7 +7,7 @@ from typing import Literal
 
 from ...schedules.expressions import Scalar
 from ...schedules.symbolic import product
-from ..graph import FLOATS, NUMBERS, Tensor
+from ..graph import FLOATS, HALVES, NUMBERS, Tensor
 from . import scalar
 from .definition import Kind, compute, from_known, number, operator, reduce_axis, require_dtype
 from .elementwise import (
@@ -28,7 +28,7 @@ Reducer = Literal["sum", "product", "max", "min", "all", "any"]
 
 
 def accumulator_dtype(dtype: str) -> str:
-    return "float32" if dtype == "float16" else dtype
+    return "float32" if dtype in HALVES else dtype
 
 
 def widened(x: Tensor) -> Tensor:

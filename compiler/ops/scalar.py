@@ -15,6 +15,7 @@ import numpy as np
 from tvm import ir, te, tirx
 
 from ...schedules.expressions import Scalar, dtype_of
+from ..graph import FLOATS
 
 
 def constant(value: Any, dtype: str) -> Scalar:
@@ -23,7 +24,7 @@ def constant(value: Any, dtype: str) -> Scalar:
 
 
 def is_float(x: Scalar) -> bool:
-    return dtype_of(x).startswith("float")
+    return dtype_of(x) in FLOATS
 
 
 def _binary(node: Callable[[Scalar, Scalar], Scalar]) -> Callable[[Scalar, Scalar], Scalar]:
@@ -109,13 +110,13 @@ def cast(x: Scalar, dtype: str) -> Scalar:
 
 
 def lowest(dtype: str) -> Scalar:
-    if dtype.startswith("float"):
+    if dtype in FLOATS:
         return constant(-math.inf, dtype)
     return constant(0 if dtype == "bool" else np.iinfo(dtype).min, dtype)
 
 
 def highest(dtype: str) -> Scalar:
-    if dtype.startswith("float"):
+    if dtype in FLOATS:
         return constant(math.inf, dtype)
     return constant(1 if dtype == "bool" else np.iinfo(dtype).max, dtype)
 

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ..graph import Node, Tensor, constant
+from ..graph import HALVES, Node, Tensor, constant
 from ..ops import elementwise as e
 from ..ops.linear import dot
 from ..ops.movement import reshape, strided_view, transpose
@@ -26,7 +26,7 @@ def delay_dequantization(node: Node, inputs: Sequence[Tensor]) -> Tensor | None:
     stored, *parameters = inner.inputs
     scale = scalar_value(parameters[0])
     if node.operator is quantize:
-        is_ordinary = scale and 2**-60 < scale < 2**60 and inputs[0].dtype != "float16"
+        is_ordinary = scale and 2**-60 < scale < 2**60 and inputs[0].dtype not in HALVES
         same = all(map(_same_number, parameters, inputs[1:])) and stored.dtype == node.output.dtype
         return stored if is_ordinary and same and stored.shape == node.output.shape else None
     if stored.shape != inputs[0].shape:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from ...schedules.symbolic import estimate
-from ..graph import Graph, Node, Tensor
+from ..graph import HALVES, Graph, Node, Tensor
 from ..ops.movement import copy, transpose
 from ..ops.resizing import resample
 from .peephole import transposed
@@ -36,8 +36,8 @@ def _split(
     x, *tables = operands
     by_axis = {axis: tables[slot] for axis, slot in enumerate(slots) if slot is not None}
     innermost = next((axis for axis in reversed(order) if result.shape[axis] != 1), None)
-    # A float16 result would be rounded twice.
-    if innermost not in by_axis or x.dtype == "float16":
+    # A 16-bit result would be rounded twice.
+    if innermost not in by_axis or x.dtype in HALVES:
         return None
     alone = tuple(0 if axis == innermost else None for axis in range(x.rank))
     rows = resample(x, by_axis.pop(innermost), slots=alone)

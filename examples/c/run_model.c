@@ -36,6 +36,7 @@ static void *allocate(size_t count, size_t element_bytes) {
 
 static void set_to_one(void *data, size_t i, const nnkiln_tensor *tensor) {
   if (tensor->dtype == NNKILN_FLOAT16) ((uint16_t *)data)[i] = 0x3c00;
+  else if (tensor->dtype == NNKILN_BFLOAT16) ((uint16_t *)data)[i] = 0x3f80;
   else if (tensor->dtype == NNKILN_FLOAT32) ((float *)data)[i] = 1;
   else if (tensor->dtype == NNKILN_FLOAT64) ((double *)data)[i] = 1;
   else ((char *)data)[i * (size_t)tensor->element_bytes] = 1; /* a little-endian integer */

@@ -16,9 +16,19 @@ from tvm import ir, te, tirx
 
 from ...runtime.errors import Error, ReturnCode
 from .. import symbolic
-from ..expressions import DRAW, INDEX_ARITHMETIC, Scalar, TensorRef, as_read, dtype_of, extent_of
+from ..expressions import (
+    DRAW,
+    INDEX_ARITHMETIC,
+    Scalar,
+    TensorRef,
+    as_read,
+    dtype_of,
+    extent_of,
+    held_dtype,
+)
 from ..symbolic import Extent, Shape, at_most
 from . import functions
+from .bfloat16 import from_bits, to_bits
 from .kernel import SCALAR, Condition, Kernel, Lanes, both, negated
 from .memory import Memory
 from .nests import cheapest_nest
@@ -149,6 +159,11 @@ class Evaluator:
     def _value(self, expr: Scalar, frame: _Frame) -> Value:
         return self._as_value(self._evaluate(expr, frame), dtype_of(expr), frame.lanes)
 
+    def _number(self, expr: Scalar, frame: _Frame) -> Value:
+        """As `_value`, but ready for arithmetic."""
+        value = self._value(expr, frame)
+        return from_bits(value) if dtype_of(expr) == "bfloat16" else value
+
     def _condition(self, expr: Scalar, frame: _Frame) -> Condition:
         result = self._evaluate(expr, frame)
         return result if isinstance(result, Value) else bool(result)
@@ -164,6 +179,8 @@ class Evaluator:
         if kind is tirx.IntImm:
             return int(expr.value)
         if kind is tirx.FloatImm:
+            if dtype_of(expr) == "bfloat16":
+                return to_bits(self.kernel.constant(expr.value, "float32"))
             return self.kernel.constant(expr.value, dtype_of(expr))
         if kind is tirx.Var:
             result = frame.variables[expr] if expr in frame.variables else extent_of(expr)
@@ -178,7 +195,7 @@ class Evaluator:
             if dtype_of(expr) == "int64" and dtype_of(expr.value) == "int32":
                 inner = self._evaluate(expr.value, frame)
                 return inner.cast("int64") if isinstance(inner, Value) else inner
-            return self._value(expr.value, frame).cast(dtype_of(expr))
+            return _converted(self._number(expr.value, frame), dtype_of(expr))
         if kind is tirx.Let:
             variables = {**frame.variables, expr.var: self._evaluate(expr.value, frame)}
             return self._evaluate(expr.body, replace(frame, variables=variables))
@@ -209,17 +226,9 @@ class Evaluator:
             if kind in INDEX_ARITHMETIC and (not divides or at_most(0, right)):
                 return INDEX_ARITHMETIC[kind](left, right)
         a, b = (self._as_value(x, dtype, frame.lanes) for x in (left, right))
-        if kind in _WRAPPING:
-            return a.wrapping(kind, b)
-        if kind in _DIRECT:
-            return a.apply(kind, b, cycles=4 if kind in (tirx.Div, tirx.Mod) else 0.5)
-        if kind in (tirx.FloorDiv, tirx.FloorMod):
-            return _floor_divmod(a, b)[kind is tirx.FloorMod]
-        if kind is tirx.EQ:
-            return a.equals(b)
-        if kind is tirx.NE:
-            return ~a.equals(b)  # TVM's own is false for NaN
-        return a.apply(kind, b, dtype="bool")
+        if dtype == "bfloat16":
+            return _converted(_combined(kind, from_bits(a), from_bits(b)), dtype_of(expr))
+        return _combined(kind, a, b)
 
     def _call(self, call: Scalar, frame: _Frame) -> _Result:
         name, arguments = call.op.name.partition(".")[2], list(call.args)
@@ -239,10 +248,11 @@ class Evaluator:
         if name == "likely":
             return self._evaluate(arguments[0], frame)
         if name == "reinterpret":
-            return self._value(arguments[0], frame).reinterpret(dtype_of(call))
+            return self._value(arguments[0], frame).reinterpret(held_dtype(dtype_of(call)))
         if name not in functions.FUNCTIONS:
             raise Error(f"the CPU has no code for {call.op.name}", ReturnCode.UNSUPPORTED)
-        return functions.apply(name, *(self._value(argument, frame) for argument in arguments))
+        result = functions.apply(name, *(self._number(argument, frame) for argument in arguments))
+        return to_bits(result) if dtype_of(call) == "bfloat16" else result
 
     def _guarded(self, test: Scalar, then: Scalar, otherwise: Scalar, frame: _Frame) -> _Result:
         """Branch if all lanes agree. If not, compute both sides, each on its own lanes."""
@@ -250,7 +260,7 @@ class Evaluator:
         if isinstance(condition, bool):
             return self._evaluate(then if condition else otherwise, frame)
         if condition.width == 1:
-            result = self.kernel.variable(dtype_of(then), lanes.width)
+            result = self.kernel.variable(held_dtype(dtype_of(then)), lanes.width)
             self.kernel.branch(
                 condition,
                 lambda: result.set(self._value(then, frame.inner({}, lanes))),
@@ -304,7 +314,7 @@ class Evaluator:
             loop(step)
             return [total.value for total in totals]
 
-        widest = max(map(dtype_of, reduction.source), key=item_bytes)
+        widest = max((held_dtype(dtype_of(x)) for x in reduction.source), key=item_bytes)
         totals = self.accumulate(tuple(extents), widest, frame.lanes, run, combine)
         if reduction.init:
             totals = combine([self._value(x, frame) for x in reduction.init], totals)
@@ -332,6 +342,24 @@ class Evaluator:
         bound = self._evaluate(expr, frame)
         assert not isinstance(bound, Value), "a reduction's range depends on data"
         return symbolic.maximum(bound, 0) if isinstance(bound, int) else bound
+
+
+def _converted(number: Value, dtype: str) -> Value:
+    return to_bits(number) if dtype == "bfloat16" else number.cast(dtype)
+
+
+def _combined(kind: type, a: Value, b: Value) -> Value:
+    if kind in _WRAPPING:
+        return a.wrapping(kind, b)
+    if kind in _DIRECT:
+        return a.apply(kind, b, cycles=4 if kind in (tirx.Div, tirx.Mod) else 0.5)
+    if kind in (tirx.FloorDiv, tirx.FloorMod):
+        return _floor_divmod(a, b)[kind is tirx.FloorMod]
+    if kind is tirx.EQ:
+        return a.equals(b)
+    if kind is tirx.NE:
+        return ~a.equals(b)  # TVM's own is false for NaN
+    return a.apply(kind, b, dtype="bool")
 
 
 def _floor_divmod(a: Value, b: Value) -> tuple[Value, Value]:

@@ -13,7 +13,7 @@ from typing import Any
 from tvm import te, tirx
 
 from ...runtime.errors import Error, ReturnCode
-from ..expressions import INDEPENDENT, Scalar, TensorRef, dtype_of
+from ..expressions import INDEPENDENT, Scalar, TensorRef, dtype_of, extent_of, held_dtype
 from ..problems import Computation
 from ..symbolic import Extent
 from .draft import Draft
@@ -35,7 +35,9 @@ def schedule(draft: Draft) -> None:
             evaluator.buffers[buffer] = partial(evaluator.read, TensorRef(tensor))
         for tensor, argument in draft.outputs.items():
             writer.add_array(op.output_placeholders[tensor.index], draft.memory(argument))
-        with evaluator.kernel.tasks(evaluator.index(op.body.extent, {})) as task:
+        tasks = extent_of(op.body.extent)
+        assert tasks is not None, "a procedure's count of tasks is not an extent"
+        with evaluator.kernel.tasks(tasks) as task:
             writer.write(op.body.body, {op.body.loop_var: task}, SCALAR)
 
 
@@ -75,7 +77,7 @@ class _Writer:
             raise Error(f"the CPU has no code for this {kind} statement", ReturnCode.UNSUPPORTED)
 
     def _allocate(self, buffer: Any) -> None:
-        k, dtype = self._kernel, str(buffer.dtype)
+        k, dtype = self._kernel, held_dtype(str(buffer.dtype))
         if shape := [self._evaluator.index(extent, {}) for extent in buffer.shape]:
             self.add_array(buffer, Memory.scratch(k, dtype, shape))
             return
@@ -90,7 +92,7 @@ class _Writer:
 
         if INDEPENDENT in loop.annotations and count != 1:
             store = loop.body.seq[0] if isinstance(loop.body, tirx.SeqStmt) else loop.body
-            k.vectors(count, k.width(dtype_of(store.value)), body)
+            k.vectors(count, k.width(held_dtype(dtype_of(store.value))), body)
         elif count != 0:
             with k.loop(count) as index:
                 body(index, SCALAR)

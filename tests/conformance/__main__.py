@@ -40,7 +40,9 @@ def show(case, outcome, verbose):
     if verbose or outcome.verdict in ("wrong", "crash") or (outcome.detail and case.is_plain):
         lines = outcome.detail.splitlines()
         brief = " ".join(lines[-3:] if outcome.verdict == "crash" else lines)[:240]
-        print(f"{outcome.verdict:8}{case.name}  {outcome.detail if verbose else brief}", flush=True)
+        print(
+            f"{outcome.verdict:12}{case.name}  {outcome.detail if verbose else brief}", flush=True
+        )
 
 
 def main():

@@ -2,6 +2,7 @@
 
 import pickle
 import pkgutil
+import sys
 import warnings
 from dataclasses import dataclass
 from importlib import import_module
@@ -60,12 +61,12 @@ def _stored(module):
 
 
 def _generate(module):
-    # A module that another imports adds its cases at that time, under the other's name.
-    made = generators._NodeTestCases
+    made, name = generators._NodeTestCases, f"{generators.__name__}.{module}"
+    assert name not in sys.modules, f"{name} has made its cases already, and does so only once"
     before = len(made)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        import_module(f"{generators.__name__}.{module}")
+        import_module(name)
     rows, operator = [], None
     for case in made[before:]:
         if "_expanded" not in case.name:

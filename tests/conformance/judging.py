@@ -1,18 +1,22 @@
-"""Sorts cases into pass, refused, wrong and crash."""
+"""Gives each case one of the `VERDICTS`."""
 
 import multiprocessing
+import re
 import signal
 import time
 import traceback
 from dataclasses import dataclass
 from multiprocessing.connection import wait
 
+import numpy as np
+from onnx import defs
 from onnx.backend.test import BackendTest
 
 from nnkiln import onnx_backend
 from nnkiln.runtime.errors import Error, InternalError
 
-VERDICTS = ("pass", "refused", "wrong", "crash")
+VERDICTS = ("pass", "unmatchable", "refused", "wrong", "crash")
+_AXES = ("axes", "axis")
 _SECONDS_A_CASE = 120
 
 
@@ -20,30 +24,62 @@ _SECONDS_A_CASE = 120
 class Outcome:
     verdict: str
     detail: str = ""
-    decisive_inputs: tuple = ()  # those whose values the backend compiled for
     seconds: float = 0
 
 
 def judge(case):
-    start, decisive = time.perf_counter(), ()
+    start = time.perf_counter()
     try:
         prepared = onnx_backend.prepare(case.model, threads=2)
         results = [prepared.run(inputs) for inputs, _ in case.data_sets]
         decisive = prepared.decisive_inputs
+        assert set(decisive) <= _axis_inputs(case.model.graph), f"compiled by value of {decisive}"
         verdict, detail = _compare(case, results)
     except Exception as error:
         is_clear = isinstance(error, Error) and not isinstance(error, InternalError)
         verdict, detail = ("refused", str(error)) if is_clear else ("crash", traceback.format_exc())
-    return Outcome(verdict, detail, decisive, time.perf_counter() - start)
+    return Outcome(verdict, detail, time.perf_counter() - start)
+
+
+def _axis_inputs(graph):
+    """Return the values that feed an operand which its schema calls "axes" or "axis"."""
+    found = set()
+    for node in reversed(graph.node):
+        if found & set(node.output):
+            found.update(node.input)
+        elif defs.has(node.op_type):
+            formals = defs.get_schema(node.op_type).inputs
+            found.update(x for x, f in zip(node.input, formals, strict=False) if f.name in _AXES)
+    return found
 
 
 def _compare(case, results):
+    stand_in = next(
+        (f for pattern, f in _UNMATCHABLE.items() if re.match(pattern, case.name)), None
+    )
     try:
-        for (_, expected), ours in zip(case.data_sets, results, strict=True):
+        for (inputs, expected), ours in zip(case.data_sets, results, strict=True):
+            if stand_in:
+                expected = [stand_in(inputs[0], ours[0]).astype(expected[0].dtype)]
             BackendTest.assert_similar_outputs(expected, ours, case.rtol, case.atol)
     except AssertionError as error:
         return "wrong", str(error).strip()
-    return "pass", ""
+    return ("unmatchable", stand_in.__doc__) if stand_in else ("pass", "")
+
+
+def _any_draw(chances, ours):
+    """The case expects one particular draw of NumPy's generator."""
+    return np.broadcast_to(ours != 0, chances.shape)
+
+
+def _exact_inverse(x, ours):
+    """The case expects NumPy's float32 rounding error of 2e-7 where the answer is 0."""
+    result = np.fft.ifft(x.astype(np.float64) @ [1, 1j], axis=1)
+    return np.stack([result.real, result.imag], -1)
+
+
+# These never count as passes. Each is held to what a right answer must satisfy instead.
+_UNMATCHABLE = {"test_bernoulli": _any_draw, "test_dft_inverse(_opset19)?$": _exact_inverse}
 
 
 def judge_apart(cases, jobs=1):

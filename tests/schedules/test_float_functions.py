@@ -98,6 +98,7 @@ def test_shortcuts(tmp_path, name):
     np.testing.assert_array_equal(gate[~finite], sigmoid[~finite])
     assert (np.abs(gelu - exact) <= 1.7e-6 * np.abs(x) + 1e-45)[finite].all()
     assert np.abs(gelu - exact)[finite & (x < 1)].max() <= 7e-7
+    assert (np.abs(gelu - exact) <= 1e-3 * np.abs(exact) + 1e-7)[finite].all()
     for found in gate, weight[:, 0]:
         errors = np.abs(found - sigmoid)
         assert (errors <= 4.1e-6 * sigmoid + 2e-38)[finite].all()

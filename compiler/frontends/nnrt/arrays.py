@@ -17,6 +17,9 @@ from .enums import DataType
 DType: TypeAlias = DataType | int | DTypeLike
 
 
+NNRT_DTYPES = tuple(dtype for dtype in DTYPES if dtype != "bfloat16")
+
+
 def is_integer(value: object) -> bool:
     return isinstance(value, Integral) and not isinstance(value, bool)
 
@@ -27,8 +30,8 @@ def dtype_name(dtype: Any) -> str:
         name = DataType(dtype).name.lower() if is_integer(dtype) else np.dtype(dtype).name
     except (TypeError, ValueError):
         name = ""
-    if name not in DTYPES or dtype is None:  # NumPy reads None as float64
-        raise Error(f"the dtype is {dtype!r}; it must be one of {', '.join(DTYPES)}")
+    if name not in NNRT_DTYPES or dtype is None:  # NumPy reads None as float64
+        raise Error(f"the dtype is {dtype!r}; it must be one of {', '.join(NNRT_DTYPES)}")
     return name
 
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
-from pathlib import Path
 from typing import Any
 
 import onnx
@@ -13,6 +12,8 @@ from onnx import AttributeProto, defs
 
 from ....runtime.errors import Error
 from ...graph import DTYPES, Tensor
+from ..custom import STANDARD_DOMAINS
+from .external import Folder
 from .reading import read_tensor
 
 _ONNX_NAMES = {"float32": "float", "float64": "double"}
@@ -57,7 +58,7 @@ class Schema:
                 if dtype != operand.dtype:
                     raise Error(f"{first} and {found}; cast them to one dtype")
 
-    def read_attributes(self, node: onnx.NodeProto, folder: Path | None) -> dict[str, Any]:
+    def read_attributes(self, node: onnx.NodeProto, folder: Folder | None) -> dict[str, Any]:
         """Return the attributes by name, with text as `str` and tensors as constants."""
         values: dict[str, Any] = {}
         for attribute in node.attribute:
@@ -80,9 +81,22 @@ class Schema:
         return values
 
 
+def operator_name(node: onnx.NodeProto) -> str:
+    """One from outside the standard domain goes by its domain too, as "ai.onnx.ml.Scaler"."""
+    return node.op_type if node.domain in STANDARD_DOMAINS else f"{node.domain}.{node.op_type}"
+
+
+def definition(name: str, opset: int) -> Any:  # onnx's stubs leave out that enums are numbers
+    """Return ONNX's own schema, or None. Of another domain's operator, it is the latest."""
+    domain, _, op_type = name.rpartition(".")
+    if domain:
+        return defs.get_schema(op_type, domain) if defs.has(op_type, domain) else None
+    return defs.get_schema(op_type, opset) if defs.has(op_type, opset) else None
+
+
 @cache
-def find_schema(op_type: str, opset: int) -> Schema:
-    schema: Any = defs.get_schema(op_type, opset)  # onnx's stubs leave out that enums are numbers
+def find_schema(name: str, opset: int) -> Schema:
+    schema = definition(name, opset)
     inputs = tuple(
         _Input(
             formal.name,

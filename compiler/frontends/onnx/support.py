@@ -4,17 +4,26 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Sequence
+from typing import Any
 
 import onnx
 from onnx import defs
 
 from ..custom import ONNX_OPERATORS, STANDARD_DOMAINS
 from . import converters as converters  # importing them registers them
+from .functions import is_function
 from .ordering import node_name
 from .reading import damaged
 from .registry import NEWEST_OPSET, OLDEST_OPSET, find_converter, unsupported
+from .schemas import definition
 
 _NAMES_SHOWN = 3
+_OTHER_KINDS = {
+    "tensor(string)": "strings",
+    "seq": "sequences",
+    "optional": "optionals",
+    "map": "maps",
+}
 
 
 def standard_opset(model: onnx.ModelProto) -> int:
@@ -58,15 +67,29 @@ def _obstacle(domain: str, op_type: str, opset: int) -> str | None:
     """Name the operator, with the reason if there is a special one, or None if it is supported."""
     if (domain, op_type) in ONNX_OPERATORS:
         return None
-    if domain not in STANDARD_DOMAINS:
-        return f"{domain}.{op_type} (not a standard operator)"
-    if not isinstance(op_type, str) or not defs.has(op_type, opset):
-        return f"{op_type} (opset {opset} has no such operator)"
-    if find_converter(op_type, opset) is None:
-        return op_type
-    if defs.get_schema(op_type, opset).since_version > NEWEST_OPSET:
-        return f"{op_type} (revised after opset {NEWEST_OPSET})"
+    is_standard = domain in STANDARD_DOMAINS
+    name = op_type if is_standard else f"{domain}.{op_type}"
+    schema = definition(name, opset) if isinstance(op_type, str) and "." not in op_type else None
+    if schema is None:
+        reason = f"opset {opset} has no such operator" if is_standard else "not a standard operator"
+        return f"{name} ({reason})"
+    if find_converter(name, opset) is None and (_excluded(schema) or not is_function(schema)):
+        return name + _excluded(schema)
+    # The converters for other domains are all of first versions.
+    if schema.since_version > (NEWEST_OPSET if is_standard else 1):
+        return f"{name} (revised after opset {NEWEST_OPSET})"
     return None
+
+
+def _excluded(schema: Any) -> str:
+    """Say so if the operator is for training, or cannot work on plain numeric tensors."""
+    if schema.domain.endswith(".training"):
+        return " (it is for training)"
+    for formal in [*schema.inputs, *schema.outputs]:
+        for prefix, kind in _OTHER_KINDS.items():
+            if all(allowed.startswith(prefix) for allowed in formal.types):
+                return f" (it works on {kind})"
+    return ""
 
 
 def _listed(names: Sequence[str]) -> str:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ml_dtypes
 import numpy as np
 
 from ....graph import FLOATS, Tensor
@@ -10,10 +11,11 @@ from ....ops import elementwise as e
 from ....ops.activations import below_zero, rounded_once
 from ....ops.arithmetic import affine
 from ....ops.definition import number
+from ....ops.guards import guard
 from ....ops.movement import broadcast_to
 from ....ops.reduction import widened
 from ....ops.requirements import as_scalar, require_broadcasts
-from ..operands import known_number, require_choice
+from ..operands import require_choice
 from ..registry import converter, unsupported
 
 converter("Relu")(e.relu)
@@ -128,7 +130,7 @@ def clip_to_attributes(
 @converter("Clip", since=11)
 def clip(x: Tensor, low: Tensor | None = None, high: Tensor | None = None) -> Tensor:
     """A bound that is left out is the dtype's furthest finite number."""
-    limits = np.finfo(x.dtype) if x.dtype in FLOATS else np.iinfo(x.dtype)
+    limits = ml_dtypes.finfo(x.dtype) if x.dtype in FLOATS else np.iinfo(x.dtype)
     x = e.maximum(x, as_scalar(low, "min") if low else number(limits.min, x.dtype))
     return e.minimum(x, as_scalar(high, "max") if high else number(limits.max, x.dtype))
 
@@ -147,7 +149,14 @@ def dropout_with_attribute(x: Tensor, *, ratio: float = 0.5) -> tuple[Tensor, Te
 def dropout(
     x: Tensor, ratio: Tensor | None = None, training_mode: Tensor | None = None, *, seed: int = 0
 ) -> tuple[Tensor, Tensor]:
-    trains = training_mode and known_number(training_mode, "training_mode")
-    if trains and (ratio is None or known_number(ratio, "ratio") != 0):
+    """Training is refused, unless it drops nothing: now if that can be told, or else by the run."""
+    mask = broadcast_to(number(True, "bool"), shape=x.shape)
+    mode = as_scalar(training_mode, "training_mode") if training_mode else number(False, "bool")
+    share = as_scalar(ratio, "ratio") if ratio else number(0.5, "float32")
+    if any(operand.data is not None and operand.data == 0 for operand in (mode, share)):
+        return x, mask
+    if mode.data is not None and share.data is not None:
         raise unsupported("training_mode is on; export the model for inference")
-    return x, broadcast_to(number(True, "bool"), shape=x.shape)
+    drops = e.logical_and(mode, e.cast(share, dtype="bool"))
+    message = ("training is not supported, but training_mode is on with a ratio of ",)
+    return guard(x, drops, share, message=message), guard(mask, drops, share, message=message)

@@ -1,4 +1,4 @@
-"""Matrix products."""
+"""Matrix products, and other linear algebra."""
 
 from __future__ import annotations
 
@@ -8,9 +8,14 @@ from ....graph import INTEGERS, Tensor
 from ....ops import elementwise as e
 from ....ops import linear
 from ....ops.arithmetic import affine
+from ....ops.contraction import einsum
+from ....ops.definition import number
+from ....ops.determinant import determinant
+from ....ops.gathering import positions
 from ....ops.movement import expand_dims, squeeze, transpose
 from ....ops.reduction import widened
 from ....ops.requirements import require_broadcasts, require_rank
+from ..reading import read_dtype
 from ..registry import converter, unsupported
 
 
@@ -50,6 +55,24 @@ def gemm(
         require_broadcasts(c, result.shape, "C")
         result = e.add(result, affine(widened(c), beta, 0))
     return e.cast(result, dtype=a.dtype)
+
+
+@converter("Einsum")
+def einstein_sum(*operands: Tensor, equation: str) -> Tensor:
+    return einsum(equation, operands)
+
+
+@converter("Det")
+def det(x: Tensor) -> Tensor:
+    return determinant(x)
+
+
+@converter("EyeLike")
+def eye_like(x: Tensor, *, dtype: int | None = None, k: int = 0) -> Tensor:
+    require_rank(x, 2, exact=True)
+    offsets = e.subtract(positions(x.shape, 1), positions(x.shape, 0))
+    wanted = x.dtype if dtype is None else read_dtype(dtype, "the result")
+    return e.cast(e.equal(offsets, number(k, "int64")), dtype=wanted)
 
 
 def _swapped(x: Tensor) -> Tensor:

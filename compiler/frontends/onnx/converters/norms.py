@@ -13,8 +13,10 @@ from ....ops import elementwise as e
 from ....ops import reduction
 from ....ops.arithmetic import affine
 from ....ops.definition import normalize_axes, normalize_axis, number
+from ....ops.gathering import positions
 from ....ops.movement import expand_dims, reshape
 from ....ops.normalization import batch_norm, inverse_root, per_channel, scale_channels
+from ....ops.ranking import arg_extreme
 from ....ops.reduction import mean, reduce, standardize, widened
 from ....ops.requirements import require_broadcasts, require_rank
 from ..operands import require_choice
@@ -167,6 +169,15 @@ def log_softmax(x: Tensor, *, axis: int = -1) -> Tensor:
     return reduction.log_softmax(x, normalize_axis(axis, x.rank))
 
 
+@converter("Hardmax", since=13)
+def hardmax(x: Tensor, *, axis: int = -1) -> Tensor:
+    axis = normalize_axis(axis, x.rank)
+    if x.size == 0:
+        return x
+    first = arg_extreme(x, axis, "int64", largest=True)
+    return e.cast(e.equal(positions(x.shape, axis), first), dtype=x.dtype)
+
+
 def _joined_from(x: Tensor, axis: int) -> Tensor:
     """Before opset 13, a softmax takes all the axes from `axis` onward as one."""
     axis = normalize_axis(axis, x.rank)
@@ -176,6 +187,11 @@ def _joined_from(x: Tensor, axis: int) -> Tensor:
 @converter("Softmax")
 def softmax_from_axis(x: Tensor, *, axis: int = 1) -> Tensor:
     return reshape(softmax(_joined_from(x, axis)), shape=x.shape)
+
+
+@converter("Hardmax")
+def hardmax_from_axis(x: Tensor, *, axis: int = 1) -> Tensor:
+    return reshape(hardmax(_joined_from(x, axis)), shape=x.shape)
 
 
 @converter("LogSoftmax")

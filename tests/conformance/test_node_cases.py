@@ -1,0 +1,81 @@
+"""A part of what `make conformance` runs, and the runner's own verdicts."""
+
+import os
+from dataclasses import replace
+
+import pytest
+
+from . import judging
+from .cases import load_cases
+from .judging import judge, judge_apart
+
+# Of these modules, the first case and the last, which is often an expansion.
+SAMPLED = [
+    "ai_onnx_ml.binarizer",
+    "argmax",
+    "bitcast",
+    "bitshift",
+    "causal_conv_with_state",
+    "celu",
+    "center_crop_pad",
+    "compress",
+    "cumprod",
+    "det",
+    "einsum",
+    "expm1",
+    "eyelike",
+    "flexattention",
+    "geglu",
+    "groupedmatmul",
+    "hannwindow",
+    "hardmax",
+    "log1p",
+    "logcumsumexp",
+    "melweightmatrix",
+    "negativeloglikelihoodloss",
+    "nonzero",
+    "pad",
+    "rangeop",
+    "reducel2",
+    "reshape",
+    "rotaryembedding",
+    "scan",
+    "slice",
+    "softmax_cross_entropy_loss",
+    "squeeze",
+    "stft",
+    "tile",
+    "topk",
+    "unique",
+]
+
+
+@pytest.mark.parametrize("module", SAMPLED)
+def test_node_cases_pass(module):
+    cases = [case for case in load_cases([module]) if case.is_plain]
+    for case in {case.name: case for case in (cases[0], cases[-1])}.values():
+        outcome = judge(case)
+        assert outcome.verdict == "pass", f"{case.name}: {outcome.detail}"
+
+
+@pytest.mark.parametrize(
+    ("module", "named"),
+    [
+        ("string_concat", "StringConcat (it works on strings)"),
+        ("sequenceinsert", "SequenceInsert (it works on sequences)"),
+        ("sequence_map", "SequenceMap (it works on sequences)"),
+        ("momentum", "Momentum (it is for training)"),
+    ],
+)
+def test_what_is_left_out_is_refused_by_name(module, named):
+    outcome = judge(load_cases([module])[0])
+    assert outcome.verdict == "refused" and named in outcome.detail
+
+
+def test_the_runner_sees_wrong_answers_and_outlives_a_crash(monkeypatch):
+    (right,) = load_cases(["abs"])
+    ((inputs, _),) = right.data_sets
+    wrong, deadly = replace(right, data_sets=[(inputs, inputs)]), replace(right, name="deadly")
+    monkeypatch.setattr(judging, "judge", lambda c: os._exit(9) if c is deadly else judge(c))
+    verdicts = [outcome.verdict for _, outcome in judge_apart([deadly, wrong, right])]
+    assert verdicts == ["crash", "wrong", "pass"]
