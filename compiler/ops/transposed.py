@@ -11,7 +11,6 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from ...runtime.errors import Error
 from ...schedules.expressions import Scalar, int64, to_tir
 from ...schedules.problems import Window
 from ...schedules.symbolic import Shape, ceil_div, maximum
@@ -23,7 +22,7 @@ from .elementwise import cast, multiply
 from .movement import broadcast_to, expand_dims, narrow, reshape, strided_view, transpose
 from .quantized import integer_convolve
 from .reduction import widened
-from .windows import convolve
+from .windows import convolve, require_groups
 
 
 def convolve_transposed(
@@ -68,8 +67,7 @@ def convolve_transposed(
 
 def _check(x: Tensor, weight: Tensor, window: Window, groups: int) -> None:
     outputs, channels = weight.shape[0], weight.shape[-1] * groups
-    if groups < 1 or outputs % groups != 0:
-        raise Error(f"group is {groups}; it must be positive and divide {outputs} output channels")
+    require_groups(outputs, groups)
     found = ("the input has ", x.shape[-1], " channels; weight needs ", channels)
     require_equal(x.shape[-1], channels, *found)
     for axis, extent in enumerate(_output_shape(x.shape[1:-1], window)):

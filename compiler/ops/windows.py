@@ -88,6 +88,12 @@ def _tap(
     return scalar.guarded(inside, x[(at[0], *cells, channel)], pad)
 
 
+def require_groups(outputs: Extent, groups: int) -> None:
+    message = (f"group is {groups}; it must be positive and divide ", outputs, " output channels")
+    require_at_most(1, groups, *message)
+    require_equal(outputs % groups, 0, *message)
+
+
 @operator(Kind.ANCHOR, problem=Convolution)
 def correlate(x: Tensor, weight: Tensor, *, window: Window, groups: int) -> Tensor:
     """The convolution of operands that are already in their accumulator's dtype."""
@@ -97,8 +103,7 @@ def correlate(x: Tensor, weight: Tensor, *, window: Window, groups: int) -> Tens
     if weight.shape[1:-1] != window.size:
         raise Error(f"weight is {weight}; its window must be {list(window.size)}")
     outputs, depth = weight.shape[0], weight.shape[-1]
-    if groups < 1 or outputs % groups != 0:
-        raise Error(f"group is {groups}; it must be positive and divide {outputs} output channels")
+    require_groups(outputs, groups)
     require_equal(
         x.shape[-1],
         depth * groups,

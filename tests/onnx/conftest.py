@@ -66,15 +66,22 @@ class Sketch:
             model.graph.output.add(name=name)
         return model
 
-    def check(self, *more_feeds, outputs=None, rtol=1e-5, atol=1e-5):
-        """Compare every output, for the inputs' own arrays and then for each of `more_feeds`."""
+    def check(self, *more_feeds, outputs=None, rtol=1e-5, atol=1e-5, reference=False):
+        """Compare every output, for the inputs' own arrays and then for each of `more_feeds`.
+
+        With `reference`, the oracle is ONNX's own evaluator, for what ONNX Runtime lacks.
+        """
         import onnxruntime
+        from onnx.reference import ReferenceEvaluator
 
         model = self.model(outputs)
         options = onnxruntime.SessionOptions()
         options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
         options.intra_op_num_threads = 1
-        oracle = onnxruntime.InferenceSession(model.SerializeToString(), options)
+        if reference:
+            oracle = ReferenceEvaluator(model)
+        else:
+            oracle = onnxruntime.InferenceSession(model.SerializeToString(), options)
         faults = []
         with nnkiln.load(nnkiln.compile(model, self.folder / "model.so")) as net:
             for changed in {}, *more_feeds:
@@ -89,6 +96,12 @@ class Sketch:
                     except AssertionError as error:
                         faults.append(f"{output.name}: {error}")
         assert not faults, "\n".join(faults)
+
+    def check_fails(self, changed, message):
+        """After `check`, see that a run with some inputs changed ends with an error."""
+        with nnkiln.load(self.folder / "model.so") as net, pytest.raises(nnkiln.Error) as caught:
+            net.run({**self.feeds, **changed})
+        assert message in str(caught.value)
 
     def kernels(self, node):
         """After `check`, return the names of the kernels that compute a node."""

@@ -102,3 +102,29 @@ def test_refusals(sketch, tmp_path, node, message):
     node(m, m.input(np.ones((2, 3), u8)))
     with pytest.raises(nnkiln.Error, match=message):
         nnkiln.compile(m.model(), tmp_path / "m.so")
+
+
+def test_blocks_with_a_ragged_last_one(sketch):
+    m = sketch()
+    scales, zeros = abs(m.normal(3, 3, 2)) / 20, m.rng.integers(0, 9, (3, 3, 2)).astype(i8)
+    m.QuantizeLinear(m.random(3, 7, 2), m.input(scales), zeros, block_size=3)
+    weight = m.rng.integers(-9, 9, (40, 8)).astype(i8)
+    m.MatMul(m.random(2, 40), m.DequantizeLinear(weight, m.normal(3, 8), axis=0, block_size=16))
+    m.check(atol=1e-4)
+
+
+PACKED = "q1_0 q2_0 q4_0 q4_1 q5_0 q5_1 q8_0 q8_1 q2_k q3_k q4_k q5_k q6_k q8_k"
+PACKED += " iq4_nl iq4_xs tq1_0 tq2_0 mxfp4 nvfp4"
+
+
+def test_packed_formats(sketch):
+    from onnx.reference.ops.op_dequantize_packed import GGUF_BLOCK_SIZES, GGUF_FORMATS
+
+    m = sketch(29)
+    for name in PACKED.split():
+        elements, size = GGUF_BLOCK_SIZES[GGUF_FORMATS[f"gguf:{name}"]]
+        data = m.rng.integers(0, 256, 8 * size).astype(u8)
+        x = data if name == "q4_0" else m.input(data)
+        m.DequantizePacked(x, format=f"gguf:{name}", shape=[4, 2 * elements])
+    with np.errstate(all="ignore"):
+        m.check(reference=True, rtol=0, atol=0)

@@ -54,9 +54,7 @@ def test_cells_of_every_kind_on_sequences_of_any_length(sketch):
     m.ReverseSequence(x, m.Cast(lengths, to=7))
     other = {"x": m.normal(2, 9, 3), "lengths": np.arange(9, dtype=np.int32) % 3}
     m.check({**other, "state": m.normal(2, 9, 19)})
-    with nnkiln.load(m.folder / "model.so") as network:
-        with pytest.raises(nnkiln.Error, match="from 0 to 5, but is 6"):
-            network.run({**m.feeds, "lengths": np.int32([1, 6, 1])})
+    m.check_fails({"lengths": np.int32([1, 6, 1])}, "from 0 to 5, but is 6")
 
 
 def test_activations_differ_by_direction_and_use_up_their_numbers_in_order(sketch):

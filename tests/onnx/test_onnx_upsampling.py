@@ -134,3 +134,36 @@ def test_refusals(sketch, tmp_path, op, operands, attributes, message, code):
     with pytest.raises(nnkiln.Error, match=message) as caught:
         nnkiln.compile(m.model(), tmp_path / "model.so")
     assert caught.value.code == code
+
+
+def test_cubic_and_antialiased_resizes(sketch):
+    m = sketch()
+    x, cubic = m.random(1, 2, 7, 9), {"mode": "cubic"}
+    m.Resize(x, None, floats(1, 1, 1.5, 0.6), exclude_outside=1, cubic_coeff_a=-0.5, **cubic)
+    m.Resize(x, None, None, [1, 2, 2, 11], antialias=1, **cubic)
+    any_size = m.input(m.normal(1, 2, 9, 4), [1, 2, "height", 4], "any")
+    m.Resize(any_size, None, None, [1, 2, 3, 4], antialias=1, mode="linear")
+    m.check({"any": m.normal(1, 2, 31, 4)}, {"any": m.normal(1, 2, 2, 4)})
+
+
+def test_scales_sizes_and_regions_that_come_with_the_run(sketch):
+    m = sketch()
+    x = m.input(m.normal(1, 1, 5, 6), [1, 1, 5, "width"], "x")
+    m.Resize(m.random(1, 2, 5, 6), None, m.input(floats(1, 1, 2, 1), name="scales"))
+    m.Resize(x, None, floats(1, 1, 1, 0.53), mode="linear")
+    sizes = m.input([4, 7], name="sizes")
+    m.Resize(x, None, None, sizes, axes=[2, 3], keep_aspect_ratio_policy="not_smaller")
+    crop = {"coordinate_transformation_mode": "tf_crop_and_resize", "mode": "linear"}
+    m.Resize(x, m.input(floats(0.1, -0.2, 0.9, 0.7)), None, sizes, axes=[2, 3], **crop)
+    m.check(
+        {"x": m.normal(1, 1, 5, 100), "scales": floats(1, 1, 0.7, 2.5), "sizes": np.int64([9, 2])}
+    )
+    for bad in 0, np.nan, 1e30:
+        m.check_fails({"scales": floats(1, 1, bad, 1)}, "bad scale")
+
+
+def test_interpolated_integers_round_and_saturate(sketch):
+    m = sketch()
+    x = m.input(np.uint8([[0, 255, 255, 0, 100, 7]]))
+    m.Resize(x, None, floats(1, 2), mode="cubic")
+    m.check(reference=True)  # ONNX Runtime has no such kernel

@@ -19,7 +19,7 @@ from ....ops.requirements import require_broadcasts, require_shape
 from ..reading import read_dtype
 from ..registry import converter
 from .linear import with_vectors
-from .windows import filter_window, from_core, to_core
+from .windows import conv_filters, filter_window, from_core, to_core
 
 
 def _along(x: Tensor, parameter: Tensor, axis: int, role: str) -> Tensor:
@@ -235,4 +235,6 @@ def _convolved(
     right = number(0, weight.dtype)
     if weight_zero is not None:
         right = _along(weight, weight_zero, 0, "w_zero_point")
-    return quantized.integer_convolve(to_core(x), left, to_core(weight), right, window, group)
+    return quantized.integer_convolve(
+        to_core(x), left, conv_filters(x, weight, window, group), right, window, group
+    )

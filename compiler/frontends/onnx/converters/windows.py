@@ -8,7 +8,7 @@ from typing import cast
 
 from .....runtime.errors import Error
 from .....schedules.problems import Window
-from .....schedules.symbolic import format_shape, maximum, product
+from .....schedules.symbolic import Extent, format_shape, maximum, product
 from ....checks import require_at_most, require_equal, shape_text
 from ....graph import Tensor
 from ....ops import elementwise as e
@@ -77,12 +77,29 @@ def filter_window(
 ) -> Window:
     require_rank(x, 3)
     require_rank(weight, x.rank, f"for an input of {x}, the weight", exact=True)
-    fixed = [extent for extent in weight.shape if isinstance(extent, int)]
-    if len(fixed) < weight.rank:
+    size = list(kernel_shape) or [n for n in weight.shape[2:] if isinstance(n, int)]
+    if not kernel_shape and len(size) < x.rank - 2:
         raise unsupported(f"the weight is {weight}; fix its extents with --shape")
-    if kernel_shape and list(kernel_shape) != fixed[2:]:
-        raise Error(f"kernel_shape is {list(kernel_shape)}; the weight needs {fixed[2:]}")
-    return read_window(x, fixed[2:], strides, dilations, pads, auto_pad)
+    window = read_window(x, size, strides, dilations, pads, auto_pad)
+    found = (f"kernel_shape is {size}; the weight needs ", *shape_text(weight.shape[2:]))
+    for stated, extent in zip(size, weight.shape[2:], strict=True):
+        require_equal(stated, extent, *found)
+    return window
+
+
+def conv_filters(
+    x: Tensor, weight: Tensor, window: Window, group: int, bias: Tensor | None = None
+) -> Tensor:
+    outputs = (bias if bias and bias.rank == 1 else weight).shape[0]
+    return to_core(_sized(weight, window, outputs, x.shape[1] // max(group, 1)))
+
+
+def _sized(weight: Tensor, window: Window, *channels: Extent) -> Tensor:
+    """Give a weight that is computed in the run the simplest extents that it is known to have."""
+    found = ("the weight is ", *shape_text(weight.shape), "; it does not fit the input's channels")
+    pairs = zip(weight.shape, channels, strict=False)
+    first = [n if isinstance(n, int) else require_equal(n, other, *found) for n, other in pairs]
+    return reshape(weight, shape=(*first, *window.size))
 
 
 @converter("Conv")
@@ -99,7 +116,8 @@ def conv(
     strides: Sequence[int] = (),
 ) -> Tensor:
     window = filter_window(x, weight, kernel_shape, strides, dilations, pads, auto_pad)
-    return biased(windows.convolve(to_core(x), to_core(weight), window, group), bias)
+    filters = conv_filters(x, weight, window, group, bias)
+    return biased(windows.convolve(to_core(x), filters, window, group), bias)
 
 
 @converter("ConvTranspose")
@@ -119,8 +137,9 @@ def conv_transpose(
 ) -> Tensor:
     window = filter_window(x, weight, kernel_shape, strides, dilations, pads, auto_pad)
     window = _cuts(x, window, auto_pad, output_padding, output_shape)
+    weight = _sized(weight, window, x.shape[1], weight.shape[1])
     inputs, outputs, *size = weight.shape
-    if group < 1 or inputs % group != 0:
+    if group < 1 or (isinstance(inputs, int) and inputs % group != 0):
         raise Error(f"group is {group}; it must be positive and divide {inputs} input channels")
     grouped = reshape(weight, shape=(group, inputs // group, outputs, *size))
     by_output = transpose(grouped, order=windows.channels_last(grouped))
@@ -186,7 +205,8 @@ def causal_conv(
         whole = concat(past, x, axis=2)
     # With no new cell, one of padding gives the window room.
     window = replace(window, after=(maximum(1 - length, 0),))
-    assert isinstance(channels, int)
+    if not isinstance(channels, int):
+        raise unsupported(f"the weight is {weight}; fix its extents with --shape")
     sums = windows.convolve(to_core(widened(whole)), to_core(widened(weight)), window, channels)
     y = narrow(biased(sums, bias and widened(bias)), 2, 0, length)
     y = y if activation == "none" else swish(y)
