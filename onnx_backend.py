@@ -15,6 +15,7 @@ from onnx.backend.base import BackendRep, namedtupledict
 
 from .compiler.driver import compile
 from .compiler.frontends.onnx.operands import RankFromInputError
+from .compiler.frontends.onnx.reading import initializers
 from .compiler.frontends.onnx.registry import NEWEST_OPSET
 from .runtime.arrays import Array
 from .runtime.errors import Error, ReturnCode
@@ -37,7 +38,7 @@ class PreparedModel(BackendRep):
 
     def __init__(self, model: onnx.ModelProto, target: str, threads: int | None) -> None:
         self._model, self._target, self._threads = model, target, threads
-        weights = {tensor.name for tensor in model.graph.initializer}
+        weights = initializers(model.graph)
         self._inputs = {v.name: v.type for v in model.graph.input if v.name not in weights}
         self._rankless = [
             name

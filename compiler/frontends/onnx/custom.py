@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 import onnx
@@ -13,6 +12,7 @@ from ....runtime.errors import Error
 from ...graph import Tensor
 from ...ops.custom import apply_trace
 from ..custom import ONNX_OPERATORS
+from .external import Folder
 from .reading import read_tensor
 from .registry import unsupported
 
@@ -20,7 +20,7 @@ _NUMBERS = (AttributeProto.FLOAT, AttributeProto.INT, AttributeProto.FLOATS, Att
 
 
 def translate_custom(
-    node: onnx.NodeProto, operands: Sequence[Tensor | None], folder: Path | None
+    node: onnx.NodeProto, operands: Sequence[Tensor | None], folder: Folder | None
 ) -> Sequence[Tensor]:
     custom = ONNX_OPERATORS[node.domain, node.op_type]
     trace = custom.trace(operands, {a.name: _attribute(a, folder) for a in node.attribute})
@@ -30,7 +30,7 @@ def translate_custom(
     return results
 
 
-def _attribute(attribute: AttributeProto, folder: Path | None) -> Any:
+def _attribute(attribute: AttributeProto, folder: Folder | None) -> Any:
     role = f"the attribute {attribute.name}"
     if attribute.type in _NUMBERS and not attribute.ref_attr_name:
         return onnx.helper.get_attribute_value(attribute)

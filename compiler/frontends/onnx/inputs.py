@@ -1,21 +1,23 @@
-"""A model's inputs: what the file declares, narrowed by the shapes that the user gives."""
+"""A model's inputs, narrowed by the shapes that the user gives, and the names of its outputs."""
 
 from __future__ import annotations
+
+from collections.abc import Sequence
 
 import onnx
 
 from ....runtime.errors import Error, ReturnCode
 from ...graph import Tensor
 from ..shapes import Declared, Shapes, resolve_shapes
-from .reading import damaged, read_dtype
+from .reading import damaged, initializers, read_dtype
 
 # Exporters write these for "unknown", so they tie no extents together.
-_PLACEHOLDERS = ("", "?", "-1", "None")
+_PLACEHOLDERS = ("", "?", "*", "-1", "none", "unk", "unknown", "dynamic")
 
 
 def read_inputs(graph: onnx.GraphProto, shapes: Shapes) -> dict[str, Tensor]:
     """Return the inputs in the file's order. One that has an initializer is a weight."""
-    weights = {tensor.name for tensor in graph.initializer}
+    weights = initializers(graph)
     dtypes: dict[str, str] = {}
     declared: dict[str, list[Declared] | None] = {}
     for value in graph.input:
@@ -25,6 +27,17 @@ def read_inputs(graph: onnx.GraphProto, shapes: Shapes) -> dict[str, Tensor]:
             dtypes[value.name], declared[value.name] = _declaration(value)
     resolved = resolve_shapes(declared, shapes)
     return {name: Tensor(dtypes[name], shape) for name, shape in resolved.items()}
+
+
+def output_labels(names: Sequence[str]) -> dict[str, str]:
+    """Return each output's value by its name in the library. One listed again gets a suffix."""
+    labels: dict[str, str] = {}
+    for position, name in enumerate(names):
+        label = name
+        while label in labels or (label != name and label in names):
+            label += f"_{position}"
+        labels[label] = name
+    return labels
 
 
 def _declaration(value: onnx.ValueInfoProto) -> tuple[str, list[Declared] | None]:
@@ -44,4 +57,4 @@ def _declaration(value: onnx.ValueInfoProto) -> tuple[str, list[Declared] | None
 def _extent(dim: onnx.TensorShapeProto.Dimension) -> Declared:
     if dim.HasField("dim_value"):
         return dim.dim_value if dim.dim_value >= 0 else None
-    return None if dim.dim_param in _PLACEHOLDERS else dim.dim_param
+    return None if dim.dim_param.lower() in _PLACEHOLDERS else dim.dim_param

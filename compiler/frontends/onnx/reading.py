@@ -3,16 +3,22 @@
 from __future__ import annotations
 
 from pathlib import Path
+from typing import Any, TypeAlias
 
 import numpy as np
 import onnx
-from google.protobuf.message import DecodeError  # type: ignore[import-untyped]
-from onnx import TensorProto, inliner, numpy_helper
-from onnx.checker import ValidationError
+from google.protobuf.message import DecodeError, Message  # type: ignore[import-untyped]
+from numpy.typing import NDArray
+from onnx import SparseTensorProto, TensorProto, inliner, numpy_helper
+from onnx.checker import MAXIMUM_PROTOBUF, ValidationError
 from onnx.external_data_helper import uses_external_data
 
 from ....runtime.errors import Error, ReturnCode
 from ...graph import DTYPES, Tensor, constant
+from ..impostors import HEAD_BYTES, impostor
+from .external import Folder, read_external
+
+Stored: TypeAlias = TensorProto | SparseTensorProto
 
 _DTYPES: dict[int, str] = {
     onnx.helper.np_dtype_to_tensor_dtype(np.dtype(dtype)): dtype for dtype in DTYPES
@@ -27,16 +33,48 @@ def damaged(problem: str, remedy: str = _EXPORT_AGAIN) -> Error:
 def read_model(path: Path) -> onnx.ModelProto:
     """Parse a file. External data stays on disk until `read_tensor` asks for it."""
     try:
-        return onnx.load_model(path, format="protobuf", load_external_data=False)
+        size = path.stat().st_size
+        with path.open("rb") as file:
+            head = file.read(HEAD_BYTES)
+            if what := impostor(head):
+                raise Error(f"{path} is not an ONNX model: it is {what}", ReturnCode.INVALID_FILE)
+            if size > MAXIMUM_PROTOBUF:
+                problem = f"{path} has {size} bytes, and no ONNX file can have over 2 GB"
+                raise damaged(problem, "save the model with its weights as external data")
+            model = onnx.ModelProto.FromString(head + file.read())
     except OSError as error:
         message = f"cannot read {path}: {error.strerror}; give the path of an .onnx file"
         raise Error(message, ReturnCode.INVALID_PATH) from None
     except DecodeError:
-        if path.suffix == ".tflite":
-            message = f"{path} is a TFLite model, which is not supported; convert it to ONNX"
-            raise Error(message, ReturnCode.UNSUPPORTED) from None
-        size = path.stat().st_size
         raise damaged(f"{path} ({size} bytes) is cut short or is not an ONNX model") from None
+    if not model.HasField("graph"):
+        raise damaged(f"{path} ({size} bytes) holds no ONNX graph")
+    _escape_names(model)
+    return model
+
+
+def _escape_names(message: Any) -> None:
+    """Spell with escapes the text that is not UTF-8, which protobuf hands over as bytes."""
+    if isinstance(message, TensorProto):  # listing its fields would copy its data
+        fields = [(TensorProto.DESCRIPTOR.fields_by_name["name"], message.name)]
+    else:
+        fields = message.ListFields()
+    for field, value in fields:
+        if field.type == field.TYPE_MESSAGE:
+            for part in [value] if isinstance(value, Message) else value:
+                _escape_names(part)
+        elif field.type == field.TYPE_STRING and isinstance(value, bytes):
+            setattr(message, field.name, value.decode(errors="backslashreplace"))
+        elif field.type == field.TYPE_STRING and not isinstance(value, str):
+            for position, text in enumerate(value):
+                if isinstance(text, bytes):
+                    value[position] = text.decode(errors="backslashreplace")
+
+
+def initializers(graph: onnx.GraphProto) -> dict[str, Stored]:
+    """Return a graph's weights by name, dense and sparse."""
+    sparse = {stored.values.name: stored for stored in graph.sparse_initializer}
+    return {**{stored.name: stored for stored in graph.initializer}, **sparse}
 
 
 def inlined(model: onnx.ModelProto) -> onnx.ModelProto:
@@ -44,7 +82,7 @@ def inlined(model: onnx.ModelProto) -> onnx.ModelProto:
     if not model.functions:
         return model
     # The inliner copies its model several times, so it gets the weights' names only.
-    weights = [onnx.ValueInfoProto(name=tensor.name) for tensor in model.graph.initializer]
+    weights = [onnx.ValueInfoProto(name=name) for name in initializers(model.graph)]
     graph = onnx.GraphProto(
         node=model.graph.node, input=[*model.graph.input, *weights], output=model.graph.output
     )
@@ -71,17 +109,50 @@ def read_dtype(code: int, role: str) -> str:
     raise Error(message, ReturnCode.UNSUPPORTED)
 
 
-def read_tensor(stored: TensorProto, folder: Path | None, role: str) -> Tensor:
+def read_tensor(stored: Stored, folder: Folder | None, role: str) -> Tensor:
     """Return a stored tensor as a constant. External data must lie inside `folder`."""
-    dtype = read_dtype(stored.data_type, role)
-    if folder is None and uses_external_data(stored):
-        raise Error(f"{role} has its data in another file; give the model's path, not a ModelProto")
+    return constant(_array(stored, folder, role))
+
+
+def _array(stored: Stored, folder: Folder | None, role: str) -> NDArray[Any]:
     if any(extent < 0 for extent in stored.dims):
         raise damaged(f"{role} has the negative shape {list(stored.dims)}")
+    if isinstance(stored, SparseTensorProto):
+        return _dense(stored, folder, role)
+    dtype, is_external = read_dtype(stored.data_type, role), uses_external_data(stored)
+    if is_external and folder is None:
+        raise Error(f"{role} has its data in another file; give the model's path, not a ModelProto")
+    problem = f"{role} ({dtype}{list(stored.dims)}) cannot be read"
     try:
-        return constant(numpy_helper.to_array(stored, str(folder or "")))
-    except (OSError, ValidationError, ValueError) as error:
-        problem = f"{role} ({dtype}{list(stored.dims)}) cannot be read: {error}"
-        if uses_external_data(stored):
-            raise damaged(problem, "its data file must be whole, in the model's folder") from None
-        raise damaged(problem) from None
+        if is_external and folder:
+            array = read_external(stored, dtype, folder)
+        else:
+            array = numpy_helper.to_array(stored)
+    except Error as error:
+        raise Error(f"{problem}: {error}", error.code) from None
+    except (OSError, ValueError) as error:
+        raise damaged(f"{problem}: {error}") from None
+    # Kernels take a true value to be the byte 1.
+    return np.asarray(array.view(np.uint8) != 0) if dtype == "bool" else array
+
+
+def _dense(stored: SparseTensorProto, folder: Folder | None, role: str) -> NDArray[Any]:
+    values, shape = _array(stored.values, folder, role), tuple(stored.dims)
+    try:
+        dense = np.zeros(shape, values.dtype)
+    except (MemoryError, ValueError):
+        raise damaged(f"{role} has the shape {list(shape)}, which no memory holds") from None
+    if not values.size:
+        return dense
+    # Each index is a position in the flattened tensor, or a row of coordinates.
+    indices = _array(stored.indices, folder, role)
+    target = dense.reshape(-1) if indices.ndim == 1 else dense
+    rows = indices[:, None] if indices.ndim == 1 else indices
+    if (
+        rows.dtype.kind != "i"
+        or rows.shape != (*values.shape, target.ndim)
+        or not ((rows >= 0) & (rows < target.shape)).all()
+    ):
+        raise damaged(f"{role} is sparse, and its indices do not fit its values or {list(shape)}")
+    target[tuple(rows.T)] = values
+    return dense
