@@ -41,6 +41,7 @@ from . import networks
 
 OPSET = 18
 SEED = 0
+PROMPT = (464, 3139, 286, 4881, 318, 257, 1748, 326)  # "The capital of France is a city that"
 
 Feed = dict[str, NDArray[Any]]
 
@@ -92,10 +93,13 @@ def export(
     )
     strip_metadata(path)
     with torch.no_grad():
-        expected = module(*args).numpy()
-    tolerance = 1e-3 * float(np.abs(expected).max())
-    np.testing.assert_allclose(run(path, feed)[0], expected, rtol=0, atol=tolerance)
+        require_close(run(path, feed)[0], module(*args).numpy())
     return feed
+
+
+def require_close(found: NDArray[Any], expected: NDArray[Any]) -> None:
+    tolerance = 1e-3 * float(np.abs(expected).max())
+    np.testing.assert_allclose(found, expected, rtol=0, atol=tolerance)
 
 
 def strip_metadata(path: Path) -> None:
@@ -116,6 +120,19 @@ class FirstOutput(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         return self.model(x, **self.options)[0]
+
+
+class WithCache(nn.Module):
+    """Give a decoder its keys and values as plain tensors, two for each layer, and return them."""
+
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, ids: Tensor, mask: Tensor, past: list[Tensor]) -> list[Tensor]:
+        cache = transformers.DynamicCache(zip(past[::2], past[1::2], strict=True))
+        logits = self.model(ids, attention_mask=mask, past_key_values=cache, use_cache=True)[0]
+        return [logits, *(x for layer in cache.layers for x in (layer.keys, layer.values))]
 
 
 class LstmTagger(nn.Module):
@@ -207,12 +224,50 @@ def vit_base(path: Path) -> Feed:
     return export(FirstOutput(model), path, {"input": images(1)}, "logits")
 
 
-def distilgpt2(path: Path) -> Feed:
-    model = transformers.GPT2LMHeadModel.from_pretrained(
+def pretrained_distilgpt2() -> nn.Module:
+    return transformers.GPT2LMHeadModel.from_pretrained(
         "distilbert/distilgpt2", attn_implementation="eager"
     )
-    feed = {"input_ids": token_ids(64)}
-    return export(FirstOutput(model, use_cache=False), path, feed, "logits", {1: "sequence"})
+
+
+def distilgpt2(path: Path) -> Feed:
+    module, feed = FirstOutput(pretrained_distilgpt2(), use_cache=False), token_ids(64)
+    return export(module, path, {"input_ids": feed}, "logits", {1: "sequence"})
+
+
+def distilgpt2_cache(path: Path) -> Feed:
+    """One graph for the prompt and for each later token. The sample is a prompt, with no cache."""
+    module = WithCache(pretrained_distilgpt2()).eval()
+    config = module.model.config
+    parts = [f"{layer}.{kind}" for layer in range(config.n_layer) for kind in ("key", "value")]
+
+    def feed_for(past: int) -> Feed:
+        ids = np.array([PROMPT])
+        cache = normal(1, config.n_head, past, config.n_embd // config.n_head)
+        return {
+            "input_ids": ids,
+            "attention_mask": np.ones((1, past + len(PROMPT)), np.int64),
+            **{f"past_key_values.{part}": cache.copy() for part in parts},
+        }
+
+    # The exporter takes an extent of 0 or 1 for fixed, so it is shown a cache that holds more.
+    feed = feed_for(past=3)
+    ids, mask, *past = map(torch.from_numpy, feed.values())
+    torch.onnx.export(
+        module,
+        (ids, mask, past),
+        path,
+        input_names=list(feed),
+        output_names=["logits", *(f"present.{part}" for part in parts)],
+        opset_version=OPSET,
+        dynamic_shapes=({1: "sequence"}, {1: "total"}, [{2: "past"}] * len(past)),
+        external_data=False,
+        verbose=False,
+    )
+    strip_metadata(path)
+    with torch.no_grad():
+        require_close(run(path, feed)[0], module(ids, mask, past)[0].numpy())
+    return feed_for(past=0)
 
 
 def lstm(path: Path) -> Feed:
@@ -259,6 +314,7 @@ BUILDERS: dict[str, Callable[[Path], Feed]] = {
         resnet18_qdq,
         vit_base,
         distilgpt2,
+        distilgpt2_cache,
         unet,
         senet,
         convnext,

@@ -18,7 +18,6 @@ from .arrays import (
     DENSE,
     Array,
     Arrays,
-    aligned_empty,
     checked_output,
     dense_input,
     front_of,
@@ -28,6 +27,7 @@ from .binding import Context, Library, Pool, Shape
 from .cores import usable_cores
 from .description import Description, read_description
 from .errors import Error, ReturnCode
+from .recycling import Recycler
 
 _openers: dict[str, int] = {}  # by API, the process that first loaded a library for it
 
@@ -100,6 +100,7 @@ class _SizedContext(Context):
     inputs: list[tuple[int, str, Shape, dtype[Any]]] | None = None
     outputs: list[tuple[int, Shape, dtype[Any], int]]
     unforeseen: list[int]  # the outputs left out of that list, whose shapes depend on data
+    recycler: Recycler
 
     def resize(self, description: Description, arrays: list[Array]) -> None:
         self.inputs = None
@@ -130,7 +131,7 @@ class _SizedContext(Context):
 
     def bind_outputs(self, description: Description, outputs: Arrays | None) -> list[Array]:
         if outputs is None:
-            arrays = [aligned_empty(*row[1:]) for row in self.outputs]
+            arrays = [self.recycler.empty(*row[1:]) for row in self.outputs]
         else:
             values = in_order(outputs, description.outputs, "output")
             first = len(description.inputs)
@@ -149,7 +150,8 @@ class _SizedContext(Context):
             tensor = description.outputs[index]
             shape = self.output_shape(index, len(tensor.shape))
             if given is None:
-                array = aligned_empty(shape, tensor.dtype, math.prod(shape) * tensor.dtype.itemsize)
+                size = math.prod(shape) * tensor.dtype.itemsize
+                array = self.recycler.empty(shape, tensor.dtype, size)
             else:
                 array = front_of(given[index], tensor, shape)
             self.copy_output(index, ADDRESSES[id(array) >> 3])
@@ -217,7 +219,7 @@ class Network:
                     if size < ALIGN_FROM_BYTES:
                         array = empty(shape, element)
                     else:
-                        array = aligned_empty(shape, element, size)
+                        array = context.recycler.empty(shape, element, size)
                     table[place] = ADDRESSES[id(array) >> 3]
                     results.append(array)
             else:
@@ -283,4 +285,6 @@ class Network:
         resources = self._resources
         if resources is None:
             raise Error("the network is closed; load it again", ReturnCode.OPERATION_FORBIDDEN)
-        return _SizedContext(*resources, self.threads, self._device)
+        context = _SizedContext(*resources, self.threads, self._device)
+        context.recycler = Recycler(len(self.outputs))
+        return context

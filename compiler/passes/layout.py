@@ -46,8 +46,14 @@ def sink_transposes(graph: Graph) -> Rule:
             if node.operator in ends or (_lets_through(node) and node.output in found):
                 found.update(node.inputs)
 
+    outputs = set(graph.outputs.values())
+
     def rule(node: Node, inputs: Sequence[Tensor]) -> Tensor | None:
         if not _lets_through(node):
+            return None
+        # A cache comes in and goes out in one layout, so any other would copy it twice.
+        is_cache = node.operator is concat and node.output in outputs
+        if is_cache and not all(x.made_by(transpose) for x in inputs):
             return None
         is_harmful = node.output in meets_product and node.output not in meets_transpose
         return None if is_harmful else _sink(node, inputs)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import partial
 
 from ..expressions import TensorRef
@@ -32,6 +33,8 @@ from .values import Value
 _QUERIES_PER_TASK = 256
 # An exponential is one long chain of work. This many at once keep the CPU busy.
 _ROW_VECTORS = 4
+# Sums of a lone query: enough to hide the latency of a multiply-add, within sixteen registers.
+_VALUE_VECTORS = 8
 
 
 def candidates(problem: Attention) -> Iterator[Algorithm]:
@@ -54,12 +57,11 @@ def _write(problem: Attention, draft: Draft) -> None:
         head = _Head(problem, tile, row_vectors, evaluator, draft.epilogue(evaluator))
         with k.tasks(product(grid)) as task:
             *at, block = k.unravel(task, grid)
-            head.pack(tuple(at))
-            first = block * size
-            count = k.let(minimum(queries - first, size))
-            with k.loop(ceil_div(count, tile.rows)) as position:
-                height = k.let(minimum(count - position * tile.rows, tile.rows), tile.rows)
-                head.attend(tuple(at), first + position * tile.rows, height)
+            k.branch(
+                k.less(1, queries),
+                partial(head.attend_block, tuple(at), block * size, size),
+                partial(head.attend_alone, tuple(at)),
+            )
 
 
 class _Head:
@@ -84,7 +86,45 @@ class _Head:
         self._results = scratch((tile.rows, value_panels * tile.columns))
         self._shares = scratch((tile.rows,))
 
-    def pack(self, at: Shape) -> None:
+    def attend_block(self, at: Shape, first: Extent, size: int) -> None:
+        k, rows = self._kernel, self._tile.rows
+        self._pack(at)
+        count = k.let(minimum(self._problem.result.shape[-2] - first, size))
+        with k.loop(ceil_div(count, rows)) as position:
+            height = k.let(minimum(count - position * rows, rows), rows)
+            self._attend_tile(at, first + position * rows, height)
+
+    def attend_alone(self, at: Shape) -> None:
+        """One query, as in a decoder's step, reads each key and value once, so packing is waste."""
+        k, problem, tile = self._kernel, self._problem, replace(self._tile, rows=1)
+        keys = self._packed_keys
+
+        def query(_: int, step: Extent) -> Value:
+            return FLOAT32.read(k, lambda i, x: self._read(problem.query, (*at, 0, i), x), step)
+
+        def key(step: Extent, column: Extent, lanes: Lanes) -> Value:
+            return self._read(problem.key, (*at, step, column), lanes)
+
+        # The keys may need turning, which a single panel does without leaving L1.
+        with k.loop(keys.shape[0]) as panel:
+            pack_panel(keys, (0,), panel * tile.columns, self._keys, key)
+            sums = Sums(k, FLOAT32, tile)
+            sums.add(keys.shape[1], query, lambda i, j, lanes: keys.read((0, i, j), lanes))
+            sums.store(self._scores, lambda r, column: (r, panel * tile.columns + column))
+        self._exponentiate(at, 0, 0)
+
+        def weigh(column: Extent, lanes: Lanes) -> None:
+            total = k.variable("float32", lanes.width, 0)
+            with k.loop(self._keys) as position:
+                value = self._read(problem.value, (*at, position, column), lanes)
+                total.set(self._scores.read((0, position)).fma(value, total.value))
+            self._finish((*at, 0, column), total.value * self._shares.read((0,)), lanes)
+
+        features = estimate(problem.result.shape[-1])  # it is fixed
+        width = min(_VALUE_VECTORS * tile.width, 1 << (features - 1).bit_length())
+        k.vectors(features, width, weigh)
+
+    def _pack(self, at: Shape) -> None:
         problem = self._problem
         for tensor, panels in (
             (problem.key, self._packed_keys),
@@ -99,7 +139,7 @@ class _Head:
             with self._kernel.loop(panels.shape[0]) as panel:
                 pack_panel(panels, (panel,), panel * self._tile.columns, tensor.shape[-1], read)
 
-    def attend(self, at: Shape, first: Extent, height: Extent) -> None:
+    def _attend_tile(self, at: Shape, first: Extent, height: Extent) -> None:
         """A short tile repeats its last query, and ignores the extra results."""
         k, problem, tile = self._kernel, self._problem, self._tile
         *_, queries, features = problem.result.shape

@@ -1,0 +1,56 @@
+"""Reuses the memory of large results once their owner has let go of them.
+
+New pages cost several times as much as filling them. A decoder, which gets its whole cache back at
+each step, would spend a quarter of its time on them.
+"""
+
+from __future__ import annotations
+
+import weakref
+from collections import deque
+from typing import Any
+
+import numpy as np
+
+from .arrays import Array, aligned_empty
+
+# From here up, malloc may hand freed memory back to the system.
+_SMALLEST_BYTES = 128 * 1024
+# More than this is too much to keep on the chance of another run.
+_LARGEST_BYTES = 256 * 1024**2
+# Room for a result that grows from run to run. Pages that nothing touches cost nothing.
+_HEADROOM = 1.25
+# A small result that is kept for long must not hold on to a far larger block.
+_MOST_WASTE = 2
+_BYTE = np.dtype(np.uint8)
+
+
+class Recycler:
+    """Keeps up to `count` blocks. One thread at a time may take, and any may give back."""
+
+    def __init__(self, count: int) -> None:
+        self._spare: deque[Array] = deque(maxlen=count)
+
+    def empty(self, shape: tuple[int, ...], dtype: np.dtype[Any], size: int) -> Array:
+        """Return an array of `size` bytes that starts on a cache line."""
+        if not _SMALLEST_BYTES <= size <= _LARGEST_BYTES:
+            return aligned_empty(shape, dtype, size)
+        block = self._take(size)
+        # Every view of the result keeps `lease` alive, since NumPy looks through no memoryview.
+        lease = np.frombuffer(block.data, _BYTE)
+        weakref.finalize(lease, _give_back, weakref.ref(self._spare), block).atexit = False
+        return np.ndarray(shape, dtype, lease)
+
+    def _take(self, size: int) -> Array:
+        for _ in range(len(self._spare)):
+            block = self._spare.popleft()
+            if size <= block.size <= _MOST_WASTE * size:
+                return block
+            self._spare.append(block)
+        roomy = int(size * _HEADROOM)
+        return aligned_empty((roomy,), _BYTE, roomy)
+
+
+def _give_back(home: weakref.ref[deque[Array]], block: Array) -> None:
+    if (spare := home()) is not None:
+        spare.append(block)
