@@ -213,7 +213,7 @@ class Search:
         else:
             is_better = has_won if kernel.winner else is_better
             self._strategy.learn(climb, flight.move, spot.speedup, is_better)
-            climb.note(spot, is_better)
+            climb.note(flight.move, spot, is_better)
         record = journal.entry(kernel.problem, choices, "won" if has_won else "lost", spot.speedup)
         beaten = [journal.revised(kernel.winner, "lost")] if has_won and kernel.winner else []
         journal.add(record, *beaten)

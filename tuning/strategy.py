@@ -26,6 +26,8 @@ _LARGEST_GAIN = 0.2
 # The neighbours of a candidate that lost by this much are worth 1/e of the winner's.
 _NEAR_MISS = 0.03
 _RUNNERS_UP = 4
+# An answer that changes the later options may lose only for want of the right one of those.
+_OPENING_WEIGHT = 0.5
 # Even the most efficient kernel of its kind may be this far from what is possible.
 _LEAST_HEADROOM = 0.25
 
@@ -39,6 +41,13 @@ class Move:
     question: str | None = None
     answer: str = ""
     origin: Spot | None = None
+
+    @property
+    def subject(self) -> object:
+        """A question with other options, after another earlier answer, is as good as a new one."""
+        if self.origin is None or self.question is None:
+            return None
+        return self.question, frozenset(self.origin.choices.offered[self.question])
 
 
 @dataclass(eq=False)
@@ -85,18 +94,37 @@ class Climb:
     tried: set[Changes] = field(default_factory=set)
     hints: list[Move] = field(default_factory=list)
     runners_up: list[Spot] = field(default_factory=list)
-    misses: Counter[str | None] = field(default_factory=Counter)  # by question
+    # By question and answer, the best losing spot that it led to, and the questions that it opened.
+    openings: dict[tuple[str, str], tuple[Spot, set[str]]] = field(default_factory=dict)
+    misses: Counter[object] = field(default_factory=Counter)  # by `Move.subject`
     trial_seconds: float = 0.5
 
     @property
     def ms(self) -> float:
         return self.default_ms / self.best.speedup
 
-    def note(self, spot: Spot, is_better: bool) -> None:
+    def note(self, move: Move, spot: Spot, is_better: bool) -> None:
+        if move.origin is self.best and move.question is not None and not is_better:
+            before, key = self.best.choices.offered, (move.question, move.answer)
+            opened = {q for q, new in spot.choices.offered.items() if {*new} - {*before.get(q, ())}}
+            if opened and (
+                key not in self.openings or self.openings[key][0].speedup < spot.speedup
+            ):
+                self.openings[key] = spot, opened
         if is_better:
             self.best, spot = spot, self.best
         ranked = sorted([*self.runners_up, spot], key=lambda spot: -spot.speedup)
         self.runners_up = ranked[:_RUNNERS_UP]
+
+    def bases(self) -> Iterator[tuple[Spot, float, list[Move]]]:
+        """Yield the spots to go on from, each with its worth beside the best and its moves."""
+        yield self.best, 1, self.best.moves
+        for spot in self.runners_up:
+            behind = max(self.best.speedup / spot.speedup - 1, 0)
+            yield spot, 0.3 * math.exp(-behind / _NEAR_MISS), spot.moves
+        for spot, opened in self.openings.values():
+            weight = _OPENING_WEIGHT * min(spot.speedup / self.best.speedup, 1)
+            yield spot, weight, [move for move in spot.moves if move.question in opened]
 
 
 class Strategy:
@@ -127,7 +155,7 @@ class Strategy:
 
     def learn(self, climb: Climb, move: Move, speedup: float, is_better: bool) -> None:
         """Take in a trial. `speedup` is over the default, and 0 for a failure."""
-        climb.misses[move.question] += not is_better
+        climb.misses[move.subject] += not is_better
         if move.origin is None or move.question is None:
             return
         gain = speedup / move.origin.speedup - 1
@@ -142,10 +170,8 @@ class Strategy:
         for move in (*climb.hints, *self._borrowed(climb)):
             if move.changes not in climb.tried:
                 yield move.promise / (1 + climb.misses[None]), move
-        for spot in (climb.best, *climb.runners_up):
-            behind = max(climb.best.speedup / spot.speedup - 1, 0)
-            weight = 1 if spot is climb.best else 0.3 * math.exp(-behind / _NEAR_MISS)
-            for move in spot.moves:
+        for spot, weight, moves in climb.bases():
+            for move in moves:
                 if move.changes in climb.tried or move.question is None:
                     continue
                 if spot.choices.matters(move.question, self._extents):
@@ -153,7 +179,7 @@ class Strategy:
                     prior = move.promise * (_PRIOR_GAIN + total) / (1 + count)
                     total, count = self._gains[spot.family, move.question, move.answer]
                     expected = (prior + total * move.promise) / (1 + count)
-                    yield weight * expected / (1 + climb.misses[move.question] / 2), move
+                    yield weight * expected / (1 + climb.misses[move.subject] / 2), move
 
     def _borrowed(self, climb: Climb) -> Iterator[Move]:
         """Yield what won for other kernels that are asked the same, nearest in size first."""
