@@ -160,12 +160,12 @@ def repeat(
             *(f"scan output {position} is ", *shape_text(row.shape), " in turn ", count),
             *(", but was ", *shape_text(shape), "; it must keep its shape"),
         )
-        for name, extent in zip(shape, row.shape, strict=True):
-            if isinstance(name, Expr) and name != extent:
-                start.append((name, 0))
-                after.append((name, extent))
+        for held, extent in zip(shape, row.shape, strict=True):
+            if isinstance(held, Expr) and held != extent:
+                start.append((held, 0))
+                after.append((held, extent))
                 with translating(current_source(), checks):
-                    require_equal(minimum(count, 1) * (name - extent), 0, *message)
+                    require_equal(minimum(count, 1) * (held - extent), 0, *message)
         types.append((row.dtype, (total, *shape)))
 
     token, *results = stops.loop(

@@ -31,6 +31,7 @@ UNSIGNED = ("uint8", "uint16", "uint32", "uint64")
 INTEGERS = SIGNED + UNSIGNED
 NUMBERS = INTEGERS + FLOATS
 DTYPES = ("bool", *NUMBERS)
+NUMPY_DTYPES = tuple(dtype for dtype in DTYPES if dtype != "bfloat16")  # which are also NNRt's
 
 
 @dataclass(eq=False, repr=False)

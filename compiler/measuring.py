@@ -166,6 +166,8 @@ def elements_of(tensor: Tensor) -> list[Extent | Unknown]:
     def elements(x: Tensor) -> NDArray[Any]:
         if x not in found:
             value = known_value(x)
+            if value is not None and value.dtype == bool:
+                value = value.astype(np.int64)
             found[x] = _unknown(x) if value is None else value.astype(object)
         return found[x]
 

@@ -41,7 +41,14 @@ def to_relax(
             extents, indices and divisors. Without them it is a pure function of one dataflow
             block, and bad input may make it read outside a tensor or, in a scatter, write there.
     """
-    return _Writer(simplify(read_graph(model, shapes, output_names)), checks).module()
+    graph = read_graph(model, shapes, output_names)
+    if graph.stops and (node := graph.stops[0].node):
+        raise Error(
+            f"{node.source}: data decides an extent, a branch or a loop here, which `to_relax` "
+            "cannot express; use `nnkiln.compile`, or end the model before it with output_names",
+            ReturnCode.UNSUPPORTED,
+        )
+    return _Writer(simplify(graph), checks).module()
 
 
 class _Writer:

@@ -73,6 +73,7 @@ class StepInfo:
     shape: tuple[Formula, ...]
     flops: Formula
     place: Place = "host"
+    repeats: bool = False  # it is inside a loop, and `flops` are those of one turn
 
 
 @dataclass(frozen=True)
@@ -171,8 +172,8 @@ def _tensor(entry: Mapping[str, Any]) -> TensorInfo:
 
 def _step(entry: Mapping[str, Any]) -> StepInfo:
     sources, shape = tuple(entry["sources"]), tuple(entry["shape"])
-    place = entry.get("place", "host")
-    return StepInfo(entry["kernel"], sources, entry["schedule"], shape, entry["flops"], place)
+    more = entry["flops"], entry.get("place", "host"), entry.get("repeats", False)
+    return StepInfo(entry["kernel"], sources, entry["schedule"], shape, *more)
 
 
 def _device(entry: Mapping[str, Any]) -> DeviceInfo:

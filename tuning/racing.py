@@ -78,7 +78,7 @@ class Course:
     devices: Devices
     journal: Journal
 
-    def profile(self, seconds: float) -> Turns:
+    def profile(self, seconds: float) -> Outcome:
         outcome = self._run(self.untuned, seconds)
         if outcome.failure is not None:
             raise Error(
@@ -86,7 +86,7 @@ class Course:
                 "target, and give inputs if the model refuses random ones",
                 ReturnCode.FAILED,
             )
-        return outcome.default
+        return outcome
 
     def race(self, kernels: Sequence[Kernel], seconds: float) -> tuple[Race | None, set[Kernel]]:
         """Race the model as `compile` would build it, and retract the records that do not help.

@@ -16,12 +16,14 @@ from ..compiler.codegen.assembly import Lowered, lower
 from ..compiler.codegen.problem_keys import matches, outline, problem_key
 from ..compiler.driver import AnyModel, check_precision, check_threads, read_graph
 from ..compiler.ops.guards import guard
+from ..compiler.ops.stops import changing_extents
 from ..compiler.passes.pipeline import simplify
 from ..compiler.records import append_records, records_for, target_key
 from ..runtime.description import evaluate
 from ..runtime.errors import Error, ReturnCode
 from ..runtime.feeds import Inputs, Shapes, make_feed, shapes_of
 from ..schedules.problems import Options
+from ..schedules.symbolic import symbols
 from ..targets.catalog import resolve
 from ..targets.custom import customize_target
 from ..targets.gpu import Target
@@ -148,14 +150,17 @@ class _Run:
         untuned = Build.of(lowered, self._target, ())
         feed = make_feed(untuned.description, inputs, at)
         self._shapes = shapes_of(feed)
-        values = untuned.description.symbol_values(list(self._shapes.values()))
-        workshop = Workshop(self._target, {s: values[s.name] for s in lowered.graph.symbols})
         course = Course(lowered, self._target, untuned, feed, devices, journal)
 
         self._report("profiling")
         profile_seconds = min(budget * _PROFILE_SHARE, _LONGEST_PROFILE)
         profile_began = self._elapsed()
-        turns = course.profile(profile_seconds)
+        profile = course.profile(profile_seconds)
+        turns = profile.default
+        values = profile.extents or untuned.description.symbol_values(list(self._shapes.values()))
+        # A loop's own count, which alone has a bound, is timed at its first turn.
+        extents = {s: values[s.name] if s.last is None else 0 for s in lowered.graph.symbols}
+        workshop = Workshop(self._target, extents)
         race_seconds = min(budget * _RACE_SHARE, _LONGEST_RACE)
         overhead = untuned.link_seconds + self._elapsed() - profile_began - profile_seconds
         reserve = 2 * (race_seconds + overhead)
@@ -166,7 +171,7 @@ class _Run:
         self._resume()
 
         traffic = untuned.description.weight_bytes + (untuned.description.arena_bytes or 0)
-        tunable = [k for k in self._kernels if k.lowering.group.root.operator is not guard]
+        tunable = [k for k in self._kernels if self._can_try(k, untuned, turns, workshop)]
         cold_bytes = min(traffic, _MOST_COLD_BYTES)
         search = Search(tunable, workshop, devices, journal, cold_bytes, self._searching)
 
@@ -182,6 +187,20 @@ class _Run:
             self._follow_records()
         no_gain = Race(self._untuned_ms, self._untuned_ms, 1.0, 0.0, False)
         return self._report("done", race or no_gain, len(retracted))
+
+    def _can_try(self, kernel: Kernel, untuned: Build, turns: Turns, workshop: Workshop) -> bool:
+        """A kernel is safe to run alone only with extents that it has had in the model."""
+        if kernel.lowering.group.root.operator is guard:
+            return False
+        if not untuned.description.symbols:
+            return True
+        used, steps = kernel.lowering.used_symbols, untuned.steps(kernel.uses[:1])
+        if any(untuned.description.steps[step].repeats for step in steps):
+            changing = symbols(*changing_extents(self._lowered.graph))
+            if any(s in changing and s.last is None for s in used):
+                return False
+        has_run = any(turns[0][step] for step in steps)
+        return has_run and all(workshop.extents[s] >= 0 for s in used)
 
     def _distinct_kernels(
         self, untuned: Build, turns: Turns, workshop: Workshop, values: Mapping[str, int]

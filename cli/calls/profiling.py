@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -72,11 +72,11 @@ def profile(
         feed = make_feed(net.description, inputs, shapes, seed)
         latency = time_in_turn({"run": partial(net.run, feed)}, seconds, progress=progress)["run"]
         progress("profiling", 0, 1)
-        runs = _profiled_runs(net, feed, seconds)
+        runs, symbols = _profiled_runs(net, feed, seconds), net.extents(feed)
     peak = None if net.description.device else _peak(net.threads, progress)
-    kernels = _kernel_times(net, feed, runs, peak)
+    kernels = _kernel_times(net, symbols, runs, peak)
     if trace:
-        runs.sort(key=lambda spans: spans[-1][1] if spans else 0)
+        runs.sort(key=lambda spans: max((end for _, end in spans), default=0))
         write_trace(Path(trace), kernels, runs[len(runs) // 2])
     kernels.sort(key=lambda kernel: -kernel.median_ms)
     timing = latency.median_ms, peak, len(runs), kernels
@@ -99,14 +99,15 @@ def _profiled_runs(net: Network, feed: Feed, seconds: float) -> list[list[Span]]
 
 
 def _kernel_times(
-    net: Network, feed: Feed, runs: Sequence[Sequence[Span]], peak: float | None
+    net: Network, symbols: Mapping[str, int], runs: Sequence[Sequence[Span]], peak: float | None
 ) -> list[KernelTime]:
-    symbols = net.description.symbol_values([array.shape for array in feed.values()])
     medians = np.median([[end - start for start, end in run] for run in runs], axis=0).tolist()
     total = sum(medians) or 1
     kernels = []
     for index, (step, nanoseconds) in enumerate(zip(net.description.steps, medians, strict=True)):
-        flops = evaluate(step.flops, symbols)
+        if not any(run[index][1] for run in runs) and net.description.symbols:
+            continue  # it is in a branch that these inputs do not take
+        flops = 0 if step.repeats else evaluate(step.flops, symbols)
         gflops = flops / nanoseconds if flops and nanoseconds else None
         kernel = KernelTime(
             step=index,

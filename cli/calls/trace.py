@@ -32,7 +32,8 @@ def write_trace(path: Path, kernels: Sequence[KernelTime], spans: Sequence[Span]
                 "flops": kernel.flops,
             },
         }
-        for kernel, (start, end) in zip(kernels, spans, strict=True)
+        for kernel in kernels
+        for start, end in [spans[kernel.step]]
     ]
     try:
         path.write_text(json.dumps({"traceEvents": events, "displayTimeUnit": "ns"}))

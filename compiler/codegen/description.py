@@ -15,6 +15,7 @@ from .program import COPY, Action, Buffer, Program, Step
 
 
 def describe(program: Program, target: Target, layout: Layout) -> str:
+    repeated = program.repeated_steps
     document = {
         "format": FORMAT_VERSION if program.segments else PLAIN_FORMAT_VERSION,
         "nnkiln": __version__,
@@ -25,7 +26,7 @@ def describe(program: Program, target: Target, layout: Layout) -> str:
         "ranges": {name: list(map(int, ends)) for name, ends in sorted(program.ranges.items())},
         "weight_bytes": layout.weight_bytes,
         "arena_bytes": _fixed(layout.arenas),
-        "steps": [_step(step) for step in program.steps],
+        "steps": [_step(step, i in repeated) for i, step in enumerate(program.steps)],
     }
     if program.segments:
         document["symbols"] = [symbol.name for symbol in program.symbols]
@@ -58,7 +59,7 @@ def _tensor(buffer: Buffer) -> dict[str, object]:
     }
 
 
-def _step(step: Step) -> dict[str, object]:
+def _step(step: Step, repeats: bool) -> dict[str, object]:
     return {
         "kernel": step.kernel,
         "sources": step.sources,
@@ -66,6 +67,7 @@ def _step(step: Step) -> dict[str, object]:
         "shape": [_formula(extent) for extent in step.shape],
         "flops": _formula(step.flops),
         "place": _place(step),
+        **({"repeats": True} if repeats else {}),
     }
 
 

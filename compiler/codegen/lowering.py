@@ -8,7 +8,7 @@ from functools import cached_property
 
 from ...schedules.expressions import TensorRef
 from ...schedules.problems import Computation, Convolution, Options, Region
-from ...schedules.symbolic import Shape, Symbol, ravel, unravel
+from ...schedules.symbolic import Shape, Symbol, ravel, symbols, unravel
 from ..graph import Node, Tensor
 from ..ops.definition import Computed, express, expression, immediate, placeholder
 from ..ops.movement import transpose
@@ -55,6 +55,14 @@ class Lowering:
         """By position among the inputs and then the outputs."""
         tensors = enumerate([*self.inputs, *self.group.root.outputs])
         return {i: self.placements[x].region for i, x in tensors if x in self.placements}
+
+    @property
+    def used_symbols(self) -> tuple[Symbol, ...]:
+        nodes, regions = self.group.nodes, self._regions.values()
+        shapes = [x.shape for node in nodes for x in (*node.inputs, *node.outputs)]
+        shapes += [(*region.whole, *region.start) for region in regions]
+        used = symbols(*(n for shape in shapes for n in shape)).union(*(x.symbols for x in nodes))
+        return tuple(symbol for symbol in self.symbols if symbol in used)
 
     @cached_property
     def signature(self) -> str:

@@ -20,6 +20,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from enum import Enum
+from itertools import accumulate
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -181,6 +182,17 @@ class Program:
         for segment in self.segments or (Segment(len(self.steps)),):
             yield segment, self.steps[start : start + segment.step_count]
             start += segment.step_count
+
+    @property
+    def repeated_steps(self) -> set[int]:
+        """The positions of the steps that are inside a loop."""
+        starts = [0, *accumulate(segment.step_count for segment in self.segments)]
+        return {
+            position
+            for number, segment in enumerate(self.segments)
+            if segment.condition != 1
+            for position in range(starts[segment.otherwise], starts[number + 1])
+        }
 
     @property
     def run_time_symbols(self) -> frozenset[Symbol]:

@@ -6,12 +6,12 @@ stretches the operands, which adds nothing where the extents are known to be equ
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Collection, Sequence
-from functools import reduce
+from functools import lru_cache, reduce
 
 from ...schedules.expressions import Scalar, to_tir
 from ...schedules.symbolic import (
-    Expr,
     Extent,
     Shape,
     at_most,
@@ -26,6 +26,9 @@ from . import scalar
 from .definition import Kind, compute, operator
 from .movement import BEYOND_ANY_EXTENT, replaced
 
+# Where slices clamp and strides round: near 0, at odd sizes, and at large ones.
+_PROBES = (0, 1, 2, 3, 17, 256, 1021)
+_MOST_PROBED = 3
 # For each extent that `_common` has made, those that it was made from.
 _MEMBERS: dict[Extent, frozenset[Extent]] = {}
 
@@ -65,7 +68,7 @@ def stretched_shapes(shapes: Sequence[Shape], rigid: Collection[int] = ()) -> li
         firm = [n for i, n in met.items() if i in rigid or isinstance(n, int) or at_most(2, n)]
         common = firm[0] if firm else _common(list(met.values()))
         for i, extent in met.items():
-            if extent not in firm and extent != common and not _is_capped(extent, common):
+            if extent not in firm and not _go_together(extent, common):
                 require_equal((extent - 1) * (extent - common), 0, *message)
                 results[i][axis] = common
     return list(map(tuple, results))
@@ -81,16 +84,33 @@ def stretched(xs: Sequence[Tensor], rigid: Collection[int] = (), kept: int = 0) 
 def _common(extents: Sequence[Extent]) -> Extent:
     """Return the extent that is not 1, if there is one. It may be 0."""
     members = {part for extent in extents for part in _MEMBERS.get(extent, [extent])}
-    needed = sorted((a for a in members if not any(_is_capped(a, b) for b in members)), key=repr)
-    common = reduce(maximum, needed) * reduce(minimum, needed, 1) if needed[1:] else needed[0]
-    if needed[1:]:
-        _MEMBERS[common] = frozenset(needed)
+    needed: list[Extent] = []
+    for member in sorted(members, key=lambda extent: (len(repr(extent)), repr(extent))):
+        if not any(_go_together(member, other) for other in needed):
+            needed.append(member)
+    if len(needed) == 1:
+        return needed[0]
+    common = reduce(maximum, needed) * reduce(minimum, [1, *needed])
+    _MEMBERS[common] = frozenset(needed)
     return common
 
 
+@lru_cache(maxsize=1 << 12)
+def _go_together(a: Extent, b: Extent) -> bool:
+    """Say whether two extents look like one that was spelled in two ways, or capped by a slice.
+
+    Such a pair is tied, so a wrong guess can only have a shape refused.
+    """
+    unknowns = sorted(symbols(a), key=repr)
+    if symbols(a) != symbols(b) or len(unknowns) > _MOST_PROBED:
+        return a == b
+    for point in itertools.product(_PROBES, repeat=len(unknowns)):
+        values = {substitute(extent, dict(zip(unknowns, point, strict=True))) for extent in (a, b)}
+        if len(values) > 1 and (1 in values or 0 not in point):
+            return _is_capped(a, b) or _is_capped(b, a)
+    return True
+
+
 def _is_capped(extent: Extent, other: Extent) -> bool:
-    """Say whether `extent` is `min(other, limit)`, so that each is 1 only if the other is."""
-    if not isinstance(other, Expr) or extent == other:
-        return False
     limit = substitute(extent, dict.fromkeys(symbols(extent), BEYOND_ANY_EXTENT))
     return isinstance(limit, int) and limit > 1 and extent == minimum(other, limit)

@@ -83,3 +83,14 @@ def loop(
 
 def is_stop(node: Node) -> bool:
     return node.operator in (read_extents, set_extents, branch, loop)
+
+
+def changing_extents(graph: Graph) -> list[Expr]:
+    """Return the symbols that may take several values in one run."""
+    found: list[Expr] = []
+    for node in filter(None, (stop.node for stop in graph.stops)):
+        if node.operator is loop:
+            found += node.attributes["defines"]
+        elif node.operator is branch:
+            found += [x for body in node.attributes["bodies"] for x in changing_extents(body.graph)]
+    return found

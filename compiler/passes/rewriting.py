@@ -8,6 +8,7 @@ from typing import Any, TypeAlias
 
 from ..checks import translating
 from ..graph import Graph, Node, Tensor
+from ..ops.stops import is_stop
 
 # Given a node of the old graph and its inputs in the new one: its replacement, or None to keep it.
 Rule: TypeAlias = Callable[[Node, Sequence[Tensor]], Tensor | tuple[Tensor, ...] | None]
@@ -33,7 +34,8 @@ def rewrite(graph: Graph, *rules: Rule, replacing: Mapping[Tensor, Tensor] | Non
             continue
         inputs = tuple(map(translated, node.inputs))
         # By `repr`, since 0.0 equals -0.0.
-        key = (node.operator, inputs, repr(sorted(node.attributes.items())))
+        recipe = node if is_stop(node) else repr(sorted(node.attributes.items()))
+        key = (node.operator, inputs, recipe)
         if key not in seen or node.operator.is_random:
             with translating(node.source):
                 replaced = next(filter(None, (rule(node, inputs) for rule in rules)), None)

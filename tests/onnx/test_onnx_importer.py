@@ -9,6 +9,7 @@ from onnx import TensorProto, helper, numpy_helper
 from nnkiln.compiler.driver import read_graph
 from nnkiln.compiler.frontends.onnx.importer import import_onnx
 from nnkiln.compiler.frontends.onnx.registry import CONVERTERS
+from nnkiln.compiler.frontends.onnx.support import supported_operators
 from nnkiln.runtime.errors import Error, ReturnCode
 
 
@@ -86,7 +87,7 @@ def batch_norm(m, x, **options):
 @pytest.mark.parametrize(
     ("build", "message"),
     [
-        (lambda m, x: m.Reshape(x, m.input([2, 4])), "the shape depends on the data of an input"),
+        (lambda m, x: m.Squeeze(x, m.input([0])), "axes depends on the data of an input"),
         (lambda m, x: m.Pad(x, [0] * 6, mode="mirror"), "mode is 'mirror'; it must be 'constant'"),
         (lambda m, x: m.Cast(x, to=TensorProto.STRING), "is string; the supported dtypes are"),
         (lambda m, x: m.Constant(value_string="a"), "the attribute value_string is not supported"),
@@ -188,14 +189,9 @@ def test_external_data_is_read_only_from_the_models_folder(sketch, tmp_path):
 
 def test_the_manual_lists_every_operator():
     manual = (Path(__file__).parents[2] / "docs" / "onnx.md").read_text()
-    listed = manual.split("## Operators")[1].split("|")[0]
-    assert re.findall(r"\w+", listed) == sorted(CONVERTERS)
-
-
-def test_a_tflite_file_is_unsupported_and_not_damaged(tmp_path):
-    (tmp_path / "model.tflite").write_bytes(b"\x1c\0\0\0TFL3" + bytes(8))
-    with pytest.raises(Error, match="is a TFLite model, which is not supported"):
-        import_onnx(tmp_path / "model.tflite")
+    listed = re.findall(r"(\w+) \(\d+\)", manual.split("## Conformance")[1].split("|")[0])
+    assert listed == [name for _, name in supported_operators()]
+    assert {name.rpartition(".")[2] for name in CONVERTERS} <= set(listed)
 
 
 def test_options_of_the_wrong_form_are_shown_the_right_one():

@@ -98,7 +98,7 @@ def known_flag(tensor: Tensor, role: str) -> Extent:
     (flag,) = elements_of(as_scalar(tensor, role))
     if isinstance(flag, Unknown):
         return measure(flag.tensor, "flag", signed=False)[flag.position]
-    return int(flag) if isinstance(flag, int) else flag
+    return flag
 
 
 def require_choice(value: str | int, choices: Collection[str | int], name: str) -> None:

@@ -10,7 +10,7 @@ from ....checks import require_at_most, shape_text
 from ....graph import INTEGERS, Tensor
 from ....ops import arranging, gathering, guards
 from ....ops import elementwise as e
-from ....ops.definition import normalize_axes, normalize_axis, number
+from ....ops.definition import known_value, normalize_axes, normalize_axis, number
 from ....ops.gathering import pick, positions
 from ....ops.movement import expand_dims, narrow, pad, replaced
 from ....ops.requirements import as_scalar, require_rank, require_shape
@@ -20,9 +20,10 @@ from ..registry import converter
 
 @converter("Gather")
 def gather(x: Tensor, indices: Tensor, *, axis: int = 0) -> Tensor:
-    if indices.data is not None and indices.rank == 0 and indices.dtype in INTEGERS:
+    index = known_value(indices)
+    if index is not None and indices.rank == 0 and indices.dtype in INTEGERS:
         # This stays a view on a dynamic axis too, since the index is checked with the shapes.
-        return arranging.select(x, normalize_axis(axis, x.rank), int(indices.data), "the index")
+        return arranging.select(x, normalize_axis(axis, x.rank), index.item(), "the index")
     return guards.gather(x, indices, axis)
 
 
