@@ -34,14 +34,15 @@ def test_deformable_convolution(sketch):
 
 def test_regions(sketch):
     m = sketch()
-    x, corners = m.random(2, 4, 8, 9), m.rng.uniform(-3, 22, (7, 4)).astype(np.float32)
+    x, points = m.random(2, 4, 8, 9), m.rng.uniform(-3, 22, (7, 2, 2)).astype(np.float32)
+    corners = np.sort(points, axis=1).reshape(7, 4)
     rois = m.input(corners, ["regions", 4], "rois")
     images = m.input(np.arange(7) % 2, ["regions"], "images")
     bins = {"output_height": 2, "output_width": 3, "spatial_scale": 0.5}
     m.RoiAlign(x, rois, images, **bins)
     shifted = {"coordinate_transformation_mode": "output_half_pixel"}
     m.RoiAlign(x, rois, images, mode="max", sampling_ratio=2, **shifted, **bins)
-    boxes = np.column_stack([np.arange(7) % 2, corners.round()]).astype(np.float32)
+    boxes = np.column_stack([np.arange(7) % 2, points.reshape(7, 4).round()]).astype(np.float32)
     m.MaxRoiPool(x, m.input(boxes), pooled_shape=[3, 2], spatial_scale=0.5)
     m.check({"rois": corners[:1], "images": np.int64([1])})
     m.check_fails({"images": np.arange(7)}, "a batch index is out of range")

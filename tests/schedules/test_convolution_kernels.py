@@ -56,8 +56,8 @@ def test_direct(tmp_path):
     convolution(c, "conv3x3", (1, 4, 5, 36), 10, window((3, 3), before=1), groups=2, planar=True)
     convolution(c, "conv1x5", (2, 13, 16), 9, window((5,), 2, 2, 3, 6), dtype="float64")
     convolution(c, "conv2x2", ("n", "h", "w", 16), 7, window((2, 2), 2, before=1, after=0))
-    convolution(c, "reduction", (1, 5, 6, 4), 6, window((3, 3), before=1), groups=2, given=True)
-    convolution(c, "reduction", (1, 3, 4, 5, 2), 9, window((2, 3, 2), (1, 1, 2), before=1))
+    convolution(c, "conv3x3", (1, 5, 6, 4), 6, window((3, 3), before=1), groups=2, given=True)
+    convolution(c, "conv3x2", (1, 3, 4, 5, 2), 9, window((2, 3, 2), (1, 1, 2), before=1))
     with c.case("an image that is in no memory", "conv1x1"):
         x, w = c.input("n", "h", 5, 1), c.constant(4, 1, 1, 1)
         result = convolve(broadcast_to(number(2, "float32"), shape=x.shape), w, window((1, 1)))

@@ -120,7 +120,7 @@ def test_other_schedules(tmp_path):
     c, same = IntegerCases(tmp_path / "m.so", cpu, "int16"), window((3, 3), before=1)
     c.convolution("depthwise", (1, 3, 5, 9), 9, window((3, 3), 2, before=1), 9, w=("uint8", None))
     c.convolution("depthwise", (1, 4, 6), 6, window((3,), before=2), 3, x=("int8", None))
-    c.convolution("reduction", (1, 2, 3, 2, 2), 3, window((2, 2, 2), before=1), w=("int8", 5))
+    c.convolution("conv2x2", (1, 2, 3, 2, 2), 3, window((2, 2, 2), before=1), w=("int8", 5))
     c.convolution("conv1x1", (1, 3, 4, 840), 23, window((1, 1), 2, before=1))
     if cpu.architecture == "x86_64":
         c.convolution("winograd2", (3, 7, 9, 50), 27, same, x=("uint8", None))
