@@ -63,7 +63,7 @@ class PreparedModel(BackendRep):
             network = self._find_network(tuple(s for s in shapes if s[0] not in fixed), values)
         results = network.run({tensor.name: feeds[tensor.name] for tensor in network.inputs})
         by_name = dict(zip((tensor.name for tensor in network.outputs), results, strict=True))
-        return self._outputs(*(by_name[value.name] for value in self._model.graph.output))  # type: ignore[arg-type]
+        return self._outputs(*(by_name[value.name] for value in self._model.graph.output))
 
     def _initializer(self, name: str, array: Array) -> bytes:
         stored = numpy_helper.from_array(array, name)

@@ -17,7 +17,7 @@ from ...schedules.cpu.functions import FUNCTIONS
 from ...schedules.expressions import Scalar, TensorRef, as_read, dtype_of
 from ...schedules.symbolic import symbols
 from ..checks import require_at_most
-from ..graph import DTYPES, SIGNED
+from ..graph import NUMPY_DTYPES, SIGNED
 from . import scalar
 from .definition import reduce_axis
 from .index_bounds import Scope
@@ -39,8 +39,8 @@ def unsupported(found: str, remedy: str) -> Error:
 
 
 def require_known_dtype(dtype: str, role: str) -> None:
-    if dtype not in DTYPES:
-        raise unsupported(f"{role} is {dtype}", f"use {', '.join(DTYPES)}")
+    if dtype not in NUMPY_DTYPES:
+        raise unsupported(f"{role} is {dtype}", f"use {', '.join(NUMPY_DTYPES)}")
 
 
 @dataclass(frozen=True)

@@ -5,6 +5,7 @@ import re
 import signal
 import time
 import traceback
+from contextlib import suppress
 from dataclasses import dataclass
 from multiprocessing.connection import wait
 
@@ -17,6 +18,8 @@ from nnkiln.runtime.errors import Error, InternalError
 
 VERDICTS = ("pass", "unmatchable", "refused", "wrong", "crash")
 _AXES = ("axes", "axis")
+# Here an input picks between the branches of an If, whose results differ in rank.
+_RANKS_BY_BRANCH = {"test_affine_grid_3d_align_corners_expanded": {"size"}}
 _SECONDS_A_CASE = 120
 
 
@@ -32,8 +35,8 @@ def judge(case):
     try:
         prepared = onnx_backend.prepare(case.model, threads=2)
         results = [prepared.run(inputs) for inputs, _ in case.data_sets]
-        decisive = prepared.decisive_inputs
-        assert set(decisive) <= _axis_inputs(case.model.graph), f"compiled by value of {decisive}"
+        decisive = set(prepared.decisive_inputs) - _RANKS_BY_BRANCH.get(case.name, set())
+        assert decisive <= _axis_inputs(case.model.graph), f"compiled for each value of {decisive}"
         verdict, detail = _compare(case, results)
     except Exception as error:
         is_clear = isinstance(error, Error) and not isinstance(error, InternalError)
@@ -120,8 +123,9 @@ def _start(cases):
 
 def _serve(cases, parent_end, pipe):
     parent_end.close()
-    while (index := pipe.recv()) is not None:
-        signal.alarm(_SECONDS_A_CASE)
-        outcome = judge(cases[index])
-        signal.alarm(0)
-        pipe.send(outcome)
+    with suppress(EOFError, ConnectionError):  # the parent was stopped
+        while (index := pipe.recv()) is not None:
+            signal.alarm(_SECONDS_A_CASE)
+            outcome = judge(cases[index])
+            signal.alarm(0)
+            pipe.send(outcome)

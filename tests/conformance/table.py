@@ -7,6 +7,8 @@ from pathlib import Path
 
 import onnx
 
+from nnkiln.compiler.frontends.onnx.support import supported_operators
+
 from .judging import VERDICTS
 
 PAGE = Path(__file__).parents[2] / "docs" / "onnx.md"
@@ -29,8 +31,10 @@ def _text(judged):
             by_operator[case.operator][outcome.verdict] += 1
     share = totals[True]["pass"] / totals[True].total()
     operators = sorted(by_operator.items())
-    whole = [f"{name}\0({n['pass']})" for name, n in operators if n["pass"] == n.total()]
+    listed = [f"{name}\0({by_operator[name]['pass']})" for _, name in supported_operators()]
     lines = [
+        textwrap.fill(f"{', '.join(listed)}.", 100).replace("\0", " "),
+        "",
         *_heading(f"Cases in onnx {onnx.__version__}"),
         _row(f"On plain numeric tensors: {share:.1%} pass", totals[True]),
         _row("With other types", totals[False]),
@@ -39,8 +43,6 @@ def _text(judged):
         "",
         *_heading("Operator"),
         *(_row(name, counts) for name, counts in operators if counts["pass"] < counts.total()),
-        "",
-        textwrap.fill(f"These pass all of theirs: {', '.join(whole)}.", 100).replace("\0", " "),
     ]
     return "\n".join(lines)
 

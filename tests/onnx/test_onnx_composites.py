@@ -75,6 +75,14 @@ def test_attention_with_a_cache_and_shared_heads_is_one_kernel(sketch):
     assert "attention" in kinds and "matmul" not in kinds
 
 
+def test_attention_spelled_out_in_float16_is_not_rounded_on_the_way(sketch):
+    m = sketch()
+    scores, values = (m.normal(*shape).astype(np.float16) for shape in ((9, 40), (40, 8)))
+    m.MatMul(m.Softmax(m.input(scores)), m.input(values))
+    powers = np.exp(scores.astype(np.float64))
+    np.testing.assert_allclose(run(m)[0], powers / powers.sum(1)[:, None] @ values, 2**-11, 1e-6)
+
+
 def test_fourier_transforms_of_any_length(sketch):
     m = sketch()
     size, x = m.input(12), m.input(m.normal(2, 12, 2), (2, "n", 2))
@@ -146,6 +154,16 @@ def test_classical_operators_agree_with_onnx_runtime(sketch):
     model.opset_import.append(helper.make_opsetid("ai.onnx.ml", 3))
     m.model = lambda outputs: model
     m.check()
+
+
+def test_n_grams_are_counted_in_sequences_of_any_length(sketch):
+    m = sketch()
+    tokens = m.input(m.rng.integers(0, 3, (2, 40)), ("n", "length"))
+    pool = {"pool_int64s": [2, 0, 1, 1, 0, 1, 2], "ngram_counts": [0, 2, 4]}
+    pool |= {"ngram_indexes": [3, 0, 2, 1], "weights": [0.5, 2.0, 3.0, 4.0], "max_gram_length": 3}
+    for mode, least, skips in ("TFIDF", 1, 1), ("IDF", 2, 0):
+        m.TfIdfVectorizer(tokens, mode=mode, min_gram_length=least, max_skip_count=skips, **pool)
+    m.check({tokens: np.array([[1, 1]])})
 
 
 def test_dropout_fails_the_run_only_if_it_would_drop(sketch):

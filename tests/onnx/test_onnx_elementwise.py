@@ -2,6 +2,8 @@ import numpy as np
 import pytest
 from onnx import TensorProto
 
+import nnkiln
+
 SPECIAL = np.float32([np.nan, np.inf, -np.inf, 0, -0.5, 0.5, 1.5, 2.5, -3])
 
 
@@ -84,3 +86,28 @@ def test_old_opsets_give_attributes_for_operands(sketch, opset):
     x = m.random(3, 5)
     m.Clip(x, min=-0.5), m.Clip(x, min=-0.5, max=0.25), m.Dropout(x, ratio=0.3)
     m.check()
+
+
+def test_trigonometric_and_bitwise_operators(sketch):
+    m = sketch(22)
+    x = m.input(np.concatenate([m.normal(28), SPECIAL]))
+    for op in "Tan", "Asin", "Acos", "Atan", "Sinh", "Cosh", "Asinh", "Acosh", "Atanh":
+        getattr(m, op)(x)
+    for dtype in np.uint8, np.uint64:
+        a, b = (m.input(m.rng.integers(0, np.iinfo(dtype).max, 19, dtype)) for _ in range(2))
+        m.BitwiseXor(m.BitwiseAnd(a, b), m.BitwiseOr(m.BitwiseNot(a), dtype(5)))
+        for direction in "LEFT", "RIGHT":
+            m.BitShift(a, m.input(np.arange(19, dtype=dtype) % 8), direction=direction)
+    m.check()
+
+
+def test_expm1_and_log1p_keep_their_digits_everywhere(sketch, tmp_path):
+    m = sketch(29)
+    sizes = np.geomspace(1e-44, 88, 4000)
+    x = np.concatenate([sizes, -sizes, [3e38, -1, -0.0], SPECIAL]).astype(np.float32)
+    name = m.input(x)
+    m.Expm1(name), m.Log1p(name)
+    with nnkiln.load(nnkiln.compile(m.model(), tmp_path / "model.so")) as net:
+        for found, oracle in zip(net.run([x]), (np.expm1, np.log1p), strict=True):
+            with np.errstate(all="ignore"):
+                np.testing.assert_allclose(found, oracle(x.astype(np.float64)), 1.5e-6)

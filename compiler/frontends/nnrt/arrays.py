@@ -11,13 +11,10 @@ from numpy.typing import DTypeLike, NDArray
 
 from ....runtime.errors import Error
 from ....schedules.symbolic import Expr
-from ...graph import DTYPES, FLOATS
+from ...graph import FLOATS, NUMPY_DTYPES
 from .enums import DataType
 
 DType: TypeAlias = DataType | int | DTypeLike
-
-
-NNRT_DTYPES = tuple(dtype for dtype in DTYPES if dtype != "bfloat16")
 
 
 def is_integer(value: object) -> bool:
@@ -30,8 +27,8 @@ def dtype_name(dtype: Any) -> str:
         name = DataType(dtype).name.lower() if is_integer(dtype) else np.dtype(dtype).name
     except (TypeError, ValueError):
         name = ""
-    if name not in NNRT_DTYPES or dtype is None:  # NumPy reads None as float64
-        raise Error(f"the dtype is {dtype!r}; it must be one of {', '.join(NNRT_DTYPES)}")
+    if name not in NUMPY_DTYPES or dtype is None:  # NumPy reads None as float64
+        raise Error(f"the dtype is {dtype!r}; it must be one of {', '.join(NUMPY_DTYPES)}")
     return name
 
 

@@ -20,7 +20,7 @@ from dataclasses import dataclass
 from typing import Annotated, Any, TypeVar, get_args, get_origin, get_type_hints
 
 from ....runtime.errors import Error
-from ...graph import Tensor
+from ...graph import NUMPY_DTYPES, Tensor
 from ...ops.definition import known_value, require_dtype
 from .operands import Input
 from .parameters import FromOutputs, Parameter
@@ -89,7 +89,8 @@ class Declaration:
         labels = self.label_inputs(len(operands))
         shared: dict[str, str] = {}
         for (name, declared), operand in zip(labels, operands, strict=True):
-            require_dtype(operand.tensor, declared.dtypes, f"input {name}")
+            allowed = [dtype for dtype in declared.dtypes if dtype in NUMPY_DTYPES]
+            require_dtype(operand.tensor, allowed, f"input {name}")
             if declared.const and known_value(operand.tensor) is None:
                 raise Error(f"input {name} is not known until the run; it must be a constant")
             if declared.shared:

@@ -59,7 +59,7 @@ def _function(
     call: onnx.NodeProto, operands: Sequence[Tensor | None], schema: Any, opset: int
 ) -> onnx.FunctionProto:
     """Return the body for the model's opset. It may depend on the attributes and the types."""
-    is_fixed = schema.has_function
+    function, is_fixed = onnx.FunctionProto(), schema.has_function
     versions = (
         schema.function_opset_versions
         if is_fixed
@@ -67,7 +67,8 @@ def _function(
     )
     version = max((v for v in versions if v <= opset), default=min(versions))
     if is_fixed:
-        return onnx.FunctionProto.FromString(schema.get_function_with_opset_version(version))
+        function.ParseFromString(schema.get_function_with_opset_version(version))
+        return function
     types = [_type(x).SerializeToString() for x in operands]
     try:
         body = schema.get_context_dependent_function_with_opset_version(
@@ -75,7 +76,7 @@ def _function(
         )
     except (InferenceError, RuntimeError, SchemaError, ValidationError, ValueError) as error:
         raise Error(f"ONNX's definition refuses it: {error}") from None
-    function = onnx.FunctionProto.FromString(body)
+    function.ParseFromString(body)
     if not function.node:
         raise Error("ONNX's definition has no form for these attributes and inputs; check them")
     return function

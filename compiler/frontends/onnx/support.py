@@ -63,6 +63,12 @@ def require_supported(nodes: Sequence[onnx.NodeProto], opset: int) -> None:
         )
 
 
+def supported_operators() -> list[tuple[str, str]]:
+    """Return the domain and the type of each, in the order of the types."""
+    known = sorted((schema.name, schema.domain) for schema in defs.get_all_schemas())
+    return [(domain, name) for name, domain in known if not _obstacle(domain, name, NEWEST_OPSET)]
+
+
 def _obstacle(domain: str, op_type: str, opset: int) -> str | None:
     """Name the operator, with the reason if there is a special one, or None if it is supported."""
     if (domain, op_type) in ONNX_OPERATORS:

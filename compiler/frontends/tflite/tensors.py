@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ...graph import DTYPES
+from ...graph import NUMPY_DTYPES
 from .flatbuffer import enum_names, schema, tables, union, vector
 from .model import Entry, Quantization, damaged
 
@@ -26,8 +26,8 @@ def read_entry(tensor: Any, index: int, name: str, buffers: Sequence[NDArray[np.
     shape = tuple(None if n < 0 else n for n in extents)
     dtype = "int8" if kind == "int4" and stored.size else kind
     parameters = tensor.Quantization()
-    if dtype not in DTYPES:
-        obstacle = f"{role} is {dtype}; the supported dtypes are {', '.join(DTYPES)}"
+    if dtype not in NUMPY_DTYPES:
+        obstacle = f"{role} is {dtype}; the supported dtypes are {', '.join(NUMPY_DTYPES)}"
         return Entry(index, name, dtype, shape, obstacle=obstacle)
     if parameters and parameters.DetailsType():
         obstacle = f"{role} is quantised by blocks or in a custom way; quantise it by channel"

@@ -130,7 +130,7 @@ def clip_to_attributes(
 @converter("Clip", since=11)
 def clip(x: Tensor, low: Tensor | None = None, high: Tensor | None = None) -> Tensor:
     """A bound that is left out is the dtype's furthest finite number."""
-    limits = ml_dtypes.finfo(x.dtype) if x.dtype in FLOATS else np.iinfo(x.dtype)
+    limits = ml_dtypes.finfo(x.dtype) if x.dtype in FLOATS else np.iinfo(x.dtype)  # type: ignore[no-untyped-call]
     x = e.maximum(x, as_scalar(low, "min") if low else number(limits.min, x.dtype))
     return e.minimum(x, as_scalar(high, "max") if high else number(limits.max, x.dtype))
 

@@ -4,17 +4,18 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from ....graph import INTEGERS, Tensor
+from ....graph import HALVES, INTEGERS, Tensor
 from ....ops import elementwise as e
 from ....ops import linear
 from ....ops.arithmetic import affine
+from ....ops.broadcasting import stretched_to
 from ....ops.contraction import einsum
 from ....ops.definition import number
 from ....ops.determinant import determinant
 from ....ops.gathering import positions
 from ....ops.movement import expand_dims, squeeze, transpose
-from ....ops.reduction import widened
-from ....ops.requirements import require_broadcasts, require_rank
+from ....ops.reduction import softmax, widened
+from ....ops.requirements import require_rank
 from ..reading import read_dtype
 from ..registry import converter, unsupported
 
@@ -32,7 +33,24 @@ def with_vectors(multiply: Callable[[Tensor, Tensor], Tensor], a: Tensor, b: Ten
 
 @converter("MatMul")
 def matmul(a: Tensor, b: Tensor) -> Tensor:
+    if a.dtype in HALVES and (weights := _unrounded_weights(a)):
+        return e.cast(matmul(weights, widened(b)), dtype=a.dtype)
     return with_vectors(linear.matmul, a, b)
+
+
+def _unrounded_weights(x: Tensor) -> Tensor | None:
+    """Return a softmax, masked or not, in float32, as the operator Attention keeps it."""
+    mask = x.made_by(e.where)
+    sides = mask.inputs[1:] if mask else (x,)
+    if not any(side.made_by(softmax) for side in sides):
+        return None
+    wide = [
+        softmax(widened(node.inputs[0]), **node.attributes)
+        if (node := side.made_by(softmax))
+        else widened(side)
+        for side in sides
+    ]
+    return e.where(mask.inputs[0], *wide) if mask else wide[0]
 
 
 @converter("Gemm")
@@ -52,7 +70,7 @@ def gemm(
     product = matmul(widened(_swapped(a) if trans_a else a), widened(_swapped(b) if trans_b else b))
     result = affine(product, alpha, 0)
     if c is not None and beta != 0:
-        require_broadcasts(c, result.shape, "C")
+        c = stretched_to(c, result.shape, "C")
         result = e.add(result, affine(widened(c), beta, 0))
     return e.cast(result, dtype=a.dtype)
 
