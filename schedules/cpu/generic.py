@@ -40,7 +40,9 @@ def _compute(draft: Draft, targets: dict[TensorRef, Argument]) -> None:
     is_by_rows = len(shapes) > 1 and (
         is_short or estimate(product(shapes[0][: found.row_axes])) > 1
     )
-    guess = _ROW_REGISTERS if is_by_rows else 1
+    # They also share the work of looking up a row, which LLVM repeats after every store.
+    looks_up = all(stage.looks_up_rows and not stage.reduces for stage in found.stages)
+    guess = _ROW_REGISTERS if is_by_rows or looks_up else 1
     registers = 1 if is_all_reductions else draft.choices.number("registers", guess, (1, 2, 4))
     if is_by_rows:
         _by_rows(draft, found, targets, registers)

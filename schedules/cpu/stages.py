@@ -21,6 +21,7 @@ class Stage:
     reduces: bool  # whether a reduction is computed as part of it
     widest_dtype: str
     terms: Extent  # of its longest reduction
+    looks_up_rows: bool  # whether data says where the rows that it reads are
 
 
 @dataclass(frozen=True)
@@ -58,13 +59,22 @@ def find_stages(outputs: Sequence[TensorRef], stored: Collection[TensorRef]) -> 
                     hosts[source][host] = hosts[source].get(host, True) and once and same
     stages = []
     for tensor in reversed(members):
-        dtypes = [source.dtype for member in members[tensor] for source, _ in reads[member]]
+        own_reads = [read for member in members[tensor] for read in reads[member]]
+        looks_up = any(_is_row_lookup(indices) for _, indices in own_reads)
+        # The tables of such a lookup are read once for each row, and not as vectors.
+        dtypes = [x.dtype for x, _ in own_reads if not looks_up or x.shape[-1:] != (1,)]
         # Indices and masks are few beside the data, so a wide integer does not narrow the vectors.
         floats = [dtype for dtype in (tensor.dtype, *dtypes) if dtype.startswith("float")]
         widest = max(floats or [tensor.dtype, *dtypes], key=item_bytes)
         lengths = [_terms(member) for member in members[tensor] if _is_reduction(member)]
-        stages.append(Stage(tensor, bool(lengths), widest, max(lengths, key=estimate, default=1)))
+        terms = max(lengths, key=estimate, default=1)
+        stages.append(Stage(tensor, bool(lengths), widest, terms, looks_up))
     return Stages(tuple(stages), _row_axes(reads, members.keys()))
+
+
+def _is_row_lookup(indices: Sequence[Scalar]) -> bool:
+    from_data = [any(reads_in(index)) for index in indices]
+    return any(from_data) and not from_data[-1]
 
 
 def _is_reduction(tensor: TensorRef) -> bool:

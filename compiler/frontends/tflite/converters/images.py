@@ -63,13 +63,16 @@ def average_pool_2d(
     return y if x.dtype in FLOATS else to_steps(y, x.dtype)
 
 
-def _new_size(x: Tensor, size: Tensor) -> Shape:
+def _places(x: Tensor, size: Tensor, corners: bool, centres: bool) -> dict[int, Tensor]:
+    """Scale each new position in just LiteRT's steps, whose rounding decides the nearest cell."""
     require_rank(x, 4, exact=True)
-    return exactly(2, counts(size, "the size"), "the size")
-
-
-def _ratio(above: Extent, below: Extent, dtype: str) -> Tensor:
-    return e.quotient(resizing.as_float(above, dtype), resizing.as_float(below, dtype))
+    places = {}
+    for axis, new in enumerate(exactly(2, counts(size, "the size"), "the size"), 1):
+        corner = minimum(maximum(new - 1, 0), 1) if corners else 0
+        sides = (resizing.as_float(n - corner, "float32") for n in (x.shape[axis], new))
+        counted = affine(e.cast(arange(length=new), dtype="float32"), 1, centres / 2)
+        places[axis] = e.multiply(counted, e.quotient(*sides))
+    return places
 
 
 @converter("RESIZE_BILINEAR")
@@ -78,13 +81,10 @@ def resize_bilinear(
 ) -> Tensor:
     if align_corners and half_pixel_centers:
         raise Error("align_corners and half_pixel_centers are both set; set at most one")
-    alignment: resizing.Alignment = (
-        "align_corners" if align_corners else "half_pixel" if half_pixel_centers else "asymmetric"
-    )
     places = {
-        axis: resizing.positions(old, new, _ratio(new, old, "float64"), alignment)
-        for axis, new in enumerate(_new_size(x, size), 1)
-        if (old := x.shape[axis]) != new
+        axis: affine(place, 1, -half_pixel_centers / 2)
+        for axis, place in _places(x, size, align_corners, half_pixel_centers).items()
+        if place.size != x.shape[axis]
     }
     return resizing.resize(x, places, linear=True)
 
@@ -93,13 +93,10 @@ def resize_bilinear(
 def resize_nearest_neighbor(
     x: Tensor, size: Tensor, *, align_corners: bool = False, half_pixel_centers: bool = False
 ) -> Tensor:
-    """The steps are LiteRT's own, in float32, since their rounding decides which cell is taken."""
-    places = {}
-    for axis, new in enumerate(_new_size(x, size), 1):
-        corner = minimum(maximum(new - 1, 0), 1) if align_corners else 0
-        counted = affine(e.cast(arange(length=new), dtype="float32"), 1, half_pixel_centers / 2)
-        place = e.multiply(counted, _ratio(x.shape[axis] - corner, new - corner, "float32"))
-        places[axis] = e.floor(affine(e.cast(place, dtype="float64"), 1, align_corners / 2))
+    places = {
+        axis: e.floor(affine(e.cast(place, dtype="float64"), 1, align_corners / 2))
+        for axis, place in _places(x, size, align_corners, half_pixel_centers).items()
+    }
     return resizing.resize(x, places, linear=False)
 
 
