@@ -11,7 +11,7 @@ EXTRA := $(if $(IS_TFLITE),litert,verify)
 
 export ORT_DISABLE_TELEMETRY := 1
 
-.PHONY: demo test test-emulated test-opencl conformance lint docs bench install
+.PHONY: demo test test-emulated test-opencl test-random conformance lint docs bench install
 .DELETE_ON_ERROR:
 
 # make demo [MODEL=your.onnx] [ARGS="--shape input=1x3x224x224"]
@@ -34,6 +34,10 @@ test-emulated: install
 # Every NNRt case on OpenCL, likewise.
 test-opencl: install
 	NNKILN_TEST_ALL_CASES=1 $(BIN)/pytest -q -n 2 --dist worksteal -rs tests/gpu $(ARGS)
+
+# Hundreds of random ONNX graphs, likewise. make test-random [GRAPHS=1000]
+test-random: install
+	NNKILN_RANDOM_GRAPHS=$(or $(GRAPHS),300) $(BIN)/pytest -q tests/onnx/test_onnx_random_graphs.py
 
 # Every node case of onnx.backend.test, likewise. It writes the table in docs/onnx.md.
 # make conformance [ARGS="Conv Resize"] runs those of some operators.

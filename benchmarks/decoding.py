@@ -2,8 +2,8 @@
 
     python -m benchmarks.decoding [--threads 1 2] [--past 16 512]
 
-One library reads the prompt, with an empty cache, and then makes each token. It must choose the same
-tokens as ONNX Runtime, or nothing is timed.
+One library reads the prompt, with an empty cache, and then makes each token. It must choose the
+same tokens as ONNX Runtime, or nothing is timed.
 """
 
 from __future__ import annotations
