@@ -2,12 +2,15 @@
 
 import os
 import random
+import re
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import pytest
 
 from core_cases import Cases, np_convolve, np_gelu, np_softmax, window
+from nnkiln.compiler.codegen import assembly
 from nnkiln.compiler.codegen.assembly import link_program, lower
 from nnkiln.compiler.codegen.kernels import build_kernels
 from nnkiln.compiler.graph import Graph, constant
@@ -145,10 +148,26 @@ def test_reductions_and_rows(c):
     c.check(*({"n": n} for n in (0, 1, 33, 5000)))
 
 
-def test_tensor_cores(c):
+@pytest.fixture
+def tensor_cores(c, monkeypatch):
+    """On OpenCL, `mma.h` stands in for the instruction."""
+    if c.cpu.has_tensor_cores:
+        return
+    if not os.environ.get("NNKILN_TEST_ALL_CASES"):
+        pytest.skip("emulating tensor cores takes over a minute; make test-opencl does it")
+    c.cpu, build = replace(c.cpu, has_tensor_cores=True), assembly.build_device_code
+    stand_in = Path(__file__).with_name("mma.h").read_text()
+
+    def build_with_stand_in(sources, preamble, gpu):
+        start = re.compile(r"^__kernel .*\{$", re.MULTILINE)
+        sources = {name: start.sub(r"\g<0> BOARD;", text) for name, text in sources.items()}
+        return build(sources, preamble + stand_in, gpu)
+
+    monkeypatch.setattr(assembly, "build_device_code", build_with_stand_in)
+
+
+def test_tensor_cores(c, tensor_cores):
     """The operands are exact in float16, so that the usual tolerance holds."""
-    if not c.cpu.has_tensor_cores:
-        pytest.skip("only CUDA has tensor cores")
     c.options, usual = Options(precision="float16"), c.random
     c.random = lambda shape, dtype: usual(shape, "float16").astype(dtype)
     for left, right in ((37, 2100), (2100, 50)), (("m", 72), (72, 130)), ((2, 5, 9), (2, 9, 3)):
