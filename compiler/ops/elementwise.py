@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -14,7 +15,7 @@ from ...schedules.symbolic import Extent, Shape, at_most, broadcast_indices
 from ..checks import require_equal, shape_text
 from ..graph import DTYPES, FLOATS, NUMBERS, SIGNED, Tensor
 from . import scalar
-from .definition import Kind, Operator, common_dtype, compute, require_dtype
+from .definition import Kind, Operator, common_dtype, compute, number, require_dtype
 
 Elementwise = Operator[..., Tensor]
 
@@ -193,3 +194,11 @@ def _cast(x: Tensor, *, dtype: str) -> Tensor:
 
 where = Operator("where", Kind.ELEMENTWISE, _where, on_extents=lambda c, a, b: a if c else b)
 cast = Operator("cast", Kind.ELEMENTWISE, _cast, on_extents=lambda x, dtype: x)
+
+
+def log_of_one_plus(x: Tensor) -> Tensor:
+    """The rounding of 1 + x cancels between the logarithm and its divisor."""
+    one = number(1, x.dtype)
+    u = add(x, one)
+    is_own = logical_or(equal(u, one), equal(u, number(math.inf, x.dtype)))
+    return where(is_own, x, multiply(log(u), quotient(x, subtract(u, one))))

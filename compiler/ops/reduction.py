@@ -13,15 +13,18 @@ from .definition import Kind, compute, from_known, number, operator, reduce_axis
 from .elementwise import (
     add,
     cast,
+    equal,
     exp,
     fmod,
     less,
-    log,
+    less_equal,
+    log_of_one_plus,
     logical_and,
     multiply,
     quotient,
     sqrt,
     subtract,
+    where,
 )
 
 Reducer = Literal["sum", "product", "max", "min", "all", "any"]
@@ -99,10 +102,21 @@ def softmax(x: Tensor, *, axis: int) -> Tensor:
     return cast(multiply(powers, quotient(number(1, total.dtype), total)), dtype=x.dtype)
 
 
+def log_of_exponentials(shifted: Tensor, axes: tuple[int, ...]) -> Tensor:
+    """Return `log(sum(exp(shifted)))`, in the accumulator's dtype, where the largest term is 1.
+
+    That 1 is kept out of the sum, since it would round away the digits of the rest.
+    """
+    wide = widened(shifted)
+    zero = number(0, wide.dtype)
+    rest = reduce(where(equal(wide, zero), zero, exp(wide)), axes=axes, reducer="sum")
+    peaks = reduce(cast(less_equal(zero, wide), dtype=wide.dtype), axes=axes, reducer="sum")
+    return log_of_one_plus(add(rest, subtract(peaks, number(1, wide.dtype))))
+
+
 def log_softmax(x: Tensor, axis: int) -> Tensor:
     shifted = _shifted(x, axis)
-    total = reduce(exp(shifted), axes=(axis,), reducer="sum")
-    return cast(subtract(shifted, log(total)), dtype=x.dtype)
+    return cast(subtract(shifted, log_of_exponentials(shifted, (axis,))), dtype=x.dtype)
 
 
 def standardize(x: Tensor, axes: Sequence[int], epsilon: float) -> Tensor:

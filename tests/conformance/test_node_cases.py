@@ -25,6 +25,12 @@ def test_node_cases_pass(module):
         assert outcome.verdict == "pass", f"{case.name}: {outcome.detail}"
 
 
+def test_log_softmax_keeps_small_results_in_each_spelling():
+    for case in load_cases(["logsoftmax"]):
+        if "small_log_probability_float32_axis_1" in case.name:
+            assert judge(case).verdict == "pass", case.name
+
+
 @pytest.mark.parametrize(
     ("module", "named"),
     [

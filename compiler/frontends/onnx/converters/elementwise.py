@@ -8,7 +8,7 @@ from functools import reduce
 import numpy as np
 
 from ....graph import FLOATS, UNSIGNED, Tensor, constant
-from ....ops import arithmetic, bits
+from ....ops import arithmetic, bits, reduction
 from ....ops import elementwise as e
 from ....ops.activations import rounded_once
 from ....ops.arithmetic import affine
@@ -46,7 +46,6 @@ _PLAIN: dict[str, Translation] = {
     "IsNaN": e.is_nan,
     "Less": e.less,
     "LessOrEqual": e.less_equal,
-    "Log": e.log,
     "Max": lambda *xs: reduce(e.maximum, xs),
     "Min": lambda *xs: reduce(e.minimum, xs),
     "Mul": e.multiply,
@@ -83,13 +82,23 @@ def exp_minus_one(x: Tensor) -> Tensor:
     return e.where(e.less(size, number(np.finfo(x.dtype).eps, x.dtype)), x, result)
 
 
-@converter("Log1p")
-@rounded_once
-def log_of_one_plus(x: Tensor) -> Tensor:
-    # The rounding of 1 + x cancels between the logarithm and its divisor.
-    u = affine(x, 1, 1)
-    is_own = e.logical_or(e.equal(u, number(1, x.dtype)), e.equal(u, number(math.inf, x.dtype)))
-    return e.where(is_own, x, e.multiply(e.log(u), e.quotient(x, affine(u, 1, -1))))
+converter("Log1p")(rounded_once(e.log_of_one_plus))
+
+
+@converter("Log")
+def log(x: Tensor) -> Tensor:
+    """A log-softmax that is spelled out, less its maximum, is as exact as the operator."""
+    total = x.made_by(reduction.reduce)
+    powers = total and total.attributes["reducer"] == "sum" and total.inputs[0].made_by(e.exp)
+    if total and powers and (shift := powers.inputs[0].made_by(e.subtract)):
+        scores, peak, axes = shift.inputs[0], shift.inputs[1].node, total.attributes["axes"]
+        if (
+            peak
+            and peak.inputs == (scores,)
+            and peak.attributes == {"axes": axes, "reducer": "max"}
+        ):
+            return e.cast(reduction.log_of_exponentials(shift.output, axes), dtype=x.dtype)
+    return e.log(x)
 
 
 @converter("BitShift")
