@@ -41,7 +41,7 @@ def read_model(path: Path) -> onnx.ModelProto:
             if size > MAXIMUM_PROTOBUF:
                 problem = f"{path} has {size} bytes, and no ONNX file can have over 2 GB"
                 raise damaged(problem, "save the model with its weights as external data")
-            model = onnx.ModelProto.FromString(head + file.read())
+            model: onnx.ModelProto = onnx.ModelProto.FromString(head + file.read())
     except OSError as error:
         message = f"cannot read {path}: {error.strerror}; give the path of an .onnx file"
         raise Error(message, ReturnCode.INVALID_PATH) from None
