@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from .....runtime.errors import Error
 from .....schedules.problems import Window
-from .....schedules.symbolic import Extent, Shape, maximum, minimum
+from .....schedules.symbolic import Shape, maximum, minimum
 from ....checks import require_at_most
 from ....graph import FLOATS, Tensor
 from ....ops import elementwise as e
