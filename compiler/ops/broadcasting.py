@@ -25,6 +25,7 @@ from ..graph import Tensor
 from . import scalar
 from .definition import Kind, compute, operator
 from .movement import BEYOND_ANY_EXTENT, replaced
+from .requirements import require_broadcasts
 
 # Where slices clamp and strides round: near 0, at odd sizes, and at large ones.
 _PROBES = (0, 1, 2, 3, 17, 256, 1021)
@@ -79,6 +80,13 @@ def stretched(xs: Sequence[Tensor], rigid: Collection[int] = (), kept: int = 0) 
     cuts = [max(x.rank - kept, 0) for x in xs]
     shapes = stretched_shapes([x.shape[:cut] for x, cut in zip(xs, cuts, strict=True)], rigid)
     return [stretch(x, shape=(*s, *x.shape[len(s) :])) for x, s in zip(xs, shapes, strict=True)]
+
+
+def stretched_to(x: Tensor, shape: Shape, role: str) -> Tensor:
+    """Prepare an operand that broadcasts one way only, and so must not exceed `shape`."""
+    x = stretch(x, shape=stretched_shapes([shape, x.shape], rigid=[0])[1])
+    require_broadcasts(x, shape, role)
+    return x
 
 
 def _common(extents: Sequence[Extent]) -> Extent:

@@ -33,6 +33,7 @@ def test_shape_operands_may_come_from_data(sketch):
     m.Tile(x, repeats)
     m.Pad(x, pads, None, ints(1, 2))
     m.TopK(x, k, outputs=2)
+    m.OneHot(m.input(ints(0, -1, 2, 9, -9)), m.Add(k, ints(1)), m.normal(2), axis=0)
     m.Split(x, sizes, axis=2, outputs=2)
     m.check(
         *each(shape, ints(0, -1, 2), ints(-1, 0, 1), ints(0, 0, 0), ints(1, 1, -1)),
@@ -137,6 +138,8 @@ def test_a_dynamic_extent_of_one_broadcasts(sketch):
     m.MatMul(m.Unsqueeze(a, ints(2)), m.Unsqueeze(m.Slice(b, ints(0), ints(1), ints(1)), ints(1)))
     c = m.input(m.normal(5), ["c"])
     m.Sub(m.normal(2, 5), c)
+    m.Gemm(m.random(2, 3), m.normal(3, 5), c)
+    m.PRelu(m.random(2, 5), c)
     shapes = [(3, 9), (1, 9), (3, 1), (1, 1)]
     m.check(
         *({a: m.normal(*p), b: m.normal(*q)} for p, q in itertools.product(shapes, shapes)),

@@ -11,13 +11,14 @@ from ....checks import require_at_most, require_equal
 from ....graph import FLOATS, Tensor
 from ....ops import elementwise as e
 from ....ops.arithmetic import affine
+from ....ops.broadcasting import stretched_to
 from ....ops.definition import from_known, number, require_dtype
 from ....ops.gathering import positions
 from ....ops.linear import dot
 from ....ops.movement import concat, pad, reshape, transpose
 from ....ops.normalization import inverse_root
 from ....ops.reduction import accumulator_dtype, reduce, softmax
-from ....ops.requirements import divided, require_broadcasts, require_rank, require_shape
+from ....ops.requirements import divided, require_rank, require_shape
 from ..operands import require_choice
 from ..reading import read_dtype
 from ..registry import converter
@@ -148,7 +149,7 @@ def _bias(
     if mask:
         require_rank(mask, 1, "attn_mask")
         bias = e.where(mask, bias, hidden) if mask.dtype == "bool" else e.cast(mask, dtype=dtype)
-        require_broadcasts(mask, (*shape[:3], mask.shape[-1]), "attn_mask")
+        bias = stretched_to(bias, (*shape[:3], mask.shape[-1]), "attn_mask")
         covered, none = mask.shape[-1], (0,) * mask.rank
         require_at_most(covered, shape[3], "attn_mask covers ", covered, " keys, of ", shape[3])
         after = (*none[1:], shape[3] - covered)

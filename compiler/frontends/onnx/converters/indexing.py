@@ -10,11 +10,11 @@ from ....checks import require_at_most, shape_text
 from ....graph import INTEGERS, Tensor
 from ....ops import arranging, gathering, guards
 from ....ops import elementwise as e
-from ....ops.definition import known_value, normalize_axes, normalize_axis, number
+from ....ops.definition import from_known, known_value, normalize_axes, normalize_axis, number
 from ....ops.gathering import pick, positions
 from ....ops.movement import expand_dims, narrow, pad, replaced
 from ....ops.requirements import as_scalar, require_rank, require_shape
-from ..operands import known_shape
+from ..operands import known_count, known_shape
 from ..registry import converter
 
 
@@ -78,6 +78,21 @@ def center_crop_pad(x: Tensor, shape: Tensor, *, axes: Sequence[int] = ()) -> Te
         missing[axis], x = wanted - kept, narrow(x, axis, (x.shape[axis] - kept) // 2, kept)
     before, after = tuple(n // 2 for n in missing), tuple(n - n // 2 for n in missing)
     return pad(x, before=before, after=after, mode="constant", value=0)
+
+
+@converter("OneHot")
+def one_hot(indices: Tensor, depth: Tensor, values: Tensor, *, axis: int = -1) -> Tensor:
+    """An index out of range gives a row that is all off."""
+    require_shape(values, (2,), "values")
+    count = known_count(e.cast(depth, dtype="int64"), "depth")
+    require_at_most(1, count, "depth is 0; it must be positive")
+    axis = normalize_axis(axis, indices.rank + 1)
+    given = expand_dims(e.cast(indices, dtype="int64"), [axis])
+    wrapped = e.where(
+        e.less(given, number(0, "int64")), e.add(given, from_known(count, "int64")), given
+    )
+    is_on = e.equal(wrapped, positions(replaced(given.shape, axis, count), axis))
+    return e.where(is_on, *(arranging.select(values, 0, i, "the value") for i in (1, 0)))
 
 
 @converter("Trilu")

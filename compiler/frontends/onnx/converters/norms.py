@@ -12,13 +12,14 @@ from ....graph import Tensor
 from ....ops import elementwise as e
 from ....ops import reduction
 from ....ops.arithmetic import affine
+from ....ops.broadcasting import stretched_to
 from ....ops.definition import normalize_axes, normalize_axis, number
 from ....ops.gathering import positions
 from ....ops.movement import expand_dims, reshape
 from ....ops.normalization import batch_norm, inverse_root, per_channel, scale_channels
 from ....ops.ranking import arg_extreme
 from ....ops.reduction import mean, reduce, standardize, widened
-from ....ops.requirements import require_broadcasts, require_rank
+from ....ops.requirements import require_rank
 from ..operands import require_choice
 from ..registry import converter, unsupported
 
@@ -109,10 +110,10 @@ def layer_normalization(
     stash_type: int = TensorProto.FLOAT,
 ) -> list[Tensor]:
     wide, axes = _stashed(x, stash_type), range(normalize_axis(axis, x.rank), x.rank)
-    require_broadcasts(scale, x.shape, "Scale")
+    scale = stretched_to(scale, x.shape, "Scale")
     result = e.multiply(standardize(wide, axes, epsilon), e.cast(scale, dtype=wide.dtype))
     if bias is not None:
-        require_broadcasts(bias, x.shape, "B")
+        bias = stretched_to(bias, x.shape, "B")
         result = e.add(result, e.cast(bias, dtype=wide.dtype))
     results = [e.cast(result, dtype=x.dtype)]
     if output_count > 1:
@@ -134,7 +135,7 @@ def rms_normalization(
     stash_type: int = TensorProto.FLOAT,
 ) -> Tensor:
     wide, axes = _stashed(x, stash_type), range(normalize_axis(axis, x.rank), x.rank)
-    require_broadcasts(scale, x.shape, "scale")
+    scale = stretched_to(scale, x.shape, "scale")
     standard = e.multiply(wide, inverse_root(mean(e.multiply(wide, wide), axes), epsilon))
     return e.cast(e.multiply(standard, e.cast(scale, dtype=wide.dtype)), dtype=scale.dtype)
 
