@@ -21,7 +21,7 @@ from ....ops.reduction import mean, reduce, widened
 from ....ops.requirements import non_negative, require_rank, require_shape
 from ....ops.scatter import place_slices
 from ..operands import known_shape, require_choice
-from ..registry import converter, unsupported
+from ..registry import converter
 from .windows import from_core, read_window, to_core
 
 
@@ -106,14 +106,10 @@ def average_pool(
 ) -> Tensor:
     stated = read_window(x, kernel_shape, strides, dilations, pads, auto_pad)
     window = _rounded(x, stated, ceil_mode, auto_pad)
-    if count_include_pad and window != stated and not any(pads) and max(stated.dilations) > 1:
-        # With no pads the flag can only mean the cells that ceil_mode adds. ONNX's reference counts
-        # them and ONNX Runtime does not, and PyTorch, which settles the rest, has no such window.
-        raise unsupported(
-            "runtimes disagree on whether count_include_pad counts what ceil_mode adds to a "
-            "dilated window; turn it off, or state the pads in place of ceil_mode"
-        )
-    counted = stated if count_include_pad else None
+    # ONNX's own cases count what ceil_mode adds to a dilated window with no pads. ONNX Runtime does
+    # not, and neither counts it for any other window.
+    padding = window if not any(pads) and max(stated.dilations) > 1 else stated
+    counted = padding if count_include_pad else None
     return from_core(windows.average_pool(to_core(x), window=window, counted=counted))
 
 
