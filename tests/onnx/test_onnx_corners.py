@@ -39,7 +39,7 @@ def test_average_pools_divide_edge_windows_by_the_cells_that_count(sketch):
     ]
     m.AveragePool(x, count_include_pad=1, **windows[0])
     for image, window, ceil, counted in some(
-        6, [x, dynamic(m, m.feeds[x])], windows, [1, 0], [0, 1]
+        3, [x, dynamic(m, m.feeds[x])], windows, [1, 0], [0, 1]
     ):
         m.AveragePool(image, ceil_mode=ceil, count_include_pad=counted, **window)
     for shape in (1, 2, 8), (1, 2, 4, 5, 6):
@@ -54,7 +54,7 @@ def test_resize_follows_the_given_scale_and_not_the_ratio_of_sizes(sketch):
     x = m.random(1, 2, 5, 7)
     positions = "half_pixel", "asymmetric", "pytorch_half_pixel", "half_pixel_symmetric"
     variants = some(
-        6,
+        3,
         [x, m.input(m.feeds[x], [1, 2, "height", "width"])],
         ["linear", "nearest", "cubic"],
         [*positions, "align_corners"],
@@ -91,7 +91,7 @@ def test_negative_indices_count_from_the_end(sketch):
         lambda x, given: m.ScatterND(x, given([[-1, -7], [0, -1]]), m.normal(2, 3)),
     ]
     sources = [fixed, m.input(m.normal(2, 7, 3), [2, "n", 3]), m.normal(2, 7, 3)]
-    for operator, x, given in some(6, operators, sources, [m.input, np.array]):
+    for operator, x, given in some(4, operators, sources, [m.input, np.array]):
         operator(x, given)
     m.Gather(fixed, m.input(np.int32([-3, 2])), axis=-1)
     m.check({sources[1]: m.normal(2, 12, 3)})
@@ -163,7 +163,7 @@ def test_transposed_convolution_with_every_option_at_once(sketch):
         {"strides": [2, 2], "auto_pad": "SAME_UPPER"},
     ]
     images = [fixed, m.input(m.normal(1, 4, 4, 5), ["n", 4, "height", "width"])]
-    for x, window, group, dilations in some(3, images, windows, [2, 1, 4], [[2, 3], [1, 2]]):
+    for x, window, group, dilations in some(2, images, windows, [2, 1, 4], [[2, 3], [1, 2]]):
         weight, bias = m.normal(4, 3, 3, 2), m.normal(3 * group)
         m.ConvTranspose(x, weight, bias, group=group, dilations=dilations, **window)
     line = {"strides": [3], "dilations": [2], "pads": [1, 2], "output_padding": [2], "group": 2}

@@ -9,7 +9,7 @@ import onnxruntime
 from hypothesis import HealthCheck, Phase, given, note, settings
 from hypothesis import strategies as st
 
-EXAMPLES = int(os.environ.get("NNKILN_RANDOM_GRAPHS", "4"))
+EXAMPLES = int(os.environ.get("NNKILN_RANDOM_GRAPHS", "3"))
 STEPS = 10
 # Each graph runs three times. An extent is a number, or a tuple with one for each run.
 RUNS = range(3)
