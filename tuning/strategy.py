@@ -94,7 +94,7 @@ class Climb:
     tried: set[Changes] = field(default_factory=set)
     hints: list[Move] = field(default_factory=list)
     runners_up: list[Spot] = field(default_factory=list)
-    # By question and answer, the best losing spot that it led to, and the questions that it opened.
+    # By question and answer, the best spot that it has led to, and the questions that it opened.
     openings: dict[tuple[str, str], tuple[Spot, set[str]]] = field(default_factory=dict)
     misses: Counter[object] = field(default_factory=Counter)  # by `Move.subject`
     trial_seconds: float = 0.5
@@ -110,6 +110,9 @@ class Climb:
             if opened and (
                 key not in self.openings or self.openings[key][0].speedup < spot.speedup
             ):
+                self.openings[key] = spot, opened
+        for key, (base, opened) in self.openings.items():
+            if move.origin is base and spot.speedup > base.speedup:
                 self.openings[key] = spot, opened
         if is_better:
             self.best, spot = spot, self.best
