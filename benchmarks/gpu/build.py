@@ -18,7 +18,7 @@ import nnkiln
 from ..suite import BUILD, HERE, exporter_python
 
 # Their libraries total under 50 MB. `resnet18` and `minilm` have the full sizes.
-_SMALL = ("resnet18-half-width", "mobilenetv2", "minilm-2-layers")
+_SMALL = ("resnet18-narrow", "mobilenetv2", "minilm-2-layers")
 _CARRIED = ("__init__.py", "networks.py", "gpu/__init__.py", "gpu/models.py", "gpu/run.py")
 
 

@@ -83,7 +83,7 @@ def _sentences() -> list[NDArray[Any]]:
 
 # Each with the inputs that it is timed on.
 MODELS: dict[str, tuple[Callable[[], nn.Module], Callable[[], list[NDArray[Any]]]]] = {
-    "resnet18-half-width": (lambda: ResNet18(32), _image),
+    "resnet18-narrow": (lambda: ResNet18(24), _image),
     "mobilenetv2": (_mobilenetv2, _image),
     "minilm-2-layers": (lambda: _Encoder(2, 1000), _sentences),
     "resnet18": (ResNet18, _image),
