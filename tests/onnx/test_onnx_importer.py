@@ -150,7 +150,7 @@ def test_broken_wiring(pair):
 def test_damaged_files(pair, tmp_path):
     path = tmp_path / "model.onnx"
     refusal(path, "cannot read", str(path), code=ReturnCode.INVALID_PATH)
-    for content in b"", b"<html></html>", pair.SerializeToString()[:60]:
+    for content in b"", b"Entry not found", pair.SerializeToString()[:60]:
         path.write_bytes(content)
         refusal(path, str(path), "again", code=ReturnCode.INVALID_FILE)
 
