@@ -60,7 +60,7 @@ def test_an_input_without_a_rank_needs_a_shape(pair):
 
 
 def test_output_names_cut_off_what_is_unsupported(pair):
-    pair.graph.node[2].op_type = "Det"
+    pair.graph.node[2].op_type = "SequenceLength"
     assert list(import_onnx(pair, output_names=["Abs1"]).outputs) == ["Abs1"]
     refusal(pair, 'output "Abs" is not a value', 'did you mean "Abs1"', output_names=["Abs"])
 
@@ -68,11 +68,11 @@ def test_output_names_cut_off_what_is_unsupported(pair):
 def test_all_unsupported_operators_are_reported_at_once(sketch):
     m = sketch(13)
     x = m.random(2, 2)
-    m.Det(x), m.Det(x), m.Decode(x, domain="com.example"), m.Gelu(x)
+    m.SequenceLength(x), m.SequenceLength(x), m.Decode(x, domain="com.example"), m.Gelu(x)
     refusal(
         m.model(),
         "3 operators",
-        'Det: nodes "Det0", "Det1"',
+        'SequenceLength (it works on sequences): nodes "SequenceLength0", "SequenceLength1"',
         'com.example.Decode (not a standard operator): node "Decode2"',
         'Gelu (opset 13 has no such operator): node "Gelu3"',
         "try:",
