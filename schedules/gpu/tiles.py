@@ -78,7 +78,7 @@ def tiles(product: Product, gpu: Gpu, on_tensor_cores: bool) -> list[Tile]:
     """Return the tiles that fit the device, quickest first."""
     extents = product.batches, product.rows, product.columns, product.depth
     batches, rows, columns, depth = (max(likely(n), 1) for n in extents)
-    ranked = []
+    ranked: list[tuple[float, int, Tile]] = []
     for tile in _shapes(gpu, item_bytes(product.dtype), on_tensor_cores):
         is_split_well = isinstance(product.depth, int) and tile.depth * tile.parts < 2 * depth
         if tile.parts == 1 or is_split_well:

@@ -109,7 +109,7 @@ def test_a_failure_shows_its_evidence(build, dtype):
     net = nnkiln.load(build(program([trigger, x], [], [step])))
     with pytest.raises(nnkiln.Error) as caught:
         net.run([True, np.array(values, dtype)])
-    shown = ", ".join(format(value, "g" if kind == "f" else "d") for value in values)
+    shown = ", ".join(format(value, "d" if kind in "iub" else "g") for value in values)
     assert str(caught.value) == f"one of {len(values)} is bad: {shown}"
     assert caught.value.code == ReturnCode.FAILED
     with pytest.raises(nnkiln.Error, match="one of 100000 is bad"):

@@ -50,7 +50,7 @@ def test_chains(tmp_path, cpu):
     block(c, "chain 1x1 3x3 1x1", ("n", 9, 13, 8), (24, 17), window((3, 3), 2, before=0, after=1))
     block(c, "chain 1x1 2x3", (2, 50, 11, 3), (17, None), window((2, 3), 1, (3, 1), 5), planar=True)
     block(c, "chain 5x5 1x1", (1, 90, 23, 20), (None, 9), window((5, 5), (3, 1), before=2))
-    block(c, "chain 1x1 2x2 1x1", (1, 1500, 25, 1), (1, 1), window((2, 2), (3, 1)))
+    block(c, "chain 1x1 2x2 1x1", (1, 1500, 25, 1), (2, 1), window((2, 2), (3, 1)))
     c.check({"n": 1}, {"n": 7})
 
 
