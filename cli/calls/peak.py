@@ -12,9 +12,9 @@ import numpy as np
 from ...compiler.codegen.library import write_library
 from ...compiler.codegen.program import Buffer, Program, Step, Storage
 from ...runtime.loader import load
-from ...schedules.cpu.kernel import Kernel
 from ...schedules.cpu.llvm import generate
-from ...schedules.cpu.memory import Memory
+from ...schedules.writing.kernel import Kernel
+from ...schedules.writing.memory import Memory
 from ...targets.cpu import Cpu
 from ...targets.host import detect_host
 from .timing import time_in_turn

@@ -18,12 +18,12 @@ import tvm
 
 from ...runtime.errors import Error, InternalError
 from ...schedules.choices import Choices
-from ...schedules.cpu.draft import Draft
 from ...schedules.cpu.llvm import generate
 from ...schedules.cpu.selection import schedule
 from ...schedules.gpu import selection as gpu_selection
 from ...schedules.gpu import source as gpu_source
 from ...schedules.problems import Plan
+from ...schedules.writing.draft import Draft
 from ...targets.gpu import Gpu, Target, host_of
 from . import build_cache
 from .lowering import Lowering

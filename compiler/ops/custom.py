@@ -14,9 +14,9 @@ from typing import Any
 from tvm import ir, te, tirx
 
 from ...runtime.errors import Error
-from ...schedules.cpu.stages import reads_in
 from ...schedules.expressions import Scalar, TensorRef, extent_of, to_tir
 from ...schedules.symbolic import Shape
+from ...schedules.writing.stages import reads_in
 from ..checks import require_at_most, shape_text
 from ..graph import Tensor
 from .custom_rules import Restatement, require_known_dtype, unsupported

@@ -13,9 +13,9 @@ from tvm import ir, tirx
 from tvm_ffi import Array
 
 from ...runtime.errors import Error, ReturnCode
-from ...schedules.cpu.functions import FUNCTIONS
 from ...schedules.expressions import Scalar, TensorRef, as_read, dtype_of
 from ...schedules.symbolic import symbols
+from ...schedules.writing.functions import FUNCTIONS
 from ..checks import require_at_most
 from ..graph import NUMPY_DTYPES, SIGNED
 from . import scalar

@@ -14,8 +14,8 @@ from ...targets.cpu import Cpu
 from ..expressions import Scalar, TensorRef, to_tir
 from ..problems import Convolution, Matmul
 from ..symbolic import Extent, ceil_div
-from .kernel import Kernel, Lanes
-from .values import Value, intrinsic_call, item_bytes, vector_type
+from ..writing.kernel import Kernel, Lanes
+from ..writing.values import Value, intrinsic_call, item_bytes, vector_type
 
 # Each by the CPU's feature and vector size. These two sum four products of bytes into a lane.
 _UNSIGNED_BYTES = {

@@ -19,15 +19,15 @@ from ..symbolic import (
     product,
     round_up,
 )
+from ..writing.draft import Algorithm, Draft
+from ..writing.evaluator import Evaluator
+from ..writing.functions import exp_of_non_positive
+from ..writing.kernel import Lanes
+from ..writing.memory import Memory
+from ..writing.values import Value
 from .arithmetic import FLOAT32
-from .draft import Algorithm, Draft
-from .evaluator import Evaluator
-from .functions import exp_of_non_positive
-from .kernel import Lanes
-from .memory import Memory
 from .panels import pack_panel
 from .tiles import Sums, Tile, choose_tile
-from .values import Value
 
 # Each task packs its head's keys and values. With this many queries that is 5% of its work.
 _QUERIES_PER_TASK = 256

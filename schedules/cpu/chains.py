@@ -11,18 +11,18 @@ from typing import TypeAlias
 
 from ..problems import POINTWISE, Convolution
 from ..symbolic import Extent, Shape, ceil_div, maximum, minimum
+from ..writing.draft import Argument, Draft
+from ..writing.evaluator import Evaluator
+from ..writing.kernel import Lanes, both
+from ..writing.memory import Memory
+from ..writing.values import Value
 from . import depthwise
 from .arithmetic import FLOAT32
 from .blocking import Blocking, Product
 from .direct import packed_filters
-from .draft import Argument, Draft
-from .evaluator import Evaluator
 from .images import Geometry
-from .kernel import Lanes, both
-from .memory import Memory
 from .products import Multiplication, Segment
 from .tiles import choose_tile
-from .values import Value
 
 _Finish: TypeAlias = Callable[[Shape, Value, Lanes], None]
 _RowWriter: TypeAlias = Callable[[Extent, Extent], None]

@@ -16,12 +16,12 @@ from numpy.typing import NDArray
 from ...targets.cpu import Cpu
 from ..choices import Choices
 from ..symbolic import Extent, Shape, ceil_div, maximum, minimum, unravel
-from .draft import Algorithm, Argument, Draft
-from .evaluator import Evaluator
+from ..writing.draft import Algorithm, Argument, Draft
+from ..writing.evaluator import Evaluator
+from ..writing.kernel import Lanes, both
+from ..writing.memory import Memory
+from ..writing.values import Value, Variable, item_bytes
 from .images import Geometry, packed_in_run, store_channels_last
-from .kernel import Lanes, both
-from .memory import Memory
-from .values import Value, Variable, item_bytes
 
 # Pixels in a run. Eight sums keep the multiply-adds busy; seven divides the usual image sides.
 _RUNS = (8, 7, 6, 4)

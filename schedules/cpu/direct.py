@@ -10,16 +10,16 @@ from tvm import tirx
 
 from ..expressions import Scalar, int64
 from ..symbolic import Extent, Shape, ceil_div, maximum, minimum, product, unravel
+from ..writing.draft import Algorithm, Argument, Draft
+from ..writing.evaluator import Evaluator
+from ..writing.kernel import Lanes, both
+from ..writing.memory import Memory
+from ..writing.values import Value, item_bytes
 from .blocking import Blocking, Product, choose_block, choose_blocking
-from .draft import Algorithm, Argument, Draft
-from .evaluator import Evaluator
 from .images import Geometry, PaddedImage, packed_in_run, store_channels_last
-from .kernel import Lanes, both
-from .memory import Memory
 from .panels import FilterPanels
 from .products import Feed, Multiplication, Segment
 from .tiles import choose_tile
-from .values import Value, item_bytes
 
 # With fewer channels than this, finding the pixels of each tap takes as long as the arithmetic.
 _FEWEST_CHANNELS = 16

@@ -16,11 +16,11 @@ from ...runtime.errors import Error, ReturnCode
 from ..expressions import INDEPENDENT, Scalar, TensorRef, dtype_of, extent_of, held_dtype
 from ..problems import Computation
 from ..symbolic import Extent
-from .draft import Draft
-from .evaluator import Evaluator
-from .kernel import SCALAR, Lanes
-from .memory import Memory
-from .values import Variable
+from ..writing.draft import Draft
+from ..writing.evaluator import Evaluator
+from ..writing.kernel import SCALAR, Lanes
+from ..writing.memory import Memory
+from ..writing.values import Variable
 
 
 def accepts(computation: Computation) -> bool:

@@ -9,12 +9,12 @@ from collections.abc import Sequence
 
 from ..expressions import TensorRef
 from ..symbolic import Extent, Shape, estimate, product, unravel
-from .draft import Argument, Draft
-from .evaluator import Evaluator, Source
-from .kernel import Lanes
-from .memory import Memory
-from .nests import VECTORS_PER_TASK, Body, Nest, cheapest_nest
-from .stages import Stage, Stages, find_stages
+from ..writing.draft import Argument, Draft
+from ..writing.evaluator import Evaluator, Source
+from ..writing.kernel import Lanes
+from ..writing.memory import Memory
+from ..writing.nests import VECTORS_PER_TASK, Body, Nest, cheapest_nest
+from ..writing.stages import Stage, Stages, find_stages
 
 # A lone row of up to this many elements is quicker on one thread than as a launch for each stage.
 _SHORT_ROW = 1 << 15

@@ -11,12 +11,12 @@ from tvm import te, tirx
 from ..expressions import Scalar, TensorRef, to_tir
 from ..problems import Convolution, Window
 from ..symbolic import Extent, Shape, product
+from ..writing.draft import Argument, Draft
+from ..writing.evaluator import Evaluator
+from ..writing.kernel import Condition, Kernel, both
+from ..writing.memory import Memory
 from . import generic
 from .arithmetic import Arithmetic
-from .draft import Argument, Draft
-from .evaluator import Evaluator
-from .kernel import Condition, Kernel, both
-from .memory import Memory
 
 
 @dataclass(frozen=True)

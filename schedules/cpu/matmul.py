@@ -9,14 +9,14 @@ from ...targets.cpu import Cpu
 from ..expressions import TensorRef
 from ..problems import Matmul
 from ..symbolic import Extent, Shape, broadcast_indices, ceil_div, product, ravel, unravel
+from ..writing.draft import Algorithm, Argument, Draft
+from ..writing.kernel import Lanes
+from ..writing.values import Value, item_bytes
 from . import generic
 from .arithmetic import Arithmetic, arithmetics
 from .blocking import Product, choose_blocking
-from .draft import Algorithm, Argument, Draft
-from .kernel import Lanes
 from .panels import MatrixPanels, pack_panel
 from .products import Feed, Multiplication, Segment
-from .values import Value, item_bytes
 
 
 def candidates(problem: Matmul, cpu: Cpu) -> Iterator[Algorithm]:

@@ -10,10 +10,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..symbolic import Extent, minimum
+from ..writing.kernel import Lanes
+from ..writing.memory import Memory
+from ..writing.values import Value
 from .arithmetic import Arithmetic
-from .kernel import Lanes
-from .memory import Memory
-from .values import Value
 
 
 def to_panels(matrices: NDArray[Any], columns: int) -> NDArray[Any]:

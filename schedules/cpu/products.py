@@ -8,11 +8,11 @@ from functools import partial
 from typing import TypeAlias
 
 from ..symbolic import Extent, ceil_div, estimate, minimum
+from ..writing.kernel import CACHE_LINE, Kernel, Lanes
+from ..writing.memory import Memory
+from ..writing.values import Value, item_bytes
 from .blocking import Blocking, Product
-from .kernel import CACHE_LINE, Kernel, Lanes
-from .memory import Memory
 from .tiles import Sums, Tile, for_height
-from .values import Value, item_bytes
 
 # Past this depth the epilogue is so small a part that a loop serves, and builds quicker.
 _DEEPEST_UNROLLED_EPILOGUE = 512

@@ -11,15 +11,15 @@ from tvm import tirx
 from ..expressions import Scalar
 from ..problems import Pass, Recurrence, unit_index
 from ..symbolic import Extent, Shape, ceil_div, minimum
+from ..writing.draft import Draft
+from ..writing.evaluator import Evaluator
+from ..writing.kernel import Lanes
+from ..writing.memory import Memory
+from ..writing.values import Value
 from .arithmetic import Arithmetic
 from .blocking import Product
-from .draft import Draft
-from .evaluator import Evaluator
-from .kernel import Lanes
 from .matmul import packed_panels
-from .memory import Memory
 from .tiles import Sums, Tile, choose_tile, for_height
-from .values import Value
 
 _STATES = ("hidden", "cell")
 

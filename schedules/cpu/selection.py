@@ -8,9 +8,9 @@ from functools import partial
 from ...targets.cpu import Cpu
 from ..expressions import TensorRef
 from ..problems import Attention, Computation, Convolution, Matmul, Problem, Recurrence
+from ..writing.draft import Algorithm, Draft
 from . import attention, chains, depthwise, direct, extern, generic, matmul, recurrent, winograd
 from .arithmetic import arithmetics
-from .draft import Algorithm, Draft
 from .images import Geometry
 
 

@@ -8,10 +8,10 @@ from dataclasses import dataclass, replace
 from ...targets.cpu import Cpu
 from ..choices import Choices
 from ..symbolic import Extent, Shape, estimate
+from ..writing.kernel import Kernel, Lanes
+from ..writing.memory import Memory
+from ..writing.values import Value, item_bytes
 from .arithmetic import Arithmetic
-from .kernel import Kernel, Lanes
-from .memory import Memory
-from .values import Value, item_bytes
 
 # Two multiply-adds start in each cycle and take four to finish, so eight sums must be in flight.
 _INDEPENDENT_SUMS = 8

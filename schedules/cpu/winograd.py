@@ -15,16 +15,16 @@ from functools import partial
 from ...targets.cpu import Cpu
 from ..choices import Choices
 from ..symbolic import Extent, Shape, ceil_div, estimate, minimum, product, round_up, unravel
+from ..writing.draft import Algorithm, Draft
+from ..writing.evaluator import Evaluator
+from ..writing.kernel import CACHE_LINE, Lanes, both
+from ..writing.memory import Memory
+from ..writing.values import Value, item_bytes
 from .arithmetic import FLOAT32
 from .blocking import choose_block
-from .draft import Algorithm, Draft
-from .evaluator import Evaluator
 from .images import Geometry, PaddedImage, store_channels_last
-from .kernel import CACHE_LINE, Lanes, both
-from .memory import Memory
 from .products import panel_fetcher
 from .tiles import Sums, Tile, choose_tile, for_height, register_tiles
-from .values import Value, item_bytes
 from .winograd_transforms import (
     INTEGER_SCALE,
     MOST_INTEGER_CHANNELS,

@@ -12,11 +12,11 @@ from dataclasses import dataclass
 from functools import reduce
 
 from ...targets.gpu import Gpu
-from ..cpu.functions import exp_of_non_positive
-from ..cpu.values import Value
 from ..expressions import TensorRef
 from ..problems import Attention
 from ..symbolic import Extent, Shape, broadcast_indices, ceil_div, estimate, minimum, product
+from ..writing.functions import exp_of_non_positive
+from ..writing.values import Value
 from .draft import GpuDraft
 from .evaluator import ThreadEvaluator
 from .memory import QUAD, DeviceMemory

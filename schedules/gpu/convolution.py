@@ -11,11 +11,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ..cpu.kernel import Condition, both
-from ..cpu.values import Variable
 from ..expressions import TensorRef
 from ..problems import Convolution
 from ..symbolic import Extent, Shape, ceil_div, product, unravel
+from ..writing.kernel import Condition, both
+from ..writing.values import Variable
 from .draft import GpuDraft
 from .evaluator import ThreadEvaluator
 from .kernel import ThreadKernel

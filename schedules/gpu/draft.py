@@ -7,10 +7,10 @@ from contextlib import contextmanager
 
 from ...targets.gpu import Gpu
 from ..choices import Choices
-from ..cpu.draft import Argument, Draft
-from ..cpu.values import Value
 from ..problems import Computation, Launch
 from ..symbolic import Extent, Shape
+from ..writing.draft import Argument, Draft
+from ..writing.values import Value
 from .evaluator import ThreadEvaluator
 from .kernel import ThreadKernel
 from .memory import DeviceMemory

@@ -6,11 +6,11 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 
-from ..cpu.evaluator import Combine, Evaluator, Source, Totals
-from ..cpu.kernel import SCALAR, Lanes
-from ..cpu.values import Value
 from ..expressions import TensorRef
 from ..symbolic import Extent, Shape, product
+from ..writing.evaluator import Combine, Evaluator, Source, Totals
+from ..writing.kernel import SCALAR, Lanes
+from ..writing.values import Value
 from .kernel import ThreadKernel
 from .memory import DeviceMemory
 

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from ..cpu.draft import Argument
-from ..cpu.stages import Stage, Stages, find_stages
-from ..cpu.values import Value, item_bytes
 from ..expressions import TensorRef
 from ..symbolic import Extent, Shape, ceil_div, estimate, minimum, product
+from ..writing.draft import Argument
+from ..writing.stages import Stage, Stages, find_stages
+from ..writing.values import Value, item_bytes
 from .draft import GpuDraft
 from .evaluator import Team, ThreadEvaluator
 from .memory import QUAD, DeviceMemory

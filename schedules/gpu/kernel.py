@@ -13,11 +13,11 @@ from tvm import ir, tirx
 
 from ...targets.gpu import Gpu
 from .. import symbolic
-from ..cpu.kernel import SCALAR, Kernel, Lanes
-from ..cpu.values import Value, Variable, item_bytes, vector_type
 from ..expressions import Scalar, int64
 from ..problems import Grid
 from ..symbolic import Atom, Expr, Extent, Symbol, as_atom, at_most
+from ..writing.kernel import SCALAR, Kernel, Lanes
+from ..writing.values import Value, Variable, item_bytes, vector_type
 from .values import ThreadValue, ThreadVariable, call, held_as
 
 # A loop of up to this many turns is unrolled, so that its loads are all in flight together.

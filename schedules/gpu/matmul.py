@@ -6,10 +6,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
-from ..cpu.values import Value, Variable
 from ..expressions import TensorRef
 from ..problems import Matmul
 from ..symbolic import Extent, Shape, broadcast_indices, product, ravel, unravel
+from ..writing.values import Value, Variable
 from .draft import GpuDraft
 from .evaluator import ThreadEvaluator
 from .memory import QUAD

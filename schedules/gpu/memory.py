@@ -8,12 +8,12 @@ from typing import Any
 
 from tvm import tirx
 
-from ..cpu.kernel import SCALAR, Lanes
-from ..cpu.memory import Memory
-from ..cpu.values import Value
 from ..expressions import Scalar, int64
 from ..problems import Region
 from ..symbolic import Extent, Shape, estimate, product
+from ..writing.kernel import SCALAR, Lanes
+from ..writing.memory import Memory
+from ..writing.values import Value
 from .kernel import ThreadKernel
 
 QUAD = 4

@@ -16,8 +16,6 @@ from typing import Any, Protocol, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from ..cpu.draft import Argument
-from ..cpu.values import Value, Variable, item_bytes
 from ..expressions import TensorRef
 from ..symbolic import (
     Extent,
@@ -31,6 +29,8 @@ from ..symbolic import (
     substitute,
     symbols,
 )
+from ..writing.draft import Argument
+from ..writing.values import Value, Variable, item_bytes
 from .draft import GpuDraft
 from .evaluator import ThreadEvaluator
 from .kernel import ThreadKernel

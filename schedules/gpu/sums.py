@@ -6,8 +6,8 @@ from collections.abc import Iterator, Sequence
 
 from tvm import tirx
 
-from ..cpu.values import Value, Variable
 from ..symbolic import Extent
+from ..writing.values import Value, Variable
 from .kernel import ThreadKernel
 from .memory import QUAD, DeviceMemory
 from .sizes import WARP

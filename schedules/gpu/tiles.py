@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from functools import cache
 
 from ...targets.gpu import Gpu
-from ..cpu.values import item_bytes
 from ..symbolic import Extent
+from ..writing.values import item_bytes
 from .memory import QUAD
 from .sizes import WARP, likely
 

@@ -11,8 +11,8 @@ from typing import Any
 
 from tvm import tirx
 
-from ..cpu.values import Operand, Value, Variable, item_bytes
 from ..expressions import Scalar
+from ..writing.values import Operand, Value, Variable, item_bytes
 
 _C_NAMES = {"llvm.fmuladd": "fma", "llvm.nearbyint": "rint"}
 
