@@ -68,13 +68,13 @@ def test_output_names_cut_off_what_is_unsupported(pair):
 def test_all_unsupported_operators_are_reported_at_once(sketch):
     m = sketch(13)
     x = m.random(2, 2)
-    m.SequenceLength(x), m.SequenceLength(x), m.Decode(x, domain="com.example"), m.Gelo(x)
+    m.SequenceLength(x), m.SequenceLength(x), m.Decode(x, domain="com.example"), m.Gelu(x)
     refusal(
         m.model(),
         "3 operators",
         'SequenceLength (it works on sequences): nodes "SequenceLength0", "SequenceLength1"',
         'com.example.Decode (not a standard operator): node "Decode2"',
-        'Gelo (opset 13 has no such operator): node "Gelo3"',
+        'Gelu (opset 13 has no such operator): node "Gelu3"',
         "try:",
         code=ReturnCode.UNSUPPORTED,
     )
@@ -150,7 +150,7 @@ def test_broken_wiring(pair):
 def test_damaged_files(pair, tmp_path):
     path = tmp_path / "model.onnx"
     refusal(path, "cannot read", str(path), code=ReturnCode.INVALID_PATH)
-    for content in b"", b"\x0f garbled", pair.SerializeToString()[:60]:
+    for content in b"", b"Entry not found", pair.SerializeToString()[:60]:
         path.write_bytes(content)
         refusal(path, str(path), "again", code=ReturnCode.INVALID_FILE)
 
