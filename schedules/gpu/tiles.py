@@ -73,6 +73,17 @@ class Tile:
 # Each quad that a thread fetches ahead takes four registers.
 _MOST_FETCHED = 12
 
+# The cost model has the usual figures of one A100 or H100 multiprocessor. It is not fitted.
+# Multiply-adds and reads of shared memory in a cycle: for threads, whose reads are often the same
+# word, and for tensor cores.
+_RATES = {False: (128, 128), True: (1024, 64)}
+_FETCH_RATE = 10  # elements a cycle, at its share of the L2 cache's bandwidth
+_STAGING_RATE = 16  # sums a cycle, each written to shared memory and read back
+_EPILOGUE_SLICES = 4  # finishing and storing a result costs as much as staging this many sums
+_MEMORY_CYCLES = 500  # which each step waits for its fetch
+_RESIDENT_THREADS = 512  # at 128 registers each
+_LAUNCH_CYCLES = 4000  # two microseconds, for the kernel that adds up the parts
+
 
 def tiles(product: Product, gpu: Gpu, on_tensor_cores: bool) -> list[Tile]:
     """Return the tiles that fit the device, quickest first."""
@@ -105,6 +116,8 @@ def band(tile: Tile) -> int:
     return tile.down * (MMA_ROWS if tile.on_tensor_cores else 1)
 
 
+# Powers of two throughout, so that a thread's place is shifts and masks. A register tile ends at 64
+# sums, half of the registers that let two blocks of 256 threads share a multiprocessor.
 _PARTS = (1, 2, 4, 8, 16)
 
 
@@ -135,20 +148,16 @@ def _tensor_shapes() -> Iterator[Tile]:
 
 
 def cycles(tile: Tile, gpu: Gpu, batches: int, rows: int, columns: int, depth: int) -> float:
+    """Estimate the time of the busiest multiprocessor, which has `each` blocks to run."""
     blocks = batches * -(-rows // tile.rows) * -(-columns // tile.columns) * tile.parts
     steps = -(-depth // (tile.depth * tile.parts))
     each = -(-blocks // gpu.multiprocessors)
-    height, width = tile.rows // tile.down, tile.columns // tile.across
     terms = tile.rows * tile.columns * tile.depth
-    if tile.on_tensor_cores:
-        work = terms / 1024 + terms * (1 / height + 1 / width) / 64
-    else:
-        work = terms / 128 + terms * (1 / height + 1 / width) / 128
-    work += (tile.rows + tile.columns) * tile.depth / 10
-    resident = max(1, min(each, 512 // tile.threads))
-    step = -(-each // resident) * 500 + each * work
-    return (
-        steps * step
-        + each * tile.rows * tile.columns * (tile.slices + 4) / 16
-        + 4000 * (tile.parts > 1)
-    )
+    reads = terms * (tile.down / tile.rows + tile.across / tile.columns)
+    multiplying, reading = _RATES[tile.on_tensor_cores]
+    fetches = (tile.rows + tile.columns) * tile.depth
+    work = terms / multiplying + reads / reading + fetches / _FETCH_RATE
+    together = max(1, min(each, _RESIDENT_THREADS // tile.threads))
+    step = -(-each // together) * _MEMORY_CYCLES + each * work
+    leaving = each * tile.rows * tile.columns * (tile.slices + _EPILOGUE_SLICES) / _STAGING_RATE
+    return steps * step + leaving + _LAUNCH_CYCLES * (tile.parts > 1)
