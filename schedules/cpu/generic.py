@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from ..expressions import TensorRef
 from ..symbolic import Extent, Shape, estimate, product, unravel
 from ..writing.draft import Argument, Draft
-from ..writing.evaluator import Evaluator, Source
+from ..writing.evaluator import Evaluator
 from ..writing.kernel import Lanes
 from ..writing.memory import Memory
 from ..writing.nests import VECTORS_PER_TASK, Body, Nest, cheapest_nest
@@ -77,12 +77,7 @@ def _by_rows(
                 memory, skipped = Memory.scratch(k, stage.tensor.dtype, rest), axes
             body = _body(evaluator, stage, row, memory, skipped)
             _nest(evaluator, stage, rest, body, registers).serial(body)
-            evaluator.sources[stage.tensor] = _row_source(memory, skipped)
-
-
-def _row_source(memory: Memory, skipped: int) -> Source:
-    """Read from memory that holds a tensor without its first `skipped` axes."""
-    return lambda indices, lanes: memory.read(indices[skipped:], lanes)
+            evaluator.sources[stage.tensor] = memory.row_reader(skipped)
 
 
 def _body(

@@ -6,8 +6,7 @@ from collections.abc import Iterator
 from functools import partial
 
 from ...targets.cpu import Cpu
-from ..expressions import TensorRef
-from ..problems import Attention, Computation, Convolution, Matmul, Problem, Recurrence
+from ..problems import Attention, Computation, Convolution, Matmul, Recurrence, is_empty
 from ..writing.draft import Algorithm, Draft
 from . import attention, chains, depthwise, direct, extern, generic, matmul, recurrent, winograd
 from .arithmetic import arithmetics
@@ -26,21 +25,17 @@ def schedule(draft: Draft) -> None:
 
 def _algorithms(computation: Computation, cpu: Cpu) -> Iterator[Algorithm]:
     match problem := computation.problem:
-        case Matmul() if not _is_empty(problem):
+        case Matmul() if not is_empty(problem):
             if problem.zero is None or problem.b in computation.constants:
                 yield from matmul.candidates(problem, cpu)
-        case Attention() if not _is_empty(problem):
+        case Attention() if not is_empty(problem):
             yield from attention.candidates(problem)
         case Convolution() if computation.feeders:
             yield "chain", chains.schedule
-        case Convolution() if not _is_empty(problem) and _is_usual(problem, computation):
+        case Convolution() if not is_empty(problem) and _is_usual(problem, computation):
             yield from _convolutions(problem, computation, cpu)
-        case Recurrence() if not _is_empty(problem):
+        case Recurrence() if not is_empty(problem):
             yield "recurrence", partial(recurrent.schedule, problem)
-
-
-def _is_empty(problem: Problem) -> bool:
-    return any(isinstance(x, TensorRef) and 0 in x.shape for x in vars(problem).values())
 
 
 def _is_usual(problem: Convolution, computation: Computation) -> bool:

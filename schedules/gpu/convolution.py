@@ -22,7 +22,7 @@ from .kernel import ThreadKernel
 from .matmul import centred
 from .memory import QUAD
 from .products import Fetch, multiply
-from .sizes import likely
+from .sizes import runs
 from .tiles import Product
 
 _THREADS = 128
@@ -124,11 +124,8 @@ def _depthwise(problem: Convolution, draft: GpuDraft) -> None:
     """A thread computes a run of channels of one pixel. The caches share cells between pixels."""
     result, size = problem.result, problem.window.size
     channels = result.shape[-1]
-    multiplier, runs = channels // problem.groups, [1]
-    if channels % QUAD == 0:
-        is_large = likely(product(result.shape)) >= QUAD * draft.gpu.multiprocessors * _BUSY_THREADS
-        runs = [QUAD, 1] if is_large else [1, QUAD]
-    run = draft.choices.pick("channels", runs)
+    multiplier = channels // problem.groups
+    run = draft.choices.pick("channels", runs(result.shape, draft.gpu, _BUSY_THREADS))
     packed = draft.packed(problem.weight, ChannelsLast(), problem.weight.dtype, (*size, channels))
     grid = (*result.shape[:-1], channels // run)
     blocks, flops = ceil_div(product(grid), _THREADS), 2 * product(result.shape) * product(size)

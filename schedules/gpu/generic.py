@@ -2,17 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-
 from ..expressions import TensorRef
-from ..symbolic import Extent, Shape, ceil_div, estimate, minimum, product
+from ..symbolic import Shape, ceil_div, estimate, minimum, product
 from ..writing.draft import Argument
 from ..writing.stages import Stage, Stages, find_stages
-from ..writing.values import Value, item_bytes
+from ..writing.values import item_bytes
 from .draft import GpuDraft
 from .evaluator import Team, ThreadEvaluator
-from .memory import QUAD, DeviceMemory
-from .sizes import WARP, likely
+from .memory import DeviceMemory
+from .sizes import WARP, likely, runs
 
 # Small enough that a small tensor still spreads over the device, and enough to fill it.
 _THREADS = 128
@@ -46,11 +44,7 @@ def _power_of_two(at_least: int) -> int:
 
 
 def _elementwise(draft: GpuDraft, tensor: TensorRef, target: Argument, name: str) -> None:
-    size, runs = product(tensor.shape), [1]
-    if tensor.shape and tensor.shape[-1] % QUAD == 0:
-        is_large = likely(size) >= QUAD * draft.gpu.multiprocessors * _BUSY_THREADS
-        runs = [QUAD, 1] if is_large else [1, QUAD]
-    run = draft.choices.pick(f"{name} elements", runs)
+    run = draft.choices.pick(f"{name} elements", runs(tensor.shape, draft.gpu, _BUSY_THREADS))
     grid = (*tensor.shape[:-1], tensor.shape[-1] // run) if tensor.shape else ()
     with draft.launch("elementwise", ceil_div(product(grid), _THREADS), _THREADS) as evaluator:
         k, memory = evaluator.kernel, draft.memory(target)
@@ -144,13 +138,6 @@ def _row_stage(
     with k.shared_out(size, k.thread, k.threads) as index:
         at = (*row, *k.unravel(index, rest))
         memory.write(at[skipped:], evaluator.read(tensor, at))
-    evaluator.sources[tensor] = _without_axes(memory, skipped)
+    evaluator.sources[tensor] = memory.row_reader(skipped)
     if not is_last:
         k.barrier(also_global=memory.argument is not None)
-
-
-def _without_axes(memory: DeviceMemory, skipped: int) -> Callable[..., Value]:
-    def read(indices: tuple[Extent, ...], *_: object) -> Value:
-        return memory.read(indices[skipped:])
-
-    return read

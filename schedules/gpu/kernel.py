@@ -16,7 +16,7 @@ from .. import symbolic
 from ..expressions import Scalar, int64
 from ..problems import Grid
 from ..symbolic import Atom, Expr, Extent, Symbol, as_atom, at_most
-from ..writing.kernel import SCALAR, Kernel, Lanes
+from ..writing.kernel import SCALAR, Kernel, Lanes, sequence
 from ..writing.values import Value, Variable, item_bytes, vector_type
 from .values import ThreadValue, ThreadVariable, call, held_as
 
@@ -62,7 +62,7 @@ class ThreadKernel(Kernel):
         grid, known = self.grid(), {**self.reads, **self.writes}
         used = [known[position] for position in (*grid.reads, *grid.writes)]
         buffers = [tirx.DeclBuffer(buffer, data=pointer) for pointer, buffer in used]
-        body = tirx.SeqStmt([*buffers, *self._declarations, *self._statements, tirx.Evaluate(0)])
+        body = sequence([*buffers, *self._declarations, *self._statements])
         for variable, tag, count in self._axes:
             axis = tirx.IterVar(ir.Range(0, count), variable, tirx.IterVar.ThreadIndex, tag)
             body = tirx.AttrStmt(axis, "thread_extent", tirx.const(count, "int32"), body)
@@ -124,13 +124,7 @@ class ThreadKernel(Kernel):
     def index_value(self, value: Extent, lanes: Lanes = SCALAR) -> Value:
         return ThreadValue(self, self.index(value), "int64")
 
-    def let(
-        self, value: Extent | Value, last: Extent | None = None, signed: bool = False
-    ) -> Extent:
-        if isinstance(value, int):
-            return value
-        if last == 0 and not signed:
-            return 0
+    def _named(self, value: Expr | Value, last: Extent | None, signed: bool) -> Extent:
         symbol, result = self._symbol("n", last, signed)
         reach = math.inf if isinstance(value, Value) else self._reach(value)
         if last is not None and not signed:
@@ -181,8 +175,7 @@ class ThreadKernel(Kernel):
             yield index
         is_short = isinstance(last, int) and trips <= _UNROLLED_TURNS
         kind = tirx.ForKind.UNROLLED if is_short else tirx.ForKind.SERIAL
-        statements = tirx.SeqStmt([*body, tirx.Evaluate(0), tirx.Evaluate(0)])
-        self.emit(tirx.For(variable, _as(dtype, start), _as(dtype, length), kind, statements))
+        self.emit(tirx.For(variable, _as(dtype, start), _as(dtype, length), kind, sequence(body)))
 
     @contextmanager
     def _block(self, repeats: float = 1) -> Iterator[list[Any]]:

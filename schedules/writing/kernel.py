@@ -185,6 +185,9 @@ class Kernel:
             return value
         if last == 0 and not signed:
             return 0
+        return self._named(value, last, signed)
+
+    def _named(self, value: Expr | Value, last: Extent | None, signed: bool) -> Extent:
         if not isinstance(value, Value):
             value = self.hold(self.index(value), "int64", 1)
         symbol, result = self._symbol("n", last, signed)
@@ -324,7 +327,7 @@ class Kernel:
         with self._block(0.5 if condition is not False else 0) as body:
             yield
         if isinstance(condition, Value) and body:
-            self.emit(tirx.IfThenElse(condition.expr, _sequence(body), None))
+            self.emit(tirx.IfThenElse(condition.expr, sequence(body), None))
 
     @contextmanager
     def repeat_while(self, test: Callable[[], Value]) -> Iterator[None]:
@@ -333,7 +336,7 @@ class Kernel:
         with self._block(_TYPICAL_TURNS) as body:
             yield
             goes_on.set(test())
-        self.emit(tirx.While(goes_on.value.expr, _sequence(body)))
+        self.emit(tirx.While(goes_on.value.expr, sequence(body)))
 
     def branch(
         self, condition: Condition, then: Callable[[], None], otherwise: Callable[[], None]
@@ -345,7 +348,7 @@ class Kernel:
             then()
         with self._block(0.5) as second:
             otherwise()
-        self.emit(tirx.IfThenElse(condition.expr, _sequence(first), _sequence(second)))
+        self.emit(tirx.IfThenElse(condition.expr, sequence(first), sequence(second)))
 
     @contextmanager
     def _loop(self, start: Scalar, length: Scalar, last: Extent, trips: int) -> Iterator[Expr]:
@@ -354,7 +357,7 @@ class Kernel:
         with self._block(max(trips, 1)) as body:
             self.spend(1)
             yield index
-        self.emit(tirx.For(variable, start, length, tirx.ForKind.SERIAL, _sequence(body)))
+        self.emit(tirx.For(variable, start, length, tirx.ForKind.SERIAL, sequence(body)))
 
     @contextmanager
     def _block(self, repeats: float = 1) -> Iterator[list[Any]]:
@@ -408,7 +411,7 @@ def negated(condition: Condition) -> Condition:
     return not condition if isinstance(condition, bool) else ~condition
 
 
-def _sequence(statements: list[Any]) -> Any:
+def sequence(statements: list[Any]) -> Any:
     if len(statements) > 1:
         return tirx.SeqStmt(statements)
     return statements[0] if statements else tirx.Evaluate(0)

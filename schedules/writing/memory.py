@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -51,6 +51,10 @@ class Memory:
 
     def read(self, indices: Sequence[Extent], lanes: Lanes = SCALAR) -> Value:
         return self.load(self.position(indices), lanes)
+
+    def row_reader(self, skipped: int) -> Callable[[Shape, Lanes], Value]:
+        """Read a tensor that this holds without its first `skipped` axes."""
+        return lambda indices, lanes: self.read(indices[skipped:], lanes)
 
     def write(self, indices: Sequence[Extent], value: Value, lanes: Lanes = SCALAR) -> None:
         self.store(self.position(indices), value, lanes)
