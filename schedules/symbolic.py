@@ -15,6 +15,11 @@ from functools import cached_property, lru_cache
 from numbers import Integral
 from typing import Literal, TypeAlias, TypeVar
 
+from ..runtime.errors import Error, ReturnCode
+
+# A product of k sums has 2**k terms. The size of a padded volume, the longest in use, has 8.
+MOST_TERMS = 4096
+
 
 @dataclass(frozen=True)
 class Symbol:
@@ -68,6 +73,12 @@ class Expr:
     def __mul__(self, other: Extent) -> Extent:
         if not isinstance(other, Expr | Integral):
             return NotImplemented
+        if len(self.terms) * len(terms(other)) > MOST_TERMS:
+            raise Error(
+                f"a product of dynamic extents has over {MOST_TERMS:,} terms, which is the limit; "
+                "fix some of the inputs' extents with --shape",
+                ReturnCode.UNSUPPORTED,
+            )
         return _collect(
             (tuple(sorted(a + b, key=repr)), p * q) for a, p in self.terms for b, q in terms(other)
         )
@@ -121,6 +132,19 @@ class Expr:
         return text[3:] if text[1] == "+" else "-" + text[3:]
 
     @cached_property
+    def length(self) -> int:
+        """How many terms, symbols and functions it has when it is written out."""
+        atoms = [atom for monomial, _ in self.terms for atom in monomial]
+        inner = (length(x.left) + length(x.right) for x in atoms if isinstance(x, Apply))
+        return len(self.terms) + len(atoms) + sum(inner)
+
+    @cached_property
+    def depth(self) -> int:
+        """How deep its functions are nested."""
+        calls = (x for monomial, _ in self.terms for x in monomial if isinstance(x, Apply))
+        return max((1 + max(depth(x.left), depth(x.right)) for x in calls), default=0)
+
+    @cached_property
     def symbols(self) -> frozenset[Symbol]:
         found: set[Symbol] = set()
         for monomial, _ in self.terms:
@@ -147,6 +171,14 @@ def terms(value: Extent) -> tuple[tuple[Monomial, int], ...]:
 
 def symbols(*values: Extent) -> frozenset[Symbol]:
     return frozenset().union(*(value.symbols for value in values if isinstance(value, Expr)))
+
+
+def length(value: Extent) -> int:
+    return value.length if isinstance(value, Expr) else 0
+
+
+def depth(value: Extent) -> int:
+    return value.depth if isinstance(value, Expr) else 0
 
 
 def as_atom(value: Extent) -> Atom | None:

@@ -1,0 +1,130 @@
+"""The limits on a model, which `docs/limits.md` states. Each is checked before the work is done.
+
+A small file can ask for any amount of time or memory, so whatever a number in it multiplies has a
+limit here. `MOST_TERMS` is set where polynomials are multiplied, which is a layer below.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import TYPE_CHECKING
+from weakref import WeakSet
+
+from ..runtime.errors import Error, ReturnCode
+from ..schedules.symbolic import MOST_TERMS as MOST_TERMS
+from ..schedules.symbolic import Extent, depth, length
+
+if TYPE_CHECKING:
+    from .graph import Tensor
+
+# The largest language models export some 30,000.
+MOST_NODES = 200_000
+# Each node becomes a few core operations; a recurrent layer or an attention, some dozens.
+MOST_OPERATIONS = 1_000_000
+# Of a split, or of any node whose attribute says how many pieces it is made from.
+MOST_PARTS = 65_536
+# No ONNX file can be deeper: protobuf parses 100 levels of messages, and a graph takes three.
+MOST_NESTING = 32
+# As deep as ONNX's inliner goes.
+MOST_CALL_DEPTH = 100
+# A loop is traced again when a carried shape changes, so each such loop in another doubles that.
+MOST_RESHAPING_LOOPS = 8
+# NumPy's own.
+MOST_RANK = 64
+MOST_EXTENT_LENGTH = 4096
+MOST_EXTENT_DEPTH = 32
+# Far beyond any memory, and a minute's work even where it is never stored.
+MOST_CONSTANT_ELEMENTS = 2**36
+# What folding may make out of nothing, and out of each byte of weights: 2 bits become a float32.
+FOLDED_BYTES = 2**28
+FOLDED_BYTES_PER_BYTE = 32
+# Shapes and axes must be folded whatever else has been.
+_ALWAYS_FOLDED_BYTES = 1024
+
+
+def past_limit(found: str, limit: int, remedy: str) -> Error:
+    return Error(f"{found}; the limit is {limit:,}, so {remedy}", ReturnCode.UNSUPPORTED)
+
+
+def check_nodes(count: int, counted: str = "") -> None:
+    """`counted` says how, as in " once its functions are inlined"."""
+    if count > MOST_NODES:
+        found = f"the model has {count:,} nodes{counted}"
+        raise past_limit(found, MOST_NODES, "compile it in parts, or write repeats as a loop")
+
+
+def check_parts(count: int, role: str) -> None:
+    """Call this before a loop or a list whose length is a number in the model."""
+    if count > MOST_PARTS:
+        raise past_limit(f"{role} is {count:,}", MOST_PARTS, "use fewer")
+
+
+def check_rank(rank: int, role: str) -> None:
+    if rank > MOST_RANK:
+        raise past_limit(f"{role} has a rank of {rank:,}", MOST_RANK, "merge some of its axes")
+
+
+def is_within_limits(extent: Extent) -> bool:
+    return length(extent) <= MOST_EXTENT_LENGTH and depth(extent) <= MOST_EXTENT_DEPTH
+
+
+def check_extent(extent: Extent) -> None:
+    remedy = "fix some of the inputs' extents with --shape"
+    if length(extent) > MOST_EXTENT_LENGTH:
+        found = f"the formula of a dynamic extent has a length of {length(extent):,}"
+        raise past_limit(found, MOST_EXTENT_LENGTH, remedy)
+    if depth(extent) > MOST_EXTENT_DEPTH:
+        found = f"the formula of a dynamic extent nests {depth(extent)} functions"
+        raise past_limit(found, MOST_EXTENT_DEPTH, remedy)
+
+
+class Budget:
+    """What one translation or simplification of a model has used."""
+
+    def __init__(self) -> None:
+        self._nodes = self._operations = 0
+        self._room = FOLDED_BYTES
+        self._counted: WeakSet[Tensor] = WeakSet()
+
+    def spend_nodes(self, count: int) -> None:
+        self._nodes += count
+        check_nodes(self._nodes, " or more, with a loop's body counted for each change of shapes")
+
+    def spend_operation(self) -> None:
+        self._operations += 1
+        if self._operations > MOST_OPERATIONS:
+            found = "the model's nodes expand to too many core operations"
+            raise past_limit(found, MOST_OPERATIONS, "compile it in parts")
+
+    def room(self, operands: Iterable[Tensor]) -> int:
+        """Return how many bytes may still be folded. Each of the model's own weights adds some."""
+        for x in operands:
+            if x.data is not None and x not in self._counted:
+                self._counted.add(x)
+                self._room += FOLDED_BYTES_PER_BYTE * x.data.nbytes
+        return max(self._room, _ALWAYS_FOLDED_BYTES)
+
+    def spend_bytes(self, result: Tensor, size: int) -> Tensor:
+        """Record a folded constant, which took `size` bytes of new memory, and return it."""
+        self._counted.add(result)
+        self._room -= size
+        return result
+
+
+_budget: ContextVar[Budget | None] = ContextVar("budget", default=None)
+
+
+@contextmanager
+def budgeted(budget: Budget | None = None) -> Iterator[None]:
+    """Count the work inside against `budget`, or else the present one, or else a new one."""
+    token = _budget.set(budget or current_budget())
+    try:
+        yield
+    finally:
+        _budget.reset(token)
+
+
+def current_budget() -> Budget:
+    return _budget.get() or Budget()
