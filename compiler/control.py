@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from contextvars import ContextVar
 from dataclasses import dataclass, replace
 
 from ..runtime.errors import Error, ReturnCode
 from ..schedules.symbolic import Expr, Extent, Shape, at_most, maximum, minimum, symbols
 from .checks import Check, RefutedError, current_source, require_equal, shape_text, translating
 from .graph import Graph, Node, Tensor, ancestors
+from .limits import MOST_RESHAPING_LOOPS, past_limit
 from .measuring import current_recording, new_symbol, recording_body
 from .ops import stops
 from .ops.definition import extents, number
@@ -200,7 +203,8 @@ def _settled_trace(
 
     while True:
         carried = [Tensor(x.dtype, shape_of(position)) for position, x in enumerate(initial)]
-        trace, settled = _trace(results), len(varying)
+        with _tracing_again() if turns else nullcontext():
+            trace, settled = _trace(results), len(varying)
         for position, (old, new) in enumerate(zip(carried, turns[-1].carried, strict=True)):
             found = f"carried value {position} goes from {old} to {new}"
             if old.dtype != new.dtype:
@@ -212,6 +216,21 @@ def _settled_trace(
                     varying[position, axis] = new_symbol("carried")
         if len(varying) == settled:
             return trace, carried, turns[-1].goes_on, varying
+
+
+_retraced: ContextVar[int] = ContextVar("retraced", default=0)
+
+
+@contextmanager
+def _tracing_again() -> Iterator[None]:
+    if _retraced.get() == MOST_RESHAPING_LOOPS:
+        found = "too many nested loops each change the shape of a carried value"
+        raise past_limit(found, MOST_RESHAPING_LOOPS, "give the inner ones values of one shape")
+    token = _retraced.set(_retraced.get() + 1)
+    try:
+        yield
+    finally:
+        _retraced.reset(token)
 
 
 def _closed(trace: _Trace, own: Sequence[Tensor]) -> tuple[Graph, list[Tensor]]:
@@ -228,8 +247,7 @@ def _closed(trace: _Trace, own: Sequence[Tensor]) -> tuple[Graph, list[Tensor]]:
         return new[x]
 
     for node in ancestors([*trace.stops, *trace.results], stop=is_outer):
-        copy = Node(node.operator, tuple(map(inside, node.inputs)), node.attributes, node.source)
-        copy.outputs = tuple(Tensor(x.dtype, x.shape, copy) for x in node.outputs)
+        copy = node.applied_to(map(inside, node.inputs))
         new.update(zip(node.outputs, copy.outputs, strict=True))
     outputs = {str(position): inside(x) for position, x in enumerate(trace.results)}
     tokens = tuple(new[token] for token in trace.stops)

@@ -10,13 +10,14 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, is_dataclass
 from functools import cached_property
-from itertools import count
+from itertools import count, starmap
 from typing import TYPE_CHECKING, Any
 
 import ml_dtypes  # noqa: F401 (it gives NumPy the name "bfloat16")
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike, NDArray
 
+from ..runtime.text import inert
 from ..schedules.symbolic import Expr, Extent, Shape, Symbol, format_shape, product, symbols
 from .checks import Check
 
@@ -51,6 +52,10 @@ class Tensor:
     def size(self) -> Extent:
         return product(self.shape)
 
+    @property
+    def bytes(self) -> Extent:
+        return self.size * np.dtype(self.dtype).itemsize
+
     def made_by(self, operator: Operator[..., Any]) -> Node | None:
         return self.node if self.node and self.node.operator is operator else None
 
@@ -74,6 +79,12 @@ class Node:
     def output(self) -> Tensor:
         (only,) = self.outputs
         return only
+
+    def applied_to(self, inputs: Iterable[Tensor]) -> Node:
+        """Return a copy that reads other tensors of the same types."""
+        copy = Node(self.operator, tuple(inputs), self.attributes, self.source)
+        copy.outputs = tuple(Tensor(x.dtype, x.shape, copy) for x in self.outputs)
+        return copy
 
     @property
     def symbols(self) -> frozenset[Symbol]:
@@ -156,12 +167,15 @@ class Graph:
                 return names.setdefault(tensor, f"%{len(names)}")
             return str(tensor.data.tolist()) if tensor.data.size <= 4 else f"constant {tensor}"
 
-        lines = [f"input {name(tensor)}: {tensor}" for tensor in self.inputs.values()]
+        def setting(key: str, value: Any) -> str:
+            return f"{key}={value}" if key == "bodies" else inert(f"{key}={value}")
+
+        lines = [inert(f"input {name(tensor)}: {tensor}") for tensor in self.inputs.values()]
         for node in self.nodes:
-            arguments = [*map(name, node.inputs), *(f"{k}={v}" for k, v in node.attributes.items())]
+            arguments = [*map(name, node.inputs), *starmap(setting, node.attributes.items())]
             results = ", ".join(f"{name(tensor)}: {tensor}" for tensor in node.outputs)
             call = f"{node.operator.name}({', '.join(arguments)})"
-            lines.append(f"{results} = {call}  # {node.source}")
+            lines.append(f"{inert(results)} = {call}  # {inert(node.source)}")
         lines += [f"output {key!r} = {name(tensor)}" for key, tensor in self.outputs.items()]
         return "\n".join(lines)
 

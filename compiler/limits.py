@@ -6,6 +6,7 @@ limit here. `MOST_TERMS` is set where polynomials are multiplied, which is a lay
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -14,7 +15,7 @@ from weakref import WeakSet
 
 from ..runtime.errors import Error, ReturnCode
 from ..schedules.symbolic import MOST_TERMS as MOST_TERMS
-from ..schedules.symbolic import Extent, depth, length
+from ..schedules.symbolic import Extent, depth, length, terms
 
 if TYPE_CHECKING:
     from .graph import Tensor
@@ -33,8 +34,12 @@ MOST_CALL_DEPTH = 100
 MOST_RESHAPING_LOOPS = 8
 # NumPy's own.
 MOST_RANK = 64
-MOST_EXTENT_LENGTH = 4096
+# Of the formula of a dynamic extent. The longest in a real model, Piper's, is 33 long and 5 deep.
+MOST_EXTENT_LENGTH = 2048
 MOST_EXTENT_DEPTH = 32
+# Past these, a formula is worked out in the run and given a name, which leaves room to go on.
+_SHORT_EXTENT_LENGTH = 256
+_SHORT_EXTENT_DEPTH = 16
 # Far beyond any memory, and a minute's work even where it is never stored.
 MOST_CONSTANT_ELEMENTS = 2**36
 # What folding may make out of nothing, and out of each byte of weights: 2 bits become a float32.
@@ -66,18 +71,37 @@ def check_rank(rank: int, role: str) -> None:
         raise past_limit(f"{role} has a rank of {rank:,}", MOST_RANK, "merge some of its axes")
 
 
-def is_within_limits(extent: Extent) -> bool:
-    return length(extent) <= MOST_EXTENT_LENGTH and depth(extent) <= MOST_EXTENT_DEPTH
+def check_inner_rank(rank: int) -> None:
+    """An operator may work with more axes than it is given, such as two for each in a tile."""
+    if rank > 3 * MOST_RANK:
+        check_rank(rank, "the result")
+
+
+def is_short(extent: Extent) -> bool:
+    """Say whether an extent is one to keep as a formula."""
+    is_small = length(extent) <= _SHORT_EXTENT_LENGTH and depth(extent) <= _SHORT_EXTENT_DEPTH
+    return is_small and not _overflows(extent)
+
+
+def _overflows(extent: Extent) -> bool:
+    return any(not -(2**63) <= coefficient < 2**63 for _, coefficient in terms(extent))
 
 
 def check_extent(extent: Extent) -> None:
     remedy = "fix some of the inputs' extents with --shape"
+    if _overflows(extent):
+        raise Error(f"the result has an extent of {extent}, which overflows 64 bits")
     if length(extent) > MOST_EXTENT_LENGTH:
         found = f"the formula of a dynamic extent has a length of {length(extent):,}"
         raise past_limit(found, MOST_EXTENT_LENGTH, remedy)
     if depth(extent) > MOST_EXTENT_DEPTH:
         found = f"the formula of a dynamic extent nests {depth(extent)} functions"
         raise past_limit(found, MOST_EXTENT_DEPTH, remedy)
+
+
+def has_too_many_elements(shape: Iterable[int]) -> bool:
+    """An extent of 0 counts as 1, since not even NumPy has an empty array of any size."""
+    return math.prod(max(extent, 1) for extent in shape) > MOST_CONSTANT_ELEMENTS
 
 
 class Budget:
@@ -106,10 +130,12 @@ class Budget:
                 self._room += FOLDED_BYTES_PER_BYTE * x.data.nbytes
         return max(self._room, _ALWAYS_FOLDED_BYTES)
 
-    def spend_bytes(self, result: Tensor, size: int) -> Tensor:
-        """Record a folded constant, which took `size` bytes of new memory, and return it."""
-        self._counted.add(result)
+    def spend_bytes(self, size: int) -> None:
         self._room -= size
+
+    def folded(self, result: Tensor) -> Tensor:
+        """Return a constant, noting that it is not a weight of the model's own."""
+        self._counted.add(result)
         return result
 
 

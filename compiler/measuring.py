@@ -2,22 +2,28 @@
 
 from __future__ import annotations
 
+import math
+from collections import ChainMap
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from ..schedules.symbolic import Expr, Extent, Shape, Symbol, as_atom, symbol, symbols
+from . import limits
 from .graph import FLOATS, Node, Tensor, ancestors
-from .ops.definition import LONGEST_SHAPE_TENSOR, fits, known_value
+from .ops.definition import LONGEST_SHAPE_TENSOR, known_value
 from .ops.elementwise import cast, where
-from .ops.movement import take
+from .ops.movement import strided_view, take
 from .ops.stops import is_stop, read_extents, set_extents
-from .passes.folding import constant_value
+from .passes.folding import folded_value, is_constant
+
+# NumPy's iterators take no more.
+_MOST_AXES = 32
 
 
 @dataclass
@@ -27,9 +33,10 @@ class Recording:
     names: set[str]  # of all the model's symbols
     origins: dict[Symbol, Node] = field(default_factory=dict)  # the stop that defines each
     stops: list[Tensor] = field(default_factory=list)
-    measured: dict[Hashable, Shape] = field(default_factory=dict)
+    measured: ChainMap[Hashable, Shape] = field(default_factory=ChainMap)
     # Tensors that are computed alike have one number, so that their extents are known to be equal.
     numbers: dict[Hashable, int] = field(default_factory=dict)
+    followed: dict[Tensor, NDArray[Any]] = field(default_factory=dict)  # by `elements_of`
 
     def add(self, token: Tensor) -> None:
         assert token.node is not None
@@ -68,7 +75,7 @@ def recording(inputs: Iterable[Tensor] = ()) -> Iterator[Recording]:
 def recording_body() -> Iterator[Recording]:
     """What is measured outside is known inside, but not the other way round."""
     outer = current_recording()
-    inner = Recording(outer.names, outer.origins, [], dict(outer.measured), outer.numbers)
+    inner = replace(outer, stops=[], measured=outer.measured.new_child())
     with _entered(inner):
         yield inner
 
@@ -102,10 +109,10 @@ def measure(x: Tensor, hint: str, *, signed: bool = True) -> Shape:
     """
     record = current_recording()
     key = (record.number(x), signed)
-    if key not in record.measured and (value := constant_value(x)) is not None:
+    assert isinstance(x.size, int)
+    if key not in record.measured and (value := folded_value(x)) is not None:
         record.measured[key] = tuple(value.astype(np.int64).ravel().tolist())
     if key not in record.measured:
-        assert isinstance(x.size, int)
         defines = tuple(new_symbol(hint, signed=signed) for _ in range(x.size))
         record.add(read_extents(cast(x, dtype="int64"), defines=defines)[0])
         record.measured[key] = defines
@@ -123,6 +130,15 @@ def named(values: Sequence[Extent], hint: str) -> Shape:
     return tuple(record.measured[x][0] if x in long else x for x in values)
 
 
+def shortened(x: Tensor) -> Tensor:
+    """Return a node's result with a symbol for each long extent, so that a chain can go on."""
+    limits.check_rank(x.rank, "the result")
+    if all(map(limits.is_short, x.shape)):
+        return x
+    shape = tuple(n if limits.is_short(n) else named([n], "extent")[0] for n in x.shape)
+    return strided_view(x, starts=(0,) * x.rank, steps=(1,) * x.rank, shape=shape)
+
+
 def _is_plain(value: Expr) -> bool:
     return isinstance(atom := as_atom(value), Symbol) and not atom.signed
 
@@ -134,6 +150,8 @@ def is_measured(*values: Extent) -> bool:
 
 def inputs_behind(tensor: Tensor) -> list[Tensor]:
     """Return the model's inputs whose data bear on a tensor's elements or its shape."""
+    if is_constant(tensor):
+        return []
     origins = current_recording().origins
     pending = [tensor, *(origins[x].outputs[0] for x in symbols(*tensor.shape) if x in origins)]
     nodes: set[Node] = set()
@@ -161,7 +179,9 @@ def elements_of(tensor: Tensor) -> list[Extent | Unknown]:
 
     A shape is usually a concatenation, and what is fixed in it must stay fixed.
     """
-    found: dict[Tensor, NDArray[Any]] = {}
+    found = current_recording().followed
+    if isinstance(tensor.size, int):
+        limits.check_parts(tensor.size, "the number of extents that it reads")
 
     def elements(x: Tensor) -> NDArray[Any]:
         if x not in found:
@@ -171,7 +191,7 @@ def elements_of(tensor: Tensor) -> list[Extent | Unknown]:
             found[x] = _unknown(x) if value is None else value.astype(object)
         return found[x]
 
-    for node in ancestors([tensor], stop=lambda x: not _can_follow(x)):
+    for node in ancestors([tensor], stop=lambda x: x in found or not _can_follow(x)):
         operands = list(map(elements, node.inputs))
         if node.operator.move:
             moved = _moved(node, operands)
@@ -182,7 +202,7 @@ def elements_of(tensor: Tensor) -> list[Extent | Unknown]:
             for position, row in enumerate(rows):
                 if (element := _computed(node, row)) is not None:
                     result.flat[position] = element
-    return list(elements(tensor).flat)
+    return list(elements(tensor).ravel())
 
 
 def _can_follow(x: Tensor) -> bool:
@@ -191,6 +211,7 @@ def _can_follow(x: Tensor) -> bool:
         return False
     return all(
         y.dtype not in FLOATS
+        and y.rank <= _MOST_AXES
         and all(isinstance(n, int) for n in y.shape)
         and y.size in range(LONGEST_SHAPE_TENSOR + 1)
         for y in (x, *node.inputs)
@@ -199,10 +220,7 @@ def _can_follow(x: Tensor) -> bool:
 
 def _unknown(x: Tensor) -> NDArray[Any]:
     shape = [n for n in x.shape if isinstance(n, int)]
-    array = np.empty(shape, object)
-    for position in range(array.size):
-        array.flat[position] = Unknown(x, position)
-    return array
+    return np.array([Unknown(x, i) for i in range(math.prod(shape))], object).reshape(shape)
 
 
 def _moved(node: Node, operands: list[NDArray[Any]]) -> NDArray[Any] | None:
@@ -215,12 +233,11 @@ def _moved(node: Node, operands: list[NDArray[Any]]) -> NDArray[Any] | None:
 
 
 def _computed(node: Node, row: Sequence[Extent | Unknown]) -> Extent | Unknown | None:
-    assert node.operator.on_extents is not None
     if node.operator is cast and node.output.dtype == "int64":
         return row[0]
     if node.operator is where and not isinstance(row[0], Unknown):
         return row[1] if row[0] else row[2]
-    if any(isinstance(element, Unknown) for element in row):
+    known = [element for element in row if not isinstance(element, Unknown)]
+    if len(known) < len(row):
         return None
-    element = node.operator.on_extents(*row, **node.attributes)
-    return element if fits(element, node.output.dtype) else None
+    return node.operator.element(known, node.attributes, node.output.dtype)

@@ -21,6 +21,10 @@ from ..runtime.errors import Error, ReturnCode
 MOST_TERMS = 4096
 
 
+class TooManyTermsError(Error):
+    """A product is past `MOST_TERMS`."""
+
+
 @dataclass(frozen=True)
 class Symbol:
     """An unknown: an input's extent, a loop index (which has a `last` value) or a loaded index."""
@@ -74,7 +78,7 @@ class Expr:
         if not isinstance(other, Expr | Integral):
             return NotImplemented
         if len(self.terms) * len(terms(other)) > MOST_TERMS:
-            raise Error(
+            raise TooManyTermsError(
                 f"a product of dynamic extents has over {MOST_TERMS:,} terms, which is the limit; "
                 "fix some of the inputs' extents with --shape",
                 ReturnCode.UNSUPPORTED,

@@ -29,6 +29,7 @@ class Formulas:
         self._symbols = {symbol: Variable(number) for number, symbol in enumerate(symbols)}
         self._expressions: dict[Expr, Value] = {}
         self.rows: dict[tuple[str, Value, Value], Variable] = {}
+        self._numbered: list[tuple[str, Value, Value]] = []
 
     @property
     def symbol_count(self) -> int:
@@ -52,8 +53,10 @@ class Formulas:
             return right
         if function in ("min", "max") and left == right:
             return left
-        fresh = Variable(len(self._symbols) + len(self.rows))
-        return self.rows.setdefault((function, left, right), fresh)
+        if (row := (function, left, right)) not in self.rows:
+            self.rows[row] = Variable(len(self._symbols) + len(self.rows))
+            self._numbered.append(row)
+        return self.rows[row]
 
     def combine(self, function: str, values: Iterable[Value], first: int) -> Value:
         start: Value = first
@@ -61,7 +64,7 @@ class Formulas:
 
     def needed_for(self, values: Iterable[Value]) -> list[tuple[str, Value, Value, Variable]]:
         """Return the rows that compute some values, in order, each with its result."""
-        rows, found, pending = list(self.rows), set(), list(values)
+        rows, found, pending = self._numbered, set(), list(values)
         while pending:
             value = pending.pop()
             if isinstance(value, Variable) and value.number >= self.symbol_count:

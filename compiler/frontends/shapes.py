@@ -9,6 +9,7 @@ from typing import TypeAlias
 
 from ...runtime.errors import Error
 from ...schedules.symbolic import Shape, symbol
+from ..limits import check_rank
 
 Shapes: TypeAlias = Mapping[str, Sequence[int | str]]
 # A number, a name, or None for a dynamic extent without a name.
@@ -24,6 +25,8 @@ def resolve_shapes(
             known = ", ".join(f'"{name}"' for name in declared) or "none"
             raise Error(f'a shape is given for "{name}", which is no input; the inputs are {known}')
         _check_given(name, declared[name], shape)
+    for name, extents in declared.items():
+        check_rank(len(shapes.get(name, extents or ())), f'input "{name}"')
     return {
         name: tuple(symbol(n) if isinstance(n, str) else int(n) for n in shape)
         for name, shape in _named(_resolved(declared, shapes)).items()

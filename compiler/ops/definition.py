@@ -13,7 +13,7 @@ becomes part of that definition and adds no node.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
@@ -28,7 +28,8 @@ from tvm import te, tirx
 from ...runtime.errors import Error
 from ...schedules.expressions import Scalar, TeTensor, dtype_of, int64, to_tir
 from ...schedules.problems import Problem
-from ...schedules.symbolic import Extent, Shape, format_shape
+from ...schedules.symbolic import Extent, Shape, TooManyTermsError, format_shape
+from .. import limits
 from ..checks import current_source, translating
 from ..graph import INTEGERS, Node, Tensor, constant
 from . import scalar
@@ -38,6 +39,8 @@ Result = TypeVar("Result", bound=Tensor | tuple[Tensor, ...])
 
 # Shapes, axes and paddings are at most this long. Longer integer tensors are data.
 LONGEST_SHAPE_TENSOR = 64
+# Room for the padding of every axis at both ends, twice over.
+_MOST_EXTENTS = 4 * LONGEST_SHAPE_TENSOR
 
 
 class Kind(Enum):
@@ -113,11 +116,15 @@ class Operator(Generic[Parameters, Result]):
         with _inside_definition():
             defined = self.define(*args, **kwargs)
         operands = cast(tuple[Tensor, ...], args)
-        if isinstance(defined, Tensor):
-            if defined in operands:
-                return defined
-            if folded := self._fold(operands, kwargs, defined):
-                return cast(Result, folded)
+        limits.current_budget().spend_operation()
+        if isinstance(defined, Tensor) and defined in operands:
+            return defined
+        for result in _as_tuple(defined):
+            limits.check_inner_rank(result.rank)
+            for extent in result.shape:
+                limits.check_extent(extent)
+        if isinstance(defined, Tensor) and (folded := self._fold(operands, kwargs, defined)):
+            return cast(Result, folded)
         node = Node(self, operands, kwargs, current_source())
         node.outputs = tuple(Tensor(t.dtype, t.shape, node) for t in _as_tuple(defined))
         return cast(Result, node.output if isinstance(defined, Tensor) else node.outputs)
@@ -129,25 +136,56 @@ class Operator(Generic[Parameters, Result]):
         values = [known_value(operand) for operand in operands]
         arrays = [value for value in values if value is not None]
         size = result.size
-        if len(arrays) < len(values) or not all(isinstance(n, int) for n in result.shape):
+        if len(arrays) < len(values) or not fits_in_array(result.shape):
             return None
         assert isinstance(size, int)
         if self.move:
             # A large broadcast or padding is cheaper to compute than to store and read.
             if size > max(2 * sum(array.size for array in arrays), 1 << 16):
                 return None
-            try:
-                return from_known(self.move(*arrays, **attributes), result.dtype)
-            except TypeError:  # an attribute is a dynamic extent
-                return None
+            return self._move(operands, arrays, attributes, result)
         exact = all(t.dtype in ("bool", *INTEGERS) for t in (*operands, result))
         if not self.on_extents or not exact or size > LONGEST_SHAPE_TENSOR:
             return None
-        columns = [array.ravel().tolist() for array in np.broadcast_arrays(*arrays)]
-        elements = [self.on_extents(*row, **attributes) for row in zip(*columns, strict=True)]
-        if not all(fits(element, result.dtype) for element in elements):
+        shape = cast(tuple[int, ...], result.shape)
+        columns = [np.broadcast_to(array, shape).ravel().tolist() for array in arrays]
+        rows = zip(*columns, strict=True)
+        elements = [self.element(row, attributes, result.dtype) for row in rows]
+        if None in elements:
             return None
-        return from_known(np.array(elements, object).reshape(result.shape), result.dtype)
+        return from_known(np.array(elements, object).reshape(shape), result.dtype)
+
+    def _move(
+        self,
+        operands: tuple[Tensor, ...],
+        arrays: Sequence[NDArray[Any]],
+        attributes: dict[str, Any],
+        result: Tensor,
+    ) -> Tensor | None:
+        assert self.move is not None
+        budget, size = limits.current_budget(), cast(int, result.bytes)
+        # An element of `extents` is a branch in its kernel, so those stay few.
+        has_extents = any(array.dtype == object for array in arrays)
+        if size > budget.room(operands) or (has_extents and cast(int, result.size) > _MOST_EXTENTS):
+            return None
+        try:
+            moved = self.move(*arrays, **attributes)
+        except TypeError:  # an attribute is a dynamic extent
+            return None
+        if not any(x.size >= np.size(moved) and np.may_share_memory(x, moved) for x in arrays[:1]):
+            budget.spend_bytes(size)
+        return budget.folded(from_known(moved, result.dtype))
+
+    def element(
+        self, row: Sequence[Extent], attributes: Mapping[str, Any], dtype: str
+    ) -> Extent | None:
+        """Return an element of the result by `on_extents`, or None to leave it to the run."""
+        assert self.on_extents is not None
+        try:
+            element = self.on_extents(*row, **attributes)
+        except TooManyTermsError:
+            return None
+        return element if _fits(element, dtype) else None
 
     def __repr__(self) -> str:
         return self.name
@@ -214,12 +252,18 @@ def known_value(tensor: Tensor) -> NDArray[Any] | None:
     return tensor.data
 
 
+def fits_in_array(shape: Shape) -> bool:
+    """Say whether NumPy can have this shape, given the memory."""
+    fixed = [extent for extent in shape if isinstance(extent, int)]
+    return len(fixed) == len(shape) <= limits.MOST_RANK and not limits.has_too_many_elements(fixed)
+
+
 def from_known(values: Any, dtype: str) -> Tensor:
     """Return the tensor that holds numbers or extents, given as an array or nested sequences."""
     array = values if isinstance(values, np.ndarray) else np.array(values, object)
-    if array.dtype != object or all(isinstance(v, int | np.generic) for v in array.flat):
+    if array.dtype != object or all(isinstance(v, int | np.generic) for v in array.ravel()):
         return constant(array, dtype)
-    flat = tuple(v.item() if isinstance(v, np.generic) else v for v in array.flat)
+    flat = tuple(v.item() if isinstance(v, np.generic) else v for v in array.ravel())
     return extents(values=flat, shape=array.shape, dtype=dtype)
 
 
@@ -244,6 +288,7 @@ def normalize_axis(axis: int, rank: int, name: str = "axis") -> int:
 
 
 def normalize_axes(axes: Sequence[int], rank: int, name: str = "axis") -> tuple[int, ...]:
+    limits.check_inner_rank(rank)
     result = tuple(normalize_axis(axis, rank, name) for axis in axes)
     if len(set(result)) < len(result):
         raise Error(f"{name} is {format_shape(axes)}; it must name each axis at most once")
@@ -272,8 +317,8 @@ def as_index(index: Any) -> Scalar:
     return to_tir(index) if isinstance(index, Extent) else scalar.cast(index, "int64")
 
 
-def fits(element: Extent | None, dtype: str) -> bool:
+def _fits(element: Extent | None, dtype: str) -> bool:
     if not isinstance(element, int):
-        return element is not None and dtype in ("int32", "int64")
+        return element is not None and dtype in ("int32", "int64") and limits.is_short(element)
     low, high = (0, 1) if dtype == "bool" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
     return low <= element <= high

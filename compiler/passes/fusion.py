@@ -10,14 +10,16 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 from enum import IntEnum
 
+from ...runtime.text import inert
 from ..graph import Graph, Node, Tensor
 from ..ops.definition import Kind
 from ..ops.guards import guard
-from ..ops.movement import broadcast_to, reshape, take, transpose
+from ..ops.movement import broadcast_to, concat, reshape, take, transpose
 from ..ops.resizing import resample
 
-# Keeps a kernel quick to build, and its expression well within Python's limit on nested calls.
+# These keep a kernel quick to build. Only a wide concatenation meets the second.
 _MOST_NODES = 48
+_MOST_OPERANDS = 160
 # Each reshape on the way to the stored tensor may double the size of an index.
 _MOST_RESHAPES = 4
 
@@ -49,7 +51,8 @@ class Group:
 
     def __str__(self) -> str:
         lines = [f"  {node.operator} -> {node.outputs[0]}  # {node.source}" for node in self.nodes]
-        return "\n".join([f"group with anchor {self.anchor and self.anchor.operator}", *lines])
+        heading = f"group with anchor {self.anchor and self.anchor.operator}"
+        return "\n".join(map(inert, [heading, *lines]))
 
 
 @dataclass(frozen=True)
@@ -104,6 +107,10 @@ def _can_join(node: Node, readers: dict[Group, _Use], reducing: set[Group]) -> b
     if len(node.outputs) > 1 or kind is Kind.OPAQUE or node.operator is guard:
         return False
     if any(len(group.nodes) >= _MOST_NODES for group in readers):
+        return False
+    if node.operator is concat and any(
+        sum(len(x.inputs) for x in (node, *group.nodes)) > _MOST_OPERANDS for group in readers
+    ):
         return False
     if node.operator is reshape and any(
         sum(move.operator is reshape for move in use.moves) >= _MOST_RESHAPES

@@ -8,15 +8,19 @@ from collections.abc import Sequence
 import numpy as np
 
 from ..graph import FLOATS, Graph, Node, Tensor, constant
+from ..limits import current_budget
 from ..ops import elementwise as e
 from ..ops.definition import number
 from ..ops.linear import dot
-from ..ops.movement import broadcast_to, reshape, transpose
+from ..ops.movement import broadcast_to, concat, reshape, transpose
 from ..ops.windows import correlate
 from .rewriting import Rule, repeat, scalar_value
 
 # Adding a larger number rounds digits away, and a model may do so on purpose.
 _LARGEST_BIAS = 2.0**10
+# A kernel takes seconds to build with this many operands. More are joined in rounds of a few.
+_MOST_JOINED = 128
+_JOINED_IN_A_ROUND = 32
 
 
 def merge_views(node: Node, inputs: Sequence[Tensor]) -> Tensor | None:
@@ -25,6 +29,15 @@ def merge_views(node: Node, inputs: Sequence[Tensor]) -> Tensor | None:
     if node.operator is reshape and (inner := inputs[0].made_by(reshape)):
         return reshape(inner.inputs[0], **node.attributes)
     return None
+
+
+def concatenate_in_rounds(node: Node, inputs: Sequence[Tensor]) -> Tensor | None:
+    if node.operator is not concat or len(inputs) <= _MOST_JOINED:
+        return None
+    while len(inputs) > 1:
+        starts = range(0, len(inputs), _JOINED_IN_A_ROUND)
+        inputs = [repeat(node, inputs[at : at + _JOINED_IN_A_ROUND]) for at in starts]
+    return inputs[0]
 
 
 def reshape_before_transpose(node: Node, inputs: Sequence[Tensor]) -> Tensor | None:
@@ -101,10 +114,13 @@ def scale_weights(graph: Graph) -> Rule:
             return None
         if node.operator is e.add:
             return None if bias is None else e.add(x, constant(bias + operand))
+        budget = current_budget()  # a long chain would otherwise hold a copy for each link
+        if weight.nbytes > budget.room([product.inputs[1]]):
+            return None
+        budget.spend_bytes(weight.nbytes)
         channel = (-1, *(1,) * (weight.ndim - 1)) if product.operator is correlate else (-1,)
-        scaled: Tensor = repeat(
-            product, [product.inputs[0], constant(weight * operand.reshape(channel))]
-        )
+        folded = budget.folded(constant(weight * operand.reshape(channel)))
+        scaled: Tensor = repeat(product, [product.inputs[0], folded])
         return scaled if bias is None else e.add(scaled, constant(bias * operand))
 
     return rule

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from ..graph import Graph, Node, Tensor
+from ..limits import budgeted
 from ..ops.quantized import dequantize
 from ..ops.stops import Body
 from . import peephole
@@ -21,10 +22,11 @@ from .rewriting import repeat, rewrite
 from .volumes import convolve_by_planes
 
 
+@budgeted()
 def simplify(graph: Graph) -> Graph:
     graph = rewrite(graph, _simplify_bodies) if graph.stops else graph
     graph = fold_constants(graph, keep=dequantize)
-    graph = rewrite(graph, delay_dequantization, multiply_integers)
+    graph = rewrite(graph, delay_dequantization, multiply_integers, peephole.concatenate_in_rounds)
     graph = fold_constants(graph)
     graph = rewrite(graph, peephole.merge_views, peephole.drop_neutral_operand)
     graph = rewrite(graph, peephole.multiply_for_division)

@@ -12,6 +12,7 @@ from ....runtime.errors import Error, ReturnCode
 from ....schedules.symbolic import Extent, symbol, symbols
 from ...checks import translating
 from ...graph import FLOATS, Graph, Tensor
+from ...limits import Budget, budgeted, check_nodes
 from ..custom import CustomOperator
 from ..shapes import Shapes
 from .applications import declare_application
@@ -40,8 +41,9 @@ class Builder(Operators):
     def __init__(self) -> None:
         self._recipe = Recipe()
         self._numbers: dict[Value, int] = {}
-        self._named_extents: set[str] = set()
         self._unnamed_extents: set[str] = set()
+        self._extents: set[str] = set()  # named or not
+        self._budget = Budget()
 
     def input(
         self,
@@ -69,15 +71,15 @@ class Builder(Operators):
             limits = {
                 key: self._read_range(key, ends, names) for key, ends in (ranges or {}).items()
             }
-            taken = names | self._named_extents | self._unnamed_extents
+            own = set(names)
             labels = [
-                unique_name(f"{name}_{axis}", taken) if extent == -1 else extent
+                unique_name(f"{name}_{axis}", own, self._extents) if extent == -1 else extent
                 for axis, extent in enumerate(given)
             ]
             extents = tuple(symbol(n) if isinstance(n, str) else n for n in labels)
             check_quant(quant, dtype, extents)
-        self._named_extents |= names
-        self._unnamed_extents = taken - self._named_extents
+        self._extents |= own
+        self._unnamed_extents |= own - names
         self._recipe.ranges |= limits
         value = Value(Tensor(dtype, extents), quant)
         self._recipe.inputs[name] = ModelInput(self._add(value), dtype, extents, quant)
@@ -109,7 +111,7 @@ class Builder(Operators):
         """Make a value the model's next output, which is `output_0` and so on without a name."""
         outputs = self._recipe.outputs
         if name is None:
-            name = unique_name(f"output_{len(outputs)}", set(outputs))
+            name = unique_name(f"output_{len(outputs)}", set(), outputs)
         with translating(f'output "{name}"'):
             if read_name(name) in outputs:
                 raise Error("there is already an output of this name; choose another")
@@ -127,13 +129,15 @@ class Builder(Operators):
     ) -> list[Value]:
         source = f"operation {len(self._recipe.operations)} ({declaration.name})"
         with translating(source):
+            check_nodes(len(self._recipe.operations) + 1)
             given = _gather_operands(declaration, args, kwargs)
             keywords = _read_keywords(declaration, kwargs)
             labels = declaration.label_inputs(len(given))
             constants = self._read_literals(given, labels)
         operands = [constants[i].value({}) if i in constants else x for i, x in enumerate(given)]
         operation = Operation(source, declaration, (), keywords)
-        results = operation.apply(operands, checks=[])
+        with budgeted(self._budget):
+            results = operation.apply(operands, checks=[])
         for i, literal in constants.items():
             self._recipe.constants[self._add(operands[i])] = literal
         inputs = tuple(self._numbers[operand] for operand in operands)
@@ -172,12 +176,9 @@ class Builder(Operators):
     ) -> Constant:
         array = to_array(data, dtype, role)
         check_quant(quant, dtype, array.shape)
-        if array.dtype == object:
-            ours = self._named_extents | self._unnamed_extents
-            if foreign := {found.name for found in symbols(*array.flat)} - ours:
-                raise Error(
-                    f"{role} holds {min(foreign)}; use only extents of this Builder's inputs"
-                )
+        held = symbols(*array.ravel()) if array.dtype == object else ()
+        if foreign := {found.name for found in held} - self._extents:
+            raise Error(f"{role} holds {min(foreign)}; use only extents of this Builder's inputs")
         return Constant(dtype, array, quant)
 
     def _read_range(self, extent: str, ends: Any, names: set[str]) -> tuple[int, int]:

@@ -16,6 +16,8 @@ from ....runtime.errors import Error, ReturnCode
 from ....schedules.symbolic import Shape, format_shape, symbol
 from ...checks import translating
 from ...graph import Graph
+from ...limits import check_nodes
+from ..cycles import cycle_text, depth_first
 from ..shapes import Shapes
 from . import families as families  # importing them registers the builders
 from .arrays import DType, dtype_name, is_integer
@@ -166,6 +168,7 @@ class Model:
         position = len(self._operations)
         with translating(f"operation {position}"):
             op = read_member(Op, op, "op")
+            check_nodes(position + 1)
         source = f"operation {position} ({op.name})"
         with translating(source):
             params = self._indices(() if params is None else params, "params")
@@ -350,8 +353,13 @@ class Model:
                 waiting[reader].remove(position)
                 if not waiting[reader]:
                     heapq.heappush(ready, reader)
-        if stuck := [o.source for o, left in zip(self._operations, waiting, strict=True) if left]:
-            raise Error(f"{stuck[0]} waits on a cycle; no operation may depend on its own output")
+        if len(order) < len(waiting):
+            _, cycle = depth_first(range(len(waiting)), lambda position: sorted(waiting[position]))
+            sources = [self._operations[position].source for position in cycle]
+            raise Error(
+                f"{sources[0]} waits on a cycle: {cycle_text(sources)}; "
+                "no operation may depend on its own output"
+            )
         return order
 
 

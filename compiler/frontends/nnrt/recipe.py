@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -13,6 +13,7 @@ from ....runtime.errors import Error
 from ....schedules.symbolic import Extent, Shape, Symbol, format_shape, substitute, symbols
 from ...checks import Check, require_equal, shape_text, translating
 from ...graph import Graph, Tensor
+from ...limits import budgeted, check_rank
 from ...ops.definition import from_known
 from ...ops.guards import assertions_among
 from ...ops.movement import strided_view
@@ -89,6 +90,7 @@ class Operation:
             for i, expected in enumerate(self.expected):
                 results[i] = expected.conform(results[i], f"output {i} (tensor {self.outputs[i]})")
             for result in results:
+                check_rank(result.rank, "the result")
                 check_quant(result.quant, result.dtype, result.shape)
         return results
 
@@ -109,6 +111,7 @@ class Recipe:
     outputs: dict[str, int] = field(default_factory=dict)
     ranges: dict[str, tuple[int, int]] = field(default_factory=dict)  # by symbol, inclusive
 
+    @budgeted()
     def graph(self, shapes: Shapes | None = None) -> Graph:
         replacements = self._replacements(shapes or {})
         ranges = self._ranges_after(replacements)
@@ -159,9 +162,9 @@ class Recipe:
         return ranges
 
 
-def unique_name(wanted: str, taken: set[str]) -> str:
-    """Return a name that is not taken, and take it."""
-    while wanted in taken:
+def unique_name(wanted: str, taken: set[str], others: Container[str] = ()) -> str:
+    """Return a name that is neither taken nor among `others`, and take it."""
+    while wanted in taken or wanted in others:
         wanted += "_"
     taken.add(wanted)
     return wanted

@@ -11,14 +11,17 @@ import onnx
 from ....runtime.errors import Error
 from ...checks import Check, current_checks, translating
 from ...graph import Graph, Tensor
-from ...measuring import recording
+from ...limits import budgeted, current_budget
+from ...measuring import recording, shortened
 from ..custom import ONNX_OPERATORS
 from ..shapes import Shapes
 from .broadcasting import broadcast_operands, softmax_sources
 from .custom import translate_custom
+from .expansion import check_expansion
 from .external import Folder
 from .functions import Expansion, expand
 from .inputs import output_labels, read_inputs
+from .names import with_text_names
 from .operands import RankFromInputError
 from .ordering import describe, needed_nodes, outer_names, reads
 from .reading import damaged, initializers, inlined, read_model, read_tensor
@@ -28,6 +31,7 @@ from .subgraphs import Subgraph
 from .support import require_supported, standard_opset
 
 
+@budgeted()
 def import_onnx(
     model: Path | onnx.ModelProto,
     shapes: Shapes | None = None,
@@ -41,12 +45,15 @@ def import_onnx(
     label, folder = "the model", None
     if not isinstance(model, onnx.ModelProto):
         label, folder, model = str(model), Folder(Path(model)), read_model(Path(model))
+    else:
+        model = with_text_names(model)
     if not model.graph.output:
         raise damaged(f"{label} holds no ONNX graph with outputs")
     outputs = [v.name for v in model.graph.output] if output_names is None else list(output_names)
     if not outputs:
         raise Error("the list of output names is empty; name at least one value")
 
+    check_expansion(model)
     flat = inlined(model)
     opset = standard_opset(flat)
     given = {*initializers(model.graph), *(value.name for value in model.graph.input)}
@@ -92,13 +99,14 @@ def _translate_nodes(
     folder: Folder | None,
 ) -> None:
     """Add the nodes' results to `values`."""
+    current_budget().spend_nodes(len(nodes))
     needed, before_softmax = _needed_names(nodes, outputs), softmax_sources(nodes)
     for node in nodes:
         with translating(describe(node), current_checks()):
             results = _translate(node, values, opset, folder, before_softmax)
             for position, name in enumerate(node.output):
                 if name and position < len(results):
-                    values[name] = results[position]
+                    values[name] = shortened(results[position])
                 elif name and name in needed:
                     raise unsupported(
                         f'output {position} ("{name}") is not supported; export the model so that '

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from difflib import get_close_matches
 
 import onnx
 
 from ....runtime.errors import Error
+from ..cycles import cycle_text, depth_first
 from .reading import damaged, initializers
 
 
@@ -44,31 +45,37 @@ def needed_nodes(
             remedy = f"did you mean {close}?" if close else "name an output of one of its nodes"
             raise Error(f'output "{name}" is not a value in the model; {remedy}')
 
-    order: list[onnx.NodeProto] = []
-    finished: dict[int, bool] = {}
-    # An explicit stack, since a chain of nodes can be longer than Python lets calls nest.
-    stack = [(makers[name], False) for name in reversed(outputs) if name in makers]
-    while stack:
-        position, inputs_done = stack.pop()
-        node = nodes[position]
-        if inputs_done:
-            finished[position] = True
-            order.append(node)
-        elif position not in finished:
-            finished[position] = False
-            stack.append((position, True))
-            for name in reversed(reads(node)):
-                if name in makers:
-                    if finished.get(makers[name]) is False:
-                        problem = f'reads "{name}", which depends on its own result'
-                        raise damaged(f"{describe(node)} {problem}", "a graph must have no cycle")
-                    stack.append((makers[name], False))
-                elif name and name not in given:
-                    raise damaged(
-                        f'{describe(node)} reads "{name}", which nothing defines',
-                        "it must be an input, an initializer or the output of a node",
-                    )
-    return order
+    def making(names: Iterable[str]) -> list[int]:
+        return [makers[name] for name in names if name in makers]
+
+    def needs(position: int) -> list[int]:
+        names = reads(nodes[position])
+        for name in names:
+            if name and name not in makers and name not in given:
+                raise damaged(
+                    f'{_reader(nodes[position], name)} "{name}", which nothing defines',
+                    "it must be an input, an initializer or the output of a node",
+                )
+        return making(names)
+
+    order, cycle = depth_first(making(outputs), needs)
+    if cycle:
+        last = nodes[cycle[-1]]
+        name = next(name for name in reads(last) if makers.get(name) == cycle[0])
+        text = cycle_text([f'"{node_name(nodes[position])}"' for position in cycle])
+        problem = f'{_reader(last, name)} "{name}", which depends on its own result ({text})'
+        raise damaged(problem, "a graph must have no cycle")
+    return [nodes[position] for position in order]
+
+
+def _reader(node: onnx.NodeProto, name: str) -> str:
+    """Say where a node uses a value, which may be in one of its graphs."""
+    for attribute in () if name in node.input else node.attribute:
+        if attribute.HasField("g") and name in outer_names(attribute.g):
+            inner = next((x for x in attribute.g.node if name in reads(x)), None)
+            use = f"{attribute.name} gives" if inner is None else _reader(inner, name)
+            return f"{describe(node)}: {use}"
+    return f"{describe(node)} reads"
 
 
 def _makers(nodes: Sequence[onnx.NodeProto], given: Collection[str]) -> dict[str, int]:

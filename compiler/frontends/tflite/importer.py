@@ -4,15 +4,18 @@ from __future__ import annotations
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from ....runtime.errors import Error
 from ...checks import Check, translating
 from ...graph import Graph, Tensor, constant
-from ...measuring import recording
+from ...limits import budgeted, check_nodes
+from ...measuring import recording, shortened
+from ..cycles import cycle_text, depth_first
 from ..shapes import Shapes, resolve_shapes
 from . import converters as converters  # importing them registers them
-from .model import Entry, Operation, damaged, unsupported
+from .model import Entry, Model, Operation, damaged, unsupported
 from .reading import read_model
 from .registry import CONVERTERS
 from .values import Value
@@ -20,6 +23,7 @@ from .values import Value
 _NAMES_SHOWN = 3
 
 
+@budgeted()
 def import_tflite(
     path: Path, shapes: Shapes | None = None, output_names: Sequence[str] | None = None
 ) -> Graph:
@@ -28,6 +32,8 @@ def import_tflite(
     outputs = model.outputs if output_names is None else model.find(output_names)
     if not outputs:
         raise Error("the list of output names is empty; name at least one tensor")
+    check_nodes(len(model.operations))
+    _require_no_cycle(model, outputs.values())
     operations = model.needed_for(list(outputs.values()))
     _require_supported(operations)
     resolved = resolve_shapes({x.name: list(_usable(x).shape) for x in model.inputs}, shapes or {})
@@ -56,6 +62,19 @@ class _Values(dict[Entry, Value]):
         return self.setdefault(entry, Value(constant(entry.data), entry.quant))
 
 
+def _require_no_cycle(model: Model, outputs: Iterable[Entry]) -> None:
+    given = set(model.inputs)
+    makers = {x: each for each in reversed(model.operations) for x in each.outputs}
+
+    def making(entries: Iterable[Entry | None]) -> list[Operation]:
+        computed = (x for x in entries if x and x.data is None and not x.is_state)
+        return [makers[x] for x in computed if x in makers and x not in given]
+
+    _, cycle = depth_first(making(outputs), lambda operation: making(operation.inputs))
+    if cycle:
+        raise damaged(f"the graph has a cycle: {cycle_text(list(map(str, cycle)))}")
+
+
 def _translate(operation: Operation, values: _Values) -> None:
     for entry in operation.outputs:
         if _usable(entry) in values:
@@ -69,7 +88,7 @@ def _translate(operation: Operation, values: _Values) -> None:
                 f"{entry.dtype}; give the inputs and the output one type, with a scale for each "
                 "if they are quantised"
             )
-        values[entry] = result
+        values[entry] = replace(result, tensor=shortened(result.tensor))
 
 
 def _own_states(operations: Sequence[Operation], outputs: Iterable[Entry]) -> list[Entry]:
