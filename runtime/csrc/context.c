@@ -85,6 +85,19 @@ nnkiln_status kiln_create_with_executor(const nnkiln_executor *executor, nnkiln_
   return kiln_create_on_device(NNKILN_DEFAULT_DEVICE, executor, result);
 }
 
+nnkiln_status kiln_hold(nnkiln_context *context) {
+  if (!context) return kiln_fail_without_context(NNKILN_INVALID_PARAMETER, "the context is null");
+  if (!atomic_exchange_explicit(&context->in_use, true, memory_order_acquire)) return NNKILN_SUCCESS;
+  atomic_store(&context->was_contended, true);
+  return NNKILN_OPERATION_FORBIDDEN;
+}
+
+nnkiln_status kiln_let_go(nnkiln_context *context, nnkiln_status status) {
+  if (status) atomic_store(&context->was_contended, false);
+  atomic_store_explicit(&context->in_use, false, memory_order_release);
+  return status;
+}
+
 const char *kiln_device_name(const nnkiln_context *context) {
   return context ? context->device_name : NULL;
 }

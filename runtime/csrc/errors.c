@@ -114,12 +114,14 @@ nnkiln_status kiln_fail_for_memory(nnkiln_context *context) {
 
 nnkiln_status kiln_check_index(nnkiln_context *context, const char *kind, int32_t index,
                                int32_t count) {
-  if (!context) return kiln_fail_without_context(NNKILN_INVALID_PARAMETER, "the context is null");
   if (index >= 0 && index < count) return NNKILN_SUCCESS;
   return kiln_fail(context, NNKILN_INVALID_PARAMETER,
                    "there is no %s %d: the model has %d, numbered from 0", kind, index, count);
 }
 
 const char *kiln_last_error(const nnkiln_context *context) {
-  return context ? context->error : atomic_load(&error_without_context);
+  if (!context) return atomic_load(&error_without_context);
+  return atomic_load(&context->was_contended)
+             ? "another thread is using this context; give each thread one of its own"
+             : context->error;
 }

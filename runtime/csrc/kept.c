@@ -11,7 +11,7 @@ nnkiln_status kiln_keep(nnkiln_context *context, int32_t index, int64_t bytes, i
   size_t roomy = kept->bytes + kept->bytes / 2;
   size_t size = roomy > (size_t)bytes ? roomy : (size_t)bytes + 1;
   void *data;
-  if (posix_memalign(&data, KILN_APART, size))
+  if (!kiln_could_fill((size_t)bytes) || posix_memalign(&data, KILN_APART, size))
     return kiln_fail(context, NNKILN_MEMORY_ERROR,
                      "cannot allocate %" PRId64 " bytes for a tensor whose size depends on data",
                      bytes);

@@ -82,7 +82,9 @@ typedef struct nnkiln_executor {
   int32_t threads;
 } nnkiln_executor;
 
-/* All the state of a run. One thread at a time may use a context; a model may have many. */
+/* All the state of a run. One thread at a time may use a context, and a second is refused.
+ * A model may have many.
+ */
 typedef struct nnkiln_context nnkiln_context;
 
 typedef struct nnkiln_model {
@@ -96,7 +98,7 @@ typedef struct nnkiln_model {
   nnkiln_status (*describe_input)(int32_t index, const nnkiln_tensor **tensor);
   nnkiln_status (*describe_output)(int32_t index, const nnkiln_tensor **tensor);
 
-  /* `threads` counts the caller; 0 means every core in the caller's affinity mask. */
+  /* `threads` counts the caller; 0 means as many as its affinity and cgroups allow. */
   nnkiln_status (*create)(int32_t threads, nnkiln_context **context);
   nnkiln_status (*create_with_executor)(const nnkiln_executor *executor, nnkiln_context **context);
   void (*destroy)(nnkiln_context *context);

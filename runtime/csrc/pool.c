@@ -12,6 +12,7 @@
 #include <sched.h>
 #include <signal.h>
 #include <sys/mman.h>
+#include <sys/prctl.h>
 #include <sys/syscall.h>
 #include <unistd.h>
 
@@ -190,6 +191,7 @@ static void *serve(void *argument) {
   Member *member = argument;
   Pool *pool = member->pool;
   int32_t self = (int32_t)(member - pool->members);
+  prctl(PR_SET_NAME, "nnkiln");
   wait_until_woken(member);
   for (uint64_t share = 0; (share = wait_for_share(member, share));) {
     int32_t team = share_team(share);
@@ -284,8 +286,7 @@ nnkiln_status kiln_create_pool(int32_t threads, nnkiln_executor *executor) {
         NNKILN_INVALID_PARAMETER,
         executor ? "the thread count is negative; give 1 or more, or 0 for every core"
                  : "the place for the executor is null");
-  cpu_set_t cpus;
-  if (!threads) threads = sched_getaffinity(0, sizeof cpus, &cpus) ? 1 : CPU_COUNT(&cpus);
+  if (!threads) threads = kiln_usable_cores();
   void *pool = mmap(NULL, sizeof(Pool), PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
   if (pool == MAP_FAILED)
     return kiln_fail_without_context(NNKILN_MEMORY_ERROR, "there is no memory for a thread pool");

@@ -24,9 +24,9 @@ static char *map_huge(size_t bytes) {
   return padded + lead;
 }
 
-bool kiln_reserve(kiln_region *region, size_t bytes) {
+bool kiln_reserve(kiln_region *region, size_t bytes, size_t touched) {
   if (region->data && bytes <= region->bytes) return true;
-  if (bytes > SIZE_MAX / 2) return false;
+  if (bytes > SIZE_MAX / 2 || !kiln_could_fill(touched)) return false;
   bool huge = bytes > HUGE_PAGES_FROM;
   /* Pages that are never touched cost nothing, so a small region is mapped only once. */
   bytes = huge ? (bytes + HUGE_PAGE - 1) / HUGE_PAGE * HUGE_PAGE : HUGE_PAGES_FROM;

@@ -42,8 +42,8 @@ static bool fits_declaration(nnkiln_context *context, const nnkiln_tensor *tenso
   return false;
 }
 
-nnkiln_status kiln_set_input_shape(nnkiln_context *context, int32_t index, const int64_t *shape,
-                                   int32_t rank) {
+static nnkiln_status set_input_shape(nnkiln_context *context, int32_t index, const int64_t *shape,
+                                     int32_t rank) {
   nnkiln_status status = kiln_check_index(context, "input", index, kiln_tables.input_count);
   if (status) return status;
   const nnkiln_tensor *tensor = &kiln_tables.inputs[index].tensor;
@@ -55,6 +55,12 @@ nnkiln_status kiln_set_input_shape(nnkiln_context *context, int32_t index, const
     context->input_shapes[index][axis] = shape[axis];
   }
   return fits ? NNKILN_SUCCESS : NNKILN_INVALID_PARAMETER;
+}
+
+nnkiln_status kiln_set_input_shape(nnkiln_context *context, int32_t index, const int64_t *shape,
+                                   int32_t rank) {
+  nnkiln_status status = kiln_hold(context);
+  return status ? status : kiln_let_go(context, set_input_shape(context, index, shape, rank));
 }
 
 static int32_t first_input_with(kiln_slot symbol) {
@@ -150,7 +156,7 @@ static nnkiln_status reserve_arena(nnkiln_context *context, const kiln_segment *
   nnkiln_status status = NNKILN_SUCCESS;
   if (__builtin_mul_overflow(context->scratch_stride, (size_t)context->executor.threads, &bytes) ||
       __builtin_add_overflow(bytes, tensor_bytes, &bytes) ||
-      (!program->offload && !kiln_reserve(&context->arena, bytes)))
+      (!program->offload && !kiln_reserve(&context->arena, bytes, tensor_bytes)))
     status = kiln_fail(context, NNKILN_MEMORY_ERROR,
                        "cannot allocate %zu bytes, and %zu for each thread,", tensor_bytes,
                        context->scratch_stride);
@@ -221,8 +227,8 @@ nnkiln_status kiln_resize(nnkiln_context *context) {
   return status;
 }
 
-nnkiln_status kiln_get_output_shape(nnkiln_context *context, int32_t index, int64_t *shape,
-                                    int32_t rank) {
+static nnkiln_status get_output_shape(nnkiln_context *context, int32_t index, int64_t *shape,
+                                      int32_t rank) {
   nnkiln_status status = kiln_check_index(context, "output", index, kiln_tables.output_count);
   if (status) return status;
   const kiln_port *port = &kiln_tables.outputs[index];
@@ -234,4 +240,10 @@ nnkiln_status kiln_get_output_shape(nnkiln_context *context, int32_t index, int6
   const kiln_slot *extents = port->foreseen && !context->has_shapes ? port->foreseen : port->extents;
   for (int32_t axis = 0; axis < rank && !status; axis++) shape[axis] = context->values[extents[axis]];
   return status;
+}
+
+nnkiln_status kiln_get_output_shape(nnkiln_context *context, int32_t index, int64_t *shape,
+                                    int32_t rank) {
+  nnkiln_status status = kiln_hold(context);
+  return status ? status : kiln_let_go(context, get_output_shape(context, index, shape, rank));
 }

@@ -3,6 +3,8 @@
 
 #include <string.h>
 
+#include "float_mode.h"
+
 static nnkiln_status check_memory(nnkiln_context *context, const char *kind, const kiln_port *port,
                                   const void *data, size_t bytes) {
   const nnkiln_tensor *tensor = &port->tensor;
@@ -55,7 +57,7 @@ static nnkiln_status hold_result(nnkiln_context *context, const nnkiln_input *in
       return kiln_fail(context, NNKILN_INVALID_PARAMETER,
                        "input \"%s\" is the last run's output \"%s\", which this run replaces; "
                        "copy it first", kiln_tables.inputs[i].tensor.name, name);
-  if (!kiln_reserve(&result->owned, result->latest.bytes))
+  if (!kiln_reserve(&result->owned, result->latest.bytes, result->latest.bytes))
     return kiln_fail(context, NNKILN_MEMORY_ERROR, "cannot allocate %zu bytes for output \"%s\"",
                      result->latest.bytes, name);
   result->latest.data = result->owned.data;
@@ -107,7 +109,11 @@ static void call_kernel(void *job, int32_t worker, int64_t begin, int64_t end) {
   trail->serial = launch->serial;
   trail->end = end;
   trail->context = context;
+  uint64_t float_state = kiln_float_state();
+  bool switches = !kiln_is_in_float_mode(float_state, context->float_mode);
+  if (switches) kiln_set_float_state(context->float_mode);
   int32_t status = launch->kernel(launch->buffers, context->values, scratch, begin, end);
+  if (switches) kiln_set_float_state(float_state);
   if (status) atomic_store_explicit(&context->kernel_status, status, memory_order_relaxed);
 }
 
@@ -199,17 +205,20 @@ static nnkiln_status run_segments(nnkiln_context *context, const nnkiln_input *i
 
 nnkiln_status kiln_run_timed(nnkiln_context *context, const nnkiln_input *inputs,
                              const nnkiln_output *outputs, int64_t *times) {
-  if (!context) return kiln_fail_without_context(NNKILN_INVALID_PARAMETER, "the context is null");
+  nnkiln_status status = kiln_hold(context);
+  if (status) return status;
   int64_t origin = times ? kiln_nanoseconds() : 0;
+  uint64_t float_mode = kiln_kernel_float_mode();
+  if (context->float_mode != float_mode) context->float_mode = float_mode;
   context->has_shapes = false;
-  nnkiln_status status = kiln_resize(context);
+  status = kiln_resize(context);
   if (!status) status = bind_memory(context, inputs, outputs);
   if (!status)
     status = kiln_tables.segment_count == 1
                  ? run_steps(context, 0, kiln_tables.step_count, times, origin)
                  : run_segments(context, inputs, outputs, times, origin);
   context->has_results = !status;
-  return status;
+  return kiln_let_go(context, status);
 }
 
 nnkiln_status kiln_run(nnkiln_context *context, const nnkiln_input *inputs,
@@ -217,7 +226,7 @@ nnkiln_status kiln_run(nnkiln_context *context, const nnkiln_input *inputs,
   return kiln_run_timed(context, inputs, outputs, NULL);
 }
 
-nnkiln_status kiln_get_output(nnkiln_context *context, int32_t index, nnkiln_output *output) {
+static nnkiln_status get_output(nnkiln_context *context, int32_t index, nnkiln_output *output) {
   nnkiln_status status = kiln_check_index(context, "output", index, kiln_tables.output_count);
   if (status) return status;
   if (!output)
@@ -227,4 +236,9 @@ nnkiln_status kiln_get_output(nnkiln_context *context, int32_t index, nnkiln_out
                      "there are no outputs until a run has succeeded");
   *output = context->results[index].latest;
   return NNKILN_SUCCESS;
+}
+
+nnkiln_status kiln_get_output(nnkiln_context *context, int32_t index, nnkiln_output *output) {
+  nnkiln_status status = kiln_hold(context);
+  return status ? status : kiln_let_go(context, get_output(context, index, output));
 }

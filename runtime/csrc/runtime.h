@@ -55,9 +55,12 @@ struct nnkiln_context {
   int64_t *values;
   char *scratch;
   size_t scratch_stride;
+  uint64_t float_mode;
   _Atomic int32_t kernel_status;
   char apart[KILN_APART];
 
+  _Atomic bool in_use;
+  _Atomic bool was_contended; /* the last failure, which could not write `error` */
   nnkiln_executor executor;
   bool owns_pool, resized, has_results;
   bool has_shapes;             /* whether a run with these input shapes reached its end */
@@ -92,11 +95,20 @@ nnkiln_status kiln_fail_for_memory(nnkiln_context *context);
 nnkiln_status kiln_check_index(nnkiln_context *context, const char *kind, int32_t index,
                                int32_t count);
 
+/* context.c: a call that uses a context's state holds it, so that a second thread is refused. */
+nnkiln_status kiln_hold(nnkiln_context *context);
+nnkiln_status kiln_let_go(nnkiln_context *context, nnkiln_status status);
+
+/* allowance.c: Linux grants more memory than it has, and kills the process that touches it. */
+int32_t kiln_usable_cores(void);
+bool kiln_could_fill(size_t bytes);
+
 /* features.c: the complaint about the first feature that this CPU lacks, or null. */
 const char *kiln_missing_feature(void);
 
-/* region.c: growing discards the contents; a failure leaves the region as it was. */
-bool kiln_reserve(kiln_region *region, size_t bytes);
+/* region.c: growing discards the contents; a failure leaves the region as it was. Of `bytes`,
+ * `touched` are sure to be written. */
+bool kiln_reserve(kiln_region *region, size_t bytes, size_t touched);
 void kiln_release(kiln_region *region);
 
 /* resize.c */

@@ -44,7 +44,7 @@ static struct { const char *name; int calls; } counts[64];
 static struct { char *data; size_t bytes; int is_pinned; } blocks[256];
 static int device_count, countdown, failure;
 static _Atomic int alive;
-static const char *loaded = "";
+static char loaded[128];
 size_t mock_memory = 1 << 24;
 
 static int *counter(const char *name) {
@@ -204,7 +204,8 @@ cu_result cuCtxPopCurrent_v2(cu_context *context) {
 
 cu_result cuModuleLoadData(cu_module *module, const void *image) {
   IN_CONTEXT(1);
-  return MAKE(module)->text = loaded = strdup(image), 0;
+  snprintf(loaded, sizeof loaded, "%s", (const char *)image);
+  return MAKE(module)->text = image, 0;
 }
 cu_result cuModuleGetFunction(cu_function *function, cu_module module, const char *name) {
   IN_CONTEXT(1);

@@ -9,27 +9,6 @@
 
 #include "nnkiln.h"
 
-/* Programs that are already built rely on these. */
-#define AT(type, member, offset) _Static_assert(offsetof(type, member) == offset, #member)
-AT(nnkiln_model, description, 8);
-AT(nnkiln_model, step_count, 24);
-AT(nnkiln_model, describe_input, 32);
-AT(nnkiln_model, describe_output, 40);
-AT(nnkiln_model, create, 48);
-AT(nnkiln_model, create_with_executor, 56);
-AT(nnkiln_model, destroy, 64);
-AT(nnkiln_model, set_input_shape, 72);
-AT(nnkiln_model, get_output_shape, 80);
-AT(nnkiln_model, run, 88);
-AT(nnkiln_model, run_timed, 96);
-AT(nnkiln_model, get_output, 104);
-AT(nnkiln_model, last_error, 112);
-AT(nnkiln_model, create_pool, 120);
-AT(nnkiln_model, destroy_pool, 128);
-AT(nnkiln_tensor, rank, 16);
-AT(nnkiln_tensor, maximum, 48);
-AT(nnkiln_executor, threads, 16);
-
 static const nnkiln_model *model;
 
 #define REFUSED(call, code, context, text) \

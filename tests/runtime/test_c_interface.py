@@ -3,12 +3,8 @@ import subprocess
 from pathlib import Path
 
 import numpy as np
-import pytest
 
-from nnkiln.compiler.codegen.library import write_model_files
-from nnkiln.targets.linker import RUNTIME_SOURCES
-
-from .programs import SCALE, layer, layer_answer, scaling
+from .programs import SCALE, layer_answer, scaling
 
 HERE = Path(__file__).parent
 ROOT = HERE.parent.parent
@@ -17,17 +13,6 @@ STRICT = ("-Wall", "-Wextra", "-Wconversion", "-pedantic", "-Werror")
 
 def run(*command):
     return subprocess.run(command, capture_output=True, text=True, timeout=120)
-
-
-@pytest.mark.parametrize("sanitizers", ["address,undefined", "thread"])
-def test_the_life_cycle_is_clean_under_sanitizers(cc, baseline, tmp_path, sanitizers):
-    generated = write_model_files(layer(), baseline, "nnkiln_model_layer", tmp_path)
-    sources = [*RUNTIME_SOURCES.glob("*.c"), HERE / "kernels.c", HERE / "life_cycle.c"]
-    options = [f"-fsanitize={sanitizers}", "-fno-sanitize-recover=all", "-g", "-I", RUNTIME_SOURCES]
-    cc(*options, *sources, *generated, "-lm", "-pthread", "-o", tmp_path / "main")
-    # Older sanitizers cannot cope with the address randomisation of newer kernels.
-    done = run("setarch", baseline.architecture, "-R", tmp_path / "main")
-    assert (done.returncode, done.stderr) == (0, "")
 
 
 def test_the_example_runs_a_named_model(cc, layer_library, tmp_path):

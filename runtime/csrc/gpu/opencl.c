@@ -224,7 +224,7 @@ void kiln_close_queue(kiln_queue *queue) {
 nnkiln_status kiln_replace_host_arena(nnkiln_context *context, kiln_queue *queue, size_t bytes,
                                       char **data) {
   kiln_release(&queue->host_arena);
-  bool fits = kiln_reserve(&queue->host_arena, bytes);
+  bool fits = kiln_reserve(&queue->host_arena, bytes, bytes);
   *data = queue->host_arena.data;
   return fits ? NNKILN_SUCCESS
               : kiln_fail(context, NNKILN_MEMORY_ERROR, "cannot allocate %zu bytes", bytes);
