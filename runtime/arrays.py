@@ -2,40 +2,22 @@
 
 from __future__ import annotations
 
-import ctypes
 import math
 from collections.abc import Mapping, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
-from numpy.typing import NDArray
 
 from .description import TensorInfo
-from .errors import Error, ReturnCode
+from .dlpack import from_dlpack, is_dlpack
+from .errors import Error
+from .memory import Array as Array
+from .memory import aligned_empty
 
-Array: TypeAlias = NDArray[Any]
 Arrays: TypeAlias = Mapping[str, Any] | Sequence[Any]
 
 # NumPy's C_CONTIGUOUS and ALIGNED bits of `array.flags.num`.
 DENSE = 0x101
-
-# `ADDRESSES[id(array) >> 3]` is `array.ctypes.data`, at a twentieth of the cost. The address is the
-# first field after the object's header, which NumPy's ABI fixes: PyArray_DATA reads it there too.
-ADDRESSES = ctypes.cast(object.__basicsize__, ctypes.POINTER(ctypes.c_size_t))
-
-# Vector stores that straddle cache lines cost more than aligning does (0.6 us) from about here.
-ALIGN_FROM_BYTES = 4096
-_CACHE_LINE = 64
-
-
-def aligned_empty(shape: tuple[int, ...], dtype: np.dtype[Any], size: int) -> Array:
-    """Return an array of `size` bytes that starts on a cache line."""
-    try:
-        memory = np.empty(size + _CACHE_LINE, np.uint8)
-    except (MemoryError, ValueError):
-        message = f"cannot allocate {size} bytes for an array of shape {list(shape)}"
-        raise Error(message, ReturnCode.MEMORY_ERROR) from None
-    return np.ndarray(shape, dtype, memory, -ADDRESSES[id(memory) >> 3] % _CACHE_LINE)
 
 
 def in_order(given: Arrays, tensors: Sequence[TensorInfo], kind: str) -> list[Any]:
@@ -62,9 +44,8 @@ def in_order(given: Arrays, tensors: Sequence[TensorInfo], kind: str) -> list[An
 def dense_input(value: Any, tensor: TensorInfo) -> Array:
     """Return `value` as the library needs it, copying only if it must. No number is changed."""
     try:
-        foreign = hasattr(value, "__dlpack__") and not isinstance(value, np.ndarray)
-        array = np.from_dlpack(value) if foreign else np.asarray(value)
-    except (TypeError, ValueError, BufferError, RuntimeError) as error:
+        array = from_dlpack(value) if is_dlpack(value) else np.asarray(value)
+    except (TypeError, ValueError, BufferError, RuntimeError, OverflowError) as error:
         raise Error(f'input "{tensor.name}" is not an array in CPU memory: {error}') from None
     if array.dtype.name == "void16" and tensor.dtype.name == "bfloat16":  # as an .npz holds it
         array = array.view(tensor.dtype)

@@ -8,12 +8,15 @@ from __future__ import annotations
 
 import ctypes
 import os
+import threading
 import weakref
 from collections.abc import Callable
 from ctypes import CFUNCTYPE, byref, c_char_p, c_int32, c_int64, c_size_t, c_uint32, c_void_p
-from pathlib import Path
+from typing import NamedTuple
 
+from .elf import Elf
 from .errors import Error, ReturnCode
+from .opening import dlopen_code
 
 Shape = tuple[int, ...]
 
@@ -54,25 +57,21 @@ class Model(ctypes.Structure):
 _dlclose = CFUNCTYPE(c_int32, c_void_p)(("dlclose", ctypes.CDLL(None)))
 
 
-def _free_with(owner: object, free: Callable[..., object], *arguments: object) -> None:
-    # Not at exit, when a daemon thread may still be in a run.
-    weakref.finalize(owner, free, *arguments).atexit = False
+def _free_with(
+    owner: object, free: Callable[..., object], *arguments: object
+) -> Callable[[], object]:
+    """Return what frees it sooner."""
+    finalizer = weakref.finalize(owner, free, *arguments)
+    finalizer.atexit = False  # at exit a daemon thread may still be in a run
+    return finalizer
 
 
-class Library:
-    def __init__(self, path: Path) -> None:
-        # dlopen answers a path that it has seen with the old library, even if the file is new.
-        # It compares the text, so a random run of "/." and "//" makes it look at the file.
-        detour = "".join("/." if byte & 1 else "//" for byte in os.urandom(64))
-        path = path.absolute()
-        try:
-            handle = ctypes.CDLL(f"{path.parent}{detour}/{path.name}")
-            _free_with(self, _dlclose, handle._handle)
-            get_model = CFUNCTYPE(c_void_p)(("nnkiln_get_model", handle))
-        except (OSError, AttributeError) as error:
-            reason = str(error).replace(detour, "")
-            raise Error(f"cannot load {path}: {reason}", ReturnCode.INVALID_FILE) from None
-        self.model = Model.from_address(get_model())
+class Code:
+    """A file that is in the process."""
+
+    def __init__(self, handle: ctypes.CDLL) -> None:
+        _free_with(self, _dlclose, handle._handle)
+        self.model = Model.from_address(CFUNCTYPE(c_void_p)(("nnkiln_get_model", handle))())
 
     def error(self, status: int, context: c_void_p | None = None) -> Error:
         return Error(self.model.last_error(context).decode(errors="replace"), ReturnCode(status))
@@ -82,37 +81,61 @@ class Pool:
     """Threads start when a launch first needs them, so one pool serves every thread count."""
 
     _shared: Callable[[], Pool | None] = staticmethod(lambda: None)
+    _lock = threading.RLock()
 
-    def __init__(self, library: Library) -> None:
+    def __init__(self, code: Code) -> None:
         self.executor = Executor()
-        if status := library.model.create_pool(2**31 - 1, byref(self.executor)):
-            raise library.error(status)
-        _free_with(self, lambda pool: library.model.destroy_pool(byref(pool)), self.executor)
+        if status := code.model.create_pool(2**31 - 1, byref(self.executor)):
+            raise code.error(status)
+        _free_with(self, lambda pool: code.model.destroy_pool(byref(pool)), self.executor)
 
     @classmethod
-    def shared(cls, library: Library) -> Pool:
-        """Return the process's pool, which `library` provides if there is none."""
-        pool = cls._shared()
-        if pool is None:
-            pool = cls(library)
-            cls._shared = weakref.ref(pool)
-        return pool
+    def shared(cls, code: Code, elf: Elf) -> Pool:
+        """Return the process's pool, which this library provides if there is none."""
+        with cls._lock:
+            pool = cls._shared()
+            if pool is None:
+                pool = cls(_detached(code, elf))
+                cls._shared = weakref.ref(pool)
+            return pool
+
+
+os.register_at_fork(after_in_child=lambda: setattr(Pool, "_lock", threading.RLock()))
+
+
+def _detached(code: Code, elf: Elf) -> Code:
+    """The pool outlives its library's network, whose file the user may then write over."""
+    try:
+        handle, descriptor = dlopen_code(elf)
+    except (OSError, AttributeError):  # a sandbox may forbid such a copy, or libc lack the call
+        return code
+    copy = Code(handle)
+    _free_with(copy, os.close, descriptor)
+    return copy
+
+
+class Library(NamedTuple):
+    code: Code
+    pool: Pool
 
 
 class Context:
     """A C context, and the tables of addresses and sizes that its runs are given."""
 
-    def __init__(self, library: Library, pool: Pool, threads: int, device: int | None) -> None:
-        model, shared = library.model, pool.executor
+    def __init__(self, library: Library, threads: int, device: int | None) -> None:
+        code, pool = library
+        model, shared = code.model, pool.executor
         executor = Executor(shared.parallel_for, shared.state, min(threads, shared.threads))
-        self._library, self._pool, self._handle = library, pool, c_void_p()
+        self._code, self._handle = code, c_void_p()
         if device is None:
             status = model.create_with_executor(byref(executor), byref(self._handle))
         else:
             status = model.create_on_device(device, byref(executor), byref(self._handle))
         if status:
-            raise library.error(status)
-        _free_with(self, lambda handle: library.model.destroy(handle), self._handle)
+            raise code.error(status)
+        self._free = _free_with(
+            self, lambda handle: library.code.model.destroy(handle), self._handle
+        )
 
         # An address and a size for each input, then for each output.
         table = (c_size_t * (2 * (model.input_count + model.output_count) or 1))()
@@ -126,37 +149,42 @@ class Context:
             byref(table, outputs_at),
         )
 
+    def close(self) -> None:
+        """Let go of everything now, though a traceback may still refer to this."""
+        self._free()
+        vars(self).clear()
+
     def error(self, status: int) -> Error:
-        return self._library.error(status, self._handle)
+        return self._code.error(status, self._handle)
 
     def device_name(self) -> str:
-        name: bytes = self._library.model.device_name(self._handle)
+        name: bytes = self._code.model.device_name(self._handle)
         return name.decode(errors="replace").strip()
 
     def set_input_shape(self, index: int, shape: Shape) -> None:
         extents = (c_int64 * len(shape))(*shape)
-        if status := self._library.model.set_input_shape(self._handle, index, extents, len(shape)):
+        if status := self._code.model.set_input_shape(self._handle, index, extents, len(shape)):
             raise self.error(status)
 
     def output_shape(self, index: int, rank: int) -> Shape:
         extents = (c_int64 * rank)()
-        if status := self._library.model.get_output_shape(self._handle, index, extents, rank):
+        if status := self._code.model.get_output_shape(self._handle, index, extents, rank):
             raise self.error(status)
         return tuple(extents[:])
 
     def copy_output(self, index: int, address: int) -> None:
         """Copy a result that the context holds."""
         held = (c_size_t * 2)()
-        if status := self._library.model.get_output(self._handle, index, held):
+        if status := self._code.model.get_output(self._handle, index, held):
             raise self.error(status)
         ctypes.memmove(address, held[0], held[1])
 
     def extents(self, count: int) -> list[int]:
-        values: list[int] = self._library.model.extents(self._handle)[:count]
+        values: list[int] = self._code.model.extents(self._handle)[:count]
         return values
 
     def run_timed(self) -> list[tuple[int, int]]:
-        model = self._library.model
+        model = self._code.model
         times = (c_int64 * (2 * model.step_count))()
         if status := model.run_timed(*self.arguments, times):
             raise self.error(status)

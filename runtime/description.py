@@ -6,16 +6,17 @@ import json
 import math
 import os
 import struct
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from dataclasses import dataclass
-from pathlib import Path
+from types import NoneType
 from typing import Any, Literal, TypeAlias
 
 import numpy as np
 
 from .dtypes import DTYPE_CODES, numpy_dtype
-from .elf import read_section
+from .elf import Elf
 from .errors import Error, ReturnCode
+from .opening import open_library
 
 ABI_VERSION = 1
 FORMAT_VERSION = 2
@@ -114,44 +115,25 @@ class Description:
 
 def read_description(path: str | os.PathLike[str]) -> Description:
     """Return the description of a library for any target."""
-    try:
-        with Path(path).open("rb") as file:
-            return _parse(*read_section(file, SECTION))
-    except (OSError, ValueError) as error:
-        reason = getattr(error, "strerror", error)
-        raise Error(f"cannot read {path}: {reason}", ReturnCode.INVALID_PATH) from None
-    except Error as error:
-        raise Error(f"cannot use {path}: {error}", error.code) from None
+    with open_library(path) as elf:
+        return description_of(elf)
 
 
-def _parse(architecture: str, section: bytes) -> Description:
-    damaged = Error("its description is damaged; compile it again", ReturnCode.INVALID_FILE)
-    if len(section) < PREAMBLE.size or not section.startswith(MAGIC):
-        raise damaged
-    _, abi_version, size = PREAMBLE.unpack_from(section)
-    _require_version("ABI", abi_version, ABI_VERSION)
+def description_of(elf: Elf) -> Description:
+    section = elf.section(SECTION)
     try:
+        if len(section) < PREAMBLE.size or not section.startswith(MAGIC):
+            raise ValueError("it has the wrong start")
+        _, abi_version, size = PREAMBLE.unpack_from(section)
+        _require_version("ABI", abi_version, ABI_VERSION)
         document = json.loads(section[PREAMBLE.size : PREAMBLE.size + size])
-        if document["format"] != PLAIN_FORMAT_VERSION:
+        if _typed(document["format"], int) != PLAIN_FORMAT_VERSION:
             _require_version("description format", document["format"], FORMAT_VERSION)
-        return Description(
-            abi_version=abi_version,
-            nnkiln_version=document["nnkiln"],
-            target=document["target"],
-            architecture=architecture,
-            features=tuple(document["features"]),
-            inputs=tuple(map(_tensor, document["inputs"])),
-            outputs=tuple(map(_tensor, document["outputs"])),
-            ranges={name: (low, high) for name, (low, high) in document["ranges"].items()},
-            weight_bytes=document["weight_bytes"],
-            arena_bytes=document["arena_bytes"],
-            steps=tuple(map(_step, document["steps"])),
-            document=document,
-            device=_device(document["device"]) if "device" in document else None,
-            symbols=tuple(document.get("symbols", ())),
-        )
-    except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
-        raise damaged from None
+        return _description(document, abi_version, elf.architecture)
+    except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
+        reason = f"{error} is missing" if isinstance(error, KeyError) else error
+        message = f"its description is damaged ({reason}); copy it or compile it again"
+        raise Error(message, ReturnCode.INVALID_FILE) from None
 
 
 def _require_version(subject: str, found: int, known: int) -> None:
@@ -163,18 +145,74 @@ def _require_version(subject: str, found: int, known: int) -> None:
         )
 
 
-def _tensor(entry: Mapping[str, Any]) -> TensorInfo:
+def _description(document: Mapping[str, Any], abi_version: int, architecture: str) -> Description:
+    symbols = _each(document.get("symbols", []), str)
+    shapes = [_each(entry["shape"], int, str) for entry in _typed(document["inputs"], list)]
+    names = {*symbols, *(size for shape in shapes for size in shape if isinstance(size, str))}
+    ranges = {name: _each(ends, int) for name, ends in document["ranges"].items()}
+    return Description(
+        abi_version=abi_version,
+        nnkiln_version=_typed(document["nnkiln"], str),
+        target=_typed(document["target"], str),
+        architecture=architecture,
+        features=_each(document["features"], str),
+        inputs=tuple(_tensor(entry, names) for entry in document["inputs"]),
+        outputs=tuple(_tensor(entry, names) for entry in _typed(document["outputs"], list)),
+        ranges={name: (low, high) for name, (low, high) in ranges.items()},
+        weight_bytes=_typed(document["weight_bytes"], int),
+        arena_bytes=_typed(document["arena_bytes"], int, NoneType),
+        steps=tuple(_step(entry, names) for entry in _typed(document["steps"], list)),
+        document=document,
+        device=_device(document["device"]) if "device" in document else None,
+        symbols=symbols,
+    )
+
+
+def _tensor(entry: Mapping[str, Any], names: Container[str]) -> TensorInfo:
     if entry["dtype"] not in DTYPE_CODES:
-        raise ValueError(entry["dtype"])
-    dtype = numpy_dtype(entry["dtype"])
-    return TensorInfo(entry["name"], dtype, tuple(entry["shape"]), tuple(entry["extents"]))
+        raise ValueError(f"{entry['dtype']!r:.40} is no element type")
+    shape, extents = _each(entry["shape"], int, str), _formulas(entry["extents"], names)
+    if len(shape) != len(extents) or any(isinstance(size, int) and size < 0 for size in shape):
+        raise ValueError(f"{list(shape)!r:.40} is not the shape of its tensor")
+    return TensorInfo(_typed(entry["name"], str), numpy_dtype(entry["dtype"]), shape, extents)
 
 
-def _step(entry: Mapping[str, Any]) -> StepInfo:
-    sources, shape = tuple(entry["sources"]), tuple(entry["shape"])
-    more = entry["flops"], entry.get("place", "host"), entry.get("repeats", False)
-    return StepInfo(entry["kernel"], sources, entry["schedule"], shape, *more)
+def _step(entry: Mapping[str, Any], names: Container[str]) -> StepInfo:
+    return StepInfo(
+        kernel=_typed(entry["kernel"], str),
+        sources=_each(entry["sources"], str),
+        schedule=_typed(entry["schedule"], str),
+        shape=_formulas(entry["shape"], names),
+        flops=_formulas([entry["flops"]], names)[0],
+        place=_typed(entry.get("place", "host"), str),
+        repeats=_typed(entry.get("repeats", False), bool),
+    )
 
 
 def _device(entry: Mapping[str, Any]) -> DeviceInfo:
-    return DeviceInfo(entry["api"], tuple(entry["architectures"]), entry["arena_bytes"])
+    arena_bytes = _typed(entry["arena_bytes"], int, NoneType)
+    return DeviceInfo(_typed(entry["api"], str), _each(entry["architectures"], str), arena_bytes)
+
+
+def _formulas(values: Any, names: Container[str]) -> tuple[Formula, ...]:
+    for value in _each(values, int, str, list):
+        if isinstance(value, str) and value not in names:
+            raise ValueError(f"{value!r:.40} is no extent")
+        if isinstance(value, list):
+            function, *operands = value
+            if function not in FUNCTIONS or (function not in ("add", "mul") and len(operands) != 2):
+                raise ValueError(f"{value!r:.40} is no formula")
+            _formulas(operands, names)
+    return tuple(values)
+
+
+def _each(values: Any, *kinds: type) -> tuple[Any, ...]:
+    return tuple([_typed(value, *kinds) for value in _typed(values, list)])
+
+
+def _typed(value: Any, *kinds: type) -> Any:
+    if type(value) not in kinds:
+        raise ValueError(f"{value!r:.40} is no {kinds[0].__name__}")
+    if type(value) is int and value.bit_length() > 64:
+        raise ValueError("a number has more than 64 bits")
+    return value

@@ -1,4 +1,4 @@
-"""Reads one section of a 64-bit little-endian ELF library, without loading it."""
+"""Reads the sections of a 64-bit little-endian ELF library, without loading it."""
 
 from __future__ import annotations
 
@@ -16,47 +16,67 @@ _SEGMENT_HEADER = struct.Struct("<IIQQQQQQ")
 _SHARED_LIBRARY = 3
 _ARCHITECTURES = {62: "x86_64", 183: "aarch64", 243: "riscv64"}
 
+WEIGHTS_SECTION = ".nnkiln.weights"
 
-def read_section(file: BinaryIO, name: str) -> tuple[str, bytes]:
-    """Return the library's architecture and the section's bytes.
 
-    A library that is cut short is refused here, as loading it would end in SIGBUS.
-    """
-    file_bytes = os.fstat(file.fileno()).st_size
+class Elf:
+    """An open library. One that is cut short is refused here, as loading it would end in SIGBUS."""
 
-    def require(end: int) -> None:
-        if end > file_bytes:
-            raise _invalid(f"it is cut short: it has {file_bytes} bytes of at least {end}")
+    def __init__(self, file: BinaryIO) -> None:
+        self.file = file
+        self.size = os.fstat(file.fileno()).st_size
+        if self.read(0, min(self.size, len(IDENTITY))) != IDENTITY:
+            raise invalid("it is not a 64-bit ELF shared library; give the file that compile wrote")
+        header = FILE_HEADER.unpack(self.read(0, FILE_HEADER.size))
+        _, kind, machine, _, _, segments_at, sections_at, _, _, _, segment_count = header[:11]
+        section_count, names_index = header[12:]
+        if kind != _SHARED_LIBRARY:
+            raise invalid("it is an ELF file, but not a shared library")
+        self.architecture = _ARCHITECTURES.get(machine, f"ELF machine {machine}")
+        self.sections_at: int = sections_at
+        segments = self.read(segments_at, segment_count * _SEGMENT_HEADER.size)
+        for _, _, offset, _, _, size, _, _ in _SEGMENT_HEADER.iter_unpack(segments):
+            self._require(offset + size)
+        table = self.read(sections_at, section_count * SECTION_HEADER.size)
+        self._sections = [(row[0], row[4], row[5]) for row in SECTION_HEADER.iter_unpack(table)]
+        has_names = names_index < section_count
+        self._names = self.read(*self._sections[names_index][1:]) if has_names else b""
 
-    def read(offset: int, size: int) -> bytes:
-        require(offset + size)
-        file.seek(offset)
-        return file.read(size)
+    def read(self, offset: int, size: int) -> bytes:
+        self._require(offset + size)
+        self.file.seek(offset)
+        return self.file.read(size)
 
-    if file.read(len(IDENTITY)) != IDENTITY:
-        raise _invalid("it is not a 64-bit ELF shared library")
-    header = FILE_HEADER.unpack(read(0, FILE_HEADER.size))
-    _, kind, machine, _, _, segments_at, sections_at, _, _, _, segment_count = header[:11]
-    section_count, names_index = header[12:]
-    if kind != _SHARED_LIBRARY:
-        raise _invalid("it is an ELF file, but not a shared library")
-    segments = read(segments_at, segment_count * _SEGMENT_HEADER.size)
-    for _, _, offset, _, _, size, _, _ in _SEGMENT_HEADER.iter_unpack(segments):
-        require(offset + size)
-    table = read(sections_at, section_count * SECTION_HEADER.size)
-    sections = [(row[0], row[4], row[5]) for row in SECTION_HEADER.iter_unpack(table)]
-    names = read(*sections[names_index][1:]) if names_index < section_count else b""
-    for name_at, offset, size in sections:
-        if names.startswith(name.encode() + b"\0", name_at):
-            return _ARCHITECTURES.get(machine, f"ELF machine {machine}"), read(offset, size)
-    raise _invalid(f"it has no {name} section, so nnkiln did not compile it")
+    def section(self, name: str) -> bytes:
+        if place := self._find(name):
+            return self.read(*place)
+        raise invalid(f"it has no {name} section, so nnkiln did not compile it")
+
+    def around_weights(self) -> list[tuple[int, bytes]]:
+        """Return the offset and the bytes of all that is before the weights, and after them."""
+        start, size = self._find(WEIGHTS_SECTION) or (self.size, 0)
+        end = start + size
+        self._require(end)
+        return [(0, self.read(0, start)), (end, self.read(end, self.size - end))]
+
+    def _find(self, name: str) -> tuple[int, int] | None:
+        for name_at, offset, size in self._sections:
+            if self._names.startswith(name.encode() + b"\0", name_at):
+                return offset, size
+        return None
+
+    def _require(self, end: int) -> None:
+        if end > self.size:
+            raise invalid(
+                f"it is cut short: it has {self.size} bytes of at least {end}; copy it again"
+            )
 
 
 def needs_musl(path: Path) -> bool:
     """Say whether a library was linked against a musl, whose file has no version in its name."""
     with path.open("rb") as file:
-        return b"\0libc.so\0" in read_section(file, ".dynstr")[1]
+        return b"\0libc.so\0" in Elf(file).section(".dynstr")
 
 
-def _invalid(reason: str) -> Error:
+def invalid(reason: str) -> Error:
     return Error(reason, ReturnCode.INVALID_FILE)

@@ -10,11 +10,13 @@ from pathlib import Path
 from typing import Any, TypeAlias
 
 import numpy as np
+from numpy.lib.format import read_array
 
 from .arrays import Array, dense_input
 from .description import Description, TensorInfo
 from .dtypes import is_float
 from .errors import Error, ReturnCode
+from .text import terminable
 
 Feed: TypeAlias = dict[str, Array]
 Shapes: TypeAlias = Mapping[str, Sequence[int | str]]
@@ -34,8 +36,11 @@ def make_feed(
     """Return an array for every input: the one in `inputs`, or else a random one."""
     if seed < 0:
         raise Error(f"the seed is {seed}; give a whole number from 0 up")
-    given = read_arrays(Path(inputs)) if isinstance(inputs, str | os.PathLike) else inputs or {}
     tensors = {tensor.name: tensor for tensor in description.inputs}
+    if isinstance(inputs, str | os.PathLike):
+        names = {terminable(name): name for name in tensors}
+        inputs = {names.get(name, name): array for name, array in read_arrays(Path(inputs)).items()}
+    given = inputs or {}
     for name in (*given, *(shapes or {})):
         if name not in tensors:
             known = ", ".join(f'"{name}"' for name in tensors) or "none"
@@ -56,11 +61,22 @@ def make_feed(
 
 def read_arrays(path: Path) -> Feed:
     try:
-        with path.open("rb") as file, np.lib.npyio.NpzFile(file, allow_pickle=False) as archive:
-            return {name: archive[name] for name in archive.files}
+        # By member, since `numpy.load` confuses an array "a.npy" with the member that holds "a".
+        with zipfile.ZipFile(path) as archive:
+            return {
+                member.removesuffix(".npy"): read_array(archive.open(member), allow_pickle=False)
+                for member in archive.namelist()
+            }
     except OSError as error:
         raise Error(f"cannot read {path}: {error.strerror}", ReturnCode.INVALID_PATH) from None
-    except (ValueError, EOFError, zipfile.BadZipFile, zlib.error) as error:
+    except (
+        ValueError,
+        EOFError,
+        MemoryError,
+        RuntimeError,
+        zipfile.BadZipFile,
+        zlib.error,
+    ) as error:
         raise Error(
             f"cannot read {path}: {error}; write it with numpy.savez(path, NAME=array)",
             ReturnCode.INVALID_FILE,

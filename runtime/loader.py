@@ -2,32 +2,25 @@
 
 from __future__ import annotations
 
-import math
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from numbers import Integral
 from pathlib import Path
 from typing import Any, Self
 
 from numpy import dtype, empty, ndarray
 
-from .arrays import (
-    ADDRESSES,
-    ALIGN_FROM_BYTES,
-    DENSE,
-    Array,
-    Arrays,
-    checked_output,
-    dense_input,
-    front_of,
-    in_order,
-)
-from .binding import Context, Library, Pool, Shape
+from .arrays import DENSE, Arrays, checked_output, dense_input, front_of, in_order
+from .binding import Code, Context, Library, Pool, Shape
 from .cores import usable_cores
-from .description import Description, read_description
+from .description import Description, description_of
+from .elf import invalid
 from .errors import Error, ReturnCode
+from .memory import ADDRESSES, ALIGN_FROM_BYTES, Array, byte_count
+from .opening import dlopen, open_library
 from .recycling import Recycler
+from .seal import check_seal
 
 _openers: dict[str, int] = {}  # by API, the process that first loaded a library for it
 
@@ -44,18 +37,44 @@ def load(
     check_threads(threads)
     while True:
         identity = _identity(path)
-        description = read_description(path)
-        if description.architecture != os.uname().machine:
-            raise Error(
-                f"cannot load {path}: it is for {description.architecture}, but this machine is "
-                f"{os.uname().machine}; compile the model for the target 'host', or use "
-                "`nnkiln run`, which emulates",
-                ReturnCode.UNSUPPORTED,
-            )
-        _check_device(path, description, device)
-        library = Library(Path(path))
-        if _identity(path) == identity:  # or else a compile has just replaced the file
-            return Network(library, description, int(threads or usable_cores()), device)
+        with open_library(path) as elf:
+            description = description_of(elf)
+            _check_architecture(description)
+            check_seal(elf)
+            _check_device(description, device)
+            try:
+                code = Code(dlopen(Path(path), elf))
+            except (OSError, AttributeError) as error:
+                raise invalid(str(error)) from None
+            if _identity(path) != identity:  # a compile has just replaced the file
+                continue
+            _check_counts(description, code)
+            library = Library(code, Pool.shared(code, elf))
+        return Network(library, description, int(threads or usable_cores()), device)
+
+
+def _identity(path: str | os.PathLike[str]) -> tuple[int, int] | None:
+    try:
+        status = Path(path).stat()
+    except (OSError, ValueError, TypeError):
+        return None  # `open_library` says what is wrong
+    return status.st_ino, status.st_mtime_ns
+
+
+def _check_counts(description: Description, code: Code) -> None:
+    model = code.model
+    counts = [len(part) for part in (description.inputs, description.outputs, description.steps)]
+    if [model.input_count, model.output_count, model.step_count] != counts:
+        raise invalid("its description is not that of its code; compile it again")
+
+
+def _check_architecture(description: Description) -> None:
+    if description.architecture != os.uname().machine:
+        raise Error(
+            f"it is for {description.architecture}, but this machine is {os.uname().machine}; "
+            "compile the model for the target 'host', or use `nnkiln run`, which emulates",
+            ReturnCode.UNSUPPORTED,
+        )
 
 
 def check_threads(threads: object) -> None:
@@ -63,7 +82,7 @@ def check_threads(threads: object) -> None:
         raise Error(f"threads is {threads!r}; give a whole number from 1 up, or None")
 
 
-def _check_device(path: object, description: Description, device: object) -> None:
+def _check_device(description: Description, device: object) -> None:
     if description.device:
         _claim_driver(description.device.api)
     if device is None:
@@ -71,9 +90,7 @@ def _check_device(path: object, description: Description, device: object) -> Non
     if not isinstance(device, Integral) or not 0 <= int(device) < 2**31:
         raise Error(f"device is {device!r}; give a number from 0 up, or None")
     if not description.device:
-        raise Error(
-            f"device is {device}, but {path} is for the CPU {description.target!r}; omit it"
-        )
+        raise Error(f"device is {device}, but it is for the CPU {description.target!r}; omit it")
 
 
 def _claim_driver(api: str) -> None:
@@ -84,14 +101,6 @@ def _claim_driver(api: str) -> None:
             "survives a fork; load after forking, or use multiprocessing's 'spawn'",
             ReturnCode.OPERATION_FORBIDDEN,
         )
-
-
-def _identity(path: str | os.PathLike[str]) -> tuple[int, int] | None:
-    try:
-        status = Path(path).stat()
-    except (OSError, ValueError):
-        return None  # `read_description` says what is wrong
-    return status.st_ino, status.st_mtime_ns
 
 
 class _SizedContext(Context):
@@ -114,7 +123,7 @@ class _SizedContext(Context):
             if -1 in shape:
                 self.unforeseen.append(index)
                 continue
-            place, size = 2 * (len(arrays) + index), math.prod(shape) * tensor.dtype.itemsize
+            place, size = 2 * (len(arrays) + index), byte_count(shape, tensor.dtype, tensor.name)
             self.table[place + 1] = size
             self.outputs.append((place, shape, tensor.dtype, size))
         self.inputs = inputs
@@ -150,7 +159,7 @@ class _SizedContext(Context):
             tensor = description.outputs[index]
             shape = self.output_shape(index, len(tensor.shape))
             if given is None:
-                size = math.prod(shape) * tensor.dtype.itemsize
+                size = byte_count(shape, tensor.dtype, tensor.name)
                 array = self.recycler.empty(shape, tensor.dtype, size)
             else:
                 array = front_of(given[index], tensor, shape)
@@ -169,7 +178,7 @@ class Network:
         self.outputs = description.outputs
         self.threads = threads
         self._device = None if device is None else int(device)
-        self._resources: tuple[Library, Pool] | None = (library, Pool.shared(library))
+        self._library: Library | None = library
         # `pop` and `append` are atomic, so callers share this without a lock.
         self._idle = [self._new_context()]
         self.device_name = self._idle[0].device_name() if description.device else None
@@ -272,8 +281,11 @@ class Network:
 
     def close(self) -> None:
         """Free the model's memory, once any runs in other threads have ended."""
-        self._resources = None
-        self._idle = []
+        self._library = None
+        idle, self._idle = self._idle, []
+        with suppress(IndexError):
+            while True:
+                idle.pop().close()
 
     def __enter__(self) -> Self:
         return self
@@ -282,9 +294,9 @@ class Network:
         self.close()
 
     def _new_context(self) -> _SizedContext:
-        resources = self._resources
-        if resources is None:
+        library = self._library
+        if library is None:
             raise Error("the network is closed; load it again", ReturnCode.OPERATION_FORBIDDEN)
-        context = _SizedContext(*resources, self.threads, self._device)
+        context = _SizedContext(library, self.threads, self._device)
         context.recycler = Recycler(len(self.outputs))
         return context

@@ -12,7 +12,8 @@ from typing import Any
 
 import numpy as np
 
-from .arrays import Array, aligned_empty
+from .errors import Error
+from .memory import Array, aligned_empty
 
 # From here up, malloc may hand freed memory back to the system.
 _SMALLEST_BYTES = 128 * 1024
@@ -35,7 +36,10 @@ class Recycler:
         """Return an array of `size` bytes that starts on a cache line."""
         if not _SMALLEST_BYTES <= size <= _LARGEST_BYTES:
             return aligned_empty(shape, dtype, size)
-        block = self._take(size)
+        try:
+            block = self._take(size)
+        except Error:  # it may yet fit without headroom
+            return aligned_empty(shape, dtype, size)
         # Every view of the result keeps `lease` alive, since NumPy looks through no memoryview.
         lease = np.frombuffer(block.data, _BYTE)
         weakref.finalize(lease, _give_back, weakref.ref(self._spare), block).atexit = False

@@ -18,11 +18,11 @@ from pathlib import Path
 
 import numpy as np
 
-from .arrays import Array, aligned_empty
 from .description import read_description
 from .dtypes import is_float
 from .errors import Error
 from .loader import Network, load
+from .memory import Array, aligned_empty
 
 FORMAT_VERSION = 1
 

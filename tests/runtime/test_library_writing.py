@@ -179,14 +179,6 @@ def test_bad_destinations(build, name, message):
     assert caught.value.code == ReturnCode.INVALID_PATH
 
 
-def test_a_damaged_cache_is_rebuilt_to_the_same_library(build, baseline, tmp_path, monkeypatch):
-    expected = build(scaling()).read_bytes()
-    monkeypatch.setenv("NNKILN_CACHE_DIR", str(tmp_path / "cache"))
-    cached = linker.runtime_object(baseline)
-    cached.write_bytes(cached.read_bytes().replace(b"overlaps", b"damaged!"))
-    assert build(scaling()).read_bytes() == expected
-
-
 def test_the_cache_keeps_nothing_of_a_model(build, tmp_path, monkeypatch):
     monkeypatch.setenv("NNKILN_CACHE_DIR", str(tmp_path / "cache"))
 

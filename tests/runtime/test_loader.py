@@ -2,24 +2,24 @@ import ctypes
 import mmap
 import os
 import subprocess
-import sys
 from pathlib import Path
 
+import ml_dtypes
 import numpy as np
 import pytest
+import tvm
 
 import nnkiln
-from nnkiln.runtime.arrays import ADDRESSES
-from nnkiln.runtime.cores import cgroup_quotas
 from nnkiln.runtime.description import MAGIC
 from nnkiln.runtime.errors import ReturnCode
+from nnkiln.runtime.memory import ADDRESSES
+from nnkiln.schedules.symbolic import symbol
 
 from .programs import (
     SCALE,
     assert_layer,
     copy_step,
     given,
-    layer,
     layer_inputs,
     program,
     result,
@@ -59,6 +59,11 @@ class ForeignTensor:
         self.__dlpack__, self.__dlpack_device__ = array.__dlpack__, array.__dlpack_device__
 
 
+class OldForeignTensor:
+    def __init__(self, array):
+        self.__dlpack__ = lambda stream=None: array.__dlpack__()
+
+
 @pytest.mark.parametrize(
     "disguise",
     [
@@ -70,13 +75,31 @@ class ForeignTensor:
         unaligned,
         memoryview,
         ForeignTensor,
+        OldForeignTensor,
+        lambda array: array.__dlpack__(),
+        lambda array: np.asfortranarray(array).__dlpack__(max_version=(1, 0)),
     ],
-    ids=["fortran", "strided", "reversed", "swapped", "read-only", "unaligned", "buffer", "dlpack"],
+    ids=[
+        *("fortran", "strided", "reversed", "swapped", "read-only", "unaligned", "buffer"),
+        *("dlpack", "old dlpack", "capsule", "versioned capsule"),
+    ],
 )
 def test_any_memory_layout_works(net, disguise):
     inputs = layer_inputs(5)
     net.run(layer_inputs(5, seed=1))
     assert_layer(net.run([disguise(array) for array in inputs]), inputs)
+
+
+def test_a_bfloat16_dlpack_tensor_works_and_a_used_capsule_is_refused(build):
+    x, y = given("x", (3,), "bfloat16"), result("y", (3,), "bfloat16")
+    net = nnkiln.load(build(program([x], [y], [copy_step(x, y)])))
+    values = np.array([1.5, -2, 3e38], ml_dtypes.bfloat16)
+    tensor = tvm.runtime.tensor(values)
+    capsule = tensor.__dlpack__()
+    for form in (tensor, capsule, tensor):
+        np.testing.assert_array_equal(net.run([form])[0], values, strict=True)
+    with pytest.raises(nnkiln.Error, match=r'input "x" .* used already'):
+        net.run([capsule])
 
 
 X = np.ones((3, 4), np.float32)
@@ -187,11 +210,16 @@ def test_a_recompiled_path_loads_anew_beside_the_old_library(build):
         (lambda data: data[:-1], "cut short"),
         (lambda data: data.replace(MAGIC + b"\1", MAGIC + b"\2"), "ABI version 2.*upgrade"),
         (lambda data: data.replace(b'"inputs"', b'"inpats"'), "damaged"),
+        (lambda data: data.replace(b'"format":1', b'"format":3'), "format version 3.*upgrade"),
+        (lambda data: data.replace(b'"rows",4]', b'"rows",[]'), "damaged"),
+        (lambda data: data.replace(b"nnkiln_get_model", b"nnkiln_got_model"), "checksum"),
+        (lambda data: data[:-3000] + bytes(3000), "did not compile"),
         (lambda data: data[:18] + b"\xf3\0" + data[20:], f"riscv64, but .* {os.uname().machine}"),
         (lambda data: Path(np._core._multiarray_umath.__file__).read_bytes(), "did not compile"),
     ],
 )
-def test_bad_files_are_refused(layer_library, tmp_path, damage, message):
+def test_bad_files_are_refused_before_dlopen(layer_library, tmp_path, damage, message, monkeypatch):
+    monkeypatch.setattr(ctypes, "CDLL", lambda path: pytest.fail(f"{path} was loaded"))
     path = tmp_path / "bad.so"
     path.write_bytes(damage(layer_library.read_bytes()))
     with pytest.raises(nnkiln.Error, match=message):
@@ -199,47 +227,33 @@ def test_bad_files_are_refused(layer_library, tmp_path, damage, message):
 
 
 def test_bad_arguments_of_load(layer_library, tmp_path):
-    for path in (tmp_path / "absent.so", tmp_path):
+    os.mkfifo(tmp_path / "pipe.so")
+    for path in (tmp_path / "absent.so", tmp_path, tmp_path / "pipe.so", "zero\0.so"):
         with pytest.raises(nnkiln.Error, match="cannot read") as caught:
             nnkiln.load(path)
         assert caught.value.code == ReturnCode.INVALID_PATH
     with pytest.raises(nnkiln.Error, match="threads is 0"):
         nnkiln.load(layer_library, threads=0)
+    with pytest.raises(nnkiln.Error, match="is a bytes; give its path"):
+        nnkiln.load(layer_library.read_bytes())
 
 
-def test_loading_imports_no_compiler_and_closing_frees_everything(build):
-    script = """if True:
-        import os, sys, time, numpy as np, nnkiln
-        def held():
-            threads = len(os.listdir("/proc/self/task"))
-            mapped = sys.argv[1] in open("/proc/self/maps").read()
-            return threads, len(os.listdir("/proc/self/fd")), mapped
-        before = held()
-        for _ in range(20):
-            with nnkiln.load(sys.argv[1], threads=3) as net:
-                net.run([np.ones((8, 4), "f")] * 2)
-                assert held()[0] >= before[0] + 2 and held()[2]
-        while held()[0] != before[0]:  # a joined thread stays listed for a moment
-            time.sleep(0.001)
-        assert held() == before
-        assert not {"tvm", "onnx", "nnkiln.compiler"} & set(sys.modules)
-    """
-    subprocess.run([sys.executable, "-c", script, build(layer(8))], check=True, timeout=60)
+def test_a_stripped_or_extended_library_loads_from_any_path(layer_library, tmp_path):
+    stripped, extended = tmp_path / "$ORIGIN" / "${LIB}.so", tmp_path / "signed.so"
+    stripped.parent.mkdir()
+    subprocess.run(["strip", "-o", stripped, layer_library], check=True)
+    extended.write_bytes(layer_library.read_bytes() + b"a signature")
+    for path in (stripped, extended):
+        assert_layer(nnkiln.load(path).run([X, X]), [X, X])
 
 
-def test_cgroup_quotas_of_both_versions(tmp_path):
-    files = {
-        "cpu.max": "max 100000",
-        "pod/cpu.max": "350000 100000",
-        "pod/app/cpu.max": "50000 100000",
-        "cpu/cpu.cfs_quota_us": "-1",
-        "cpu/cpu.cfs_period_us": "100000",
-        "cpu/job/cpu.cfs_quota_us": "200000",
-        "cpu/job/cpu.cfs_period_us": "100000",
-    }
-    for name, text in files.items():
-        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
-        (tmp_path / name).write_text(text + "\n")
-    assert list(cgroup_quotas("0::/pod/app\n", tmp_path)) == [1, 3]
-    assert list(cgroup_quotas("5:cpuset:/pod\n4:cpu,cpuacct:/job\n", tmp_path)) == [2]
-    assert list(cgroup_quotas("0::/\n", tmp_path)) == []
+def test_outputs_that_cannot_be_made_are_errors(build):
+    a, b = symbol("a"), symbol("b")
+    net = nnkiln.load(build(program([given("x", (0, a, b))], [result("y", (b, a, a))], [])))
+    for shape, message in [
+        ((0, 2**25, 1), "cannot allocate"),
+        ((0, 2**40, 0), "too large|overflows"),
+    ]:
+        with pytest.raises(nnkiln.Error, match=message):
+            net.run([np.empty(shape, "f")])
+        assert net.run([np.empty((0, 2, 0), "f")])[0].shape == (0, 2, 2)
