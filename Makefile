@@ -11,7 +11,7 @@ EXTRA := $(if $(IS_TFLITE),litert,verify)
 
 export ORT_DISABLE_TELEMETRY := 1
 
-.PHONY: demo test test-emulated test-opencl test-random conformance lint docs bench install
+.PHONY: demo test test-emulated test-opencl test-random test-mutation test-releases conformance lint docs bench install
 .DELETE_ON_ERROR:
 
 # make demo [MODEL=your.onnx] [ARGS="--shape input=1x3x224x224"]
@@ -33,11 +33,20 @@ test-emulated: install
 
 # Every NNRt case on OpenCL, likewise.
 test-opencl: install
-	NNKILN_TEST_ALL_CASES=1 $(BIN)/pytest -q -n 2 --dist worksteal -rs tests/gpu $(ARGS)
+	NNKILN_TEST_ALL_CASES=1 $(BIN)/pytest -q -n 2 --dist worksteal -rs tests/gpu \
+		tests/runtime/test_sanitizers.py $(ARGS)
 
 # Hundreds of random ONNX graphs, likewise. make test-random [GRAPHS=1000]
 test-random: install
 	NNKILN_RANDOM_GRAPHS=$(or $(GRAPHS),300) $(BIN)/pytest -q tests/onnx/test_onnx_random_graphs.py
+
+# Damaged models, records and libraries, likewise. make test-mutation [CASES=100000] [SEED=7]
+test-mutation: install
+	$(BIN)/python -m tests.mutation --cases $(or $(CASES),20000) --seed $(or $(SEED),0)
+
+# What earlier releases stored still opens. It builds them from the repository's history.
+test-releases: install
+	NNKILN_TEST_RELEASES=1 $(BIN)/pytest -q -rs tests/compatibility/test_stored_files.py
 
 # Every node case of onnx.backend.test, likewise. It writes the table in docs/onnx.md.
 # make conformance [ARGS="Conv Resize"] runs those of some operators.

@@ -1,0 +1,1 @@
+"""What released programs and files rely on."""

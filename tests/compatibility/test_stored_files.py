@@ -1,0 +1,88 @@
+"""Libraries, compilation caches and tuning records of each release open whole in this one."""
+
+import json
+import os
+import subprocess
+import sys
+import warnings
+from pathlib import Path
+
+import numpy as np
+import onnx
+import pytest
+from onnx.reference import ReferenceEvaluator
+
+import nnkiln
+from nnkiln import nnrt
+from small_models import mlp, model
+
+HERE = Path(__file__).parent
+RELEASES = ["c02e50b", "f7febef"]
+
+pytestmark = pytest.mark.skipif(
+    not os.environ.get("NNKILN_TEST_RELEASES"), reason="in `make test-releases`"
+)
+
+
+@pytest.fixture(scope="module", params=RELEASES)
+def stored(request, tmp_path_factory):
+    source, folder = tmp_path_factory.mktemp("release"), tmp_path_factory.mktemp("stored")
+    archive = subprocess.run(
+        ["git", "archive", request.param], cwd=HERE.parents[1], capture_output=True
+    )
+    if archive.returncode:
+        pytest.skip(f"this checkout lacks the commit {request.param}")
+    subprocess.run(["tar", "-x"], input=archive.stdout, cwd=source, check=True)
+    onnx.save(mlp(), folder / "plain.onnx")
+    selecting = model("g (float[n] x) => (int64[1, k] at) { at = NonZero(x) }")
+    onnx.save(selecting, folder / "selecting.onnx")
+    environment = {**os.environ, "PYTHONPATH": str(source / ".dev")}
+    subprocess.run(
+        [sys.executable, HERE / "store_files.py", source], env=environment, cwd=folder, check=True
+    )
+    return folder
+
+
+def assert_mlp(library):
+    x = np.random.default_rng(0).standard_normal((300, 64), np.float32)
+    with nnkiln.load(library, threads=2) as net:
+        expected = ReferenceEvaluator(mlp()).run(None, {"x": x})
+        np.testing.assert_allclose(net.run([x]), expected, rtol=1e-4, atol=1e-5)
+
+
+def test_libraries(stored):
+    assert_mlp(stored / "plain.so")
+    assert nnkiln.inspect(stored / "plain.so").steps
+    if (stored / "selecting.so").exists():
+        (at,) = nnkiln.load(stored / "selecting.so").run([np.float32([0, 5, 0, 7])])
+        assert at.tolist() == [[1, 3]]
+
+
+def test_compilation_caches(stored):
+    for compilation in (
+        nnrt.Compilation(cache_dir=stored / "cache", cache_version=3).build(),
+        nnrt.Compilation.from_bytes((stored / "compilation.bin").read_bytes()),
+    ):
+        with nnrt.Executor(compilation) as executor:
+            assert executor.run_sync([np.float32([[2, 3]])])[0].tolist() == [[4, 9]]
+
+
+def test_tuning_records(stored, tmp_path):
+    """A real run may find no winner, so each of its trials is made one in turn."""
+    if not (stored / "records.jsonl").exists():
+        pytest.skip("this release had no tuner")
+    trials = [json.loads(line) for line in (stored / "records.jsonl").read_text().splitlines()]
+    trials = [trial for trial in trials if trial["changed"] and trial["verdict"] != "failed"]
+    assert trials
+    for trial in trials[:4]:
+        records, reports = tmp_path / "won.jsonl", []
+        records.write_text(json.dumps(trial | {"verdict": "won", "speedup": 2.0}))
+        with warnings.catch_warnings(action="error", category=UserWarning):
+            library = nnkiln.compile(
+                stored / "plain.onnx",
+                tmp_path / "tuned.so",
+                records=records,
+                progress=lambda *report, reports=reports: reports.append(report),
+            )
+        assert [done for stage, done, _ in reports if stage == "records"] == [1]
+        assert_mlp(library)
