@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from .runtime.errors import Error as Error
     from .runtime.loader import Network as Network
     from .runtime.loader import load as load
+    from .targets.cache import cache as cache
     from .tuning.tuner import tune as tune
 
 __version__ = "0.1.0"
@@ -31,6 +32,7 @@ _ATTRIBUTES = {
     "Error": ".runtime.errors",
     "Network": ".runtime.loader",
     "bench": ".cli.calls.benchmarking",
+    "cache": ".targets.cache",
     "compile": ".compiler.driver",
     "inspect": ".cli.calls.inspection",
     "load": ".runtime.loader",
@@ -47,6 +49,7 @@ __all__ = [
     "Error",
     "Network",
     "bench",
+    "cache",
     "compile",
     "inspect",
     "load",

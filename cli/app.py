@@ -13,6 +13,7 @@ from typer import Argument, Exit, Option, Typer
 
 from .. import __version__
 from ..runtime.errors import Error
+from ..targets import cache as build_cache
 from . import options, views
 from .calls import (
     benchmarking,
@@ -322,3 +323,14 @@ def inspect(
 def targets(json: options.Json = False) -> None:
     """List what a library can be compiled for."""
     _show(catalog.list_targets(), views.targets, json)
+
+
+@app.command()
+def cache(
+    clear: Annotated[bool, Option("--clear", help="Remove all that nnkiln keeps there.")] = False,
+    json: options.Json = False,
+) -> None:
+    """Show where built kernels are kept, and how much there is."""
+    with _refusals(json):
+        facts = build_cache.cache(clear=clear)
+    _show(facts, views.cache, json)

@@ -3,16 +3,21 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeAlias
 
 from ..runtime.errors import Error, ReturnCode
+from ..runtime.loader import check_threads
 from ..schedules.problems import Options
+from ..targets import cache
 from ..targets.catalog import resolve
 from ..targets.custom import customize_target
 from ..targets.gpu import Gpu, Target
+from .blame import stage
 from .codegen.assembly import build_library
+from .codegen.dumps import make_dump_folder, write_dump
 from .codegen.kernels import Progress
 from .codegen.library import check_destination
 from .frontends.shapes import Shapes
@@ -71,34 +76,81 @@ def compile(
 
     A failure raises `nnkiln.Error` and leaves an earlier library at `path` as it was.
     """
-    chosen, destination = customize_target(resolve(target), mcpu, mattr, cc), Path(path)
+    destination, folder = _path("path", path), None if dump is None else _path("dump", dump)
+    with stage("find the target"):
+        chosen = customize_target(resolve(target), mcpu, mattr, cc)
     check_precision(precision, chosen)
     check_threads(threads)
     check_destination(destination, header=True)
-    if isinstance(model, str | os.PathLike) and Path(model).resolve() == destination.resolve():
-        raise Error(f"{destination} is the model itself; give the library another path")
-    if records is not None and Path(records).resolve() == destination.resolve():
-        raise Error(f"{destination} is the records themselves; give the library another path")
-    found = None if records is None else records_for(records, chosen, threads)
-    report = progress or (lambda stage, done, total: None)
-    folder = _dump_folder(dump)
-    report("import", 0, 1)
-    graph = read_graph(model, shapes, output_names)
+    if isinstance(model, str | os.PathLike):
+        _check_apart(_path("model", model), destination, "the model itself")
+    found = None
+    if records is not None:
+        _check_apart(_path("records", records), destination, "the records themselves")
+        with stage("read the records"):
+            found = records_for(records, chosen, threads)
     if folder:
-        (folder / "1-imported.txt").write_text(f"{graph}\n")
-    report("simplify", 0, 1)
-    graph = simplify(graph)
-    if folder:
-        (folder / "2-simplified.txt").write_text(f"{graph}\n")
-    return build_library(
-        graph,
-        chosen,
-        destination,
-        options=Options(winograd, precision),
-        progress=report,
-        dump=folder,
-        records=found,
-    )
+        make_dump_folder(folder)
+    cache.trim()
+    with _reporting(progress) as report:
+        report("import", 0, 1)
+        with stage("import the model"):
+            graph = read_graph(model, shapes, output_names)
+            if folder:
+                write_dump(folder, "1-imported.txt", f"{graph}\n")
+        report("simplify", 0, 1)
+        with stage("simplify the graph"):
+            graph = simplify(graph)
+            if folder:
+                write_dump(folder, "2-simplified.txt", f"{graph}\n")
+        return build_library(
+            graph,
+            chosen,
+            destination,
+            options=Options(bool(winograd), precision),
+            progress=report,
+            dump=folder,
+            records=found,
+        )
+
+
+def _path(name: str, given: object) -> Path:
+    try:
+        text = os.fsdecode(given) if isinstance(given, str | bytes | os.PathLike) else None
+        if text is not None and b"\0" not in os.fsencode(text):
+            return Path(text)
+    except UnicodeError:
+        pass
+    raise Error(f"{name} is {given!r}, which cannot be a file's path", ReturnCode.INVALID_PATH)
+
+
+def _check_apart(source: Path, library: Path, role: str) -> None:
+    for written in library, library.with_suffix(".h"):
+        with stage("find the files"):
+            if os.path.realpath(source) == os.path.realpath(written):
+                raise Error(f"{written} is {role}; give the library another path")
+
+
+class _Carrier(BaseException):
+    """Takes an exception of the user's own past the stages, which would call it our bug."""
+
+
+@contextmanager
+def _reporting(progress: Progress | None) -> Iterator[Progress]:
+    if progress is not None and not callable(progress):
+        raise Error(f"progress is {progress!r}; give a function of a stage and two counts, or None")
+
+    def report(name: str, done: int, total: int) -> None:
+        try:
+            if progress is not None:
+                progress(name, done, total)
+        except Exception as error:
+            raise _Carrier(error) from None
+
+    try:
+        yield report
+    except _Carrier as carrier:
+        raise carrier.args[0] from carrier.args[0].__cause__
 
 
 def check_precision(precision: str, target: Target) -> None:
@@ -110,11 +162,6 @@ def check_precision(precision: str, target: Target) -> None:
             "choose the target 'cuda', or leave the precision 'float32'",
             ReturnCode.UNSUPPORTED,
         )
-
-
-def check_threads(threads: int | None) -> None:
-    if threads is not None and (not isinstance(threads, int) or threads < 1):
-        raise Error(f"threads is {threads!r}; give a positive number, or None")
 
 
 def read_graph(
@@ -150,14 +197,3 @@ def read_graph(
         f"the model is a {type(model).__name__}; give the path of an ONNX or TFLite file, "
         "an onnx.ModelProto, a nnkiln.Builder or a finished nnrt.Model"
     )
-
-
-def _dump_folder(dump: str | os.PathLike[str] | None) -> Path | None:
-    if dump is None:
-        return None
-    try:
-        Path(dump).mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        message = f"cannot make the folder {dump}: {error.strerror}; give one that can be written"
-        raise Error(message, ReturnCode.INVALID_PATH) from error
-    return Path(dump)

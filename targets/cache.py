@@ -1,38 +1,227 @@
-"""Where results of earlier builds are kept."""
+"""Keeps the results of earlier builds, up to a size. Any entry may go or be damaged at any time.
+
+An entry is one file, which is read whole and checked, so no build depends on it staying there.
+"""
 
 from __future__ import annotations
 
-import atexit
+import hashlib
 import os
+import re
+import secrets
 import shutil
-import tempfile
-from functools import cache
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Literal
+
+from ..runtime.errors import Error, ReturnCode
+from .folders import temporary_root
+
+Kind = Literal["kernels", "runtime"]
+
+_FORMAT = b"nnkiln cache entry 2\n"  # a checksum and the content follow
+_KINDS: tuple[Kind, ...] = ("kernels", "runtime")
+# With the middle part, an entry is still being written, or its writer was killed.
+_NAME = re.compile(r"[0-9a-f]{64}(\.[0-9a-f]{8})?\.nnkiln")
+_FIRST_FORMAT = b"nnkiln kernel 1\n"
+_FIRST_RUNTIME = re.compile(r"\w+-linux-[\w.-]+-[0-9a-f]{32}(-[0-9a-f]{16})?\.o")
+
+# This file has a byte for each block in use, so that writers add to it with no lock, and the
+# folder is listed only when it is full.
+_TALLY = "usage.nnkiln"
+_BLOCK_BYTES = 4096
+_SHARE_KEPT = 0.8
+
+_DEFAULT_LIMIT = "1G"  # the kernels of about a thousand models
+_UNITS = {"": 1, "K": 10**3, "M": 10**6, "G": 10**9, "T": 10**12}
+
+
+@dataclass(frozen=True)
+class CacheFacts:
+    """What the cache holds now. Sizes are those on the disk, in whole blocks."""
+
+    folder: str | None  # None for a user with no home
+    entries: int
+    bytes: int
+    limit_bytes: int
+    removed_entries: int = 0
+    removed_bytes: int = 0
+
+
+@dataclass(frozen=True, order=True)
+class _Entry:
+    used: int
+    blocks: int
+    path: Path
+
+
+def cache(*, clear: bool = False) -> CacheFacts:
+    """Describe the cache of built kernels, after emptying it if `clear`.
+
+    Only nnkiln's own files are counted or removed. Compilations may be running meanwhile.
+    """
+    folder, limit = _folder(), size_limit()
+    if folder is None:
+        return CacheFacts(None, 0, 0, limit)
+    removed: list[_Entry] = []
+    entries = list(_entries(folder))
+    if clear:
+        with suppress(OSError):
+            (folder / _TALLY).unlink()
+        for entry in entries:
+            try:
+                _remove(entry)
+            except OSError as error:
+                message = f"cannot clear the cache {folder}: {error.strerror}"
+                raise Error(message, ReturnCode.INVALID_PATH) from None
+        removed, entries = entries, []
+    return CacheFacts(
+        str(folder), len(entries), _bytes(entries), limit, len(removed), _bytes(removed)
+    )
+
+
+def load(kind: Kind, key: str) -> bytes | None:
+    """Return None if the entry is missing or damaged. `key` is a SHA-256 in hexadecimal."""
+    if (folder := _folder()) is None:
+        return None
+    path = folder / kind / f"{key}.nnkiln"
+    stored = _read(path).removeprefix(_FORMAT)
+    checksum, content = stored[:32], stored[32:]
+    if checksum != _checksum(key, content):
+        return None
+    with suppress(OSError):  # a read-only cache serves too
+        os.utime(path)
+    return content
+
+
+def save(kind: Kind, key: str, content: bytes) -> bool:
+    """Say whether it was kept. A cache that cannot be written only costs time."""
+    folder, stored = _folder(), _FORMAT + _checksum(key, content) + content
+    blocks = _blocks(len(stored))
+    if folder is None or blocks * _BLOCK_BYTES > size_limit() * _SHARE_KEPT:
+        return False
+    draft = folder / kind / f"{key}.{secrets.token_hex(4)}.nnkiln"
+    try:
+        draft.parent.mkdir(parents=True, exist_ok=True)
+        _make_room(folder, blocks)
+        draft.write_bytes(stored)
+        draft.replace(draft.with_name(f"{key}.nnkiln"))
+    except OSError:
+        return False
+    finally:
+        with suppress(OSError):
+            draft.unlink()
+    return True
+
+
+def trim() -> None:
+    """Bring the cache within its limit, which may have been lowered."""
+    if folder := _folder():
+        with suppress(OSError):
+            _make_room(folder, 0)
+
+
+def size_limit() -> int:
+    text = os.environ.get("NNKILN_CACHE_SIZE") or _DEFAULT_LIMIT
+    match = re.fullmatch(r"([0-9]{1,18}(?:\.[0-9]+)?) *([KMGT]?)B?", text.strip().upper())
+    if match is None:
+        raise Error(f"NNKILN_CACHE_SIZE is {text!r}; give a size such as 500M or 2G, or 0 for none")
+    return int(float(match[1]) * _UNITS[match[2]])
 
 
 def cache_directory() -> Path:
-    """Return an existing, writable folder: `NNKILN_CACHE_DIR`, or `nnkiln` in the user's cache.
+    """Return the cache's folder if it can be written to, or else that for temporary files."""
+    with suppress(OSError):
+        if folder := _folder():
+            folder.mkdir(parents=True, exist_ok=True)
+            if os.access(folder, os.W_OK | os.X_OK):
+                return folder
+    return temporary_root()
 
-    If that cannot be written to, a temporary folder stands in until the process ends.
-    """
+
+def _folder() -> Path | None:
     try:
         chosen = os.environ.get("NNKILN_CACHE_DIR") or (
             Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "nnkiln"
         )
-        directory = Path(chosen).absolute()
-        directory.mkdir(parents=True, exist_ok=True)
+        return Path(chosen).absolute()
     except (OSError, RuntimeError):  # the second is for a user with no home
-        return _temporary_directory()
-    return directory if os.access(directory, os.W_OK | os.X_OK) else _temporary_directory()
+        return None
 
 
-@cache
-def _temporary_directory() -> Path:
-    directory, owner = tempfile.mkdtemp(prefix="nnkiln-"), os.getpid()
+def _make_room(folder: Path, blocks: int) -> None:
+    """Count `blocks` more. If they do not fit, remove the entries that were used longest ago."""
+    most = size_limit() // _BLOCK_BYTES
+    flags = os.O_WRONLY | os.O_CREAT | os.O_APPEND | os.O_NOFOLLOW | os.O_NONBLOCK
+    tally = os.open(folder / _TALLY, flags, 0o666)
+    try:
+        counted = os.fstat(tally).st_size
+        if counted == 0 or counted + blocks > most:
+            entries = sorted(_entries(folder), reverse=True)
+            used = sum(entry.blocks for entry in entries)
+            wanted = most if used + blocks <= most and counted == 0 else most * _SHARE_KEPT
+            while entries and used + blocks > wanted:
+                used -= entries[-1].blocks
+                with suppress(OSError):
+                    _remove(entries[-1])
+                del entries[-1]
+            os.ftruncate(tally, used + max(os.fstat(tally).st_size - counted, 0))
+        os.write(tally, bytes(blocks))
+    finally:
+        os.close(tally)
 
-    @atexit.register
-    def remove() -> None:
-        if os.getpid() == owner:  # not a forked worker
-            shutil.rmtree(directory, ignore_errors=True)
 
-    return Path(directory)
+def _entries(folder: Path) -> Iterator[_Entry]:
+    """Yield what nnkiln wrote. The folder may be one that the user keeps other things in."""
+    for kind in _KINDS:
+        with suppress(OSError), os.scandir(folder / kind) as listing:
+            for file in listing:
+                with suppress(OSError):
+                    path = Path(file.path)
+                    if not file.is_dir() and (_NAME.fullmatch(file.name) or _is_first_format(path)):
+                        facts = file.stat(follow_symlinks=False)
+                        yield _Entry(facts.st_mtime_ns, _blocks(facts.st_size), path)
+    # With the first format zig had a cache here. Elsewhere, a folder so named may be the user's.
+    with suppress(OSError):
+        zig = folder / "zig"
+        if folder.name == "nnkiln" and not zig.is_symlink() and any(zig.glob("o/*/all.o")):
+            yield _Entry(0, sum(_blocks(path.lstat().st_size) for path in zig.rglob("*")), zig)
+
+
+def _is_first_format(path: Path) -> bool:
+    if re.fullmatch(r"[0-9a-f]{64}", path.name):
+        return _read(path, len(_FIRST_FORMAT)) == _FIRST_FORMAT
+    content = _read(path) if _FIRST_RUNTIME.fullmatch(path.name) else b""
+    return hashlib.sha256(content[:-32]).digest() == content[-32:]
+
+
+def _remove(entry: _Entry) -> None:
+    with suppress(FileNotFoundError):
+        if entry.path.name == "zig":
+            shutil.rmtree(entry.path)
+        else:
+            entry.path.unlink()
+
+
+def _read(path: Path, most: int = -1) -> bytes:
+    try:
+        if not path.is_file():  # reading a pipe would never end
+            return b""
+        with path.open("rb") as file:
+            return file.read(most)
+    except OSError:
+        return b""
+
+
+def _checksum(key: str, content: bytes) -> bytes:
+    return hashlib.sha256(key.encode() + content).digest()
+
+
+def _blocks(size: int) -> int:
+    return -(-size // _BLOCK_BYTES)
+
+
+def _bytes(entries: list[_Entry]) -> int:
+    return sum(entry.blocks for entry in entries) * _BLOCK_BYTES

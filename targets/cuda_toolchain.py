@@ -4,9 +4,8 @@ from __future__ import annotations
 
 import ctypes
 import os
+import re
 import shutil
-import subprocess
-import tempfile
 from collections.abc import Sequence
 from ctypes import byref, c_char_p, c_int, c_size_t, c_void_p
 from dataclasses import dataclass
@@ -15,6 +14,8 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from ..runtime.errors import Error, InternalError, ReturnCode
+from .folders import temporary_root, work_folder
+from .tools import ending, raise_shortage, run_tool
 
 # The defaults, spelled out: nothing approximate, and no subnormal number flushed to zero.
 # Schedules write their own FMAs; a model's product and sum round twice, as on a CPU.
@@ -36,7 +37,7 @@ class Nvcc:
 
     def compile(self, source: str, architectures: Sequence[str]) -> Compiled:
         """Parse once: that, with the headers that nvcc always includes, is most of the time."""
-        with tempfile.TemporaryDirectory(prefix="nnkiln-") as folder:
+        with work_folder(_plain_folder()) as folder:
             Path(folder, "kernels.cu").write_text(source)
             self._run([*_OPTIONS, "-ptx", f"-arch={architectures[0]}", "kernels.cu"], folder)
             for name in architectures:
@@ -44,29 +45,36 @@ class Nvcc:
             cubins = tuple(Path(folder, name).read_bytes() for name in architectures)
             return Compiled(cubins, Path(folder, "kernels.ptx").read_bytes())
 
-    def _run(self, arguments: Sequence[str], folder: str | None) -> str:
+    def _run(self, arguments: Sequence[str], folder: Path | None) -> str:
         # NVCC_APPEND_FLAGS and its like could bring in fast math.
         environment = {k: v for k, v in os.environ.items() if not k.endswith("_FLAGS")}
         try:
-            done = subprocess.run(
-                [self._program, *arguments],
-                cwd=folder,
-                env=environment,
-                stdin=subprocess.DEVNULL,
-                capture_output=True,
-                text=True,
-                errors="replace",
-            )
+            done = run_tool([self._program, *arguments], folder, {**environment, "TMPDIR": "."})
         except OSError as error:
             raise Error(
                 f"cannot run {self._program}: {error.strerror}", ReturnCode.FAILED
             ) from None
         if done.returncode == 0:
             return done.stdout
-        report = f"{self._program} ended with status {done.returncode}:\n{done.stderr.strip()}"
+        if folder:
+            raise_shortage(done, folder)
+        report = f"{self._program} ended with {ending(done.returncode)}:\n{done.stderr}"
         if "kernels.cu(" in report or "kernels.ptx, line" in report:
             raise InternalError(report)
         raise Error(f"{report}\nRepair it, or set NNKILN_NVCC=none to use NVRTC", ReturnCode.FAILED)
+
+
+def _plain_folder() -> Path:
+    """nvcc runs its own steps through a shell, which it tells the real path of its folder."""
+    for folder in (temporary_root(), Path("/tmp"), Path("/var/tmp"), Path("/dev/shm")):
+        real = folder.resolve()
+        if re.fullmatch(r"[\w/.+-]+", str(real), re.ASCII) and os.access(real, os.W_OK):
+            return real
+    raise Error(
+        f"nvcc cannot work in {temporary_root()}; set TMPDIR to a folder whose path has only "
+        "letters, digits and / . _ + -, or set NNKILN_NVCC=none to use NVRTC",
+        ReturnCode.INVALID_PATH,
+    )
 
 
 class Nvrtc:

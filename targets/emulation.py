@@ -3,9 +3,6 @@
 from __future__ import annotations
 
 import os
-import signal
-import subprocess
-import tempfile
 from pathlib import Path
 from typing import BinaryIO, Self
 
@@ -13,12 +10,16 @@ import numpy as np
 
 from ..runtime.arrays import Array, Arrays, dense_input, in_order
 from ..runtime.cores import usable_cores
-from ..runtime.description import TensorInfo, read_description
+from ..runtime.description import TensorInfo, description_of, read_description
 from ..runtime.elf import needs_musl
 from ..runtime.errors import Error, ReturnCode
 from ..runtime.loader import Network, check_threads, load
+from ..runtime.opening import open_library
+from ..runtime.seal import check_seal
 from . import linker
+from .folders import work_folder
 from .qemu import Qemu, find_qemu
+from .tools import ending, run_tool
 
 _RUNNER = Path(__file__).with_name("runner.c")
 _FAILURE = 64  # as in runner.c
@@ -37,7 +38,9 @@ class EmulatedNetwork:
 
     def __init__(self, path: str | os.PathLike[str], threads: int | None = None) -> None:
         check_threads(threads)
-        self.description = read_description(path)
+        with open_library(path) as elf:
+            self.description = description_of(elf)
+            check_seal(elf)
         self.inputs, self.outputs = self.description.inputs, self.description.outputs
         self.threads = int(threads or usable_cores())
         self._path = Path(path).absolute()
@@ -51,24 +54,19 @@ class EmulatedNetwork:
 
     def run(self, inputs: Arrays) -> list[Array]:
         arrays = list(map(dense_input, in_order(inputs, self.inputs, "input"), self.inputs))
-        with tempfile.TemporaryDirectory(prefix="nnkiln-") as folder:
+        with work_folder() as folder:
             request, reply = Path(folder, "request"), Path(folder, "reply")
             with request.open("wb") as file:
                 for array in arrays:
                     file.write(np.array([array.ndim, *array.shape, array.nbytes], "<i8").tobytes())
                     file.write(array.tobytes())
-            runner = linker.build_program(_RUNNER, self.qemu.linker_triple, Path(folder))
-            arguments = [runner, self._path, str(self.threads), request, reply]
+            runner = linker.build_program(_RUNNER, self.qemu.linker_triple, folder)
+            # By a plain name, since dlopen would expand $ORIGIN in a path.
+            (folder / "library.so").symlink_to(self._path)
+            arguments = [str(runner), "./library.so", str(self.threads), request.name, reply.name]
             # These name libraries of the host's, which the guest's loader would try to use.
             environment = {k: v for k, v in os.environ.items() if not k.startswith("LD_")}
-            done = subprocess.run(
-                [*self.qemu.command, *map(str, arguments)],
-                env=environment,
-                stdin=subprocess.DEVNULL,
-                capture_output=True,
-                text=True,
-                errors="replace",
-            )
+            done = run_tool([*self.qemu.command, *arguments], folder, environment)
             if done.returncode:
                 raise self._failure(done.returncode, done.stderr, reply)
             with reply.open("rb") as result:
@@ -83,10 +81,9 @@ class EmulatedNetwork:
     def _failure(self, status: int, report: str, reply: Path) -> Error:
         if status - _FAILURE in list(ReturnCode) and reply.exists():
             return Error(reply.read_text(errors="replace"), ReturnCode(status - _FAILURE))
-        ending = signal.strsignal(-status) if status < 0 else f"status {status}"
         return Error(
-            f"running {self._path} with `{' '.join(self.qemu.command)}` failed ({ending}): "
-            f"{report.strip()}",
+            f"running {self._path} with `{' '.join(self.qemu.command)}` failed "
+            f"({ending(status)}): {report}",
             ReturnCode.FAILED,
         )
 

@@ -1,23 +1,27 @@
 """Compiles C and links libraries, with the clang and lld inside the `ziglang` package.
 
-A target may name a C compiler to use in their place.
+A target may name a C compiler to use in their place. zig trusts whatever is in its cache, so it
+gets a new one each time, and what is worth keeping goes into ours.
 """
 
 from __future__ import annotations
 
+import functools
 import hashlib
+import io
 import os
-import subprocess
-import tempfile
-from collections.abc import Sequence
-from functools import cache
+import zipfile
+from collections.abc import Callable, Sequence
 from importlib.util import find_spec
 from pathlib import Path
 
+from ..runtime.elf import WEIGHTS_SECTION
 from ..runtime.errors import Error, InternalError, ReturnCode
-from .cache import cache_directory
+from . import cache
 from .cpu import Cpu
+from .folders import work_folder
 from .toolchain import run_driver
+from .tools import ending, raise_shortage, run_tool
 
 RUNTIME_SOURCES = Path(__file__).resolve().parent.parent / "runtime" / "csrc"
 
@@ -25,52 +29,62 @@ RUNTIME_SOURCES = Path(__file__).resolve().parent.parent / "runtime" / "csrc"
 _RUNTIME_FLAGS = ("-std=gnu11", "-O2", "-g0", "-fPIC", "-fno-stack-protector")
 
 # Weights come after everything else, so that gigabytes of them do not part code from its data.
-WEIGHTS_SECTION = ".nnkiln.weights"
 _LAYOUT = f"SECTIONS {{ {WEIGHTS_SECTION} : {{ *({WEIGHTS_SECTION}) }} }} INSERT AFTER .bss;\n"
 _EXPORTS = "{ global: nnkiln_get_model; nnkiln_model_*; local: *; };\n"
 
+# What `zig cc -shared -O2 -s` gives lld, and its stand-ins for glibc or musl, in its order.
+_LINKER_FLAGS = (
+    *("-shared", "-O3", "-s", "--build-id=none", "--image-base=0", "--gc-sections"),
+    *("--eh-frame-hdr", "-zdefs", "-znow", "--no-undefined-version"),
+)
+_LIBC = (
+    "libm.so.*",
+    "libc.so*",
+    "libld.so.*",
+    "libpthread.so.*",
+    "libdl.so.*",
+    "librt.so.*",
+    "libc_nonshared.a",
+)
 
-def runtime_object(target: Cpu, api: str = "") -> Path:
-    """Return the compiled C runtime, from the cache if a whole copy is there.
+# By key, what the cache could not take. Each takes a second or more to build.
+_unsaved: dict[str, bytes] = {}
+
+
+def runtime_object(target: Cpu, api: str = "") -> bytes:
+    """Return the compiled C runtime.
 
     With the `api` of an accelerator, return the launcher for it, which is linked as well.
     """
-    directory = cache_directory() / "runtime"
-    digests = _runtime_digest() + _driver_digest(target.cc)
-    path = directory / f"{target.linker_triple}{api and '-'}{api}-{digests}.o"
-    if _is_sealed(path):
-        return path
-    directory.mkdir(exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=directory) as name:
-        work = Path(name)
+
+    def build(work: Path) -> bytes:
         core = sorted(source.name for source in RUNTIME_SOURCES.glob("*.c"))
         sources = ["gpu/launcher.c", f"gpu/{api}.c"] if api else core
         (work / "all.c").write_text("".join(f"#include <{source}>\n" for source in sources))
         options = [*_RUNTIME_FLAGS, "-I", str(RUNTIME_SOURCES), "-c"]
         if target.cc:
-            run_driver(target.cc, [*options, work / "all.c", "-o", work / "all.o"])
+            run_driver(target.cc, [*options, work / "all.c", "-o", work / "all.o"], work)
         else:
             _zig(["cc", "-target", target.linker_triple, *options, "all.c", "-o", "all.o"], work)
-        code = (work / "all.o").read_bytes()
-        (work / "sealed.o").write_bytes(code + hashlib.sha256(code).digest())
-        (work / "sealed.o").replace(path)
-    return path
+        return (work / "all.o").read_bytes()
+
+    driver = target.cc and (target.cc, run_driver(target.cc, ["--version"]), Path.cwd())
+    return _kept(build, "runtime", target.linker_triple, api, driver, _runtime_digest())
 
 
 def compile_entry(source: Path, target: Cpu) -> Path:
     """Compile generated C, which needs no libc, to an object beside it."""
-    output = source.with_suffix(".o")
+    output, work = source.with_suffix(".o"), source.parent
     if target.cc:
-        run_driver(target.cc, ["-fPIC", "-I", RUNTIME_SOURCES, "-c", source, "-o", output])
+        run_driver(target.cc, ["-fPIC", "-I", RUNTIME_SOURCES, "-c", source, "-o", output], work)
         return output
-    # Plain clang, as `zig cc` would keep a copy of every model's tables in its cache.
     options = ["-target", target.triple, "-fPIC", "-ffreestanding", "-nostdinc"]
     includes = ["-isystem", str(_zig_folder() / "lib" / "include"), "-I", str(RUNTIME_SOURCES)]
-    _zig(["clang", *options, *includes, "-c", source.name, "-o", output.name], source.parent)
+    _zig(["clang", *options, *includes, "-c", source.name, "-o", output.name], work)
     return output
 
 
-def link(objects: Sequence[Path], output: Path, target: Cpu, opens_driver: bool = False) -> None:
+def link(objects: Sequence[Path], output: Path, target: Cpu) -> None:
     """Link a shared library. `output` is in a private folder, which also gets the scripts."""
     work = output.parent
     (work / "layout.ld").write_text(_LAYOUT)
@@ -78,25 +92,68 @@ def link(objects: Sequence[Path], output: Path, target: Cpu, opens_driver: bool 
     if target.cc:
         _link_with_driver(objects, output, target.cc)
         return
-    options = ["-target", target.linker_triple, "-shared", "-O2", "-s", "-Wl,-z,defs"]
-    scripts = ["-Wl,-T,layout.ld", "-Wl,--version-script=exports.map"]
-    files = [path.absolute() for path in objects]
-    command: list[str | Path] = ["cc", *options, *scripts, *files, "-lm", "-lpthread"]
-    command += ["-ldl"] * opens_driver
+    command: list[str | Path] = ["ld.lld", *_LINKER_FLAGS, "-o", output.name]
+    command += ["--script=layout.ld", "--version-script=exports.map"]
+    # Short names where possible, as ten thousand whole paths may not fit on a command line.
+    command += [f"./{path.name}" if path.parent == work else path.absolute() for path in objects]
+    command += ["--as-needed", *_libraries(target, _LIBC, ["-rtlib=none"], work)]
     try:
-        # Few kernels need compiler-rt, and zig takes 7 s to build it for a new cache.
-        _zig([*command, "-rtlib=none", "-o", output.name], work)
+        _zig(command, work)
     except InternalError as error:
         if "undefined symbol" not in str(error):
             raise
-        _zig([*command, "-o", output.name], work)
+        # Few kernels need compiler-rt, and zig takes 7 s to build it.
+        _zig([*command, *_libraries(target, ["libcompiler_rt.a"], [], work)], work)
 
 
-def build_program(source: Path, linker_triple: str, work: Path) -> Path:
-    """Build a C program that loads libraries, in a private folder. zig caches the work."""
-    options = ["-target", linker_triple, "-O2", "-s", "-dynamic", "-rtlib=none"]
-    _zig(["cc", *options, "-I", RUNTIME_SOURCES, source, "-ldl", "-o", source.stem], work)
-    return work / source.stem
+def build_program(source: Path, linker_triple: str, folder: Path) -> Path:
+    """Build a C program that loads libraries, and put it in a private folder."""
+
+    def build(work: Path) -> bytes:
+        options = ["-target", linker_triple, "-O2", "-s", "-dynamic", "-rtlib=none"]
+        _zig(["cc", *options, "-I", RUNTIME_SOURCES, source, "-ldl", "-o", "program"], work)
+        return (work / "program").read_bytes()
+
+    path = folder / source.stem
+    path.write_bytes(_kept(build, source.read_bytes(), linker_triple, _runtime_digest()))
+    path.chmod(0o700)
+    return path
+
+
+def _libraries(
+    target: Cpu, patterns: Sequence[str], options: Sequence[str], folder: Path
+) -> list[str]:
+    """Put in `folder`, and name, those of the libraries that zig builds for a link that match."""
+
+    def build(work: Path) -> bytes:
+        (work / "empty.c").write_text("int empty;\n")
+        flags = ["-target", target.linker_triple, "-shared", "-O2", "-s", *options]
+        _zig(["cc", *flags, "empty.c", "-lm", "-lpthread", "-ldl", "-o", "empty.so"], work)
+        found = [path for pattern in patterns for path in sorted(work.glob(f"zig/o/*/{pattern}"))]
+        if not found:
+            raise InternalError(f"zig built none of {', '.join(patterns)}")
+        with zipfile.ZipFile(packed := io.BytesIO(), "w") as archive:
+            for path in found:
+                archive.writestr(zipfile.ZipInfo(path.name), path.read_bytes())
+        return packed.getvalue()
+
+    with zipfile.ZipFile(io.BytesIO(_kept(build, target.linker_triple, patterns))) as archive:
+        archive.extractall(folder)
+        return archive.namelist()
+
+
+def _kept(build: Callable[[Path], bytes], *recipe: object) -> bytes:
+    """Return what `build` makes in a private folder. `recipe` has all else that it depends on."""
+    key = hashlib.sha256(ascii((_toolchain_digest(), recipe)).encode()).hexdigest()
+    content = cache.load("runtime", key)
+    if content is None:
+        content = _unsaved.pop(key, None)
+        if content is None:
+            with work_folder() as work:
+                content = build(work)
+        if not cache.save("runtime", key, content):
+            _unsaved[key] = content
+    return content
 
 
 def _link_with_driver(objects: Sequence[Path], output: Path, cc: Sequence[str]) -> None:
@@ -104,36 +161,25 @@ def _link_with_driver(objects: Sequence[Path], output: Path, cc: Sequence[str]) 
     scripts = [f"--script={work / 'layout.ld'}", f"--version-script={work / 'exports.map'}"]
     # Not with -Wl, which would split a path at its commas.
     options = [word for option in ("-zdefs", *scripts) for word in ("-Xlinker", option)]
-    run_driver(cc, ["-shared", "-s", *options, *objects, "-lm", "-ldl", "-pthread", "-o", output])
+    libraries = ["-lm", "-ldl", "-pthread"]
+    run_driver(cc, ["-shared", "-s", *options, *objects, *libraries, "-o", output], work)
 
 
-def _driver_digest(cc: Sequence[str]) -> str:
-    if not cc:
-        return ""
-    identity = repr((cc, run_driver(cc, ["--version"]), Path.cwd()))
-    return "-" + hashlib.sha256(identity.encode()).hexdigest()[:16]
-
-
-def _is_sealed(path: Path) -> bool:
-    """Say whether a file ends in the digest of the rest. Linkers ignore such a tail."""
-    try:
-        content = path.read_bytes()
-    except OSError:
-        return False
-    size = hashlib.sha256().digest_size
-    return hashlib.sha256(content[:-size]).digest() == content[-size:]
-
-
-@cache
 def _runtime_digest() -> str:
-    compiler_bytes = (_zig_folder() / "zig").stat().st_size  # stands for its version
-    digest = hashlib.sha256(repr((_RUNTIME_FLAGS, compiler_bytes)).encode())
+    """Read anew each time, since an upgrade may change the sources under a running process."""
+    digest = hashlib.sha256()
     for source in sorted(RUNTIME_SOURCES.rglob("*.[ch]")):
         digest.update(source.read_bytes())
-    return digest.hexdigest()[:32]
+    return digest.hexdigest()
 
 
-@cache
+@functools.cache
+def _toolchain_digest() -> str:
+    compiler_bytes = (_zig_folder() / "zig").stat().st_size  # stands for its version
+    return f"{compiler_bytes} {hashlib.sha256(Path(__file__).read_bytes()).hexdigest()}"
+
+
+@functools.cache
 def _zig_folder() -> Path:
     spec = find_spec("ziglang")
     if spec is None or spec.origin is None:
@@ -142,25 +188,16 @@ def _zig_folder() -> Path:
 
 
 def _zig(arguments: Sequence[str | Path], work: Path) -> None:
-    zig_cache = str(cache_directory() / "zig")
     # CPATH, LIBRARY_PATH and their like would make the library depend on the user's shell.
     environment = {
         "PATH": os.environ.get("PATH", os.defpath),
-        "ZIG_GLOBAL_CACHE_DIR": zig_cache,
-        "ZIG_LOCAL_CACHE_DIR": zig_cache,
+        "TMPDIR": ".",
+        "ZIG_GLOBAL_CACHE_DIR": "zig",
+        "ZIG_LOCAL_CACHE_DIR": "zig",
     }
-    result = subprocess.run(
-        [_zig_folder() / "zig", *arguments],
-        cwd=work,
-        env=environment,
-        stdin=subprocess.DEVNULL,
-        capture_output=True,
-        text=True,
-        errors="replace",
-    )
-    if result.returncode == 0:
-        return
-    report = result.stderr.strip()
-    if "No space left" in report or "NoSpaceLeft" in report:
-        raise Error(f"the disk of {work.parent} or {zig_cache} is full", ReturnCode.FAILED)
-    raise InternalError(f"zig {arguments[0]} ended with status {result.returncode}:\n{report}")
+    done = run_tool([_zig_folder() / "zig", *arguments], work, environment)
+    raise_shortage(done, work)
+    if done.returncode:
+        raise InternalError(
+            f"zig {arguments[0]} failed ({ending(done.returncode)}):\n{done.stderr}"
+        )

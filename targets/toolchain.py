@@ -2,24 +2,20 @@
 
 from __future__ import annotations
 
+import os
 import shlex
 import shutil
-import subprocess
 from collections.abc import Sequence
 from pathlib import Path
 
 from ..runtime.errors import Error, ReturnCode
 from .cpu import Cpu
+from .tools import ending, raise_shortage, run_tool
 
 
 def find_driver(text: object, cpu: Cpu) -> tuple[str, ...]:
     """Return the words of a command that compiles C for `cpu`. A clang is told the triple."""
-    try:
-        words = shlex.split(text) if isinstance(text, str) else []
-    except ValueError as error:
-        raise Error(f"cc is {text!r}, which a shell could not split: {error}") from None
-    if isinstance(text, Path):
-        words = [str(text)]
+    words = _words(text)
     if not words:
         raise Error(f"cc is {text!r}; give a C compiler's command, such as 'clang --sysroot=DIR'")
     program = shutil.which(words[0])
@@ -44,23 +40,37 @@ def find_driver(text: object, cpu: Cpu) -> tuple[str, ...]:
     )
 
 
-def run_driver(command: Sequence[str], arguments: Sequence[str | Path]) -> str:
-    """Return what it prints. It keeps the user's folder and environment, as an SDK may need."""
+def _words(text: object) -> list[str]:
+    """Split a command as a shell would, unless all of it is the path of a program."""
+    if not isinstance(text, str | os.PathLike) or "\0" in (whole := os.fsdecode(text)):
+        return []
+    if not isinstance(text, str) or shutil.which(whole):
+        return [whole]
     try:
-        result = subprocess.run(
-            [*command, *arguments],
-            stdin=subprocess.DEVNULL,
-            capture_output=True,
-            text=True,
-            errors="replace",
-        )
+        return shlex.split(whole)
+    except ValueError as error:
+        raise Error(f"cc is {text!r}, which a shell could not split: {error}") from None
+
+
+def run_driver(
+    command: Sequence[str], arguments: Sequence[str | Path], work: Path | None = None
+) -> str:
+    """Return what it prints. It keeps the user's folder and environment, as an SDK may need.
+
+    Its temporary files go in `work`, so that it leaves none if it is killed.
+    """
+    environment = None if work is None else {**os.environ, "TMPDIR": str(work)}
+    try:
+        done = run_tool([*command, *arguments], environment=environment)
     except OSError as error:
         message = f"cannot run the C compiler {command[0]}: {error.strerror}"
         raise Error(message, ReturnCode.INVALID_PATH) from None
-    if result.returncode:
+    if work:
+        raise_shortage(done, work)
+    if done.returncode:
         raise Error(
-            f"the C compiler `{shlex.join(command)}` ended with status {result.returncode}; it "
-            f"must take gcc's options and have the target's C library:\n{result.stderr.strip()}",
+            f"the C compiler `{shlex.join(command)}` ended with {ending(done.returncode)}; it "
+            f"must take gcc's options and have the target's C library:\n{done.stderr}",
             ReturnCode.FAILED,
         )
-    return result.stdout
+    return done.stdout

@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import tempfile
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from pathlib import Path
 
 import numpy as np
 
@@ -23,6 +21,7 @@ from ..runtime.trial import Entrant
 from ..schedules.choices import Choices
 from ..schedules.symbolic import Shape, Symbol, estimate, substitute, symbol
 from ..targets.cpu import Cpu
+from ..targets.folders import work_folder
 from ..targets.gpu import Target
 
 # A smaller constant arrives from memory in no time that could be measured.
@@ -76,8 +75,8 @@ class Workshop:
         program = lowered.program(kernels)
         operands = program.steps[first].buffers[: len(lowering.inputs)]
         program, weights = self._for_trials(program, operands)
-        with tempfile.TemporaryDirectory(prefix="nnkiln-") as folder:
-            path = link_program(program, kernels, Path(folder, "trial.so"), self.target)
+        with work_folder() as folder:
+            path = link_program(program, kernels, folder / "trial.so", self.target)
             library, steps = path.read_bytes(), read_description(path).steps
         own = [i for i, step in enumerate(steps) if step.kernel in built.names]
         entrant = Entrant(library, weights, (own[0], own[-1] + 1))

@@ -14,7 +14,6 @@ import logging
 import pickle
 import pkgutil
 import re
-import tempfile
 import threading
 import time
 import zipfile
@@ -33,6 +32,7 @@ from ..compiler.frontends.nnrt.builder import Builder
 from ..compiler.passes.pipeline import simplify
 from ..runtime.errors import Error, ReturnCode
 from ..runtime.trial import Entrant, Outcome, Trial
+from ..targets.folders import work_folder
 from ..targets.gpu import Target
 from . import station
 
@@ -293,8 +293,8 @@ def _first_line(error: BaseException) -> str:
 def _probe(target: Target) -> Trial:
     builder, x = Builder(), np.zeros(16, np.float32)
     builder.output(builder.relu(builder.input("x", "float32", x.shape)), name="y")
-    with tempfile.TemporaryDirectory(prefix="nnkiln-") as folder:
-        library = build_library(simplify(read_graph(builder)), target, Path(folder, "probe.so"))
+    with work_folder() as folder:
+        library = build_library(simplify(read_graph(builder)), target, folder / "probe.so")
         entrant = Entrant(library.read_bytes())
     return Trial(entrant, entrant, entrant, {"x": x}, 1, 0, _PROBE_SECONDS, screens=False)
 

@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-import tempfile
 import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
-from pathlib import Path
 from typing import TypeAlias
 
 from ..compiler.codegen.assembly import Lowered, link_program
@@ -18,6 +16,7 @@ from ..runtime.arrays import Array
 from ..runtime.description import Description, read_description
 from ..runtime.errors import Error, ReturnCode
 from ..runtime.trial import Comparison, Entrant, Outcome, Trial
+from ..targets.folders import work_folder
 from ..targets.gpu import Target
 from .devices import Devices
 from .kernels import Journal, Kernel
@@ -45,8 +44,8 @@ class Build:
     def of(cls, lowered: Lowered, target: Target, records: Sequence[Record]) -> Build:
         kernels, used = recorded_kernels(lowered, target, records)
         began = time.monotonic()
-        with tempfile.TemporaryDirectory(prefix="nnkiln-") as folder:
-            path = link_program(lowered.program(kernels), kernels, Path(folder, "model.so"), target)
+        with work_folder() as folder:
+            path = link_program(lowered.program(kernels), kernels, folder / "model.so", target)
             entrant, description = Entrant(path.read_bytes()), read_description(path)
         return cls(kernels, used, entrant, description, time.monotonic() - began)
 

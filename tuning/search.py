@@ -7,13 +7,13 @@ from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from dataclasses import dataclass, replace
 
+from ..compiler.workers import Casualty, Workers
 from ..runtime.cores import usable_cores
 from ..runtime.trial import Comparison, Outcome, Trial
 from .devices import Devices
 from .entrants import Variant, Workshop
 from .kernels import Journal, Kernel
 from .strategy import Changes, Move, Spot, Strategy
-from .workers import Casualty, Workers
 
 # Most candidates lose, and this long shows it.
 _SCREENING_SECONDS = 0.03

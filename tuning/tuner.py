@@ -12,9 +12,10 @@ from contextlib import ExitStack, closing
 from numbers import Real
 from pathlib import Path
 
+from ..compiler.blame import stage
 from ..compiler.codegen.assembly import Lowered, lower
 from ..compiler.codegen.problem_keys import matches, outline, problem_key
-from ..compiler.driver import AnyModel, check_precision, check_threads, read_graph
+from ..compiler.driver import AnyModel, check_precision, read_graph
 from ..compiler.ops.guards import guard
 from ..compiler.ops.stops import changing_extents
 from ..compiler.passes.pipeline import simplify
@@ -22,6 +23,7 @@ from ..compiler.records import append_records, records_for, target_key
 from ..runtime.description import evaluate
 from ..runtime.errors import Error, ReturnCode
 from ..runtime.feeds import Inputs, Shapes, make_feed, shapes_of
+from ..runtime.loader import check_threads
 from ..schedules.problems import Options
 from ..schedules.symbolic import symbols
 from ..targets.catalog import resolve
@@ -92,13 +94,16 @@ def tune(
         if value is not None and not isinstance(value, Mapping):
             raise Error(f"{name} is {value!r}; give a dict, or None")
     _check_records(path)
-    graph = simplify(read_graph(model, shapes, output_names))
+    with stage("import the model"):
+        graph = read_graph(model, shapes, output_names)
+    with stage("simplify the graph"):
+        graph = simplify(graph)
     append_records(path, [])
     with ExitStack() as stack:
         if scheduler is not None:
             devices = stack.enter_context(closing(Farm(scheduler, resolved)))
         devices = devices or stack.enter_context(closing(ThisMachine()))
-        threads = threads or devices.cores
+        threads = int(threads or devices.cores)
         journal = Journal(path, target_key(resolved), threads, records_for(path, resolved, threads))
         run = _Run(
             lower(graph, resolved, Options(winograd, precision)),

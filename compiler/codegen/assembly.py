@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
@@ -15,6 +14,7 @@ from ...schedules.problems import Grid, Options, Packing, Temporary
 from ...schedules.symbolic import Symbol, at_most, estimate, minimum, symbols
 from ...targets.cpu import Cpu
 from ...targets.gpu import Gpu, Target
+from ..blame import stage
 from ..checks import Check, translating
 from ..graph import Graph, Node, Tensor
 from ..ops.guards import guard
@@ -26,8 +26,9 @@ from ..passes.hosting import checks_of_inputs
 from ..passes.joining import Placement, fuse_in_place
 from ..records import Record
 from .device_code import NO_CODE, build_device_code
+from .dumps import write_dump
 from .kernels import Built, Progress, build_kernels
-from .library import write_library
+from .library import naming_kernels, write_library
 from .lowering import Lowering
 from .program import Action, Buffer, Failure, Program, Step, Storage
 from .recorded import build_as_recorded
@@ -45,18 +46,22 @@ def build_library(
     dump: Path | None = None,
     records: Sequence[Record] | None = None,
 ) -> Path:
-    lowered = lower(graph, target, options)
-    if dump:
-        (dump / "3-fused.txt").write_text("".join(f"{x.group}\n" for x in lowered.lowerings))
-    kernels, used = build_as_recorded(
-        lowered.lowerings, records or (), lambda some: build_kernels(some, target, progress, dump)
-    )
+    with stage("fuse the graph"):
+        lowered = lower(graph, target, options)
+        if dump:
+            write_dump(dump, "3-fused.txt", "".join(f"{x.group}\n" for x in lowered.lowerings))
+    with stage("build the kernels"):
+        kernels, used = build_as_recorded(
+            lowered.lowerings, records or (), lambda x: build_kernels(x, target, progress, dump)
+        )
     if records is not None:
         progress("records", sum(record is not None for record in used), len(used))
     progress("weights", 0, 1)
-    program = lowered.program(kernels)
+    with stage("pack the weights"):
+        program = lowered.program(kernels)
     progress("link", 0, 1)
-    return link_program(program, kernels, path, target, header=header)
+    with stage("link the library"):
+        return link_program(program, kernels, path, target, header=header)
 
 
 @dataclass(frozen=True)
@@ -129,15 +134,10 @@ def link_program(
     code = NO_CODE
     if isinstance(target, Gpu):
         sources = {name: x.code.decode() for x in kernels if x.is_for_device for name in x.names}
-        code = build_device_code(sources, preamble(target), target)
-    with tempfile.TemporaryDirectory(prefix="nnkiln-") as folder:
-        objects = {}
-        for built in kernels:
-            if not built.is_for_device and built.names[0] not in objects:
-                file = Path(folder, f"{built.names[0]}.o")
-                file.write_bytes(built.code)
-                objects.update(dict.fromkeys(built.names, file))
-        return write_library(program, objects, path, target, header=header, code=code)
+        with naming_kernels(program):
+            code = build_device_code(sources, preamble(target), target)
+    objects = {name: x.code for x in kernels if not x.is_for_device for name in x.names}
+    return write_library(program, objects, path, target, header=header, code=code)
 
 
 def _with_own_outputs(graph: Graph) -> tuple[Graph, dict[Tensor, str]]:

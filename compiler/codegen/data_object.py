@@ -10,8 +10,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from ...runtime.description import ABI_VERSION, MAGIC, PREAMBLE, SECTION
-from ...runtime.elf import FILE_HEADER, SECTION_HEADER
-from ...targets.linker import WEIGHTS_SECTION
+from ...runtime.elf import FILE_HEADER, SECTION_HEADER, WEIGHTS_SECTION
 from .arena import ALIGNMENT
 
 _SYMBOL = struct.Struct("<IBBHQQ")
@@ -25,7 +24,9 @@ _SECTIONS = ("", ".strtab", ".symtab", SECTION, WEIGHTS_SECTION, ".note.GNU-stac
 _NAMES = "".join(f"{name}\0" for name in (*_SECTIONS, "kiln_description", "kiln_weights")).encode()
 
 
-def write_data_object(path: Path, description: str, data: Sequence[memoryview], like: Path) -> None:
+def write_data_object(
+    path: Path, description: str, data: Sequence[memoryview], like: bytes
+) -> None:
     """Write an object for the same processor and ABI as the object `like`."""
     text = description.encode()
     described = PREAMBLE.pack(MAGIC, ABI_VERSION, len(text)) + text + b"\0"
@@ -43,10 +44,7 @@ def write_data_object(path: Path, description: str, data: Sequence[memoryview], 
         (data, _PROGBITS, _ALLOC, 0, 0, 0),
         ([], _PROGBITS, 0, 0, 0, 0),
     ]
-    with like.open("rb") as file:
-        identity, _, machine, version, _, _, _, abi_flags, *_ = FILE_HEADER.unpack(
-            file.read(FILE_HEADER.size)
-        )
+    identity, _, machine, version, _, _, _, abi_flags, *_ = FILE_HEADER.unpack_from(like)
     table = bytes(SECTION_HEADER.size)
     with path.open("wb") as file:
         file.seek(FILE_HEADER.size)

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import hashlib
-import os
+import re
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
+from ...runtime.cores import usable_cores
+from ...runtime.errors import InternalError
 from ...targets import cuda_toolchain
 from ...targets.gpu import Gpu
 from . import build_cache
@@ -16,6 +18,7 @@ from . import build_cache
 # nvcc takes about as long to start as to compile this much, and the driver loads each unit apart.
 _UNIT_CHARACTERS = 60_000
 _MOST_UNITS = 8
+_KERNEL = re.compile(r"__global__ void (?:__launch_bounds__\(.*?\) )?(\w+)\(")
 
 
 @dataclass(frozen=True)
@@ -73,14 +76,27 @@ def _cuda_images(units: Sequence[str], gpu: Gpu) -> list[Image]:
         key = hashlib.sha256((recipe + source).encode()).hexdigest()
         compiled: cuda_toolchain.Compiled | None = build_cache.load(key)
         if compiled is None:
-            compiled = compiler.compile(source, architectures)
-            build_cache.save(key, compiled)
+            try:
+                compiled = compiler.compile(source, architectures)
+            except InternalError as error:
+                kernels = ", ".join(_kernels_at_fault(source, error.args[0]))
+                raise InternalError(f"failed to compile {kernels}: {error.args[0]}") from error
+            build_cache.save(key, build_cache.encode(compiled))
         return compiled
 
     capabilities, images = gpu.capabilities, []
-    with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
+    with ThreadPoolExecutor(usable_cores()) as pool:
         for unit, compiled in enumerate(pool.map(build, units)):
             cubins = zip(capabilities, compiled.cubins, strict=True)
             images += [Image(unit, capability, False, cubin) for capability, cubin in cubins]
             images.append(Image(unit, capabilities[0], True, compiled.ptx))
     return images
+
+
+def _kernels_at_fault(source: str, report: str) -> list[str]:
+    """Return those that hold the lines or have the names in a report, or else all in the unit."""
+    lines, kernels = source.split("\n"), dict.fromkeys(_KERNEL.findall(source))
+    found = [name for name in kernels if name in report]
+    for number in re.findall(r"kernels\.cu\((\d+)\)", report):
+        found += _KERNEL.findall("\n".join(lines[: int(number)]))[-1:]
+    return list(dict.fromkeys(found) or kernels)

@@ -3,19 +3,16 @@
 from __future__ import annotations
 
 import hashlib
-import multiprocessing
 import os
-import tempfile
-from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ProcessPoolExecutor, as_completed
-from concurrent.futures.process import BrokenProcessPool
+from collections.abc import Callable, Sequence
+from contextlib import closing
 from dataclasses import dataclass
-from functools import cache
 from pathlib import Path
 from typing import Any
 
 import tvm
 
+from ...runtime.cores import usable_cores
 from ...runtime.errors import Error, InternalError
 from ...schedules.choices import Choices
 from ...schedules.cpu.llvm import generate
@@ -25,13 +22,14 @@ from ...schedules.gpu import source as gpu_source
 from ...schedules.problems import Plan
 from ...schedules.writing.draft import Draft
 from ...targets.gpu import Gpu, Target, host_of
+from ..blame import stage
+from ..workers import Casualty, WorkerError, Workers
 from . import build_cache
+from .dumps import write_dump
 from .lowering import Lowering
 
 Progress = Callable[[str, int, int], None]
 
-# Forking workers costs about as much as building this many small kernels.
-_FEWEST_FOR_WORKERS = 3
 _SOURCE_SUFFIXES = {"cuda": ".cu", "opencl": ".cl"}
 
 
@@ -60,10 +58,16 @@ def build_kernels(
         _Job(key, lowering, target, dump) for key, lowering in distinct.items() if key not in built
     ]
     progress("kernels", len(built), len(distinct))
-    for job, result in _run(jobs):
-        built[job.key] = result
-        build_cache.save(job.key, result)
-        progress("kernels", len(built), len(distinct))
+    # Even a lone kernel is built in a worker, since LLVM ends the process in which it fails.
+    workers: Workers[int, bytes] = Workers(lambda i: jobs[i].encoded(), usable_cores())
+    with closing(workers):
+        for position, answer in workers.each(range(len(jobs))):
+            job = jobs[position]
+            if isinstance(answer, Casualty):
+                raise job.failure(answer) from WorkerError(answer.details or answer.reason)
+            built[job.key] = build_cache.decode(answer)
+            build_cache.save(job.key, answer)
+            progress("kernels", len(built), len(distinct))
     return [built[key] for key in keys]
 
 
@@ -80,12 +84,18 @@ class _Job:
     dump: Path | None
 
     def build(self) -> Built:
-        try:
-            return self._build()
-        except Error:
-            raise
-        except Exception as error:
-            raise InternalError(f"building {self} failed: {error!r}") from error
+        with stage(f"build {self}"):
+            try:
+                return self._build()
+            except InternalError as error:
+                raise InternalError(f"failed to build {self}: {error.args[0]}") from error
+
+    def encoded(self) -> bytes:
+        return build_cache.encode(self.build())
+
+    def failure(self, casualty: Casualty) -> Error:
+        report = f"failed to build {self}: {casualty.reason}\n{casualty.details}"
+        return casualty.error or InternalError(report.strip())
 
     def _build(self) -> Built:
         computation = self.lowering.computation()
@@ -102,18 +112,18 @@ class _Job:
         functions = self._named(draft)
         module = generate(functions, host_of(self.target))
         if self.dump:
-            (self.dump / f"{[*functions][-1]}.s").write_text(module.inspect_source("s"))
-        with tempfile.TemporaryDirectory(prefix="nnkiln-") as folder:
-            path = Path(folder, "kernel.o")
-            module.write_to_file(str(path))
-            return Built(draft.plan(), tuple(functions), path.read_bytes(), choices)
+            write_dump(self.dump, f"{[*functions][-1]}.s", module.inspect_source("s"))
+        # TVM gives an object only as a file. This one is in memory, so no disk can be too full.
+        with os.fdopen(os.memfd_create("kernel.o"), "rb") as file:
+            module.write_to_file(f"/proc/self/fd/{file.fileno()}", "o")
+            return Built(draft.plan(), tuple(functions), file.read(), choices)
 
     def _source(self, draft: Draft, gpu: Gpu, choices: Choices) -> Built:
         functions = self._named(draft)
         text = gpu_source.generate(functions, gpu)
         if self.dump:
-            file = self.dump / f"{[*functions][-1]}{_SOURCE_SUFFIXES[gpu.api]}"
-            file.write_text(f"{gpu_source.preamble(gpu)}\n{text}")
+            name = f"{[*functions][-1]}{_SOURCE_SUFFIXES[gpu.api]}"
+            write_dump(self.dump, name, f"{gpu_source.preamble(gpu)}\n{text}")
         return Built(draft.plan(), tuple(functions), text.encode(), choices)
 
     def _named(self, draft: Draft) -> dict[str, Any]:
@@ -124,57 +134,32 @@ class _Job:
         ]
         if self.dump:
             text = "\n".join(function.script() for function in draft.functions)
-            (self.dump / f"{names[-1]}.tir").write_text(text)
+            write_dump(self.dump, f"{names[-1]}.tir", text)
         return dict(zip(names, draft.functions, strict=True))
 
     def __str__(self) -> str:
-        sources = dict.fromkeys(node.source for node in self.lowering.group.nodes)
-        return f"the kernel for {', '.join(sources)}"
+        nodes = self.lowering.group.nodes
+        operators = ", ".join(dict.fromkeys(node.operator.name for node in nodes))
+        sources = ", ".join(dict.fromkeys(node.source for node in nodes if node.source))
+        return f"the kernel {self.key[:12]} ({operators}) for {sources or 'a step of our own'}"
 
 
-# In a worker, the jobs that it was forked with. They hold closures, which cannot be sent.
-_inherited: Sequence[_Job] = ()
-
-
-def _inherit(jobs: Sequence[_Job]) -> None:
-    global _inherited
-    _inherited = jobs
-
-
-def _build_inherited(position: int) -> Built:
-    return _inherited[position].build()
-
-
-def _run(jobs: Sequence[_Job]) -> Iterator[tuple[_Job, Built]]:
-    workers = min(len(os.sched_getaffinity(0)), len(jobs))
-    if workers < 2 or len(jobs) < _FEWEST_FOR_WORKERS or multiprocessing.current_process().daemon:
-        yield from ((job, job.build()) for job in jobs)
-        return
-    # Forked, so that no worker spends three seconds on importing TVM.
-    pool = ProcessPoolExecutor(workers, multiprocessing.get_context("fork"), _inherit, (jobs,))
-    try:
-        futures = {pool.submit(_build_inherited, i): job for i, job in enumerate(jobs)}
-        for future in as_completed(futures):
-            try:
-                yield futures[future], future.result()
-            except BrokenProcessPool as error:
-                raise InternalError(f"a worker died before {futures[future]} was built") from error
-    finally:
-        pool.shutdown(cancel_futures=True)
-
-
-@cache
 def _compiler_digest() -> bytes:
     """Identify all the code that decides what a kernel is, so that no cached one can be stale."""
     root = Path(__file__).parents[2]
     digest = hashlib.sha256(tvm.__version__.encode())
     sources = [*root.glob("schedules/**/*.py"), *root.glob("compiler/ops/*.py")]
-    sources += [Path(__file__), Path(__file__).with_name("lowering.py")]
+    sources += [root / name for name in ("compiler/graph.py", "targets/cpu.py", "targets/gpu.py")]
+    sources += [Path(__file__).with_stem(name) for name in ("kernels", "lowering", "build_cache")]
     for path in sorted(sources):
         digest.update(path.read_bytes())
     return digest.digest()
 
 
+# Taken now, since an upgrade may later change the files under a running process.
+_COMPILER_DIGEST = _compiler_digest()
+
+
 def _key(lowering: Lowering, target: Target) -> str:
     text = f"{target} {host_of(target).llvm_options()}\n{lowering.signature}"
-    return hashlib.sha256(_compiler_digest() + text.encode(errors="surrogatepass")).hexdigest()
+    return hashlib.sha256(_COMPILER_DIGEST + text.encode(errors="surrogatepass")).hexdigest()

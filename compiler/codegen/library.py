@@ -2,13 +2,20 @@
 
 from __future__ import annotations
 
-import tempfile
-from collections.abc import Mapping
+import os
+import re
+import shutil
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 
 from ...runtime.errors import Error, InternalError, ReturnCode
+from ...runtime.seal import add_seal
 from ...targets import linker
+from ...targets.folders import temporary_root, work_folder
 from ...targets.gpu import Gpu, Target, host_of
+from ...targets.publishing import publish
+from ...targets.resources import attempting
 from .c_text import model_function
 from .data_object import write_data_object
 from .description import describe
@@ -20,10 +27,14 @@ from .layout import Layout
 from .program import Program
 from .transfers import with_transfers
 
+# Linking holds the weights twice. The rest is so as not to take the last of a shared disk.
+_ROOM_FOR_WEIGHTS = 4
+_KERNELS_NAMED = 5
+
 
 def write_library(
     program: Program,
-    objects: Mapping[str, Path],
+    objects: Mapping[str, Path | bytes],
     path: Path,
     target: Target,
     *,
@@ -32,46 +43,86 @@ def write_library(
 ) -> Path:
     """Write the library at `path`, and its header beside it. A failure leaves both as they were.
 
-    `objects` gives the object file of each of the host's kernels, by symbol. `code` has the rest.
+    `objects` gives the object of each of the host's kernels, by symbol. `code` has the rest.
     """
     check_destination(path, header=header)
     names = dict.fromkeys(step.kernel for step in program.steps)
     if missing := sorted(names.keys() - objects.keys() - code.units.keys()):
         raise InternalError(f"these kernels were not built: {', '.join(missing)}")
-    kernels = dict.fromkeys(objects[name] for name in names if name in objects)
+    kernels = {objects[name]: name for name in names if name in objects}
     function, cpu = model_function(path.stem), host_of(target)
-    try:
-        # Beside the destination, since a rename is atomic only within one file system.
-        with tempfile.TemporaryDirectory(prefix=".nnkiln-", dir=path.parent) as name:
-            work = Path(name).absolute()
-            source, data = write_model_files(program, target, function, work, code)
-            parts = [linker.compile_entry(source, cpu), linker.runtime_object(cpu), data]
-            if isinstance(target, Gpu):
-                parts.append(linker.runtime_object(cpu, target.api))
-            linker.link([*parts, *kernels], work / "library.so", cpu, isinstance(target, Gpu))
-            if header:
-                (work / "library.h").write_text(header_source(program, function))
-            (work / "library.so").replace(path)
-            if header:
-                (work / "library.h").replace(path.with_suffix(".h"))
-    except OSError as error:
-        raise Error(f"cannot write {path}: {error}", ReturnCode.FAILED) from None
+    with work_folder(_roomy_folder(program, path)) as work, naming_kernels(program):
+        source, data = write_model_files(program, target, function, work, code)
+        runtime = _as_file(linker.runtime_object(cpu), work, "runtime")
+        parts = [linker.compile_entry(source, cpu), runtime, data]
+        if isinstance(target, Gpu):
+            parts.append(_as_file(linker.runtime_object(cpu, target.api), work, "launcher"))
+        parts += [_as_file(kernel, work, name) for kernel, name in kernels.items()]
+        linker.link(parts, work / "library.so", cpu)
+        add_seal(work / "library.so")
+        data.unlink()
+        files: dict[Path, Path | bytes] = {}
+        if header:
+            files[path.with_suffix(".h")] = header_source(program, function).encode()
+        with attempting(f"write {path}"):
+            publish({**files, path: work / "library.so"})
     return path
+
+
+@contextmanager
+def naming_kernels(program: Program) -> Iterator[None]:
+    """Add to a tool's complaint the source nodes of each kernel that it mentions."""
+    try:
+        yield
+    except InternalError as error:
+        words = set(re.findall(r"\w+", error.args[0]))
+        sources = {step.kernel: step.sources for step in program.steps if step.kernel in words}
+        lines = [f"The kernel {k} is for {', '.join(s)}." for k, s in sources.items() if s]
+        error.args = ("\n".join([error.args[0], *lines[:_KERNELS_NAMED]]),)
+        raise
+
+
+def _roomy_folder(program: Program, path: Path) -> Path | None:
+    """Return the library's folder if that for temporary files is too small to link in."""
+    buffers = {buffer for step in program.steps for buffer in step.buffers}
+    weights = sum(buffer.data.nbytes for buffer in buffers if buffer.data is not None)
+    with attempting(f"use {temporary_root()} (TMPDIR)"):
+        free = shutil.disk_usage(temporary_root()).free
+    return path.parent if free < _ROOM_FOR_WEIGHTS * weights else None
+
+
+def _as_file(content: Path | bytes, folder: Path, name: str) -> Path:
+    if isinstance(content, Path):
+        return content
+    (folder / f"{name}.o").write_bytes(content)
+    return folder / f"{name}.o"
 
 
 def check_destination(path: Path, *, header: bool = True) -> None:
     """Refuse a path that cannot take a library. A driver can call this before its long work."""
+    try:
+        problem = _problem(path, header)
+    except OSError as error:
+        problem = error.strerror
+    if problem:
+        raise Error(f"cannot write {path}: {problem}", ReturnCode.INVALID_PATH)
+
+
+def _problem(path: Path, header: bool) -> str | None:
     if not path.parent.is_dir():
-        problem = f"there is no folder {path.parent}"
-    elif path.is_dir():
-        problem = f"it is a folder; name a file, such as {path / 'model.so'}"
-    elif header and path.suffix == ".h":
-        problem = "that is the header's name; end the library's in .so"
-    elif header and path.with_suffix(".h").is_dir():
-        problem = f"its header's name, {path.with_suffix('.h')}, is taken by a folder"
-    else:
-        return
-    raise Error(f"cannot write {path}: {problem}", ReturnCode.INVALID_PATH)
+        return f"there is no folder {path.parent}"
+    if path.is_dir():
+        return f"it is a folder; name a file, such as {path / 'model.so'}"
+    if header and path.suffix == ".h":
+        return "that is the header's name; end the library's in .so"
+    if header and path.with_suffix(".h").is_dir():
+        return f"its header's name, {path.with_suffix('.h')}, is taken by a folder"
+    for file in [path, path.with_suffix(".h")] if header else [path]:
+        if file.exists() and not file.is_file():
+            return f"{file} is a device, a pipe or a socket; name an ordinary file"
+    if not os.access(path.parent, os.W_OK | os.X_OK, effective_ids=True):
+        return f"the folder {path.parent} is read-only for you"
+    return None
 
 
 def write_model_files(

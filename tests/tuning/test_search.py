@@ -12,11 +12,11 @@ import pytest
 
 import nnkiln
 from nnkiln.compiler.records import read_records
+from nnkiln.compiler.workers import Casualty, Workers
 from nnkiln.runtime.description import read_description
 from nnkiln.runtime.trial import Comparison, Entrant, Outcome, Trial, run_trial
 from nnkiln.tuning.devices import ThisMachine
 from nnkiln.tuning.strategy import Strategy
-from nnkiln.tuning.workers import Casualty, Workers
 
 WEIGHT = np.random.default_rng(0).standard_normal((64, 64), np.float32) / 8
 

@@ -5,11 +5,11 @@ from __future__ import annotations
 import hashlib
 import os
 import struct
-import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
 from .....runtime.errors import Error, ReturnCode
+from .....targets.publishing import publish
 
 FILE_NAME = "model.nnkiln-cache"
 LARGEST_VERSION = 2**32 - 1
@@ -74,14 +74,7 @@ def read(file: Path) -> Entry | None:
 def write(file: Path, entry: Entry) -> None:
     """Readers see the whole of the old file or the whole of the new one, even after a crash."""
     try:
-        # In a folder, since a temporary file of its own would not get the user's permissions.
-        with tempfile.TemporaryDirectory(prefix=".nnkiln-", dir=file.parent) as folder:
-            draft = Path(folder, FILE_NAME)
-            with draft.open("wb") as stream:
-                stream.write(entry.encode())
-                stream.flush()
-                os.fsync(stream.fileno())
-            draft.replace(file)
+        publish({file: entry.encode()}, durably=True)
     except OSError as error:
         message = f"cannot write {file}: {error.strerror}; give a cache_dir that can be written"
         raise Error(message, ReturnCode.SAVE_CACHE_EXCEPTION) from None

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import tempfile
 from pathlib import Path
 from typing import TYPE_CHECKING, Self
 
@@ -11,6 +10,7 @@ import numpy as np
 
 from .....runtime.errors import Error, ReturnCode
 from .....runtime.loader import Network
+from .....targets.folders import work_folder
 from ..arrays import is_integer
 from ..descriptions import read_member
 from ..enums import PerformanceMode, Priority
@@ -166,8 +166,8 @@ class Compilation:
         from ....driver import compile  # which imports TVM
 
         precision = "float16" if self._float16 and device.has_tensor_cores else "float32"
-        with tempfile.TemporaryDirectory(prefix="nnkiln-") as folder:
-            path = Path(folder, "model.so")
+        with work_folder() as folder:
+            path = folder / "model.so"
             return compile(
                 self._model, path, target=device.target, precision=precision
             ).read_bytes()

@@ -11,6 +11,7 @@ from .....runtime.description import read_description
 from .....runtime.errors import Error, ReturnCode
 from .....runtime.loader import Network, load
 from .....targets.cache import cache_directory
+from .....targets.folders import temporary_root
 from .devices import Device
 
 
@@ -19,15 +20,8 @@ class Image:
 
     def __init__(self, library: bytes | memoryview, device: Device) -> None:
         self._device = device
-        try:
-            # Code often may not be run from the system's folder for temporary files.
-            with tempfile.TemporaryFile(dir=cache_directory()) as file:
-                file.write(library)
-                self._descriptor = os.dup(file.fileno())
-                weakref.finalize(self, os.close, self._descriptor)
-        except OSError as error:
-            message = f"cannot hold the library in {cache_directory()}: {error.strerror}"
-            raise Error(message, ReturnCode.MEMORY_ERROR) from None
+        self._descriptor = _hold(library)
+        weakref.finalize(self, os.close, self._descriptor)
         self.load(1).close()  # which shows that it runs on this device
 
     def load(self, threads: int | None) -> Network:
@@ -41,6 +35,20 @@ class Image:
     def read(self) -> bytes:
         with mmap.mmap(self._descriptor, 0, access=mmap.ACCESS_READ) as mapped:
             return mapped.read()
+
+
+def _hold(library: bytes | memoryview) -> int:
+    problems = []
+    # The cache comes first, as code often may not be run from the folder for temporary files.
+    for folder in dict.fromkeys([cache_directory(), temporary_root()]):
+        try:
+            with tempfile.TemporaryFile(dir=folder) as file:
+                file.write(library)
+                file.flush()
+                return os.dup(file.fileno())
+        except OSError as error:
+            problems.append(f"{folder}: {error.strerror}")
+    raise Error(f"cannot hold the library in {', or in '.join(problems)}", ReturnCode.MEMORY_ERROR)
 
 
 def _check_kind(path: str, device: Device) -> None:

@@ -1,0 +1,74 @@
+"""Runs another program: never through a shell, and never leaving it behind."""
+
+from __future__ import annotations
+
+import errno
+import os
+import shutil
+import signal
+import subprocess
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from .resources import shortage_in
+
+# For the helpers that a killed compiler had started, which hold its pipes until they end.
+_HELPERS_SECONDS = 3.0
+_NEARLY_FULL_BYTES = 1 << 20
+
+
+def run_tool(
+    command: Sequence[str | Path],
+    folder: Path | None = None,
+    environment: Mapping[str, str] | None = None,
+) -> subprocess.CompletedProcess[str]:
+    """Return how a program ended. Raise `OSError` if it cannot start."""
+    with (
+        _blocking(signal.SIGXFSZ),
+        subprocess.Popen(
+            command,
+            cwd=folder,
+            env=environment,
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.PIPE,
+            text=True,
+            errors="replace",
+        ) as process,
+    ):
+        try:
+            output, report = process.communicate()
+        except BaseException:
+            process.kill()
+            process.wait()
+            with suppress(subprocess.TimeoutExpired, ValueError):
+                process.communicate(timeout=_HELPERS_SECONDS)
+            raise
+    return subprocess.CompletedProcess(command, process.returncode, output, report.strip())
+
+
+@contextmanager
+def _blocking(number: signal.Signals) -> Iterator[None]:
+    """A child inherits this, and so can say that a file is too large instead of dying silently."""
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, [number])
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+
+
+def raise_shortage(done: subprocess.CompletedProcess[str], folder: Path) -> None:
+    """Raise the `OSError` that made a program fail in `folder`, if it ran out of something."""
+    if done.returncode == 0:
+        return
+    if shortage := shortage_in(done.stderr, done.returncode):
+        raise shortage
+    # A program that writes through a mapping learns of a full disk by SIGBUS, and cannot say so.
+    if (disk := shutil.disk_usage(folder)).total and disk.free < _NEARLY_FULL_BYTES:
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+
+def ending(status: int) -> str:
+    """Describe an exit status, in which a signal is negative."""
+    return (signal.strsignal(-status) if status < 0 else None) or f"status {status}"
