@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import tempfile
 from collections.abc import Mapping, Sequence
 from functools import lru_cache
 from pathlib import Path
@@ -14,12 +13,14 @@ from onnx import helper, numpy_helper
 from onnx.backend.base import BackendRep, namedtupledict
 
 from .compiler.driver import compile
+from .compiler.frontends.onnx.names import with_text_names
 from .compiler.frontends.onnx.operands import RankFromInputError
 from .compiler.frontends.onnx.reading import initializers
 from .compiler.frontends.onnx.registry import NEWEST_OPSET
 from .runtime.arrays import Array
 from .runtime.errors import Error, ReturnCode
 from .runtime.loader import Network, load
+from .targets.folders import work_folder
 
 Inputs: TypeAlias = Mapping[str, Any] | Sequence[Any] | Array
 _Shapes: TypeAlias = tuple[tuple[str, tuple[int, ...]], ...]
@@ -90,7 +91,7 @@ class PreparedModel(BackendRep):
             model = onnx.ModelProto()
             model.CopyFrom(self._model)
             model.graph.initializer.extend(map(onnx.TensorProto.FromString, values))
-        with tempfile.TemporaryDirectory(prefix="nnkiln-") as folder:
+        with work_folder() as folder:
             path = Path(folder, "model.so")
             compile(model, path, target=self._target, shapes=dict(shapes))
             self.compilations += 1
@@ -109,7 +110,7 @@ def prepare(
         raise Error(f"the device is {device!r}; give 'CPU'", ReturnCode.UNAVAILABLE_DEVICE)
     if not isinstance(model, onnx.ModelProto):
         raise Error(f"the model is a {type(model).__name__}; give an onnx.ModelProto")
-    return PreparedModel(model, _TARGETS[device], threads)
+    return PreparedModel(with_text_names(model), _TARGETS[device], threads)
 
 
 def run_model(

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import io
+import re
 import sys
 import warnings
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
@@ -15,14 +17,10 @@ from rich.progress import Progress as Bars
 from rich.table import Table
 from rich.text import Text
 
+from ..runtime.text import inert
 from .calls.timing import Progress
 
 _UNLIMITED_WIDTH = 10_000
-
-
-def inert(text: str) -> str:
-    """Spell out each character that a terminal would obey, or that would reorder a line."""
-    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
 
 
 def say(text: str, style: str = "") -> None:
@@ -30,7 +28,9 @@ def say(text: str, style: str = "") -> None:
 
 
 def complain(message: str) -> None:
-    lines = "\n".join(map(inert, message.split("\n")))
+    """A line break in a name makes no line that could pass for another message."""
+    whole_names = re.sub(r'"[^"]*"', lambda quoted: inert(quoted[0]), message)
+    lines = "\n  ".join(inert(line.removeprefix("  ")) for line in whole_names.split("\n"))
     _console(stderr=True).print(Text.assemble(("error: ", "bold red"), lines), soft_wrap=True)
 
 
@@ -108,6 +108,9 @@ def _warnings_on(console: Console) -> Iterator[None]:
 
 
 def _console(stderr: bool = False) -> Console:
+    stream = sys.stderr if stderr else sys.stdout
+    if isinstance(stream, io.TextIOWrapper):  # its encoding may lack a name's letters
+        stream.reconfigure(errors="backslashreplace")
     # In a pipe a row stays on one line, for grep.
-    width = None if (sys.stderr if stderr else sys.stdout).isatty() else _UNLIMITED_WIDTH
+    width = None if stream.isatty() else _UNLIMITED_WIDTH
     return Console(stderr=stderr, width=width, markup=False, emoji=False, highlight=False)

@@ -9,6 +9,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from rich.console import Group
 from rich.text import Text
 
+from ..targets.cache import CacheFacts
 from ..targets.cpu import Cpu
 from ..targets.gpu import Gpu, Target
 from ..tuning.report import KernelReport, Report
@@ -177,6 +178,16 @@ def inspection(facts: LibraryFacts | ModelFacts) -> None:
 def targets(found: Sequence[Target]) -> None:
     rows = [_cpu(target) if isinstance(target, Cpu) else _gpu(target) for target in found]
     table(["Target", "Machine", "Vector registers", "L1, L2 (KiB)", "Features"], rows)
+
+
+def cache(facts: CacheFacts) -> None:
+    if facts.folder is None:
+        say("there is no cache, since there is no home folder; set NNKILN_CACHE_DIR")
+        return
+    if facts.removed_entries:
+        say(f"removed {_count(facts.removed_entries, 'file')}, {_size(facts.removed_bytes)}")
+    held = f"{_count(facts.entries, 'file')}, {_size(facts.bytes)}"
+    say(f"{facts.folder}: {held} of at most {_size(facts.limit_bytes)}")
 
 
 def _cpu(cpu: Cpu) -> list[str]:

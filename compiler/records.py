@@ -5,12 +5,13 @@ from __future__ import annotations
 import json
 import math
 import os
+import sys
 import warnings
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
-from dataclasses import asdict, dataclass, fields
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 from ..runtime.cores import usable_cores
 from ..runtime.errors import Error, ReturnCode
@@ -22,6 +23,7 @@ FORMAT_VERSION = 1
 # The last two had won alone. Then in the whole model one lost, and the other showed no gain.
 Verdict = Literal["won", "lost", "failed", "withdrawn", "unproven"]
 _LINES_NAMED = 5
+_CHARACTERS_SHOWN = 40
 
 
 class RecordWarning(UserWarning):
@@ -66,16 +68,17 @@ def read_records(path: str | os.PathLike[str]) -> list[Record]:
         message = f"cannot read the records {path}: {reason}; `nnkiln tune` writes them"
         raise Error(message, ReturnCode.INVALID_PATH) from None
     records: list[Record] = []
-    skipped: dict[str, list[int]] = defaultdict(list)
+    skipped: dict[str, list[tuple[int, str]]] = defaultdict(list)
     for number, line in enumerate(content.splitlines(), 1):
         # Joining files can leave a byte order mark anywhere, and two records on one line.
         joined = line.decode(errors="replace").replace("\ufeff", "")
         for text in joined.replace("}{", "}\n{").split("\n"):
             try:
                 records += [_parse(text)] if text.strip() else []
-            except ValueError as error:
-                skipped[str(error)].append(number)
-    for reason, numbers in skipped.items():
+            except _BadLineError as error:
+                skipped[error.kind].append((number, str(error)))
+    for lines in skipped.values():
+        numbers, reason = [number for number, _ in lines], lines[0][1]
         named = ", ".join(map(str, numbers[:_LINES_NAMED]))
         more = f" and {len(numbers) - _LINES_NAMED} more" * (len(numbers) > _LINES_NAMED)
         warn(f"{path}: skipped line{'s' * (len(numbers) > 1)} {named}{more}: {reason}")
@@ -86,33 +89,59 @@ def warn(message: str) -> None:
     warnings.warn(message, RecordWarning, stacklevel=3)
 
 
+class _BadLineError(ValueError):
+    """Lines of one `kind` share a warning, which has the first one's message."""
+
+    def __init__(self, message: str, kind: str = "") -> None:
+        super().__init__(message)
+        self.kind = kind or message
+
+
+def _is_amount(value: Any) -> bool:
+    return isinstance(value, int | float) and 0 <= value <= sys.float_info.max
+
+
+def _are_texts(values: Iterable[object]) -> bool:
+    return all(isinstance(value, str) for value in values)
+
+
+# What each field must be.
+_FIELDS: Mapping[str, tuple[str, Callable[[Any], bool]]] = {
+    "version": (str(FORMAT_VERSION), lambda x: x == FORMAT_VERSION),
+    "problem": ("text", lambda x: isinstance(x, str)),
+    "target": ("text", lambda x: isinstance(x, str)),
+    "threads": ("a whole number from 1 up", lambda x: _is_amount(x) and x == int(x) > 0),
+    "choices": ("an object of texts", lambda x: isinstance(x, dict) and _are_texts(x.values())),
+    "changed": ("a list of texts", lambda x: isinstance(x, list) and _are_texts(x)),
+    "verdict": (f"one of {', '.join(get_args(Verdict))}", lambda x: x in get_args(Verdict)),
+    "speedup": ("a finite number from 0 up", _is_amount),
+    "time": ("a finite number from 0 up", _is_amount),
+}
+
+
 def _parse(text: str) -> Record:
     try:
         entry = json.loads(text)
     except (ValueError, RecursionError):
-        raise ValueError("torn, or not JSON") from None
-    if isinstance(entry, dict) and entry.get("version", FORMAT_VERSION) != FORMAT_VERSION:
-        raise ValueError(f"not of version {FORMAT_VERSION}, which this nnkiln reads")
-    match entry:
-        case {
-            "version": int(),
-            "problem": str(),
-            "target": str(),
-            "threads": int(threads),
-            "choices": dict(choices),
-            "changed": list(changed),
-            "verdict": "won" | "lost" | "failed" | "withdrawn" | "unproven",
-            "speedup": int(speedup) | float(speedup),
-            "time": int(time) | float(time),
-        } if (
-            all(isinstance(text, str) for text in (*choices.values(), *changed))
-            and choices.keys() >= set(changed)
-            and threads > 0
-            and all(0 <= number < math.inf for number in (speedup, time))
-        ):
-            values: dict[str, Any] = {field.name: entry[field.name] for field in fields(Record)}
-            return Record(**{**values, "changed": tuple(changed)})
-    raise ValueError("not a tuning record")
+        raise _BadLineError("torn, or not JSON; a line holds one whole object, in UTF-8") from None
+    if not isinstance(entry, dict):
+        raise _BadLineError("not a tuning record; a line holds one object, in braces")
+    if _is_amount(version := entry.get("version")) and version != FORMAT_VERSION:
+        raise _BadLineError(f"not of version {FORMAT_VERSION}, which this nnkiln reads")
+    for name, (wanted, is_valid) in _FIELDS.items():
+        if not is_valid(entry.get(name)):
+            found = _shown(entry[name]) if name in entry else "missing"
+            raise _BadLineError(f"not a tuning record: {name} is {found}; give {wanted}", name)
+    if unknown := [name for name in entry["changed"] if name not in entry["choices"]]:
+        found = f"changed has {_shown(unknown[0])}"
+        raise _BadLineError(f"not a tuning record: {found}; name only keys of choices", "keys")
+    values = {name: entry[name] for name in _FIELDS if name != "version"}
+    return Record(**values | {"threads": int(entry["threads"]), "changed": tuple(entry["changed"])})
+
+
+def _shown(value: object) -> str:
+    text = json.dumps(value)
+    return text[:_CHARACTERS_SHOWN] + "..." * (len(text) > _CHARACTERS_SHOWN)
 
 
 def append_records(path: Path, records: Iterable[Record]) -> None:

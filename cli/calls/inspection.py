@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from ...compiler.frontends.tflite.model import is_tflite
 from ...runtime.description import DeviceInfo, Place, TensorInfo, read_description
 from ...runtime.errors import Error, InternalError
 from .inputs import Shapes
@@ -93,7 +94,6 @@ def _model_facts(
     path: Path, shapes: Shapes | None, output_names: Sequence[str] | None
 ) -> ModelFacts:
     from ...compiler.driver import read_graph
-    from ...compiler.frontends.tflite.model import is_tflite
 
     declared = _tflite_facts(path) if is_tflite(path) else _onnx_facts(path)
     try:

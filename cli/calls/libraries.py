@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import os
-import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import TypeAlias
 
 from ...runtime.errors import Error, ReturnCode
+from ...targets.folders import work_folder
 from .inputs import Shapes
 from .timing import Progress, silent
 
@@ -67,7 +67,7 @@ def library_of(
     progress("starting the compiler", 0, 1)
     from ...compiler.driver import compile
 
-    with tempfile.TemporaryDirectory(prefix="nnkiln-") as folder:
+    with work_folder() as folder:
         yield compile(
             model,
             Path(folder, "model.so"),

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import tempfile
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -16,6 +15,7 @@ from ...schedules.cpu.llvm import generate
 from ...schedules.writing.kernel import Kernel
 from ...schedules.writing.memory import Memory
 from ...targets.cpu import Cpu
+from ...targets.folders import work_folder
 from ...targets.host import detect_host
 from .timing import time_in_turn
 
@@ -36,7 +36,7 @@ def measure_peak(threads: int) -> float:
     result = Buffer(Storage.OUTPUT, "float32", shape, "end")
     step = Step(_KERNEL, (source, result), tasks=shape[0], cycles=flops)
     program = Program((source,), (result,), symbols=(), checks=(), steps=(step,))
-    with tempfile.TemporaryDirectory(prefix="nnkiln-") as folder:
+    with work_folder() as folder:
         code, library = Path(folder, "peak.o"), Path(folder, "peak.so")
         generate({_KERNEL: _chains(cpu, *shape)}, cpu).write_to_file(str(code))
         with load(write_library(program, {_KERNEL: code}, library, cpu), threads) as net:

@@ -11,6 +11,7 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any
 
+from ...compiler.frontends.tflite.model import is_tflite
 from ...runtime.arrays import Array
 from ...runtime.errors import Error, ReturnCode
 from .inputs import Feed
@@ -104,8 +105,6 @@ def litert_call(
 
 def require_readable(name: str, model: Path) -> None:
     """Refuse a peer that is not installed, or that does not read the model's format."""
-    from ...compiler.frontends.tflite.model import is_tflite
-
     if name == "litert" and not is_tflite(model):
         raise Error(f"litert runs only TFLite models, and {model} is none; choose onnxruntime")
     if name == "onnxruntime" and is_tflite(model):

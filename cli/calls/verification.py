@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from ...compiler.frontends.tflite.model import is_tflite
 from ...runtime.errors import Error
 from ...targets.emulation import load_or_emulate
 from .comparison import TOLERANCE, Comparison, Oracle, judge
@@ -48,8 +49,6 @@ def verify(
     """
     if not 0 <= tolerance < math.inf:
         raise Error(f"the tolerance is {tolerance}; give a finite number from 0 up, such as 1e-4")
-    from ...compiler.frontends.tflite.model import is_tflite
-
     if is_library(model):
         raise Error(
             f"{model} is a library, which ONNX Runtime cannot run; give the ONNX file before it, "
@@ -85,8 +84,6 @@ def verify(
 
 
 def _oracle(model: Path, feed: Feed) -> Oracle:
-    from ...compiler.frontends.tflite.model import is_tflite
-
     if is_tflite(model):
         from .litert import LiteRtReference
 

@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import re
 
+from ...runtime.text import terminable
+
 # All but printable ASCII, and the quote, the backslash, the "?" of trigraphs and comment marks.
 _UNSAFE = re.compile(rb'[^ -~]|["\\?]|(?<=\*)/|/(?=\*)')
 
 
 def c_string(text: str) -> str:
     """Return a string literal, which is also safe inside a comment."""
-    data = text.replace("\0", "\\0").encode(errors="backslashreplace")
+    data = terminable(text).encode()
     return '"' + _UNSAFE.sub(lambda match: b"\\%03o" % match[0][0], data).decode() + '"'
 
 

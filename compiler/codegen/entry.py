@@ -95,6 +95,7 @@ class _Tables:
         self._launched: dict[str, tuple[int, Step]] = {}  # each kernel's number, and a step of it
         self._program, self._layout = program, layout
         self._formulas, self._offsets = layout.formulas, layout.offsets
+        self._symbols = {symbol: slot for slot, symbol in enumerate(program.symbols)}
         self._run_time = program.run_time_symbols
         self._used: set[Value] = set()  # by the present segment
         self._born: set[Buffer] = set()
@@ -211,9 +212,9 @@ class _Tables:
         if isinstance(move, Set):
             # A formula holds on to the value, even if an earlier move changes a symbol in it.
             value = self.slot(self._formulas.apply("add", self._formulas.value(move.value), 0))
-            self._add("moves", "KILN_SET", self._program.symbols.index(move.symbol), value, 0)
+            self._add("moves", "KILN_SET", self._symbols[move.symbol], value, 0)
         elif isinstance(move, Read):
-            symbol = self._program.symbols.index(move.symbol)
+            symbol = self._symbols[move.symbol]
             source, offset = self._add_argument(move.source, sized=False), 8 * move.position
             self._add("moves", "KILN_READ", symbol, source, self.slot(offset))
         elif isinstance(move, Swap):
@@ -258,7 +259,7 @@ class _Tables:
         self.rows["device_kernels"] = []
         for name, (_, step) in self._launched.items():
             assert step.grid is not None
-            slots = [self._program.symbols.index(symbol) for symbol in step.grid.symbols]
+            slots = [self._symbols[symbol] for symbol in step.grid.symbols]
             counts = (step.grid.threads, len(step.buffers), len(slots))
             unit = device.code.units[name]
             self._add("device_kernels", c_string(name), unit, *counts, _array("kiln_slot", slots))

@@ -10,6 +10,7 @@ import nnkiln
 from nnkiln.compiler.driver import read_graph
 from nnkiln.compiler.passes.pipeline import simplify
 from nnkiln.nnrt import ReturnCode
+from tflite_families import sparse
 from tflite_files import VALID, File, options, schema, window
 
 
@@ -89,24 +90,6 @@ def test_names_are_made_unique(tmp_path):
     f.output(y, y, a)
     graph = read_graph(f.save(tmp_path / "model.tflite"))
     assert [*graph.inputs, *graph.outputs] == ["x", "x_1", "tensor_2", "tensor_2_1", "x"]
-
-
-def sparse(f, dense, block):
-    """Store a matrix by rows of blocks that are 1 by `block`, leaving out those of zeros."""
-    blocks = dense.reshape(len(dense), -1, block)
-    rows, columns = np.nonzero(blocks.any(-1))
-    index = f.constant(blocks[rows, columns], dense.dtype.name)
-    levels = [schema.DimensionMetadataT() for _ in range(2 + (block > 1))]
-    levels[0].denseSize, levels[-1].denseSize, levels[1].format = len(dense), block, 1
-    levels[1].arraySegments, levels[1].arrayIndices = schema.Uint16VectorT(), schema.Uint8VectorT()
-    levels[1].arraySegmentsType, levels[1].arrayIndicesType = 2, 3
-    levels[1].arraySegments.values = np.searchsorted(rows, range(len(dense) + 1)).tolist()
-    levels[1].arrayIndices.values = columns.tolist()
-    tensor = f.graph.tensors[index]
-    tensor.shape, tensor.sparsity = list(dense.shape), schema.SparsityParametersT()
-    tensor.sparsity.traversalOrder, tensor.sparsity.dimMetadata = list(range(len(levels))), levels
-    tensor.sparsity.blockMap = [1] if block > 1 else None
-    return index
 
 
 def test_weights_in_every_form(tmp_path):

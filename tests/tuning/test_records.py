@@ -54,7 +54,14 @@ def compiled(folder, *records, rows=12, **options):
 def test_joined_files_read_without_a_warning(tmp_path):
     path, mark = tmp_path / "r.jsonl", b"\xef\xbb\xbf"
     path.write_bytes(
-        mark + line() + b"\r\n\r\n  \n" + line() + mark + line(note="x") + b"\r" + line()
+        mark
+        + line()
+        + b"\r\n\r\n  \n"
+        + line()
+        + mark
+        + line(note="x", version=1.0, threads=1.0)
+        + b"\r"
+        + line()
     )
     with warnings.catch_warnings(action="error"):
         assert read_records(path) == [WON] * 4
@@ -68,12 +75,15 @@ def test_joined_files_read_without_a_warning(tmp_path):
         (b"[" * 100_000, "torn"),
         (b"[1]", "not a tuning record"),
         (line(version=2), "not of version 1"),
-        (line(choices={"block": 1}), "not a tuning record"),
-        (line(changed=["tile"]), "not a tuning record"),
-        (line(speedup=float("nan")), "not a tuning record"),
-        (line(threads=0), "not a tuning record"),
+        (line(version="1"), 'not a tuning record: version is "1"; give 1'),
+        (line(choices={"block": 1}), 'not a tuning record: choices is {"block": 1}; give an'),
+        (line(changed=["tile"]), 'not a tuning record: changed has "tile"'),
+        (line(verdict="Won"), 'not a tuning record: verdict is "Won"; give one of won, lost'),
+        (line(speedup=float("nan")), "not a tuning record: speedup is NaN"),
+        (line(time=10**400), r"not a tuning record: time is 10{39}\.\.\.; give a finite"),
+        (line(threads=0), "not a tuning record: threads is 0"),
     ],
-    ids=range(9),
+    ids=range(12),
 )
 def test_a_bad_line_is_skipped_and_spoils_no_later_one(tmp_path, bad, reason):
     path = tmp_path / "r.jsonl"

@@ -12,6 +12,7 @@ from ...measuring import Unknown, elements_of, inputs_behind, is_measured, measu
 from ...ops.definition import known_value
 from ...ops.requirements import as_scalar, non_negative
 from ...passes.folding import constant_value, is_constant
+from ..lists import check_length
 from .registry import unsupported
 
 _FIX_SHAPES = "fix the input extents that it comes from with --shape"
@@ -55,6 +56,7 @@ def known_extents(tensor: Tensor, role: str) -> list[Extent]:
 
     One that only the run can tell may have any sign. A float among those is cast to int64.
     """
+    check_length(tensor, role)
     if (value := known_value(tensor)) is not None:
         return list(value.ravel().tolist())
     if tensor.dtype in FLOATS and is_constant(tensor):
@@ -70,6 +72,7 @@ def known_extents(tensor: Tensor, role: str) -> list[Extent]:
 
 def known_numbers(tensor: Tensor, role: str) -> list[Any]:
     """Return the elements of an operand that must be constant."""
+    check_length(tensor, role)
     value = constant_value(tensor)
     if value is not None:
         return list(value.ravel().tolist())

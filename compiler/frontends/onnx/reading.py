@@ -7,16 +7,20 @@ from typing import Any, TypeAlias
 
 import numpy as np
 import onnx
-from google.protobuf.message import DecodeError, Message  # type: ignore[import-untyped]
+from google.protobuf.message import DecodeError  # type: ignore[import-untyped]
 from numpy.typing import NDArray
 from onnx import SparseTensorProto, TensorProto, inliner, numpy_helper
 from onnx.checker import MAXIMUM_PROTOBUF, ValidationError
 from onnx.external_data_helper import uses_external_data
 
 from ....runtime.errors import Error, ReturnCode
+from ... import limits
 from ...graph import DTYPES, Tensor, constant
 from ..impostors import HEAD_BYTES, impostor
+from ..sparse import zeros_for
+from .expansion import check_expansion
 from .external import Folder, read_external
+from .names import escape_names
 
 Stored: TypeAlias = TensorProto | SparseTensorProto
 
@@ -46,29 +50,14 @@ def read_model(path: Path) -> onnx.ModelProto:
         message = f"cannot read {path}: {error.strerror}; give the path of an .onnx file"
         raise Error(message, ReturnCode.INVALID_PATH) from None
     except DecodeError:
-        raise damaged(f"{path} ({size} bytes) is cut short or is not an ONNX model") from None
+        raise damaged(
+            f"{path} ({size} bytes) is cut short or is not an ONNX model, or it nests graphs over "
+            f"{limits.MOST_NESTING} deep"
+        ) from None
     if not model.HasField("graph"):
         raise damaged(f"{path} ({size} bytes) holds no ONNX graph")
-    _escape_names(model)
+    escape_names(model)
     return model
-
-
-def _escape_names(message: Any) -> None:
-    """Spell with escapes the text that is not UTF-8, which protobuf hands over as bytes."""
-    if isinstance(message, TensorProto):  # listing its fields would copy its data
-        fields = [(TensorProto.DESCRIPTOR.fields_by_name["name"], message.name)]
-    else:
-        fields = message.ListFields()
-    for field, value in fields:
-        if field.type == field.TYPE_MESSAGE:
-            for part in [value] if isinstance(value, Message) else value:
-                _escape_names(part)
-        elif field.type == field.TYPE_STRING and isinstance(value, bytes):
-            setattr(message, field.name, value.decode(errors="backslashreplace"))
-        elif field.type == field.TYPE_STRING and not isinstance(value, str):
-            for position, text in enumerate(value):
-                if isinstance(text, bytes):
-                    value[position] = text.decode(errors="backslashreplace")
 
 
 def initializers(graph: onnx.GraphProto) -> dict[str, Stored]:
@@ -79,6 +68,7 @@ def initializers(graph: onnx.GraphProto) -> dict[str, Stored]:
 
 def inlined(model: onnx.ModelProto) -> onnx.ModelProto:
     """Return a model whose nodes call no local functions. It may lack the initializers."""
+    check_expansion(model)
     if not model.functions:
         return model
     # The inliner copies its model several times, so it gets the weights' names only.
@@ -115,6 +105,7 @@ def read_tensor(stored: Stored, folder: Folder | None, role: str) -> Tensor:
 
 
 def _array(stored: Stored, folder: Folder | None, role: str) -> NDArray[Any]:
+    limits.check_rank(len(stored.dims), role)
     if any(extent < 0 for extent in stored.dims):
         raise damaged(f"{role} has the negative shape {list(stored.dims)}")
     if isinstance(stored, SparseTensorProto):
@@ -138,10 +129,7 @@ def _array(stored: Stored, folder: Folder | None, role: str) -> NDArray[Any]:
 
 def _dense(stored: SparseTensorProto, folder: Folder | None, role: str) -> NDArray[Any]:
     values, shape = _array(stored.values, folder, role), tuple(stored.dims)
-    try:
-        dense = np.zeros(shape, values.dtype)
-    except (MemoryError, ValueError):
-        raise damaged(f"{role} has the shape {list(shape)}, which no memory holds") from None
+    dense = zeros_for(values, shape, role)
     if not values.size:
         return dense
     # Each index is a position in the flattened tensor, or a row of coordinates.
@@ -150,6 +138,8 @@ def _dense(stored: SparseTensorProto, folder: Folder | None, role: str) -> NDArr
     rows = indices[:, None] if indices.ndim == 1 else indices
     if (
         rows.dtype.kind != "i"
+        or rows.ndim != 2
+        or target.ndim == 0
         or rows.shape != (*values.shape, target.ndim)
         or not ((rows >= 0) & (rows < target.shape)).all()
     ):

@@ -15,6 +15,7 @@ from ...ops.definition import from_known, known_value, require_dtype
 from ...ops.movement import reshape
 from ...ops.requirements import as_scalar, non_negative
 from ...passes.folding import constant_value
+from ..lists import check_length
 from ..nnrt import families as families  # importing them registers them
 from ..nnrt.enums import Op
 from ..nnrt.operands import INDEX_DTYPES
@@ -25,6 +26,7 @@ from .model import unsupported
 
 def known(tensor: Tensor, role: str) -> NDArray[Any]:
     """Return the elements of an operand that must be constant or follow from the input shapes."""
+    check_length(tensor, role)
     value = known_value(tensor)
     if value is None:
         value = constant_value(tensor)
@@ -39,6 +41,7 @@ def known(tensor: Tensor, role: str) -> NDArray[Any]:
 def extents(tensor: Tensor, role: str) -> Shape:
     """Return an operand's elements. Those that data decides are read in the run."""
     require_dtype(tensor, INDEX_DTYPES, role)
+    check_length(tensor, role)
     if known_value(tensor) is not None or not isinstance(tensor.size, int):
         return tuple(known(tensor, role).ravel().tolist())
     return tuple(

@@ -15,6 +15,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ....runtime.errors import Error, ReturnCode
+from ...limits import check_nodes
 from ..impostors import HEAD_BYTES, impostor
 from .flatbuffer import enum_names, schema, tables, union, vector
 from .model import IDENTIFIER, Entry, Model, Operation, damaged, unsupported
@@ -52,9 +53,11 @@ def _model(root: Any, content: bytes) -> Model:
     if not root.SubgraphsLength():
         raise damaged("it holds no graph")
     graph = root.Subgraphs(0)
+    if graph.OperatorsLength() < len(content):  # or else the count itself is damaged
+        check_nodes(graph.OperatorsLength())
     buffers = [_buffer(buffer, content) for buffer in tables(root, "Buffers")]
     kinds = [_kind(code) for code in tables(root, "OperatorCodes")]
-    names: set[str] = set()
+    names: dict[str, int] = {}
     entries = [
         read_entry(tensor, i, _unique(_text(tensor.Name()) or f"tensor_{i}", names), buffers)
         for i, tensor in enumerate(tables(graph, "Tensors"))
@@ -78,15 +81,16 @@ def _buffer(buffer: Any, content: bytes) -> NDArray[np.uint8]:
 
 
 def _text(stored: bytes | None) -> str:
-    return (stored or b"").decode(errors="replace").replace("\0", "")
+    return (stored or b"").rstrip(b"\0").decode(errors="backslashreplace")
 
 
-def _unique(name: str, taken: set[str]) -> str:
-    found, count = name, 0
+def _unique(name: str, taken: dict[str, int]) -> str:
+    """`taken` has the last suffix that each name was given."""
+    found = name
     while found in taken:
-        count += 1
-        found = f"{name}_{count}"
-    taken.add(found)
+        taken[name] += 1
+        found = f"{name}_{taken[name]}"
+    taken[found] = 0
     return found
 
 

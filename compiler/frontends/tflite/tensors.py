@@ -10,6 +10,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ...graph import NUMPY_DTYPES
+from ...limits import check_rank
+from ..sparse import zeros_for
 from .flatbuffer import enum_names, schema, tables, union, vector
 from .model import Entry, Quantization, damaged
 
@@ -22,6 +24,7 @@ def read_entry(tensor: Any, index: int, name: str, buffers: Sequence[NDArray[np.
     kind = enum_names("TensorType").get(tensor.Type(), f"type {tensor.Type()}").lower()
     stored = buffers[tensor.Buffer()] if tensor.Buffer() else np.empty(0, np.uint8)
     sizes, signature = (vector(tensor, field).tolist() for field in ("Shape", "ShapeSignature"))
+    check_rank(len(sizes), role)
     extents = signature if len(signature) == len(sizes) and not stored.size else sizes
     shape = tuple(None if n < 0 else n for n in extents)
     dtype = "int8" if kind == "int4" and stored.size else kind
@@ -66,7 +69,7 @@ def _quantization(stored: Any, dtype: str, shape: Sequence[int], role: str) -> Q
 def _elements(
     stored: NDArray[np.uint8], kind: str, shape: Sequence[int], sparsity: Any, role: str
 ) -> NDArray[Any]:
-    places = _sparse_places(sparsity, shape, role) if sparsity else None
+    places = _sparse_places(sparsity, shape, 2 * stored.size, role) if sparsity else None
     count = math.prod(shape) if places is None else len(places)
     needed = -(-count // 2) if kind == "int4" else count * np.dtype(kind).itemsize
     if stored.size < needed:
@@ -78,16 +81,13 @@ def _elements(
         values = stored != 0 if kind == "bool" else np.require(stored.view(kind), None, "A")
     if places is None:
         return np.asarray(values.reshape(shape))
-    try:
-        dense = np.zeros(math.prod(shape), values.dtype)
-    except MemoryError:
-        raise damaged(f"{role} has the shape {list(shape)}, which no memory holds") from None
-    dense[places] = values
-    return dense.reshape(shape)
+    dense = zeros_for(values, shape, role)
+    dense.reshape(-1)[places] = values
+    return dense
 
 
-def _sparse_places(sparsity: Any, shape: Sequence[int], role: str) -> NDArray[np.intp]:
-    """Return the row-major place of each stored element.
+def _sparse_places(sparsity: Any, shape: Sequence[int], most: int, role: str) -> NDArray[np.intp]:
+    """Return the row-major place of each stored element, of which there are at `most` so many.
 
     The format is a tree with a level for each axis, and then one within each axis of a block.
     """
@@ -96,10 +96,12 @@ def _sparse_places(sparsity: Any, shape: Sequence[int], role: str) -> NDArray[np
     wrong = damaged(f"{role} is sparse, and its indices do not fit its shape {list(shape)}")
     if sorted(order) != list(range(len(shape) + len(blocked))) or len(levels) != len(order):
         raise wrong
+    # Each path through the dense levels ends in an element, or in a segment of a sparse level.
+    most += sum(len(_index_list(level, "ArraySegments")) for level in levels)
     paths = np.zeros((1, 0), np.int64)
     for level in levels:
         if level.Format() == schema().DimensionType.DENSE:
-            if len(paths) * level.DenseSize() > math.prod(shape):
+            if not 0 <= max(len(paths), 1) * level.DenseSize() <= most:
                 raise wrong
             counts = np.full(len(paths), level.DenseSize())
             indices = np.tile(np.arange(level.DenseSize()), len(paths))

@@ -8,7 +8,7 @@ from functools import cached_property
 
 import numpy as np
 
-from ...graph import Tensor, constant
+from ...graph import UNSIGNED, Tensor, constant
 from ...ops import elementwise as e
 from ...ops.definition import number
 from ...ops.quantized import dequantize, quantize
@@ -123,6 +123,6 @@ def _step_range(entry: Entry, activation: int) -> tuple[float, float]:
 
 
 def _limited(x: Tensor, low: float, high: float) -> Tensor:
-    if low > -math.inf:
+    if low > (0 if x.dtype in UNSIGNED else -math.inf):
         x = e.relu(x) if low == 0 else e.maximum(x, number(low, x.dtype))
     return e.minimum(x, number(high, x.dtype)) if high < math.inf else x

@@ -10,6 +10,7 @@ import numpy as np
 from .....runtime.errors import Error
 from .....schedules.symbolic import maximum
 from ....graph import Tensor, constant
+from ....limits import FOLDED_BYTES, check_parts, past_limit
 from ....ops import elementwise as e
 from ....ops.definition import number
 from ....ops.movement import broadcast_to, concat, expand_dims, narrow, squeeze, take
@@ -42,6 +43,13 @@ def count_grams(
         raise Error(f"the pool has {total} n-grams; each needs an index, and none may be negative")
     if len(set(ngram_indexes)) < total:
         raise unsupported("ngram_indexes repeats an index; give each n-gram its own")
+    if (width := max(ngram_indexes) + 1) > FOLDED_BYTES // 8:
+        raise past_limit(
+            f"ngram_indexes asks for {width:,} outputs", FOLDED_BYTES // 8, "use fewer"
+        )
+    if isinstance(tokens.shape[-1], int):  # a longer skip leaves the sequence
+        max_skip_count = min(max_skip_count, tokens.shape[-1])
+    check_parts(max_skip_count, "max_skip_count")
     wide, batch = e.cast(tokens, dtype="int64"), tokens.shape[:-1]
     counts = []
     for length, grams in enumerate(pools, 1):
@@ -58,7 +66,7 @@ def count_grams(
         scores = e.multiply(scores, factors)
     # An output that no n-gram names reads a column of zeros at the end.
     zeros = broadcast_to(number(0, "float32"), shape=(*batch, 1))
-    sources = np.full(max(ngram_indexes) + 1, total)
+    sources = np.full(width, total)
     sources[list(ngram_indexes)] = range(total)
     return take(concat(scores, zeros, axis=len(batch)), constant(sources), axis=len(batch))
 

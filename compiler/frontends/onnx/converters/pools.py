@@ -11,6 +11,7 @@ from .....schedules.problems import Window
 from .....schedules.symbolic import product
 from ....checks import require_at_most
 from ....graph import Tensor
+from ....limits import check_parts
 from ....ops import elementwise as e
 from ....ops import windows
 from ....ops.arithmetic import affine, power
@@ -171,9 +172,12 @@ def local_response(
     require_rank(x, 2)
     require_at_most(1, size, f"size is {size}; it must be positive")
     wide = widened(x)
-    before, after = (replaced((0,) * x.rank, 1, n // 2) for n in (size - 1, size))
+    # A wider window adds only zeros.
+    taps = min(size, 2 * x.shape[1] + 1) if isinstance(x.shape[1], int) else size
+    check_parts(taps, "size")
+    before, after = (replaced((0,) * x.rank, 1, n // 2) for n in (taps - 1, taps))
     squares = pad(e.multiply(wide, wide), before=before, after=after, mode="constant", value=0)
-    total = fold(e.add, (narrow(squares, 1, i, x.shape[1]) for i in range(size)))
+    total = fold(e.add, (narrow(squares, 1, i, x.shape[1]) for i in range(taps)))
     base = affine(total, alpha / size, bias)
     if bias > 0 and alpha >= 0 and beta != 0:  # these are vector code, where `pow` calls libm
         scaled = e.multiply(wide, e.exp(affine(e.log(base), -beta, 0)))

@@ -11,6 +11,7 @@ from .....schedules.problems import Window
 from .....schedules.symbolic import Extent, format_shape, maximum, product
 from ....checks import require_at_most, require_equal, shape_text
 from ....graph import Tensor
+from ....limits import check_rank, past_limit
 from ....ops import elementwise as e
 from ....ops import windows
 from ....ops.activations import swish
@@ -20,6 +21,9 @@ from ....ops.requirements import require_rank, require_shape
 from ....ops.transposed import convolve_transposed, overlap_add
 from ..operands import known_shape, require_choice
 from ..registry import converter, unsupported
+
+# A stride or a pad is multiplied by extents, and the product must fit in 64 bits.
+_LARGEST_STEP = 2**31 - 1
 
 
 def to_core(x: Tensor) -> Tensor:
@@ -45,6 +49,8 @@ def read_window(
         if len(values) != length or min(values) < least:
             wanted = f"{length} numbers of at least {least}"
             raise Error(f"{name} is {list(values)}; for an input of {x} it must be {wanted}")
+        if max(values) > _LARGEST_STEP:
+            raise past_limit(f"{name} is {list(values)}", _LARGEST_STEP, "make it smaller")
         return tuple(values)
 
     padding = listed("pads", pads or [0] * 2 * count, 2 * count, 0)
@@ -228,6 +234,7 @@ def columns_to_image(
     if len(image) != len(block) or not image:
         found = f"image_shape is {format_shape(image)} and block_shape is {format_shape(block)}"
         raise Error(f"{found}; they must name the same axes, and at least one")
+    check_rank(len(image) + 2, "the result")
     taps, count = product(block), len(block)
     require_at_most(1, taps, "block_shape is ", *shape_text(block), "; all must be positive")
     channels = x.shape[1] // taps
