@@ -54,7 +54,7 @@ class Elf:
 
     def around_weights(self) -> list[tuple[int, bytes]]:
         """Return the offset and the bytes of all that is before the weights, and after them."""
-        start, size = self._find(WEIGHTS_SECTION) or (self.size, 0)
+        start, size = self._find(WEIGHTS_SECTION) or (0, 0)  # GNU ld drops an empty one
         end = start + size
         self._require(end)
         return [(0, self.read(0, start)), (end, self.read(end, self.size - end))]
