@@ -28,11 +28,15 @@ def test_the_example_runs_a_named_model(cc, layer_library, tmp_path):
     assert refused.returncode == 1 and "rows from 0 to 100000" in refused.stderr
 
 
-def test_the_manuals_program_runs(cc, build, tmp_path):
-    manual = (ROOT / "docs" / "c.md").read_text()
-    (tmp_path / "main.c").write_text(re.search(r"```c\n(.*?)```", manual, re.DOTALL)[1])
-    cc("-std=c99", *STRICT, tmp_path / "main.c", build(scaling()), "-o", tmp_path / "main")
-    assert float(run(tmp_path / "main").stdout) == 8 * SCALE[3]
+def test_the_manuals_program_runs_also_on_its_own_executor(cc, build, tmp_path):
+    manual, library = (ROOT / "docs" / "c.md").read_text(), build(scaling())
+    program, executor = re.findall(r"```c\n(.*?)```", manual, re.DOTALL)
+    threaded = program.replace("int main", f"{executor}int main")
+    threaded = threaded.replace("create(2,", "create_with_executor(&executor,")
+    for text, options in [(program, STRICT), (threaded, ["-fopenmp"])]:
+        (tmp_path / "main.c").write_text(text)
+        cc("-std=c99", *options, tmp_path / "main.c", library, "-o", tmp_path / "main")
+        assert float(run(tmp_path / "main").stdout) == 8 * SCALE[3]
 
 
 def test_two_models_link_into_one_cpp_program_and_a_third_is_opened(cc, build, tmp_path):
