@@ -30,6 +30,8 @@ def is_dlpack(value: object) -> bool:
 
 def from_dlpack(value: Any) -> Array:
     """Take an object with `__dlpack__`, or the capsule itself, which is then used up."""
+    if hasattr(value, "resolve_neg"):  # PyTorch exports a lazily negated tensor without its sign
+        value = value.resolve_neg()
     exporter = _Exporter(value)
     array: Array = np.from_dlpack(exporter)
     return array.view(numpy_dtype("bfloat16")) if exporter.is_bfloat16 else array

@@ -59,6 +59,12 @@ class ForeignTensor:
         self.__dlpack__, self.__dlpack_device__ = array.__dlpack__, array.__dlpack_device__
 
 
+class LazilyNegated(ForeignTensor):
+    def __init__(self, array):
+        super().__init__(-array)
+        self.resolve_neg = lambda: ForeignTensor(array)
+
+
 class OldForeignTensor:
     def __init__(self, array):
         self.__dlpack__ = lambda stream=None: array.__dlpack__()
@@ -76,12 +82,13 @@ class OldForeignTensor:
         memoryview,
         ForeignTensor,
         OldForeignTensor,
+        LazilyNegated,
         lambda array: array.__dlpack__(),
         lambda array: np.asfortranarray(array).__dlpack__(max_version=(1, 0)),
     ],
     ids=[
         *("fortran", "strided", "reversed", "swapped", "read-only", "unaligned", "buffer"),
-        *("dlpack", "old dlpack", "capsule", "versioned capsule"),
+        *("dlpack", "old dlpack", "negated", "capsule", "versioned capsule"),
     ],
 )
 def test_any_memory_layout_works(net, disguise):
