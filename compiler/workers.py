@@ -2,26 +2,21 @@
 
 from __future__ import annotations
 
-import ctypes
-import faulthandler
-import gc
 import os
 import signal
-import sys
 import threading
 import time
 import traceback
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Container, Iterator, Sequence
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
-from functools import cached_property
 from multiprocessing.connection import Connection, Pipe, wait
-from pathlib import Path
 from typing import Generic, NoReturn, TypeVar
 
 from ..runtime.errors import Error
 from ..targets.resources import ResourceError, resource_error, shortage_in
-from ..targets.tools import ending
+from ..targets.tools import blocking, ending
+from .forking import detach, memory_file, others_are_asleep, state_and_ticks
 
 Request = TypeVar("Request")
 Answer = TypeVar("Answer")
@@ -29,8 +24,9 @@ Answer = TypeVar("Answer")
 # With no limit, a call that sleeps through so long waits for a lock that was held at the fork.
 _STUCK_SECONDS = 10.0
 _LAST_WORDS_BYTES = 4000
-_SET_PARENT_DEATH_SIGNAL = 1
-_prctl = ctypes.CDLL(None).prctl
+# How long to wait for a moment at which to fork, and between looks.
+_PATIENCE_SECONDS, _PAUSE_SECONDS = 0.25, 0.002
+_one_at_a_time = threading.Lock()  # for calls in this process, as LLVM has global options
 
 
 class WorkerError(Exception):
@@ -76,18 +72,29 @@ class Workers(Generic[Request, Answer]):
     ) -> Iterator[tuple[Request, Answer | Casualty]]:
         """Yield each request with its answer, as they come. Each call has `limit_seconds`.
 
-        A lack of disk space or the like is not a request's fault, so it is raised.
+        A lack of disk space or the like is not a request's fault, so it is raised. With no
+        limit, a call is made in this process if its other threads leave no safe moment to fork.
         """
+        patience, must_fork = _PATIENCE_SECONDS, limit_seconds is not None
         seconds = _STUCK_SECONDS if limit_seconds is None else limit_seconds
         waiting = [(request, False) for request in reversed(requests)]
         busy: dict[Connection, _Call[Request]] = {}
         try:
             while waiting or busy:
                 while waiting and len(busy) < self.count:
-                    pipe, (request, is_retry) = self._idle(busy), waiting.pop()
+                    if (pipe := self._idle(busy, patience, must_fork)) is None:
+                        patience = 0
+                        break
+                    request, is_retry = waiting.pop()
                     busy[pipe] = _Call(request, time.monotonic() + seconds, is_retry)
                     with suppress(OSError):  # it has died, which reading will show
                         pipe.send(request)
+                if not busy:
+                    request = waiting.pop()[0]
+                    with _one_at_a_time:
+                        result = self._function(request)
+                    yield request, result
+                    continue
                 soonest = min(call.deadline for call in busy.values())
                 ready = wait(list(busy), max(soonest - time.monotonic(), 0))
                 for pipe, call in list(busy.items()):
@@ -117,34 +124,35 @@ class Workers(Generic[Request, Answer]):
         for pipe in list(self._processes):
             self._stop(pipe)
 
-    def _idle(self, busy: dict[Connection, _Call[Request]]) -> Connection:
+    def _idle(self, busy: Container[Connection], patience: float, must: bool) -> Connection | None:
+        """Find or start a worker. Return None if forking is not safe now, unless it `must` be."""
         for pipe in [pipe for pipe in self._processes if pipe not in busy]:
             if not pipe.poll():
                 return pipe
             self._stop(pipe)  # it ended with the thread that forked it
+        deadline = time.monotonic() + patience
         try:
-            return self._fork()
+            while not (started := self._fork(must and time.monotonic() >= deadline)):
+                if time.monotonic() >= deadline and not must:
+                    break
+                time.sleep(_PAUSE_SECONDS)
         except OSError as error:
             raise resource_error("start a worker process", error) from error
+        return started
 
-    def _fork(self) -> Connection:
+    def _fork(self, must: bool) -> Connection | None:
         parent, (ours, theirs) = os.getpid(), Pipe()
-        # Or else Ctrl-C could come before the child is noted here, or run our handlers there.
-        mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
-        log = -1
-        try:
-            log = os.memfd_create("nnkiln-worker")
-            if (pid := os.fork()) == 0:
-                _serve(self._function, theirs, log, parent)
-            self._processes[ours] = _Process(pid, log)
-        except OSError:
-            ours.close()
-            if log >= 0:
-                os.close(log)
-            raise
-        finally:
-            theirs.close()
-            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+        with theirs, ExitStack() as unused:
+            unused.enter_context(ours)
+            unused.callback(os.close, log := memory_file())
+            # Or else Ctrl-C could come before the child is noted here, or run our handlers there.
+            with blocking(signal.valid_signals()):
+                if not (must or others_are_asleep()):
+                    return None
+                if (pid := os.fork()) == 0:
+                    _serve(self._function, theirs, log, parent)
+                self._processes[ours] = _Process(pid, log)
+                unused.pop_all()
         return ours
 
     def _receive(self, pipe: Connection) -> Answer | Casualty:
@@ -178,22 +186,15 @@ class Workers(Generic[Request, Answer]):
 
 
 def _is_working(pid: int, call: _Call[Request]) -> bool:
-    try:
-        state, *numbers = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()
-    except OSError:
-        return True
-    before, call.ticks = call.ticks, int(numbers[10]) + int(numbers[11])
-    return state != b"S" or call.ticks != before
+    before, (state, call.ticks) = call.ticks, state_and_ticks(pid)
+    return state != "S" or call.ticks != before
 
 
 def _serve(
     function: Callable[[Request], Answer], pipe: Connection, log: int, parent: int
 ) -> NoReturn:
     try:
-        _prctl(_SET_PARENT_DEATH_SIGNAL, ctypes.c_ulong(signal.SIGKILL))
-        gc.freeze()  # the parent's garbage may have finalizers, which are not ours to run
-        _let_go(pipe.fileno(), log)
-        _renew_property_locks()
+        detach(pipe.fileno(), log)
         while os.getppid() == parent:
             request = pipe.recv()
             try:
@@ -206,31 +207,3 @@ def _serve(
         traceback.print_exc()
     finally:
         os._exit(1)
-
-
-def _let_go(pipe: int, log: int) -> None:
-    """Give up the signal handlers, sockets and locked files of the program that was forked."""
-    faulthandler.disable()
-    signal.set_wakeup_fd(-1)
-    for number in signal.valid_signals():
-        if callable(signal.getsignal(number)):
-            signal.signal(number, signal.SIG_DFL)
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the parent's to handle
-    signal.pthread_sigmask(signal.SIG_SETMASK, ())
-    # They stay open, so that no object of the parent's can write to a file that reuses the number.
-    nothing = os.open(os.devnull, os.O_RDWR)
-    for descriptor in {int(path.name) for path in Path("/proc/self/fd").glob("*")} - {1, pipe, log}:
-        os.dup2(nothing, descriptor)
-    if pipe != 2:
-        os.dup2(log, 2)
-    sys.stderr = os.fdopen(log, "w", buffering=1, errors="backslashreplace")
-
-
-def _renew_property_locks() -> None:
-    """In Python 3.11 a `cached_property` has one lock, which another thread may have held."""
-    for name, module in list(sys.modules.items()):
-        if name.startswith(f"{__package__.partition('.')[0]}."):
-            for kind in [value for value in vars(module).values() if isinstance(value, type)]:
-                for member in vars(kind).values():
-                    if isinstance(member, cached_property):
-                        vars(member)["lock"] = threading.RLock()

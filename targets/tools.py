@@ -7,7 +7,7 @@ import os
 import shutil
 import signal
 import subprocess
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -24,8 +24,9 @@ def run_tool(
     environment: Mapping[str, str] | None = None,
 ) -> subprocess.CompletedProcess[str]:
     """Return how a program ended. Raise `OSError` if it cannot start."""
+    # With the signal blocked it can say that a file is too large, and does not die silently.
     with (
-        _blocking(signal.SIGXFSZ),
+        blocking([signal.SIGXFSZ]),
         subprocess.Popen(
             command,
             cwd=folder,
@@ -49,9 +50,9 @@ def run_tool(
 
 
 @contextmanager
-def _blocking(number: signal.Signals) -> Iterator[None]:
-    """A child inherits this, and so can say that a file is too large instead of dying silently."""
-    mask = signal.pthread_sigmask(signal.SIG_BLOCK, [number])
+def blocking(signals: Iterable[int]) -> Iterator[None]:
+    """Hold signals back from this thread, and from the children that it starts."""
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, signals)
     try:
         yield
     finally:

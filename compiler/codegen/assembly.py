@@ -11,7 +11,7 @@ import numpy as np
 
 from ...schedules.gpu.source import preamble
 from ...schedules.problems import Grid, Options, Packing, Temporary
-from ...schedules.symbolic import Symbol, at_most, estimate, minimum, symbols
+from ...schedules.symbolic import Symbol, at_most, estimate, minimum
 from ...targets.cpu import Cpu
 from ...targets.gpu import Gpu, Target
 from ..blame import stage
@@ -32,7 +32,7 @@ from .library import naming_kernels, write_library
 from .lowering import Lowering
 from .program import Action, Buffer, Failure, Program, Step, Storage
 from .recorded import build_as_recorded
-from .script import Script, write_stop
+from .script import Script, WaitingChecks, write_stop
 
 
 def build_library(
@@ -117,7 +117,7 @@ def lower(
     groups, placements = fuse_in_place(graph, set(homes))
     if isinstance(target, Cpu):
         groups = chain_convolutions(graph, groups, {*homes, *placements}, target.l2_bytes)
-    hosted = checks_of_inputs(graph, groups) if isinstance(target, Gpu) else []
+    hosted = dict.fromkeys(checks_of_inputs(graph, groups) if isinstance(target, Gpu) else [])
 
     def item(group: Group) -> Lowering | Stop:
         if not is_stop(group.root):
@@ -192,8 +192,8 @@ class _Assembler:
 
     def write(self) -> None:
         graph, script = self._lowered.graph, self._script
-        unknown = symbols(*graph.run_time_extents)
-        waiting = script.add_checks(graph.checks, unknown)
+        waiting = WaitingChecks(graph.checks, graph.run_time_extents)
+        script.begin_with(waiting.ready())
         for item in self._lowered.items:
             if isinstance(item, Lowering):
                 script.steps += self._steps(item, next(self._kernels))
@@ -202,8 +202,7 @@ class _Assembler:
             operands, results = (list(map(self._buffer, x)) for x in (node.inputs, node.outputs))
             writers = [partial(self._write_body, body) for body in item.bodies]
             write_stop(script, node, operands, results[1:], writers)
-            unknown -= symbols(*node.attributes["defines"])
-            waiting = script.add_checks(waiting, unknown)
+            script.begin_with(waiting.ready(node.attributes["defines"]))
 
     def _write_body(self, body: Lowered, inputs: Sequence[Buffer]) -> list[Buffer]:
         outputs = [Buffer(Storage.ARENA, x.dtype, x.shape) for x in body.graph.outputs.values()]

@@ -23,6 +23,7 @@ from ...schedules.problems import Plan
 from ...schedules.writing.draft import Draft
 from ...targets.gpu import Gpu, Target, host_of
 from ..blame import stage
+from ..forking import memory_file
 from ..workers import Casualty, WorkerError, Workers
 from . import build_cache
 from .dumps import write_dump
@@ -114,7 +115,7 @@ class _Job:
         if self.dump:
             write_dump(self.dump, f"{[*functions][-1]}.s", module.inspect_source("s"))
         # TVM gives an object only as a file. This one is in memory, so no disk can be too full.
-        with os.fdopen(os.memfd_create("kernel.o"), "rb") as file:
+        with os.fdopen(memory_file(), "rb") as file:
             module.write_to_file(f"/proc/self/fd/{file.fileno()}", "o")
             return Built(draft.plan(), tuple(functions), file.read(), choices)
 

@@ -9,7 +9,7 @@ from functools import cached_property
 from ...schedules.expressions import TensorRef
 from ...schedules.problems import Computation, Convolution, Options, Region
 from ...schedules.symbolic import Shape, Symbol, ravel, symbols, unravel
-from ..graph import Node, Tensor
+from ..graph import Node, Tensor, digest_of
 from ..ops.definition import Computed, express, expression, immediate, placeholder
 from ..ops.movement import transpose
 from ..passes.fusion import Group
@@ -69,7 +69,7 @@ class Lowering:
         """Text that is equal for two groups only if the same kernels compute both."""
         slots = self._operands[1]
         names: dict[Tensor, str] = {}
-        lines = [repr([symbol.name for symbol in self.symbols]), repr(self.options)]
+        lines = [digest_of(self.symbols), repr(self.options)]
         lines.append(repr((sorted(self.choices.items()), self.on_host)))
         lines += [f"{x.dtype} {x.shape!r} constant={x.data is not None}" for x in self.inputs]
         lines.append(repr(self._regions))
