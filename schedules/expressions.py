@@ -9,6 +9,7 @@ from typing import Any, TypeAlias
 
 from tvm import ir, te, tirx
 
+from ..runtime.text import terminable
 from . import symbolic
 from .symbolic import Apply, Atom, Extent, Shape, Symbol
 
@@ -60,6 +61,11 @@ def polynomial(value: Extent, translate: Callable[[Atom], Scalar]) -> Scalar:
 def to_tir(value: Extent) -> Scalar:
     """Return an extent for use in a tensor expression. A symbol is always the same variable."""
     return polynomial(value, _atom_to_tir)
+
+
+def as_divisor(extent: Extent) -> Scalar:
+    """As `to_tir`. TVM refuses to divide by a fixed 0, even in the rule of an empty tensor."""
+    return to_tir(extent if extent != 0 else 1)
 
 
 def spelled(value: Extent, variables: Mapping[Symbol, Scalar]) -> Scalar:
@@ -159,6 +165,6 @@ def _atom_to_tir(atom: Atom) -> Scalar:
 
 
 def _variable(symbol: Symbol) -> Scalar:
-    variable = tirx.Var(symbol.name, "int64")
+    variable = tirx.Var(terminable(symbol.name), "int64")
     _VARIABLES[variable] = symbolic.symbol(symbol.name, symbol.last, symbol.signed)
     return variable

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from itertools import accumulate
 
 from ...runtime.errors import Error
-from ...schedules.symbolic import Expr, Extent, Shape, is_negative, product
+from ...schedules.symbolic import Expr, Extent, Shape, at_most, is_negative, product
 from ..checks import require_at_most, require_equal, shape_text
 from ..graph import Tensor
 from .movement import broadcast_to, expand_dims, narrow, replaced, reshape, squeeze
@@ -46,7 +46,8 @@ def split(x: Tensor, axis: int, sizes: Shape, role: str = "the parts") -> list[T
     found = (f"axis {axis} has extent ", extent, f" and {role} are ", *shape_text(sizes))
     require_equal(sum(sizes), extent, *found, "; they must add up to it")
     for size in sizes:
-        require_at_most(0, size, *found, "; none may be negative")
+        if not at_most(0, size):  # the message is as long as the list
+            require_at_most(0, size, *found, "; none may be negative")
     ends = accumulate(sizes)
     return [narrow(x, axis, end - size, size) for end, size in zip(ends, sizes, strict=True)]
 

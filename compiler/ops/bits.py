@@ -6,7 +6,6 @@ import numpy as np
 from tvm import ir, tirx
 
 from ...runtime.errors import Error
-from ...schedules.expressions import Scalar, dtype_of
 from ..graph import INTEGERS, SIGNED, Tensor
 from . import elementwise as e
 from . import scalar
@@ -21,18 +20,7 @@ def bitwise_not(x: Tensor) -> Tensor:
     return bitwise_xor(x, number(-1 if x.dtype in SIGNED else np.iinfo(x.dtype).max, x.dtype))
 
 
-def _shift(x: Scalar, amount: Scalar, *, left: bool) -> Scalar:
-    """An amount that is negative, or not below the width, shifts every bit out."""
-    dtype = dtype_of(x)
-    last = np.iinfo(dtype).bits - 1
-    safe = tirx.BitwiseAnd(amount, scalar.constant(last, dtype))
-    shifted = (tirx.LShift if left else tirx.RShift)(x, safe)
-    keeps_sign = dtype in SIGNED and not left
-    emptied = tirx.RShift(x, scalar.constant(last, dtype)) if keeps_sign else 0
-    return scalar.select(scalar.equal(safe, amount), shifted, emptied)
-
-
-shift = e.elementwise("shift", _shift, INTEGERS)
+shift = e.elementwise("shift", scalar.shift, INTEGERS)
 
 
 @operator(Kind.ELEMENTWISE)

@@ -7,7 +7,7 @@ stretches the operands, which adds nothing where the extents are known to be equ
 from __future__ import annotations
 
 import itertools
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from functools import lru_cache, reduce
 
 from ...schedules.expressions import Scalar, to_tir
@@ -30,6 +30,8 @@ from .requirements import require_broadcasts
 # Where slices clamp and strides round: near 0, at odd sizes, and at large ones.
 _PROBES = (0, 1, 2, 3, 17, 256, 1021)
 _MOST_PROBED = 3
+# The usual few extents are combined in turn.
+_LONGEST_CHAIN = 5
 # For each extent that `_common` has made, those that it was made from.
 _MEMBERS: dict[Extent, frozenset[Extent]] = {}
 
@@ -98,9 +100,17 @@ def _common(extents: Sequence[Extent]) -> Extent:
             needed.append(member)
     if len(needed) == 1:
         return needed[0]
-    common = reduce(maximum, needed) * reduce(minimum, [1, *needed])
+    common = _combined(maximum, needed) * _combined(minimum, [1, *needed])
     _MEMBERS[common] = frozenset(needed)
     return common
+
+
+def _combined(combine: Callable[[Extent, Extent], Extent], extents: Sequence[Extent]) -> Extent:
+    """Take many extents by halves, so that the formula stays shallow."""
+    if len(extents) <= _LONGEST_CHAIN:
+        return reduce(combine, extents)
+    half = len(extents) // 2
+    return combine(_combined(combine, extents[:half]), _combined(combine, extents[half:]))
 
 
 @lru_cache(maxsize=1 << 12)

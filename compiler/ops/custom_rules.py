@@ -1,6 +1,7 @@
 """Restates the rule of a user's `te.compute` in the form that the core operators' rules have.
 
-Indices become int64 and stay in range, `max` and `min` keep NaN, and no integer division traps.
+Indices become int64 and stay in range, `max` and `min` keep NaN, no integer division traps, and
+every shift and conversion has a defined result.
 """
 
 from __future__ import annotations
@@ -29,7 +30,7 @@ _IDENTITIES = {tirx.Max: scalar.lowest, tirx.Min: scalar.highest}
 _COMPARISONS = (tirx.EQ, tirx.NE, tirx.LT, tirx.LE, tirx.GT, tirx.GE)
 _DIVISIONS = (tirx.Div, tirx.Mod, tirx.FloorDiv, tirx.FloorMod)
 _OTHER_BINARY = (
-    *(tirx.Add, tirx.Sub, tirx.Mul, tirx.And, tirx.Or, tirx.LShift, tirx.RShift),
+    *(tirx.Add, tirx.Sub, tirx.Mul, tirx.And, tirx.Or),
     *(tirx.BitwiseAnd, tirx.BitwiseOr, tirx.BitwiseXor),
 )
 
@@ -77,7 +78,7 @@ class Restatement:
         if kind is ir.Call:
             return self._call(expr)
         if kind is tirx.Cast:
-            return scalar.cast(restate(expr.value), dtype_of(expr))
+            return scalar.convert(restate(expr.value), dtype_of(expr))
         if kind is tirx.Select:
             return tirx.Select(*map(restate, (expr.condition, expr.true_value, expr.false_value)))
         if kind is tirx.Let:
@@ -94,6 +95,8 @@ class Restatement:
             return _EXTREMES[kind](restate(expr.a), restate(expr.b))
         if kind in _DIVISIONS:
             return _divide(kind, restate(expr.a), restate(expr.b))
+        if kind in (tirx.LShift, tirx.RShift):
+            return scalar.shift(restate(expr.a), restate(expr.b), left=kind is tirx.LShift)
         if kind in (*_COMPARISONS, *_OTHER_BINARY):
             return kind(restate(expr.a), restate(expr.b))
         raise unsupported(f"it uses tirx.{kind.__name__}", "write it with scalar arithmetic")

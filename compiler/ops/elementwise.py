@@ -189,7 +189,7 @@ def _where(condition: Tensor, a: Tensor, b: Tensor) -> Tensor:
 def _cast(x: Tensor, *, dtype: str) -> Tensor:
     if dtype not in DTYPES:
         raise Error(f"cannot cast to {dtype}; the dtypes are {', '.join(DTYPES)}")
-    return x if x.dtype == dtype else pointwise(lambda v: scalar.cast(v, dtype), [x], dtype)
+    return x if x.dtype == dtype else pointwise(lambda v: scalar.convert(v, dtype), [x], dtype)
 
 
 where = Operator("where", Kind.ELEMENTWISE, _where, on_extents=lambda c, a, b: a if c else b)

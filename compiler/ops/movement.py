@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from tvm import tirx
 
 from ...runtime.errors import Error
-from ...schedules.expressions import Scalar, int64, to_tir
+from ...schedules.expressions import Scalar, as_divisor, int64, to_tir
 from ...schedules.symbolic import (
     Expr,
     Extent,
@@ -49,7 +49,7 @@ def reshape(x: Tensor, *, shape: Shape) -> Tensor:
             flat = flat * to_tir(extent) + index
         indices = []
         for extent in reversed(x.shape[1:]):
-            divisor = to_tir(extent if extent != 0 else 1)
+            divisor = as_divisor(extent)
             flat, index = flat // divisor, flat % divisor
             indices.append(index)
         return x[(flat, *reversed(indices))[: x.rank]]
@@ -170,6 +170,8 @@ def resolve_shape(x: Tensor, wanted: Sequence[Extent], zero_copies: bool = True)
         raise Error(f"shape is {text}; a 0 copies an extent, and the input has only {x.rank}")
     shape = [x.shape[axis] if n == 0 and zero_copies else n for axis, n in enumerate(wanted)]
     if -1 in shape:
+        if 0 in shape:
+            raise Error(f"shape is {text} for {x}; -1 cannot go with an extent of 0")
         shape[shape.index(-1)] = x.size // product(n for n in shape if n != -1)
     return tuple(shape)
 
@@ -232,10 +234,11 @@ def pad(x: Tensor, *, before: Shape, after: Shape, mode: PadMode, value: float) 
             found = ("the padding of axis ", axis, " is ", amount)
             require_at_most(0, amount, *found, "; it must not be negative")
             if mode in ("reflect", "symmetric"):
-                most = extent - (mode == "reflect")
+                most = maximum(extent - (mode == "reflect"), 0)
                 require_at_most(amount, most, *found, f"; {mode} mode allows at most ", most)
             elif mode != "constant":
-                require_at_most(1, extent, f"axis {axis} is empty; {mode} mode needs an element")
+                message = f"axis {axis} is empty; {mode} mode needs an element"
+                require_at_most(minimum(amount, 1), extent, message)
     if not padded:
         return x
 
@@ -244,7 +247,7 @@ def pad(x: Tensor, *, before: Shape, after: Shape, mode: PadMode, value: float) 
         for axis in padded:
             i, n = at[axis] - to_tir(before[axis]), to_tir(x.shape[axis])
             inside += [i >= 0, i < n]
-            indices[axis] = _padded_index(i, n, mode)
+            indices[axis] = _padded_index(i, as_divisor(x.shape[axis]), mode)
         if mode != "constant":
             return x[indices]
         return scalar.guarded(scalar.all_of(inside), x[indices], scalar.constant(value, x.dtype))

@@ -22,7 +22,15 @@ from typing import Any
 
 from tvm import te, tirx
 
-from ...schedules.expressions import INDEPENDENT, Scalar, TeTensor, dtype_of, int64, to_tir
+from ...schedules.expressions import (
+    INDEPENDENT,
+    Scalar,
+    TeTensor,
+    as_divisor,
+    dtype_of,
+    int64,
+    to_tir,
+)
 from ...schedules.symbolic import Extent, Shape
 from ..graph import Tensor
 from .definition import Computed, as_index, expression
@@ -147,7 +155,7 @@ def unravel(flat: Scalar, shape: Sequence[Extent]) -> tuple[Scalar, ...]:
     """Return the indices of the element at a row-major position."""
     indices = []
     for extent in reversed(shape[1:]):
-        divisor = to_tir(extent if extent != 0 else 1)
+        divisor = as_divisor(extent)
         indices.append(flat % divisor)
         flat = flat // divisor
     return (flat, *reversed(indices))[: len(shape)]

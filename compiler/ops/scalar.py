@@ -15,7 +15,7 @@ import numpy as np
 from tvm import ir, te, tirx
 
 from ...schedules.expressions import Scalar, dtype_of
-from ..graph import FLOATS
+from ..graph import FLOATS, INTEGERS, SIGNED
 
 
 def constant(value: Any, dtype: str) -> Scalar:
@@ -104,9 +104,36 @@ def _is_number(x: Scalar) -> bool:
 
 
 def cast(x: Scalar, dtype: str) -> Scalar:
+    """For an integer dtype, the caller keeps a float in range. Data goes through `convert`."""
     if dtype_of(x) == dtype:
         return x
     return logical_not(equal(x, 0)) if dtype == "bool" else tirx.Cast(dtype, x)
+
+
+def convert(x: Scalar, dtype: str) -> Scalar:
+    """As `cast`, for any value. To LLVM a float that does not fit its integer is poison.
+
+    Every target does as x86 does: a float goes by way of int32, or int64 if the dtype needs it,
+    and becomes the lowest of those if it is NaN or does not fit. Then it wraps.
+    """
+    if not is_float(x) or dtype not in INTEGERS:
+        return cast(x, dtype)
+    signed = "int32" if np.can_cast(dtype, "int32") else "int64"
+    x, end = x if dtype_of(x) == "float64" else cast(x, "float32"), -float(np.iinfo(signed).min)
+    if dtype == "uint64":
+        is_upper_half = logical_and(less_equal(end, x), less(x, 2 * end))
+        x = select(is_upper_half, subtract(x, 2 * end), x)
+    return cast(cast(select(less(function("fabs", x), end), x, -end), signed), dtype)
+
+
+def shift(x: Scalar, amount: Scalar, *, left: bool) -> Scalar:
+    """An amount that is negative, or not below the width, shifts every bit out."""
+    dtype = dtype_of(x)
+    last = np.iinfo(dtype).bits - 1
+    safe = tirx.BitwiseAnd(amount, constant(last, dtype))
+    shifted = (tirx.LShift if left else tirx.RShift)(x, safe)
+    emptied = tirx.RShift(x, constant(last, dtype)) if dtype in SIGNED and not left else 0
+    return select(equal(safe, amount), shifted, emptied)
 
 
 def lowest(dtype: str) -> Scalar:

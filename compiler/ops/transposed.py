@@ -11,7 +11,7 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from ...schedules.expressions import Scalar, int64, to_tir
+from ...schedules.expressions import Scalar, as_divisor, int64, to_tir
 from ...schedules.problems import Window
 from ...schedules.symbolic import Shape, ceil_div, maximum
 from ..checks import require_at_most, require_equal
@@ -140,7 +140,7 @@ def overlap_add(products: Tensor, *, window: Window) -> Tensor:
             cells.append(cell)
             lands += [*conditions, cell >= 0, cell < to_tir(n)]
             tap = tap * to_tir(window.size[axis]) + offset
-        group, channel = at[-1] // to_tir(depth), at[-1] % to_tir(depth)
+        group, channel = at[-1] // as_divisor(depth), at[-1] % as_divisor(depth)
         term = products[(at[0], *cells, group, tap, channel)]
         return scalar.reduce("sum", scalar.guarded(scalar.all_of(lands), term, 0), axes)
 

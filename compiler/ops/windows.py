@@ -9,7 +9,7 @@ from typing import Any, Literal
 from tvm import tirx
 
 from ...runtime.errors import Error
-from ...schedules.expressions import Scalar, int64, to_tir
+from ...schedules.expressions import Scalar, as_divisor, int64, to_tir
 from ...schedules.problems import Convolution, Window
 from ...schedules.symbolic import Extent, Shape, at_most, ceil_div, maximum, minimum, product
 from ..checks import require_at_most, require_equal
@@ -113,7 +113,7 @@ def correlate(x: Tensor, weight: Tensor, *, window: Window, groups: int) -> Tens
 
     def element(*at: Scalar) -> Scalar:
         taps, c = [reduce_axis(extent) for extent in window.size], reduce_axis(depth)
-        channel = at[-1] // to_tir(outputs // groups) * to_tir(depth) + c.var
+        channel = at[-1] // as_divisor(outputs // groups) * to_tir(depth) + c.var
         term = scalar.multiply(_tap(x, window, at, taps, channel, 0), weight[(at[-1], *taps, c)])
         return scalar.reduce("sum", term, [*taps, c])
 

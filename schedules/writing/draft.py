@@ -11,7 +11,7 @@ from ...targets.cpu import Cpu
 from ..choices import Choices
 from ..expressions import TensorRef, int64
 from ..problems import Computation, Launch, Packing, Plan, Region, Temporary
-from ..symbolic import Extent, Shape, slope, symbol
+from ..symbolic import Extent, Shape, minimum, product, slope, symbol
 from .evaluator import Evaluator
 from .kernel import Kernel, Lanes
 from .memory import Memory
@@ -98,7 +98,9 @@ class Draft:
         if cycles is None:
             cycles = k.task_count * max(round(k.cycles), 1)
         cycles = self._cycles_for_threads(cycles, k.task_count)
-        self._launches.append(Launch(schedule, k.task_count, cycles, k.scratch_bytes, flops))
+        # With nothing to compute there are no tasks, however long the other axes are.
+        tasks = k.task_count * minimum(sum(product(x.shape) for x in self.outputs), 1)
+        self._launches.append(Launch(schedule, tasks, cycles, k.scratch_bytes, flops))
         self.functions.append(k.function())
 
     def _cycles_for_threads(self, cycles: Extent, tasks: Extent) -> Extent:

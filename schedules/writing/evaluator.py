@@ -26,6 +26,7 @@ from ..expressions import (
     extent_of,
     held_dtype,
 )
+from ..stack import call_with_room
 from ..symbolic import Extent, Shape, at_most
 from . import functions
 from .bfloat16 import from_bits, to_bits
@@ -171,7 +172,7 @@ class Evaluator:
     def _evaluate(self, expr: Scalar, frame: _Frame) -> _Result:
         key = expr.__chandle__()
         if key not in frame.subexpressions:
-            frame.subexpressions[key] = self._translate(expr, frame)
+            frame.subexpressions[key] = call_with_room(self._translate, expr, frame)
         return frame.subexpressions[key]
 
     def _translate(self, expr: Scalar, frame: _Frame) -> _Result:

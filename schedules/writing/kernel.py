@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import count, zip_longest
 from typing import Any, TypeAlias
 
@@ -251,9 +251,25 @@ class Kernel:
         if lanes.count == lanes.width:
             return lanes.condition
         numbers = tirx.Ramp(tirx.const(0, "int32"), tirx.const(1, "int32"), lanes.width)
-        limit = self.index_value(lanes.count).cast("int32")
-        prefix = Value(self, numbers, "int32", lanes.width) < limit
+        limit = self.index_value(lanes.count)
+        if self._hides_masks and not isinstance(lanes.count, int):
+            limit = replace(limit, expr=tirx.BitwiseXor(limit.expr, self._hidden_zero()))
+        prefix = Value(self, numbers, "int32", lanes.width) < limit.cast("int32")
         return prefix if lanes.condition is None else prefix & lanes.condition
+
+    def load_mask(self, lanes: Lanes) -> Value:
+        """As `mask`, for lanes that are not all active, in a form that is safe to load with."""
+        mask = self.mask(lanes)
+        assert mask is not None
+        if lanes.condition is None or not self._hides_masks:
+            return mask
+        never = tirx.Broadcast(tirx.LT(self._hidden_zero(), int64(0)), mask.width)
+        return self.hold(tirx.Or(mask.expr, never), "bool", mask.width, 0)
+
+    @property
+    def _hides_masks(self) -> bool:
+        """Short of AVX-512, LLVM may load a whole register whose mask it finds to be all off."""
+        return "avx" in self.cpu.features and "avx512f" not in self.cpu.features
 
     # Control flow
 
@@ -279,8 +295,11 @@ class Kernel:
 
     def hidden(self, value: Extent) -> Extent:
         """Return an index whose value LLVM cannot see, so that it cannot merge loads through it."""
-        zero = tirx.RShift(self._parameters[3], int64(63))  # the first task is not negative
-        return self.let(self.hold(tirx.BitwiseXor(self.index(value), zero), "int64", 1))
+        hidden = tirx.BitwiseXor(self.index(value), self._hidden_zero())
+        return self.let(self.hold(hidden, "int64", 1))
+
+    def _hidden_zero(self) -> Scalar:
+        return tirx.RShift(self._parameters[3], int64(63))  # the first task is not negative
 
     @contextmanager
     def loop(self, stop: Extent, start: Extent = 0, last: Extent | None = None) -> Iterator[Extent]:

@@ -82,8 +82,7 @@ class Memory:
             expr = tirx.BufferLoad(self.buffer, [self._ramp(position, lanes, lanes.count)])
             value = k.hold(expr, _stored(self.dtype), lanes.count).resized(lanes.width)
         else:
-            mask = k.mask(lanes)
-            assert mask is not None
+            mask = k.load_mask(lanes)
             arguments = [self.buffer, self._ramp(position, lanes, lanes.width), mask.expr]
             loaded = vector_type(_stored(self.dtype), lanes.width)
             expr = ir.Call("tirx.masked_load", arguments, ret_ty=loaded)

@@ -111,9 +111,9 @@ class Functions(Family):
     def cast(self, x: AnyData, type: ConstIndices) -> Tensor:
         """Convert to the dtype whose `DataType` number is `type`.
 
-        A float becomes an integer by rounding toward zero, and is unspecified if that is out of
-        range. Integers wrap. To bool is `x != 0`. Of a quantised tensor, the stored integers are
-        converted.
+        A float becomes an integer by rounding toward zero, by way of int32, or int64 if the dtype
+        needs it. NaN and what does not fit there become its lowest value. Integers wrap. To bool
+        is `x != 0`. Of a quantised tensor, the stored integers are converted.
         """
         code = integer(type, "type")
         try:

@@ -9,6 +9,7 @@ from .....runtime.errors import Error
 from .....schedules.symbolic import Extent, format_shape
 from ....checks import require_at_most, require_equal
 from ....graph import DTYPES, Tensor
+from ....limits import check_parts
 from ....ops import arranging, movement
 from ....ops.definition import from_known, normalize_axes, normalize_axis
 from ....ops.requirements import divided, non_negative, require_shape
@@ -160,6 +161,7 @@ class Shaping(Family):
             extent = require_equal(extent, count, f"axis {axis} has extent ", extent, wanted)
         if not isinstance(extent, int):
             raise Error(f"axis {axis} has the dynamic extent {extent}; give count")
+        check_parts(extent, f"the extent of axis {axis}")
         return [movement.squeeze(movement.narrow(data, axis, i, 1), [axis]) for i in range(extent)]
 
     @builds(Op.SPLIT, outputs=("ys...",), quantized=kept)
@@ -181,6 +183,7 @@ class Shaping(Family):
         if not size_splits:
             if not output_num:
                 raise Error("the number of parts is not known; give output_num or size_splits")
+            check_parts(output_num, "parameter output_num")
             size = divided(extent, output_num, f"without size_splits, the extent of axis {axis}")
             return arranging.split(tensor(x), axis, (size,) * output_num)
         found = f"parameter size_splits is {list(size_splits)}"

@@ -1,0 +1,107 @@
+"""Builds libraries whose kernels cannot stray unseen.
+
+Each buffer of each step, weights and the arena's too, and each array in scratch lies against a page
+that cannot be touched: once before it and once after it. What a step only reads cannot be written,
+and what it creates holds junk first. A kernel that strays fails the run, saying `STRAYED`.
+
+`pytest -p fences PATH...` builds every library of those tests in this way.
+"""
+
+import subprocess
+import tempfile
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+from tvm import tirx
+
+from nnkiln.compiler.codegen import assembly
+from nnkiln.compiler.codegen.lowering import Lowering
+from nnkiln.compiler.codegen.program import Storage
+from nnkiln.schedules.expressions import int64
+from nnkiln.schedules.symbolic import Symbol, terms
+from nnkiln.schedules.writing.kernel import Kernel
+from nnkiln.targets.cpu import Cpu
+
+STRAYED = "the kernel of step"
+
+_STEP = """
+kernel {kernel};
+int32_t {name}(void *const *buffers, const int64_t *extents, void *trail, int64_t _, int64_t end) {{
+  static int turn;
+  operand operands[] = {{{operands}}};
+  return run_fenced({kernel}, buffers, extents, trail, end, operands, {count}, turn++);
+}}"""
+
+
+@contextmanager
+def fenced_builds():
+    signature, write_library = Lowering.signature.func, assembly.write_library
+
+    def write_fenced(program, objects, path, target, **options):
+        if not isinstance(target, Cpu):
+            pytest.skip("only a CPU's kernels can be fenced")
+        # With no cycles a step stays on one thread, and so is one call.
+        steps = [
+            replace(step, kernel=f"fenced_{i}", cycles=0) for i, step in enumerate(program.steps)
+        ]
+        with tempfile.TemporaryDirectory() as folder:
+            source, fenced = Path(folder, "fenced.c"), Path(folder, "fenced.o")
+            wrappers = "".join(_wrappers(program))
+            source.write_text(Path(__file__).with_suffix(".c").read_text() + wrappers)
+            kernels = [Path(folder, f"{i}.o") for i in range(len(set(objects.values())))]
+            for file, code in zip(kernels, dict.fromkeys(objects.values()), strict=True):
+                file.write_bytes(code)
+            subprocess.run(["cc", "-r", "-fPIC", "-o", fenced, source, *kernels], check=True)
+            objects = dict.fromkeys((step.kernel for step in steps), fenced)
+            program = replace(program, steps=tuple(steps))
+            return write_library(program, objects, path, target, **options)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Kernel, "scratch_address", _scratch_address)
+        patch.setattr(Lowering, "signature", property(lambda self: f"{signature(self)}\nfenced"))
+        patch.setattr(assembly, "write_library", write_fenced)
+        yield
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _fence_every_library():
+    with fenced_builds():
+        yield
+
+
+def _scratch_address(kernel, size):
+    kernel.fenced_arrays = getattr(kernel, "fenced_arrays", 0) + 1
+    number = int64(kernel.fenced_arrays - 1)
+    return tirx.call_pure_extern("int64", "fenced_scratch", number, kernel.index(size))
+
+
+def _wrappers(program):
+    named = set()
+    for position, step in enumerate(program.steps):
+        written, operands = {step.buffers[i] for i in step.writes}, []
+        for buffer in step.buffers:
+            if buffer not in written or buffer.storage in (Storage.INPUT, Storage.WEIGHT):
+                use = "READ"
+            else:
+                use = "UPDATE" if buffer in named else "CREATE"
+            size = _in_c(buffer.bytes, program.symbols)
+            operands.append(f"{{{size}, {use}, {step.buffers.index(buffer)}}}")
+        named.update(step.buffers)
+        yield _STEP.format(
+            name=f"fenced_{position}",
+            kernel=step.kernel,
+            operands=", ".join(operands),
+            count=len(operands),
+        )
+
+
+def _in_c(extent, symbols):
+    def factor(atom):
+        if isinstance(atom, Symbol):
+            return f"extents[{symbols.index(atom)}]"
+        return f"extent_{atom.function}({_in_c(atom.left, symbols)}, {_in_c(atom.right, symbols)})"
+
+    products = ("*".join([f"{scale}L", *map(factor, atoms)]) for atoms, scale in terms(extent))
+    return " + ".join(products) or "0"
