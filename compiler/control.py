@@ -9,9 +9,9 @@ from dataclasses import dataclass, replace
 
 from ..runtime.errors import Error, ReturnCode
 from ..schedules.symbolic import Expr, Extent, Shape, at_most, maximum, minimum, symbols
+from . import limits
 from .checks import Check, RefutedError, current_source, require_equal, shape_text, translating
 from .graph import Graph, Node, Tensor, ancestors
-from .limits import MOST_RESHAPING_LOOPS, past_limit
 from .measuring import current_recording, new_symbol, recording_body
 from .ops import stops
 from .ops.definition import extents, number
@@ -223,9 +223,10 @@ _retraced: ContextVar[int] = ContextVar("retraced", default=0)
 
 @contextmanager
 def _tracing_again() -> Iterator[None]:
-    if _retraced.get() == MOST_RESHAPING_LOOPS:
+    if _retraced.get() == limits.MOST_RESHAPING_LOOPS:
         found = "too many nested loops each change the shape of a carried value"
-        raise past_limit(found, MOST_RESHAPING_LOOPS, "give the inner ones values of one shape")
+        remedy = "give the inner ones values of one shape"
+        raise limits.past_limit(found, limits.MOST_RESHAPING_LOOPS, remedy)
     token = _retraced.set(_retraced.get() + 1)
     try:
         yield

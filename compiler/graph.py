@@ -6,6 +6,7 @@ Nothing in it is changed after it is made, so a pass builds a new graph and dead
 
 from __future__ import annotations
 
+import hashlib
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, is_dataclass
@@ -20,6 +21,7 @@ from numpy.typing import ArrayLike, DTypeLike, NDArray
 from ..runtime.text import inert
 from ..schedules.symbolic import Expr, Extent, Shape, Symbol, format_shape, product, symbols
 from .checks import Check
+from .limits import Budget, current_budget
 
 if TYPE_CHECKING:
     from ..schedules.expressions import Scalar
@@ -86,6 +88,11 @@ class Node:
         copy.outputs = tuple(Tensor(x.dtype, x.shape, copy) for x in self.outputs)
         return copy
 
+    @cached_property
+    def settings(self) -> str:
+        """The attributes as text, which tells 0.0 from -0.0 where equality does not."""
+        return repr(sorted(self.attributes.items()))
+
     @property
     def symbols(self) -> frozenset[Symbol]:
         """The dynamic extents that the attributes mention."""
@@ -117,6 +124,7 @@ class Graph:
     ranges: Mapping[str, tuple[int, int]] = field(default_factory=dict)  # by symbol, inclusive
     assertions: tuple[Tensor, ...] = ()  # computed in each run, whether or not anything reads them
     stops: tuple[Tensor, ...] = ()
+    budget: Budget = field(default_factory=current_budget)  # as the frontend left it
 
     @cached_property
     def nodes(self) -> list[Node]:
@@ -150,11 +158,11 @@ class Graph:
         nodes = filter(None, (stop.node for stop in self.stops))
         return tuple(extent for node in nodes for extent in node.attributes["defines"])
 
-    @property
+    @cached_property
     def symbols(self) -> tuple[Symbol, ...]:
         extents = [extent for tensor in self.inputs.values() for extent in tensor.shape]
         extents += self.run_time_extents
-        return tuple(dict.fromkeys(found for extent in extents for found in symbols(extent)))
+        return _Symbols(dict.fromkeys(found for extent in extents for found in symbols(extent)))
 
     def used_once(self, tensor: Tensor) -> bool:
         return len(self.readers[tensor]) == 1 and tensor not in self.results
@@ -178,6 +186,17 @@ class Graph:
             lines.append(f"{inert(results)} = {call}  # {inert(node.source)}")
         lines += [f"output {key!r} = {name(tensor)}" for key, tensor in self.outputs.items()]
         return "\n".join(lines)
+
+
+class _Symbols(tuple[Symbol, ...]):
+    @cached_property
+    def digest(self) -> str:
+        return hashlib.sha256(ascii([symbol.name for symbol in self]).encode()).hexdigest()
+
+
+def digest_of(listed: tuple[Symbol, ...]) -> str:
+    """Identify a list of symbols. A graph's may be thousands long, so it is gone through once."""
+    return (listed if isinstance(listed, _Symbols) else _Symbols(listed)).digest
 
 
 def constant(value: ArrayLike, dtype: DTypeLike | None = None) -> Tensor:

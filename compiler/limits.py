@@ -15,7 +15,7 @@ from weakref import WeakSet
 
 from ..runtime.errors import Error, ReturnCode
 from ..schedules.symbolic import MOST_TERMS as MOST_TERMS
-from ..schedules.symbolic import Extent, depth, length, terms
+from ..schedules.symbolic import Expr, Extent, Shape, degree, depth, format_shape, length, terms
 
 if TYPE_CHECKING:
     from .graph import Tensor
@@ -34,8 +34,14 @@ MOST_CALL_DEPTH = 100
 MOST_RESHAPING_LOOPS = 8
 # NumPy's own.
 MOST_RANK = 64
+# Leaves room in 64 bits for a tensor's bytes, and for the cycles that it takes.
+MOST_ELEMENTS = 2**56
+# With more, a size overflows as soon as each is 2.
+MOST_DYNAMIC_FACTORS = 64
+# Of one tensor whose data decides extents, such as a shape or the sizes of a split.
+MOST_MEASURED = 1024
 # Of the formula of a dynamic extent. The longest in a real model, Piper's, is 33 long and 5 deep.
-MOST_EXTENT_LENGTH = 2048
+MOST_EXTENT_LENGTH = 16_384
 MOST_EXTENT_DEPTH = 32
 # Past these, a formula is worked out in the run and given a name, which leaves room to go on.
 _SHORT_EXTENT_LENGTH = 256
@@ -47,6 +53,10 @@ FOLDED_BYTES = 2**28
 FOLDED_BYTES_PER_BYTE = 32
 # Shapes and axes must be folded whatever else has been.
 _ALWAYS_FOLDED_BYTES = 1024
+# Some seconds of multiply-adds, for one product or window.
+MOST_FOLDED_WORK = 2**38
+
+_FIX_SHAPES = "fix some of the inputs' extents with --shape"
 
 
 def past_limit(found: str, limit: int, remedy: str) -> Error:
@@ -80,23 +90,35 @@ def check_inner_rank(rank: int) -> None:
 def is_short(extent: Extent) -> bool:
     """Say whether an extent is one to keep as a formula."""
     is_small = length(extent) <= _SHORT_EXTENT_LENGTH and depth(extent) <= _SHORT_EXTENT_DEPTH
-    return is_small and not _overflows(extent)
+    return is_small and degree(extent) <= MOST_DYNAMIC_FACTORS and not _overflows(extent)
 
 
 def _overflows(extent: Extent) -> bool:
     return any(not -(2**63) <= coefficient < 2**63 for _, coefficient in terms(extent))
 
 
-def check_extent(extent: Extent) -> None:
-    remedy = "fix some of the inputs' extents with --shape"
-    if _overflows(extent):
-        raise Error(f"the result has an extent of {extent}, which overflows 64 bits")
+def check_size(shape: Shape, role: str) -> None:
+    """Check the number of elements, with each dynamic or empty extent as 1, and the formulas."""
+    size = 1
+    for extent in shape:
+        if isinstance(extent, Expr):
+            _check_formula(extent)
+        size *= max((abs(n) for _, n in terms(extent)), default=1)
+    if (factors := sum(map(degree, shape))) > MOST_DYNAMIC_FACTORS:
+        found = f"the size of {role} is a product of {factors} dynamic extents"
+        raise past_limit(found, MOST_DYNAMIC_FACTORS, _FIX_SHAPES)
+    if size > MOST_ELEMENTS:
+        found = f"{role} has the shape {format_shape(shape)}, whose size overflows"
+        raise past_limit(found, MOST_ELEMENTS, "make it smaller")
+
+
+def _check_formula(extent: Expr) -> None:
     if length(extent) > MOST_EXTENT_LENGTH:
         found = f"the formula of a dynamic extent has a length of {length(extent):,}"
-        raise past_limit(found, MOST_EXTENT_LENGTH, remedy)
+        raise past_limit(found, MOST_EXTENT_LENGTH, _FIX_SHAPES)
     if depth(extent) > MOST_EXTENT_DEPTH:
         found = f"the formula of a dynamic extent nests {depth(extent)} functions"
-        raise past_limit(found, MOST_EXTENT_DEPTH, remedy)
+        raise past_limit(found, MOST_EXTENT_DEPTH, _FIX_SHAPES)
 
 
 def has_too_many_elements(shape: Iterable[int]) -> bool:
@@ -105,20 +127,28 @@ def has_too_many_elements(shape: Iterable[int]) -> bool:
 
 
 class Budget:
-    """What one translation or simplification of a model has used."""
+    """What the work on one model has used."""
 
     def __init__(self) -> None:
-        self._nodes = self._operations = 0
+        self._nodes = 0
+        self._operations_left: float = MOST_OPERATIONS
         self._room = FOLDED_BYTES
         self._counted: WeakSet[Tensor] = WeakSet()
+
+    def for_passes(self) -> Budget:
+        """Return a copy that counts no operations, since each pass makes them all again."""
+        other = Budget()
+        other._operations_left = math.inf
+        other._room, other._counted = self._room, self._counted.copy()
+        return other
 
     def spend_nodes(self, count: int) -> None:
         self._nodes += count
         check_nodes(self._nodes, " or more, with a loop's body counted for each change of shapes")
 
     def spend_operation(self) -> None:
-        self._operations += 1
-        if self._operations > MOST_OPERATIONS:
+        self._operations_left -= 1
+        if self._operations_left < 0:
             found = "the model's nodes expand to too many core operations"
             raise past_limit(found, MOST_OPERATIONS, "compile it in parts")
 
@@ -144,8 +174,8 @@ _budget: ContextVar[Budget | None] = ContextVar("budget", default=None)
 
 @contextmanager
 def budgeted(budget: Budget | None = None) -> Iterator[None]:
-    """Count the work inside against `budget`, or else the present one, or else a new one."""
-    token = _budget.set(budget or current_budget())
+    """Count the work inside against `budget`, or else a new one."""
+    token = _budget.set(budget or Budget())
     try:
         yield
     finally:

@@ -53,7 +53,7 @@ class Recording:
 
         for node in ancestors([tensor], stop=numbers.__contains__):
             is_unique = node.operator.is_random or is_stop(node)
-            recipe = node if is_unique else (node.operator, repr(sorted(node.attributes.items())))
+            recipe = node if is_unique else (node.operator, node.settings)
             for position, output in enumerate(node.outputs):
                 key = (recipe, position, *map(of, node.inputs))
                 numbers[output] = numbers.setdefault(key, len(numbers))
@@ -67,7 +67,7 @@ _recording: ContextVar[Recording] = ContextVar("recording")
 def recording(inputs: Iterable[Tensor] = ()) -> Iterator[Recording]:
     """Collect the stops of a model with these inputs, for its `Graph`."""
     extents = [extent for tensor in inputs for extent in tensor.shape]
-    with _entered(Recording({found.name for found in symbols(*extents)})) as record:
+    with continued(Recording({found.name for found in symbols(*extents)})) as record:
         yield record
 
 
@@ -76,12 +76,13 @@ def recording_body() -> Iterator[Recording]:
     """What is measured outside is known inside, but not the other way round."""
     outer = current_recording()
     inner = replace(outer, stops=[], measured=outer.measured.new_child())
-    with _entered(inner):
+    with continued(inner):
         yield inner
 
 
 @contextmanager
-def _entered(record: Recording) -> Iterator[Recording]:
+def continued(record: Recording) -> Iterator[Recording]:
+    """Add the stops that are made inside to `record`."""
     token = _recording.set(record)
     try:
         yield record
@@ -113,6 +114,9 @@ def measure(x: Tensor, hint: str, *, signed: bool = True) -> Shape:
     if key not in record.measured and (value := folded_value(x)) is not None:
         record.measured[key] = tuple(value.astype(np.int64).ravel().tolist())
     if key not in record.measured:
+        if x.size > limits.MOST_MEASURED:
+            found = f"it reads {x.size:,} extents from data"
+            raise limits.past_limit(found, limits.MOST_MEASURED, "make them constants")
         defines = tuple(new_symbol(hint, signed=signed) for _ in range(x.size))
         record.add(read_extents(cast(x, dtype="int64"), defines=defines)[0])
         record.measured[key] = defines
@@ -181,7 +185,7 @@ def elements_of(tensor: Tensor) -> list[Extent | Unknown]:
     """
     found = current_recording().followed
     if isinstance(tensor.size, int):
-        limits.check_parts(tensor.size, "the number of extents that it reads")
+        limits.check_parts(tensor.size, "the number of extents that it is given")
 
     def elements(x: Tensor) -> NDArray[Any]:
         if x not in found:

@@ -79,8 +79,8 @@ class Expr:
             return NotImplemented
         if len(self.terms) * len(terms(other)) > MOST_TERMS:
             raise TooManyTermsError(
-                f"a product of dynamic extents has over {MOST_TERMS:,} terms, which is the limit; "
-                "fix some of the inputs' extents with --shape",
+                f"a product of dynamic extents has too many terms; the limit is {MOST_TERMS:,}, "
+                "so fix some of the inputs' extents with --shape",
                 ReturnCode.UNSUPPORTED,
             )
         return _collect(
@@ -149,6 +149,15 @@ class Expr:
         return max((1 + max(depth(x.left), depth(x.right)) for x in calls), default=0)
 
     @cached_property
+    def degree(self) -> int:
+        """The most symbols that it multiplies together."""
+
+        def of(x: Atom) -> int:
+            return 1 if isinstance(x, Symbol) else max(degree(x.left), degree(x.right))
+
+        return max(sum(map(of, monomial)) for monomial, _ in self.terms)
+
+    @cached_property
     def symbols(self) -> frozenset[Symbol]:
         found: set[Symbol] = set()
         for monomial, _ in self.terms:
@@ -183,6 +192,10 @@ def length(value: Extent) -> int:
 
 def depth(value: Extent) -> int:
     return value.depth if isinstance(value, Expr) else 0
+
+
+def degree(value: Extent) -> int:
+    return value.degree if isinstance(value, Expr) else 0
 
 
 def as_atom(value: Extent) -> Atom | None:

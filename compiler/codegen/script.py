@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from typing import TypeAlias
@@ -16,6 +17,25 @@ from .program import Buffer, Move, Read, Segment, Set, Step, Store, Swap
 BodyWriter: TypeAlias = Callable[[Sequence[Buffer]], list[Buffer]]
 
 
+class WaitingChecks:
+    """A graph's checks, each of which waits until the stops have given its symbols values."""
+
+    def __init__(self, checks: Sequence[Check], unknown: Sequence[Extent]) -> None:
+        """`unknown` is in the order in which the stops come."""
+        self._ranks = {found: rank for rank, x in enumerate(unknown) for found in symbols(x)}
+        self._by_last: dict[int, list[tuple[int, Check]]] = defaultdict(list)
+        for position, check in enumerate(checks):
+            shown = (part for part in check.message if isinstance(part, Expr))
+            needed = symbols(check.left, check.right, *shown)
+            last = max((self._ranks.get(found, -1) for found in needed), default=-1)
+            self._by_last[last].append((position, check))
+
+    def ready(self, defined: Iterable[Extent] = ()) -> list[Check]:
+        """Take, in their order, those that can be made once the next stop has `defined` these."""
+        ranks = [-1, *(self._ranks[found] for found in symbols(*defined))]
+        return [check for _, check in sorted(x for r in ranks for x in self._by_last.pop(r, ()))]
+
+
 class Script:
     def __init__(self) -> None:
         self.steps: list[Step] = []
@@ -23,14 +43,9 @@ class Script:
         self._checks: list[Check] = []
         self._first_step = 0
 
-    def add_checks(self, checks: Iterable[Check], unknown: frozenset[Symbol]) -> list[Check]:
-        """Begin the present segment with the checks that can be made, and return the others."""
-        waiting: list[Check] = []
-        for check in checks:
-            shown = (part for part in check.message if isinstance(part, Expr))
-            is_ready = unknown.isdisjoint(symbols(check.left, check.right, *shown))
-            (self._checks if is_ready else waiting).append(check)
-        return waiting
+    def begin_with(self, checks: Iterable[Check]) -> None:
+        """Add checks to the present segment."""
+        self._checks += checks
 
     def end_segment(self, moves: Iterable[Move] = (), condition: Extent = 1) -> int:
         """Return its number. Unless its condition always holds, it needs a `jump`."""

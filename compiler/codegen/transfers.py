@@ -125,6 +125,7 @@ class _Planner:
         loose = [pair for pair in pairs if self.parts.keys().isdisjoint(pair)]
         if len(loose) < 2:
             return pairs
+        placed = [pair for pair in pairs if not self.parts.keys().isdisjoint(pair)]
         offsets: list[Extent] = [0]
         for host, _ in loose:
             offsets.append(offsets[-1] + round_up(host.bytes, self._alignment))
@@ -132,7 +133,7 @@ class _Planner:
         here, there = (Buffer(side, "uint8", (size,)) for side in _ARENAS)
         for (host, device), offset in zip(loose, offsets, strict=True):
             self.parts[host], self.parts[device] = Part(here, offset), Part(there, offset)
-        return [(here, there), *(pair for pair in pairs if pair not in loose)]
+        return [(here, there), *placed]
 
 
 _ARENAS = (Storage.ARENA, Storage.DEVICE_ARENA)

@@ -9,7 +9,7 @@ from typing import TypeAlias
 
 from ...runtime.errors import Error
 from ...schedules.symbolic import Shape, symbol
-from ..limits import check_rank
+from ..limits import check_rank, check_size
 
 Shapes: TypeAlias = Mapping[str, Sequence[int | str]]
 # A number, a name, or None for a dynamic extent without a name.
@@ -27,10 +27,13 @@ def resolve_shapes(
         _check_given(name, declared[name], shape)
     for name, extents in declared.items():
         check_rank(len(shapes.get(name, extents or ())), f'input "{name}"')
-    return {
+    resolved = {
         name: tuple(symbol(n) if isinstance(n, str) else int(n) for n in shape)
         for name, shape in _named(_resolved(declared, shapes)).items()
     }
+    for name, found in resolved.items():
+        check_size(found, f'input "{name}"')
+    return resolved
 
 
 def _text(shape: Sequence[Declared]) -> str:

@@ -13,6 +13,7 @@ becomes part of that definition and adds no node.
 
 from __future__ import annotations
 
+import reprlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -121,8 +122,7 @@ class Operator(Generic[Parameters, Result]):
             return defined
         for result in _as_tuple(defined):
             limits.check_inner_rank(result.rank)
-            for extent in result.shape:
-                limits.check_extent(extent)
+            limits.check_size(result.shape, "the result")
         if isinstance(defined, Tensor) and (folded := self._fold(operands, kwargs, defined)):
             return cast(Result, folded)
         node = Node(self, operands, kwargs, current_source())
@@ -219,7 +219,18 @@ def number(value: Any, dtype: str, shape: Shape = ()) -> Tensor:
     """Return a tensor that holds one number throughout, in a definition or outside one."""
     if _defining.get():
         return compute(shape, dtype, lambda *_: scalar.constant(value, dtype))
-    return constant(np.full(cast(tuple[int, ...], shape), value, dtype))
+    with _fitting(value, dtype):
+        return constant(np.full(cast(tuple[int, ...], shape), value, dtype))
+
+
+@contextmanager
+def _fitting(value: Any, dtype: str) -> Iterator[None]:
+    try:
+        yield
+    except (OverflowError, ValueError):
+        shown = reprlib.repr(value.tolist() if isinstance(value, np.ndarray) else value)
+        remedy = "use a wider dtype, or a smaller value"
+        raise Error(f"{shown} does not fit in {dtype}; {remedy}") from None
 
 
 def immediate(tensor: Tensor) -> Tensor:
@@ -262,7 +273,8 @@ def from_known(values: Any, dtype: str) -> Tensor:
     """Return the tensor that holds numbers or extents, given as an array or nested sequences."""
     array = values if isinstance(values, np.ndarray) else np.array(values, object)
     if array.dtype != object or all(isinstance(v, int | np.generic) for v in array.ravel()):
-        return constant(array, dtype)
+        with _fitting(array, dtype):
+            return constant(array, dtype)
     flat = tuple(v.item() if isinstance(v, np.generic) else v for v in array.ravel())
     return extents(values=flat, shape=array.shape, dtype=dtype)
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from ...runtime.errors import Error
-from ...schedules.symbolic import Extent, Shape
+from ...schedules.symbolic import Extent, Shape, at_most
 from ..checks import require_at_most, require_equal, shape_text
 from ..graph import Tensor
 from .movement import reshape
@@ -42,7 +42,8 @@ def require_broadcasts(tensor: Tensor, shape: Shape, role: str) -> None:
 def non_negative(values: Shape, role: str) -> Shape:
     """Return extents or counts, of which none may be negative."""
     for value in values:
-        require_at_most(0, value, f"{role} is ", *shape_text(values), "; none may be negative")
+        if not at_most(0, value):  # the message is as long as the list
+            require_at_most(0, value, f"{role} is ", *shape_text(values), "; none may be negative")
     return values
 
 

@@ -9,7 +9,7 @@ from weakref import WeakKeyDictionary
 from numpy.typing import NDArray
 
 from ...runtime.loader import load
-from ...schedules.symbolic import symbols
+from ...schedules.symbolic import at_most, product, symbols
 from ...targets.catalog import resolve
 from ...targets.folders import work_folder
 from .. import limits
@@ -61,7 +61,9 @@ def constant_value(tensor: Tensor) -> NDArray[Any] | None:
     """Return the value of a tensor that depends on constants alone, or else None."""
     value = folded_value(tensor)
     if value is None and is_constant(tensor):
-        found = f"it needs the value of {tensor} now, and that takes too many bytes of constants"
+        found = (
+            f"it needs the value of {tensor} now, which takes too long or too many bytes to fold"
+        )
         raise limits.past_limit(found, limits.FOLDED_BYTES, "store the value in the model")
     return value
 
@@ -76,7 +78,8 @@ def folded_value(tensor: Tensor) -> NDArray[Any] | None:
             _check_elements(node)
         room = budget.room(x for node in nodes for x in node.inputs)
         stored = [x for node in nodes if node.operator.kind is not Kind.VIEW for x in node.outputs]
-        if any(_bytes(x) > room for x in (tensor, *stored)) or not fits_in_array(tensor.shape):
+        fits = all(_bytes(x) <= room for x in (tensor, *stored)) and fits_in_array(tensor.shape)
+        if not fits or not all(map(_is_quick, nodes)):
             return None
         budget.spend_bytes(_bytes(tensor))
         new = {x: _VALUES[x] for node in nodes for x in node.inputs if x in _VALUES}
@@ -109,7 +112,18 @@ def _is_worth_folding(node: Node, room: int) -> bool:
         return False
     read, written = (sum(x.size for x in side) for side in (node.inputs, node.outputs))
     assert isinstance(read, int) and isinstance(written, int)
-    return written <= max(read, _FREE_ELEMENTS) or node.operator.kind is Kind.ANCHOR
+    if node.operator.kind is Kind.ANCHOR:
+        return _is_quick(node)
+    return written <= max(read, _FREE_ELEMENTS)
+
+
+def _is_quick(node: Node) -> bool:
+    """An anchor sums along its first operand's last axis, and over its window if it has one."""
+    if node.operator.kind is not Kind.ANCHOR:
+        return True
+    window = node.attributes["window"].size if "window" in node.attributes else ()
+    work = product([node.outputs[0].size, *node.inputs[0].shape[-1:], *window])
+    return at_most(work, limits.MOST_FOLDED_WORK)
 
 
 def _bytes(tensor: Tensor) -> int:

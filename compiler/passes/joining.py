@@ -13,6 +13,7 @@ from ..ops.definition import Kind
 from ..ops.guards import guard
 from ..ops.movement import concat, copy, replaced, reshape
 from .fusion import Group, fuse
+from .peephole import JOINED_IN_A_ROUND
 
 # Below this many elements in a part, its own launch costs more than one kernel for them all.
 _SMALLEST_PART = 1024
@@ -31,7 +32,8 @@ def fuse_in_place(
 ) -> tuple[list[Group], Mapping[Tensor, Placement]]:
     """As `fuse`, and say which tensors are stored inside others."""
     groups = fuse(graph, stored)
-    joins = [group.root for group in groups if _is_worthwhile(group.root)]
+    counts = _part_counts(graph)
+    joins = [x.root for x in groups if x.root in counts and _is_worthwhile(x.root, counts[x.root])]
     if not joins:
         return groups, {}
     placements: dict[Tensor, Placement] = {}
@@ -59,11 +61,21 @@ def fuse_in_place(
     return groups, placements
 
 
-def _is_worthwhile(node: Node) -> bool:
-    if node.operator is not concat:
-        return False
+def _part_counts(graph: Graph) -> dict[Node, int]:
+    """A concatenation that is done in rounds has the parts of them all."""
+    counts: dict[Node, int] = {}
+    for node in graph.nodes:
+        if node.operator is concat:
+            inner = (x.made_by(concat) for x in node.inputs)
+            counts[node] = sum(
+                counts[x] if x and len(x.inputs) == JOINED_IN_A_ROUND else 1 for x in inner
+            )
+    return counts
+
+
+def _is_worthwhile(node: Node, parts: int) -> bool:
     runs = (estimate(product(part.shape[node.attributes["axis"] :])) for part in node.inputs)
-    is_large = estimate(node.output.size) >= _SMALLEST_PART * len(node.inputs)
+    is_large = estimate(node.output.size) >= _SMALLEST_PART * parts
     return is_large and max(runs) >= _SHORTEST_RUN
 
 

@@ -20,7 +20,7 @@ from .rewriting import Rule, repeat, scalar_value
 _LARGEST_BIAS = 2.0**10
 # A kernel takes seconds to build with this many operands. More are joined in rounds of a few.
 _MOST_JOINED = 128
-_JOINED_IN_A_ROUND = 32
+JOINED_IN_A_ROUND = 32
 
 
 def merge_views(node: Node, inputs: Sequence[Tensor]) -> Tensor | None:
@@ -35,8 +35,8 @@ def concatenate_in_rounds(node: Node, inputs: Sequence[Tensor]) -> Tensor | None
     if node.operator is not concat or len(inputs) <= _MOST_JOINED:
         return None
     while len(inputs) > 1:
-        starts = range(0, len(inputs), _JOINED_IN_A_ROUND)
-        inputs = [repeat(node, inputs[at : at + _JOINED_IN_A_ROUND]) for at in starts]
+        starts = range(0, len(inputs), JOINED_IN_A_ROUND)
+        inputs = [repeat(node, inputs[at : at + JOINED_IN_A_ROUND]) for at in starts]
     return inputs[0]
 
 

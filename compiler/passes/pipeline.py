@@ -22,8 +22,12 @@ from .rewriting import repeat, rewrite
 from .volumes import convolve_by_planes
 
 
-@budgeted()
 def simplify(graph: Graph) -> Graph:
+    with budgeted(graph.budget.for_passes()):
+        return _simplified(graph)
+
+
+def _simplified(graph: Graph) -> Graph:
     graph = rewrite(graph, _simplify_bodies) if graph.stops else graph
     graph = fold_constants(graph, keep=dequantize)
     graph = rewrite(graph, delay_dequantization, multiply_integers, peephole.concatenate_in_rounds)
@@ -43,5 +47,5 @@ def simplify(graph: Graph) -> Graph:
 def _simplify_bodies(node: Node, inputs: Sequence[Tensor]) -> tuple[Tensor, ...] | None:
     if "bodies" not in node.attributes:
         return None
-    bodies = [Body(simplify(body.graph), body.assignments) for body in node.attributes["bodies"]]
+    bodies = [Body(_simplified(x.graph), x.assignments) for x in node.attributes["bodies"]]
     return tuple(repeat(node, inputs, bodies=tuple(bodies)))

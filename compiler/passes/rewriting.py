@@ -33,9 +33,7 @@ def rewrite(graph: Graph, *rules: Rule, replacing: Mapping[Tensor, Tensor] | Non
         if all(output in new for output in node.outputs):
             continue
         inputs = tuple(map(translated, node.inputs))
-        # By `repr`, since 0.0 equals -0.0.
-        recipe = node if is_stop(node) else repr(sorted(node.attributes.items()))
-        key = (node.operator, inputs, recipe)
+        key = (node.operator, inputs, node if is_stop(node) else node.settings)
         if key not in seen or node.operator.is_random:
             with translating(node.source):
                 replaced = next(filter(None, (rule(node, inputs) for rule in rules)), None)
@@ -46,6 +44,8 @@ def rewrite(graph: Graph, *rules: Rule, replacing: Mapping[Tensor, Tensor] | Non
         new.update(zip(node.outputs, seen[key], strict=True))
     outputs = {name: translated(t) for name, t in graph.outputs.items()}
     assertions, stops = (tuple(map(translated, x)) for x in (graph.assertions, graph.stops))
+    if (outputs, assertions, stops) == (graph.outputs, graph.assertions, graph.stops):
+        return graph  # which has its order and readers worked out already
     return replace(graph, outputs=outputs, assertions=assertions, stops=stops)
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from functools import reduce as fold
 
@@ -42,7 +43,7 @@ def convolve_by_planes(node: Node, inputs: Sequence[Tensor]) -> Tensor | None:
             return reshape(convolve(lines, filters, column), shape=shape)
         before, after = (replaced((0,) * x.rank, 1, n) for n in (*first.before, *first.after))
         padded = pad(x, before=before, after=after, mode="constant", value=padding)
-        check_parts(first.size[0], "the depth of the window")
+        check_parts(math.prod(window.size[:-2]), "the number of planes in the window")
         starts = range(0, first.spans[0], first.dilations[0])
         slabs = [narrow(padded, 1, start, shape[1], first.strides[0]) for start in starts]
         planes = [squeeze(narrow(weight, 1, tap, 1), [1]) for tap in range(len(starts))]

@@ -13,6 +13,7 @@ from ....schedules.symbolic import Extent, symbol, symbols
 from ...checks import translating
 from ...graph import FLOATS, Graph, Tensor
 from ...limits import Budget, budgeted, check_nodes
+from ...measuring import Recording, continued
 from ..custom import CustomOperator
 from ..shapes import Shapes
 from .applications import declare_application
@@ -43,7 +44,7 @@ class Builder(Operators):
         self._numbers: dict[Value, int] = {}
         self._unnamed_extents: set[str] = set()
         self._extents: set[str] = set()  # named or not
-        self._budget = Budget()
+        self._budget, self._recording = Budget(), Recording(set())
 
     def input(
         self,
@@ -79,6 +80,7 @@ class Builder(Operators):
             extents = tuple(symbol(n) if isinstance(n, str) else n for n in labels)
             check_quant(quant, dtype, extents)
         self._extents |= own
+        self._recording.names |= own
         self._unnamed_extents |= own - names
         self._recipe.ranges |= limits
         value = Value(Tensor(dtype, extents), quant)
@@ -136,7 +138,7 @@ class Builder(Operators):
             constants = self._read_literals(given, labels)
         operands = [constants[i].value({}) if i in constants else x for i, x in enumerate(given)]
         operation = Operation(source, declaration, (), keywords)
-        with budgeted(self._budget):
+        with budgeted(self._budget), continued(self._recording):
             results = operation.apply(operands, checks=[])
         for i, literal in constants.items():
             self._recipe.constants[self._add(operands[i])] = literal

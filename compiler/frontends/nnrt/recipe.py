@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Container, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -13,7 +13,8 @@ from ....runtime.errors import Error
 from ....schedules.symbolic import Extent, Shape, Symbol, format_shape, substitute, symbols
 from ...checks import Check, require_equal, shape_text, translating
 from ...graph import Graph, Tensor
-from ...limits import budgeted, check_rank
+from ...limits import budgeted
+from ...measuring import recording, shortened
 from ...ops.definition import from_known
 from ...ops.guards import assertions_among
 from ...ops.movement import strided_view
@@ -90,9 +91,8 @@ class Operation:
             for i, expected in enumerate(self.expected):
                 results[i] = expected.conform(results[i], f"output {i} (tensor {self.outputs[i]})")
             for result in results:
-                check_rank(result.rank, "the result")
                 check_quant(result.quant, result.dtype, result.shape)
-        return results
+            return [replace(result, tensor=shortened(result.tensor)) for result in results]
 
 
 @dataclass(frozen=True)
@@ -120,15 +120,18 @@ class Recipe:
             shape = tuple(substitute(extent, replacements) for extent in given.shape)
             values[given.number] = Value(Tensor(given.dtype, shape), given.quant)
         checks: list[Check] = []
-        for operation in self.operations:
-            results = operation.apply([values[number] for number in operation.inputs], checks)
-            values.update(zip(operation.outputs, results, strict=True))
+        inputs = {name: values[given.number].tensor for name, given in self.inputs.items()}
+        with recording(inputs.values()) as record:
+            for operation in self.operations:
+                results = operation.apply([values[number] for number in operation.inputs], checks)
+                values.update(zip(operation.outputs, results, strict=True))
         return Graph(
-            {name: values[given.number].tensor for name, given in self.inputs.items()},
+            inputs,
             {name: values[number].tensor for name, number in self.outputs.items()},
             tuple(dict.fromkeys(checks)),
             ranges,
             assertions_among(value.tensor for value in values.values()),
+            tuple(record.stops),
         )
 
     def _replacements(self, shapes: Shapes) -> dict[Symbol, Extent]:

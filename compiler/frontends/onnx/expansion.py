@@ -41,6 +41,18 @@ class _Size:
 def check_expansion(model: onnx.ModelProto) -> None:
     """Refuse a model that has too many nodes, nests too deep, or whose functions recur."""
     check_nodes(len(model.graph.node))
+    sizes: dict[_Name, tuple[onnx.FunctionProto, _Size]] = {}
+    for function in called_functions(model):
+        size = _size(function.node, sizes)
+        size.bytes += function.ByteSize()
+        size.calls += 1
+        _check(size, f'function "{function.name}"')
+        sizes[function.domain, function.name, function.overload] = function, size
+    _check(_size(model.graph.node, sizes), "the model")
+
+
+def called_functions(model: onnx.ModelProto) -> list[onnx.FunctionProto]:
+    """Return the functions that the model uses, each after those that it calls."""
     functions = {(x.domain, x.name, x.overload): x for x in model.functions}
 
     def called(nodes: Iterable[onnx.NodeProto]) -> list[_Name]:
@@ -55,14 +67,7 @@ def check_expansion(model: onnx.ModelProto) -> None:
         text = cycle_text([f'"{name}"' for _, name, _ in cycle], "calls")
         message = f"function {text}; functions must not be recursive, so write a Loop"
         raise Error(message, ReturnCode.INVALID_FILE)
-    sizes: dict[_Name, tuple[onnx.FunctionProto, _Size]] = {}
-    for name in order:
-        size = _size(functions[name].node, sizes)
-        size.bytes += functions[name].ByteSize()
-        size.calls += 1
-        _check(size, f'function "{name[1]}"')
-        sizes[name] = functions[name], size
-    _check(_size(model.graph.node, sizes), "the model")
+    return [functions[name] for name in order]
 
 
 def _check(size: _Size, whole: str) -> None:

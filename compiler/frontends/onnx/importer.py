@@ -17,7 +17,7 @@ from ..custom import ONNX_OPERATORS
 from ..shapes import Shapes
 from .broadcasting import broadcast_operands, softmax_sources
 from .custom import translate_custom
-from .expansion import check_expansion
+from .expansion import called_functions
 from .external import Folder
 from .functions import Expansion, expand
 from .inputs import output_labels, read_inputs
@@ -53,8 +53,11 @@ def import_onnx(
     if not outputs:
         raise Error("the list of output names is empty; name at least one value")
 
-    check_expansion(model)
     flat = inlined(model)
+    # Once inlined, a name that a function lacks could pass for one of its caller's.
+    for function in called_functions(model) if model.functions else ():
+        with translating(f'function "{function.name}"'):
+            needed_nodes(function.node, set(function.input), function.output)
     opset = standard_opset(flat)
     given = {*initializers(model.graph), *(value.name for value in model.graph.input)}
     nodes = needed_nodes(flat.graph.node, given, outputs)
