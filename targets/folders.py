@@ -51,6 +51,10 @@ def locked_folder(parent: Path) -> Iterator[Path]:
             shutil.rmtree(folder, ignore_errors=True)
 
 
+def is_work_folder(folder: Path) -> bool:
+    return _NAME.fullmatch(folder.name) is not None
+
+
 def try_lock(descriptor: int) -> bool | None:
     """Return None if the file system has no locks."""
     try:

@@ -5,13 +5,14 @@ from __future__ import annotations
 import fcntl
 import os
 import shutil
+import stat
 import time
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import BinaryIO
 
-from .folders import locked_folder, try_lock
+from .folders import is_work_folder, locked_folder, try_lock
 
 # A writer holds the folder's lock for two renames. Whoever holds it longer is not one of ours.
 _PATIENCE_SECONDS, _PAUSE_SECONDS = 2.0, 0.005
@@ -19,33 +20,45 @@ _PIECE_BYTES = 1 << 20
 
 
 def publish(files: Mapping[Path, Path | bytes], durably: bool = False) -> None:
-    """Give each path in one folder its bytes, or a copy of a file. An `OSError` changes none.
+    """Give each path in one folder its bytes, or those of a finished file. An `OSError` changes none.
 
     Two callers do not mix their files. `durably` is for what must outlast a loss of power.
     """
     (folder,) = {path.parent for path in files}
     with ExitStack() as stack:
         # The slow part is done on files with no name, of which a killed process leaves nothing.
-        nameless = [_nameless(folder, content, durably, stack) for content in files.values()]
+        sources = [_whole(folder, content, durably, stack) for content in files.values()]
         stage = stack.enter_context(locked_folder(folder))
         drafts = {path: stage / str(position) for position, path in enumerate(files)}
-        for (path, draft), file in zip(drafts.items(), nameless, strict=True):
+        for (path, draft), file in zip(drafts.items(), sources, strict=True):
             if not (file and _give_name(file, draft)):
                 with _create(draft, os.O_CREAT, files[path]) as named:
                     _fill(named, files[path], durably)
-        with _turn(folder):
+        # A work folder has one writer, which holds its lock already.
+        with nullcontext() if is_work_folder(folder) else _turn(folder):
             _replace_all(drafts)
 
 
-def _nameless(
-    folder: Path, content: Path | bytes, durably: bool, stack: ExitStack
-) -> BinaryIO | None:
+def _whole(folder: Path, content: Path | bytes, durably: bool, stack: ExitStack) -> BinaryIO | None:
+    """Return an open file with the content, which can be given a name in the folder."""
+    if isinstance(content, Path) and not durably and _is_as_a_copy_would_be(content, folder):
+        return stack.enter_context(content.open("rb"))
     try:
         file = stack.enter_context(_create(folder, os.O_TMPFILE, content))
     except OSError:
         return None  # not every file system has them
     _fill(file, content, durably)
     return file
+
+
+def _is_as_a_copy_would_be(file: Path, folder: Path) -> bool:
+    """A copy would take on the folder's disk, and perhaps its group, access list or label."""
+    ours, theirs = file.stat(), folder.stat()
+    group = theirs.st_gid if theirs.st_mode & stat.S_ISGID else os.getegid()
+    with suppress(OSError):
+        has_attributes = os.listxattr(file) or os.listxattr(folder)
+        return (ours.st_dev, ours.st_gid) == (theirs.st_dev, group) and not has_attributes
+    return False
 
 
 def _create(path: Path, flags: int, content: Path | bytes) -> BinaryIO:

@@ -108,6 +108,26 @@ def test_a_header_goes_back_if_its_library_cannot_follow(
     assert contents(tmp_path) == {"m.h": b"new", "m.so": b"new"}
 
 
+def test_publishing_in_a_work_folder_does_not_wait_for_itself(tmp_path, monkeypatch):
+    monkeypatch.setattr(time, "sleep", no_space)
+    with folders.work_folder(tmp_path) as folder:
+        publishing.publish({folder / "m.so": b"new"})
+        assert contents(folder) == {"m.so": b"new"}
+
+
+@pytest.mark.parametrize("may_share", [True, False])
+def test_a_library_has_the_users_permissions(site, monkeypatch, may_share):
+    monkeypatch.setattr(publishing, "_is_as_a_copy_would_be", lambda *_: may_share)
+    usual = os.umask(0o027)
+    try:
+        nnkiln.compile(scaling(), site.library)
+    finally:
+        os.umask(usual)
+    site.assert_untouched()
+    modes = {path.name: path.stat().st_mode & 0o777 for path in site.out.iterdir()}
+    assert modes == {"model.so": 0o750, "model.h": 0o640}
+
+
 def signalled_after(monkeypatch, owner, name, number, work):
     """Do `work` in a child that gets a signal once the function so named has returned."""
 
