@@ -20,7 +20,7 @@ _PIECE_BYTES = 1 << 20
 
 
 def publish(files: Mapping[Path, Path | bytes], durably: bool = False) -> None:
-    """Give each path in one folder its bytes, or those of a finished file. An `OSError` changes none.
+    """Give each path in one folder its bytes, or a finished file's. An `OSError` changes none.
 
     Two callers do not mix their files. `durably` is for what must outlast a loss of power.
     """

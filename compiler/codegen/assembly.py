@@ -33,6 +33,7 @@ from .lowering import Lowering
 from .program import Action, Buffer, Failure, Program, Step, Storage
 from .recorded import build_as_recorded
 from .script import Script, WaitingChecks, write_stop
+from .sizes import with_size_checks
 
 
 def build_library(
@@ -113,7 +114,7 @@ def lower(
 ) -> Lowered:
     """`extents` are the symbols of the whole model, if this graph is a body."""
     extents = graph.symbols if extents is None else extents
-    graph, homes = _with_own_outputs(graph)
+    graph, homes = _with_own_outputs(with_size_checks(graph))
     groups, placements = fuse_in_place(graph, set(homes))
     if isinstance(target, Cpu):
         groups = chain_convolutions(graph, groups, {*homes, *placements}, target.l2_bytes)
