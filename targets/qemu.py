@@ -34,7 +34,13 @@ class Qemu:
 
     @property
     def command(self) -> list[str]:
-        return [self.program, "-L", str(self.sysroot), "-cpu", self.cpu]
+        return [
+            str(Path(self.program).absolute()),
+            "-L",
+            str(self.sysroot.absolute()),
+            "-cpu",
+            self.cpu,
+        ]
 
 
 def find_qemu(architecture: str, is_musl: bool = False, vector_bits: int = 128) -> Qemu:
