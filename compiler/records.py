@@ -135,8 +135,8 @@ def _parse(text: str) -> Record:
     if unknown := [name for name in entry["changed"] if name not in entry["choices"]]:
         found = f"changed has {_shown(unknown[0])}"
         raise _BadLineError(f"not a tuning record: {found}; name only keys of choices", "keys")
-    values = {name: entry[name] for name in _FIELDS if name != "version"}
-    return Record(**values | {"threads": int(entry["threads"]), "changed": tuple(entry["changed"])})
+    entry |= {"threads": int(entry["threads"]), "changed": tuple(entry["changed"])}
+    return Record(**{name: entry[name] for name in _FIELDS if name != "version"})
 
 
 def _shown(value: object) -> str:

@@ -52,4 +52,5 @@ def run_file(
 
 def _summary(name: str, array: Array) -> Summary:
     low, high = (array.min().item(), array.max().item()) if array.size else (None, None)
-    return Summary(name, array.dtype.name, array.shape, low, high, array.flat[:_SHOWN].tolist())
+    first = array.ravel()[:_SHOWN].tolist()
+    return Summary(name, array.dtype.name, array.shape, low, high, first)

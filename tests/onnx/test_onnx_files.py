@@ -238,7 +238,9 @@ def test_sparse_initializers(tmp_path):
         assert weight_in(holding(path, sparse(indices))).tolist() == [[0, 5, 0], [0, 0, 7]]
     for indices in [1, 6], [-1, 2], [1], [[0, 1], [0, 3]], [[0], [1]], [1.0, 2.0]:
         refusal(holding(path, sparse(indices)), 'initializer "w"', "indices do not fit")
-    refusal(holding(path, sparse([1, 5], [2**40, 2**40])), "no memory holds")
+    for shape in [2**40, 2**40], [2**30], [0, 2**62]:
+        with pytest.raises(nnkiln.Error, match=r"is sparse, with the shape .* store it densely"):
+            read_graph(holding(path, sparse([1, 5], shape)))
 
 
 def zipped(*names):

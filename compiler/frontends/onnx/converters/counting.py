@@ -10,7 +10,7 @@ import numpy as np
 from .....runtime.errors import Error
 from .....schedules.symbolic import maximum
 from ....graph import Tensor, constant
-from ....limits import FOLDED_BYTES, check_parts, past_limit
+from ....limits import FOLDED_BYTES, past_limit
 from ....ops import elementwise as e
 from ....ops.definition import number
 from ....ops.movement import broadcast_to, concat, expand_dims, narrow, squeeze, take
@@ -18,6 +18,9 @@ from ....ops.reduction import reduce
 from ....ops.requirements import require_shape
 from ..operands import require_choice
 from ..registry import converter, unsupported
+
+# Each is a pass over the sequence, with a kernel of its own.
+_MOST_SKIPS = 256
 
 
 @converter("TfIdfVectorizer")
@@ -49,7 +52,8 @@ def count_grams(
         )
     if isinstance(tokens.shape[-1], int):  # a longer skip leaves the sequence
         max_skip_count = min(max_skip_count, tokens.shape[-1])
-    check_parts(max_skip_count, "max_skip_count")
+    if max_skip_count > _MOST_SKIPS:
+        raise past_limit(f"max_skip_count is {max_skip_count}", _MOST_SKIPS, "skip fewer")
     wide, batch = e.cast(tokens, dtype="int64"), tokens.shape[:-1]
     counts = []
     for length, grams in enumerate(pools, 1):

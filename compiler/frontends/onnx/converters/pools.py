@@ -11,7 +11,7 @@ from .....schedules.problems import Window
 from .....schedules.symbolic import product
 from ....checks import require_at_most
 from ....graph import Tensor
-from ....limits import check_parts
+from ....limits import past_limit
 from ....ops import elementwise as e
 from ....ops import windows
 from ....ops.arithmetic import affine, power
@@ -24,6 +24,9 @@ from ....ops.scatter import place_slices
 from ..operands import known_shape, require_choice
 from ..registry import converter
 from .windows import from_core, read_window, to_core
+
+# Each channel that LRN sums is a term in its kernel. Real models sum 3 to 11.
+_MOST_TAPS = 256
 
 
 def _rounded(x: Tensor, window: Window, ceil_mode: int, auto_pad: str) -> Window:
@@ -174,7 +177,8 @@ def local_response(
     wide = widened(x)
     # A wider window adds only zeros.
     taps = min(size, 2 * x.shape[1] + 1) if isinstance(x.shape[1], int) else size
-    check_parts(taps, "size")
+    if taps > _MOST_TAPS:
+        raise past_limit(f"size is {size}", _MOST_TAPS, "sum over fewer channels")
     before, after = (replaced((0,) * x.rank, 1, n // 2) for n in (taps - 1, taps))
     squares = pad(e.multiply(wide, wide), before=before, after=after, mode="constant", value=0)
     total = fold(e.add, (narrow(squares, 1, i, x.shape[1]) for i in range(taps)))

@@ -11,7 +11,7 @@ from ....graph import Tensor, constant
 from ....ops import elementwise as e
 from ....ops import regions
 from ....ops.arithmetic import affine
-from ....ops.definition import number
+from ....ops.definition import from_known, number
 from ....ops.gathering import positions, within
 from ....ops.movement import broadcast_to, concat, expand_dims, narrow, squeeze
 from ....ops.reduction import widened
@@ -106,6 +106,8 @@ def max_roi_pool(
         counted = e.cast(positions((bins,), 0), dtype=wide.dtype)
         first = _whole(e.add(e.floor(e.multiply(counted, side)), start), 0, extent)
         end = _whole(e.add(e.ceil(e.multiply(affine(counted, 1, 1), side)), start), 0, extent)
+        cells = from_known(x.shape[2 + axis], "int64")  # as a float, it may have rounded up
+        first, end = e.minimum(first, cells), e.minimum(end, cells)
         tables.append(concat(first, e.relu(e.subtract(end, first)), axis=1))
     batch = _whole(squeeze(narrow(wide, 1, 0, 1), [1]), -(2**31), number(2**31, wide.dtype))
     return from_core(regions.pool_boxes(to_core(x), _images(batch, x), *tables))
