@@ -27,7 +27,7 @@ def _nonzero(divisor: Tensor) -> Tensor:
         return divisor
     if known is not None and np.all(known != 0):
         # Dynamic extents are checked with the shapes, so that the result can still be an extent.
-        for extent in known.flat if known.dtype == object else ():
+        for extent in known.ravel() if known.dtype == object else ():
             require_at_most(1, maximum(extent, -extent), "integer division by zero: a divisor is 0")
         return divisor
     bad = e.equal(divisor, number(0, divisor.dtype))

@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 
 from ...targets.cpu import Cpu
 from ..choices import Choices
-from ..symbolic import Extent, Shape, ceil_div, maximum, minimum, unravel
+from ..symbolic import Extent, Shape, at_most, ceil_div, maximum, minimum, unravel
 from ..writing.draft import Algorithm, Argument, Draft
 from ..writing.evaluator import Evaluator
 from ..writing.kernel import Lanes, both
@@ -28,6 +28,10 @@ _RUNS = (8, 7, 6, 4)
 # For the tuner: longer runs load less, and shorter ones leave registers for a wide window.
 _OTHER_RUNS = (14, 10, 5, 3)
 _LONGEST_RUN = 16
+# The taps of a row are written out, and so is each run that touches the padding. Real models stay
+# well within these; past them, a kernel would take minutes to build.
+_WIDEST_WINDOW = 256
+_MOST_EDGE_RUNS = 16
 
 
 @dataclass(frozen=True)
@@ -46,7 +50,8 @@ def candidates(geometry: Geometry, cpu: Cpu) -> Iterator[Algorithm]:
     is_grouped = geometry.problem.groups > 1 or group == 1
     if not (is_within_vector and is_grouped) or geometry.arithmetic.unit != 1:
         return
-    yield f"depthwise{geometry.arithmetic}", partial(_write, geometry)
+    if geometry.window.size[1] <= _WIDEST_WINDOW:
+        yield f"depthwise{geometry.arithmetic}", partial(_write, geometry)
 
 
 def choose_run(choices: Choices, geometry: Geometry) -> tuple[int, int]:
@@ -103,7 +108,8 @@ class Row:
         first_inner = minimum(ceil_div(window.before[1], step), count)
         room = geometry.problem.x.shape[2] + window.before[1] - reach
         end_inner = maximum(minimum(room // step + 1, total // run), first_inner)
-        if not all(isinstance(n, int) for n in (first_inner, end_inner, count)):
+        is_fixed = all(isinstance(n, int) for n in (first_inner, end_inner, count))
+        if not is_fixed or not at_most(first_inner + count - end_inner, _MOST_EDGE_RUNS):
             with k.loop(count) as i:
                 is_inner = both(k.less(first_inner - 1, i), k.less(i, end_inner))
                 write = partial(self._run, image, y, i * run, run)

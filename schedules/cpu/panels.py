@@ -33,7 +33,8 @@ class MatrixPanels:
     columns: int
 
     def __call__(self, weight: NDArray[Any]) -> NDArray[Any]:
-        return to_panels(self.arithmetic.rows(weight[..., None, :, :]), self.columns)
+        matrices = weight.reshape(-1, 1, *weight.shape[-2:])
+        return to_panels(self.arithmetic.rows(matrices), self.columns)
 
 
 @dataclass(frozen=True)

@@ -16,7 +16,7 @@ from nnkiln.compiler.ops import elementwise as e
 from nnkiln.compiler.ops.definition import Kind, operator
 from nnkiln.compiler.ops.guards import gather
 from nnkiln.compiler.ops.linear import matmul
-from nnkiln.compiler.ops.movement import narrow, pad, resolve_shape, transpose
+from nnkiln.compiler.ops.movement import broadcast_to, narrow, pad, resolve_shape, transpose
 from nnkiln.compiler.ops.procedures import procedure
 from nnkiln.compiler.ops.quantized import integer_convolve
 from nnkiln.compiler.ops.reduction import reduce, softmax
@@ -108,6 +108,29 @@ def test_a_register_of_lanes_that_are_all_past_a_row_is_not_loaded(tmp_path):
         x = c.input(5, 19, 1)
         c.expect(max_pool(x, window=shape), partial(np_max_pool, shape), x)
     c.check()
+
+
+def test_wide_windows_and_paddings_are_loops(tmp_path):
+    c = Fenced(tmp_path / "m.so")
+    convolutions(c, "banded", (1, 1, 2003, 1), (1, window((1, 2000)), 1))
+    convolutions(c, "depthwise", (1, 1, 30, 4), (4, window((1, 3), before=(0, 9001)), 4))
+    c.check()
+
+
+def test_a_size_that_is_never_stored_must_not_overflow(tmp_path):
+    c = Cases(tmp_path / "m.so")
+    with c.case("total"):
+        shape = c.input("m", 0).shape[:1] + c.input("n", 0).shape[:1]
+        c.expect(reduce(broadcast_to(c.input(1), shape=shape), axes=(0, 1), reducer="sum"), None)
+    with nnkiln.load(c.build()) as network:
+
+        def total(m, n):
+            return network.run([np.ones((m, 0), "f"), np.ones((n, 0), "f"), np.ones(1, "f")])[0]
+
+        for m, n, complaint in (2**32, 2**32, "overflows"), (2**30, 2**30, "total: .* at most"):
+            with pytest.raises(nnkiln.Error, match=complaint):
+                total(m, n)
+        assert total(3, 5) == 15
 
 
 def test_products_and_reductions(tmp_path):

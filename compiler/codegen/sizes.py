@@ -1,0 +1,22 @@
+"""Bounds the dynamic sizes of all tensors, even of those that fusion never stores."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from ...schedules.symbolic import Expr, Extent
+from ..checks import Check, shape_text
+from ..graph import Graph
+from ..limits import MOST_ELEMENTS
+
+
+def with_size_checks(graph: Graph) -> Graph:
+    """A kernel counts through such a tensor in int64, so a size that wraps would cut it short."""
+    checks: dict[Extent, Check] = {}
+    for node in graph.nodes:
+        for x in node.outputs:
+            if isinstance(size := x.size, Expr) and size not in checks:
+                found = (f"{node.source}: a tensor has the shape ", *shape_text(x.shape))
+                message = (*found, f"; it may hold at most {MOST_ELEMENTS:,} elements")
+                checks[size] = Check(size, "<=", MOST_ELEMENTS, message)
+    return replace(graph, checks=(*graph.checks, *checks.values())) if checks else graph
