@@ -8,9 +8,9 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from ...compiler.frontends.tflite.model import is_tflite
 from ...runtime.description import DeviceInfo, Place, TensorInfo, read_description
 from ...runtime.errors import Error, InternalError
+from ...runtime.formats import is_tflite
 from .inputs import Shapes
 from .libraries import File, is_library
 

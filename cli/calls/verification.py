@@ -7,8 +7,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from ...compiler.frontends.tflite.model import is_tflite
 from ...runtime.errors import Error
+from ...runtime.formats import is_tflite
 from ...targets.emulation import load_or_emulate
 from .comparison import TOLERANCE, Comparison, Oracle, judge
 from .inputs import Feed, Inputs, Shapes, make_feed, shapes_of

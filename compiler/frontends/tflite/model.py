@@ -2,28 +2,15 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from difflib import get_close_matches
-from pathlib import Path
 from typing import Any
 
 from numpy.typing import NDArray
 
 from ....runtime.errors import Error, ReturnCode
-
-IDENTIFIER = b"TFL3"
-
-
-def is_tflite(path: str | os.PathLike[str]) -> bool:
-    """Go by the file's identifier, or else by its name, so that a damaged one is refused as one."""
-    try:
-        with Path(path).open("rb") as file:
-            start = file.read(8)
-    except OSError:
-        start = b""
-    return start[4:] == IDENTIFIER or Path(path).suffix.lower() == ".tflite"
+from ....runtime.formats import is_tflite as is_tflite
 
 
 def damaged(problem: str) -> Error:
