@@ -38,8 +38,8 @@ MOST_RANK = 64
 MOST_ELEMENTS = 2**56
 # With more, a size overflows as soon as each is 2.
 MOST_DYNAMIC_FACTORS = 64
-# Of one tensor whose data decides extents, such as a shape or the sizes of a split.
-MOST_MEASURED = 1024
+# Of a list of extents that is not a constant, such as a shape. Pads have two for each axis.
+MOST_MEASURED = 4 * MOST_RANK
 # Of the formula of a dynamic extent. The longest in a real model, Piper's, is 33 long and 5 deep.
 MOST_EXTENT_LENGTH = 16_384
 MOST_EXTENT_DEPTH = 32

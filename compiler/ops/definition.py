@@ -40,8 +40,6 @@ Result = TypeVar("Result", bound=Tensor | tuple[Tensor, ...])
 
 # Shapes, axes and paddings are at most this long. Longer integer tensors are data.
 LONGEST_SHAPE_TENSOR = 64
-# Room for the padding of every axis at both ends, twice over.
-_MOST_EXTENTS = 4 * LONGEST_SHAPE_TENSOR
 
 
 class Kind(Enum):
@@ -166,11 +164,12 @@ class Operator(Generic[Parameters, Result]):
         budget, size = limits.current_budget(), cast(int, result.bytes)
         # An element of `extents` is a branch in its kernel, so those stay few.
         has_extents = any(array.dtype == object for array in arrays)
-        if size > budget.room(operands) or (has_extents and cast(int, result.size) > _MOST_EXTENTS):
+        is_long = has_extents and cast(int, result.size) > limits.MOST_MEASURED
+        if is_long or size > budget.room(operands):
             return None
         try:
             moved = self.move(*arrays, **attributes)
-        except TypeError:  # an attribute is a dynamic extent
+        except (TypeError, IndexError):  # an attribute is a dynamic extent, or an axis is empty
             return None
         if not any(x.size >= np.size(moved) and np.may_share_memory(x, moved) for x in arrays[:1]):
             budget.spend_bytes(size)

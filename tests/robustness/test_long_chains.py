@@ -69,7 +69,7 @@ def assert_linear(work):
     """Four times the nodes is sixteen times the calls of whatever is quadratic."""
     short, long = calls(lambda: work(SHORT)), calls(lambda: work(LONG))
     assert sum(long.values()) > 10 * LONG
-    assert {f: n for f, n in long.items() if n > 6 * short.get(f, 0) + 8 * LONG} == {}
+    assert {f: n for f, n in long.items() if n > 6 * short.get(f, 0) + LONG} == {}
 
 
 def lowered(model):

@@ -166,9 +166,7 @@ PAST_LIMITS = {
     ],
     "MOST_MEASURED": [model("y = Reshape(x, x)", x="int64[5000]")],
     "MOST_TERMS": [model("y = Pad(x, p)", x=dynamic(40), p=[1] * 80)],
-    "MOST_EXTENT_LENGTH": [
-        model("t=Pad(x, p) y=Flatten<axis=0>(t)", x=dynamic(12), p=[1] * 24)
-    ],
+    "MOST_EXTENT_LENGTH": [model("t=Pad(x, p) y=Flatten<axis=0>(t)", x=dynamic(12), p=[1] * 24)],
     "MOST_EXTENT_DEPTH": [built(wound, ("n",))],
     "MOST_DYNAMIC_FACTORS": [
         model(
