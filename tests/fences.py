@@ -7,6 +7,7 @@ and what it creates holds junk first. A kernel that strays fails the run, saying
 `pytest -p fences PATH...` builds every library of those tests in this way.
 """
 
+import shutil
 import subprocess
 import tempfile
 from contextlib import contextmanager
@@ -37,6 +38,8 @@ int32_t {name}(void *const *buffers, const int64_t *extents, void *trail, int64_
 
 @contextmanager
 def fenced_builds():
+    if not shutil.which("cc"):
+        pytest.skip("cc is not installed")
     signature, write_library = Lowering.signature.func, assembly.write_library
 
     def write_fenced(program, objects, path, target, **options):

@@ -73,11 +73,8 @@ class Kernel:
         table = ir.PointerType(ir.PrimType("int64"), "global")
         self._parameters = [tirx.Var("buffers", table), tirx.Var("extents", table)]
         self._parameters += [tirx.Var(name, "int64") for name in ("scratch", "begin", "end")]
-        self._buffers, extents = (self._declare(p, "int64") for p in self._parameters[:2])
-        for position, symbol in enumerate(symbols):
-            variable = tirx.Var(f"extent{position}", "int64")
-            self._declarations.append(tirx.Bind(variable, extents[int64(position)]))
-            self._scalars[symbol] = variable
+        self._buffers, self._table = (self._declare(p, "int64") for p in self._parameters[:2])
+        self._symbols = symbols
 
     def function(self) -> Any:
         body = tirx.SeqStmt([*self._declarations, *self._statements])
@@ -160,7 +157,7 @@ class Kernel:
 
     def prefetch_for(self, write: Callable[[], None], index: Extent) -> None:
         """Prefetch what the code of `write` would touch at places that move with `index`."""
-        known, touched = set(self._scalars), []
+        known, touched = {*self._symbols, *self._scalars}, []
         saved, self.on_access = self.on_access, lambda *access: touched.append(access)
         self.trial(write)
         self.on_access = saved
@@ -404,6 +401,10 @@ class Kernel:
 
     def _atom(self, atom: Atom) -> Scalar:
         if isinstance(atom, Symbol):
+            if atom not in self._scalars:  # a model may have thousands, and a kernel uses few
+                position = self._symbols.index(atom)
+                variable = self._scalars[atom] = tirx.Var(f"extent{position}", "int64")
+                self._declarations.append(tirx.Bind(variable, self._table[int64(position)]))
             return self._scalars[atom]
         left, right = self.index(atom.left), self.index(atom.right)
         if atom.function in ("min", "max"):

@@ -153,7 +153,7 @@ def test_division_that_decides_a_shape(tmp_path):
             (3, 6, 0, '"share".*division by zero'),
             (1, 6, 2, '"rest".*division by zero'),
             (3, LOWEST, -1, "negative|overflows"),
-            (3, HIGHEST, 1, "overflows"),
+            (3, HIGHEST, 1, "may hold at most"),
         ]:
             with pytest.raises(nnkiln.Error, match=complaint):
                 shapes(*given)
