@@ -36,7 +36,7 @@ KINDS = [
     "convolutions",
     "branches",
     "shape arithmetic",
-    "wide concatenation",
+    "wide sum",
 ]
 
 

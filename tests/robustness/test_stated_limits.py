@@ -143,7 +143,7 @@ PAST_LIMITS = {
     "MOST_NODES": [many_nodes, lambda: calling(60, "t = F(a) b = F(t)"), doubling_attribute],
     "MOST_PARTS": [
         built(lambda b, x: b.split(x, output_num=2**31)[0], ("n",)),
-        model("a = Range(zero, end, one) y = Unsqueeze(x, a)", zero=0, end=2**30, one=1),
+        model("y = Unsqueeze(x, a)", a=np.arange(2**17)),
     ],
     "MOST_NESTING": [lambda: nested(limits.MOST_NESTING + 1), lambda: nested(1500)],
     "MOST_CALL_DEPTH": [lambda: calling(limits.MOST_CALL_DEPTH + 1, "b = F(a)")],
@@ -164,7 +164,10 @@ PAST_LIMITS = {
         model("y = Tile(c, s)", c=[1.0], s=[2**40]),
         built(lambda b, x: b.tile(b.constant([1.0, 2.0]), [2**40])),
     ],
-    "MOST_MEASURED": [model("y = Reshape(x, x)", x="int64[5000]")],
+    "MOST_MEASURED": [
+        model("y = Reshape(x, x)", x="int64[5000]"),
+        model("a = Range(zero, end, one) y = Unsqueeze(x, a)", zero=0, end=2**30, one=1),
+    ],
     "MOST_TERMS": [model("y = Pad(x, p)", x=dynamic(40), p=[1] * 80)],
     "MOST_EXTENT_LENGTH": [model("t=Pad(x, p) y=Flatten<axis=0>(t)", x=dynamic(12), p=[1] * 24)],
     "MOST_EXTENT_DEPTH": [built(wound, ("n",))],
