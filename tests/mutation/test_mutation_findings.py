@@ -89,3 +89,11 @@ def test_an_activation_may_reach_below_an_unsigned_type(tmp_path):
     f.case("ADD", [x, x], options("Add", fused_activation_function=RELU_N1_TO_1))
     with nnkiln.load(f.compile(tmp_path)) as net:
         assert net.run([f.feed[x]])[0].tolist() == [0, 1, 1]
+
+
+def test_an_index_into_an_empty_constant_fails_in_our_words(tmp_path):
+    text = 'g (float[0, 2] x) => (float y) { y = ScatterND<reduction = "mean">(x, at, updates) }'
+    source = model(text, at=np.int64([[0]]), updates=(1, 2))
+    with pytest.raises(nnkiln.Error, match="out of range") as caught:
+        nnkiln.compile(source, tmp_path / "m.so")
+    assert not isinstance(caught.value, InternalError)
