@@ -37,11 +37,10 @@ def refusal(source):
             f"MaxPool<kernel_shape = [1], strides = [{LARGEST}]>(x)",
             f"strides is [{LARGEST}]; the limit",
         ),
-        ("float[1, n, 2] x", f"LRN<size = {LARGEST}>(x)", "sum over fewer channels"),
         ("int64[n] x", GRAMS.format(LARGEST, 0), "skip fewer"),
         ("int64[4] x", GRAMS.format(0, 2**40), "ngram_indexes asks for"),
     ],
-    ids=range(8),
+    ids=range(7),
 )
 def test_an_onnx_node_is_refused_before_it_does_harm(inputs, node, message):
     source = model(f"g ({inputs}) => (float y) {{ y = {node} }}", copying=np.int64([0, 0, -1]))
@@ -57,6 +56,20 @@ def test_a_window_beyond_the_data_is_cut_down(tmp_path):
         y, z = net.run([np.float32([[[1], [2], [3]]]), np.int64([1, 2, 1, 2])])
     np.testing.assert_allclose(y.ravel(), np.array([1, 2, 3]) / (1 + 1 + 4 + 9), rtol=1e-5)
     assert z.tolist() == [3]
+
+
+def test_a_window_of_any_size_over_dynamic_channels(tmp_path):
+    sizes = [33, 300, LARGEST]
+    nodes = [f"y{n} = LRN<size = {n}, alpha = {float(n):f}, beta = 1.0>(x)" for n in sizes]
+    results = ", ".join(f"float y{n}" for n in sizes)
+    source = model(f"g (float[2, c, 3] x) => ({results}) {{ {' '.join(nodes)} }}")
+    with nnkiln.load(nnkiln.compile(source, tmp_path / "m.so")) as net:
+        for channels in 0, 5, 400:
+            x = np.random.default_rng(0).standard_normal((2, channels, 3), np.float32)
+            offsets = np.arange(channels) - np.arange(channels)[:, None]
+            for size, y in zip(sizes, net.run([x]), strict=True):
+                near = (offsets >= -((size - 1) // 2)) & (offsets <= size // 2)
+                np.testing.assert_allclose(y, x / (1 + near @ x.astype(float) ** 2), rtol=1e-5)
 
 
 def test_a_sparse_scalar_is_refused():

@@ -8,16 +8,16 @@ from functools import reduce as fold
 
 from .....runtime.errors import Error
 from .....schedules.problems import Window
-from .....schedules.symbolic import product
+from .....schedules.symbolic import minimum, product
 from ....checks import require_at_most
 from ....graph import Tensor
-from ....limits import past_limit
 from ....ops import elementwise as e
 from ....ops import windows
 from ....ops.arithmetic import affine, power
 from ....ops.definition import from_known, number
 from ....ops.gathering import positions, within
 from ....ops.movement import narrow, pad, replaced, reshape
+from ....ops.normalization import sliding_sum
 from ....ops.reduction import mean, reduce, widened
 from ....ops.requirements import non_negative, require_rank, require_shape
 from ....ops.scatter import place_slices
@@ -25,8 +25,8 @@ from ..operands import known_shape, require_choice
 from ..registry import converter
 from .windows import from_core, read_window, to_core
 
-# Each channel that LRN sums is a term in its kernel. Real models sum 3 to 11.
-_MOST_TAPS = 256
+# Up to this many channels, LRN's sum is written out and fused. Real models sum 3 to 11.
+_MOST_TAPS = 32
 
 
 def _rounded(x: Tensor, window: Window, ceil_mode: int, auto_pad: str) -> Window:
@@ -175,16 +175,21 @@ def local_response(
     require_rank(x, 2)
     require_at_most(1, size, f"size is {size}; it must be positive")
     wide = widened(x)
-    # A wider window adds only zeros.
-    taps = min(size, 2 * x.shape[1] + 1) if isinstance(x.shape[1], int) else size
-    if taps > _MOST_TAPS:
-        raise past_limit(f"size is {size}", _MOST_TAPS, "sum over fewer channels")
-    before, after = (replaced((0,) * x.rank, 1, n // 2) for n in (taps - 1, taps))
-    squares = pad(e.multiply(wide, wide), before=before, after=after, mode="constant", value=0)
-    total = fold(e.add, (narrow(squares, 1, i, x.shape[1]) for i in range(taps)))
+    total = _sum_nearby_channels(e.multiply(wide, wide), size)
     base = affine(total, alpha / size, bias)
     if bias > 0 and alpha >= 0 and beta != 0:  # these are vector code, where `pow` calls libm
         scaled = e.multiply(wide, e.exp(affine(e.log(base), -beta, 0)))
     else:
         scaled = e.quotient(wide, power(base, number(beta, wide.dtype)))
     return e.cast(scaled, dtype=x.dtype)
+
+
+def _sum_nearby_channels(x: Tensor, size: int) -> Tensor:
+    channels, sides = x.shape[1], [(size - 1) // 2, size // 2]
+    # Beyond the number of channels, a wider window adds only zeros.
+    margins = [n if size <= _MOST_TAPS else minimum(n, channels) for n in sides]
+    before, after = (replaced((0,) * x.rank, 1, n) for n in margins)
+    padded = pad(x, before=before, after=after, mode="constant", value=0)
+    if size <= _MOST_TAPS:
+        return fold(e.add, (narrow(padded, 1, i, channels) for i in range(size)))
+    return from_core(sliding_sum(to_core(padded), length=sum(margins) + 1))
