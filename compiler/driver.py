@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, TypeAlias
 
 from ..runtime.errors import Error, ReturnCode
+from ..runtime.formats import is_tflite
 from ..runtime.loader import check_threads
 from ..schedules.problems import Options
 from ..targets import cache
@@ -21,7 +22,6 @@ from .codegen.dumps import make_dump_folder, write_dump
 from .codegen.kernels import Progress
 from .codegen.library import check_destination
 from .frontends.shapes import Shapes
-from .frontends.tflite.model import is_tflite
 from .graph import Graph
 from .passes.pipeline import simplify
 from .records import records_for

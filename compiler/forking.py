@@ -11,12 +11,13 @@ import sys
 import tempfile
 import threading
 import time
-from contextlib import suppress
-from functools import cached_property
+from contextlib import nullcontext, suppress
+from functools import cached_property, lru_cache
 from pathlib import Path
 
 _SET_PARENT_DEATH_SIGNAL = 1
 _THREAD_CLOCK = 6  # Linux makes the id of a thread's clock from this and the thread's own
+_OURS = f"{__name__.partition('.')[0]}."
 _prctl = ctypes.CDLL(None).prctl
 
 
@@ -64,7 +65,6 @@ def detach(pipe: int, log: int) -> None:
     _prctl(_SET_PARENT_DEATH_SIGNAL, ctypes.c_ulong(signal.SIGKILL))
     gc.freeze()  # the parent's garbage may have finalizers, which are not ours to run
     _let_go(pipe, log)
-    _renew_property_locks()
 
 
 def _let_go(pipe: int, log: int) -> None:
@@ -85,11 +85,17 @@ def _let_go(pipe: int, log: int) -> None:
     sys.stderr = os.fdopen(log, "w", buffering=1, errors="backslashreplace")
 
 
-def _renew_property_locks() -> None:
-    """In Python 3.11 a `cached_property` has one lock, which another thread may have held."""
-    for name, module in list(sys.modules.items()):
-        if name.startswith(f"{__package__.partition('.')[0]}."):
-            for kind in [value for value in vars(module).values() if isinstance(value, type)]:
-                for member in vars(kind).values():
-                    if isinstance(member, cached_property):
-                        vars(member)["lock"] = threading.RLock()
+def unlock_properties() -> None:
+    """Call this before a fork. In Python 3.11 a `cached_property` has a lock, which another thread
+    may hold. Ours can do without, as in later Pythons.
+    """
+    _unlock_properties_of(frozenset(name for name in list(sys.modules) if name.startswith(_OURS)))
+
+
+@lru_cache(1)
+def _unlock_properties_of(modules: frozenset[str]) -> None:
+    values = [value for name in modules for value in list(vars(sys.modules[name]).values())]
+    for kind in [value for value in values if isinstance(value, type)]:
+        for member in vars(kind).values():
+            if isinstance(member, cached_property) and kind.__module__.startswith(_OURS):
+                vars(member)["lock"] = nullcontext()

@@ -16,7 +16,7 @@ from typing import Generic, NoReturn, TypeVar
 from ..runtime.errors import Error
 from ..targets.resources import ResourceError, resource_error, shortage_in
 from ..targets.tools import blocking, ending
-from .forking import detach, memory_file, others_are_asleep, state_and_ticks
+from .forking import detach, memory_file, others_are_asleep, state_and_ticks, unlock_properties
 
 Request = TypeVar("Request")
 Answer = TypeVar("Answer")
@@ -121,6 +121,9 @@ class Workers(Generic[Request, Answer]):
                 self._stop(pipe)
 
     def close(self) -> None:
+        for process in self._processes.values():  # first, so that they end side by side
+            with suppress(ProcessLookupError):
+                os.kill(process.pid, signal.SIGKILL)
         for pipe in list(self._processes):
             self._stop(pipe)
 
@@ -141,6 +144,7 @@ class Workers(Generic[Request, Answer]):
         return started
 
     def _fork(self, must: bool) -> Connection | None:
+        unlock_properties()
         parent, (ours, theirs) = os.getpid(), Pipe()
         with theirs, ExitStack() as unused:
             unused.enter_context(ours)

@@ -10,7 +10,6 @@ from typing import Any
 from numpy.typing import NDArray
 
 from ....runtime.errors import Error, ReturnCode
-from ....runtime.formats import is_tflite as is_tflite
 
 
 def damaged(problem: str) -> Error:
