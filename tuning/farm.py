@@ -205,7 +205,7 @@ class Farm:
             self._loop.call_later(PATIENCE_SECONDS, lambda: self._refused.pop(worker, None))
         else:
             if failure := answer["outcome"]["failure"]:
-                self._refused[worker] = re.sub(r"^cannot load \S+: |; .*", "", failure)
+                self._refused[worker] = re.sub(r"^cannot use \S+: |; .*", "", failure)
             elif (device := _Device(**answer["device"])).cores < self.cores:
                 self._refused[worker] = f"it has {device.cores} cores, not {self.cores}"
             else:
