@@ -11,7 +11,7 @@ EXTRA := $(if $(IS_TFLITE),litert,verify)
 
 export ORT_DISABLE_TELEMETRY := 1
 
-.PHONY: demo test test-emulated test-opencl test-random test-mutation test-releases conformance lint docs bench install
+.PHONY: demo test test-slow test-emulated test-opencl test-random test-mutation conformance lint docs bench install
 .DELETE_ON_ERROR:
 
 # make demo [MODEL=your.onnx] [ARGS="--shape input=1x3x224x224"]
@@ -24,7 +24,11 @@ demo: $(VENV)/.installed-$(EXTRA) $(filter $(DEMO)/convnet.onnx,$(MODEL))
 
 # make test [ARGS="-k softmax"]
 test: install
-	$(BIN)/pytest -q -n 2 --dist worksteal $(ARGS)
+	$(BIN)/pytest -q -n 2 --dist worksteal -m "not slow" $(ARGS)
+
+# The widest sweeps, and what earlier releases stored. They would take `make test` past ten minutes.
+test-slow: install
+	$(BIN)/pytest -q -n 2 --dist worksteal -m slow -rs $(ARGS)
 
 # Every NNRt case on every emulated CPU, of which `make test` runs a sample.
 test-emulated: install
@@ -43,10 +47,6 @@ test-random: install
 # Damaged models, records and libraries, likewise. make test-mutation [CASES=100000] [SEED=7]
 test-mutation: install
 	$(BIN)/python -m tests.mutation --cases $(or $(CASES),20000) --seed $(or $(SEED),0)
-
-# What earlier releases stored still opens. It builds them from the repository's history.
-test-releases: install
-	NNKILN_TEST_RELEASES=1 $(BIN)/pytest -q -rs tests/compatibility/test_stored_files.py
 
 # Every node case of onnx.backend.test, likewise. It writes the table in docs/onnx.md.
 # make conformance [ARGS="Conv Resize"] runs those of some operators.

@@ -10,5 +10,7 @@ def pytest_configure(config):
     cache, environment = tempfile.TemporaryDirectory(prefix="nnkiln-tests-"), pytest.MonkeyPatch()
     environment.setenv("NNKILN_CACHE_DIR", cache.name)
     environment.setenv("ORT_DISABLE_TELEMETRY", "1")
+    # Or else each of a hundred subprocesses would compile nnkiln's source again.
+    environment.delenv("PYTHONDONTWRITEBYTECODE", raising=False)
     config.add_cleanup(cache.cleanup)
     config.add_cleanup(environment.undo)

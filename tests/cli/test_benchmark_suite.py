@@ -25,6 +25,7 @@ def test_engines_take_turns_and_each_block_follows_a_rest(monkeypatch):
     assert 4 <= timings["a"].calls <= events.count("a") - 2  # a warm-up is not counted
 
 
+@pytest.mark.slow
 def test_the_suite_goes_on_after_a_refusal(tmp_path):
     for name, model in {"odd": single("Odd", domain="com.example"), "net": perceptron()}.items():
         save(model, tmp_path / f"{name}.onnx")

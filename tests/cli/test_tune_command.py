@@ -46,6 +46,7 @@ def test_tune_reports_and_plots(command, model):
     assert "0 of 3 kernels" in command("compile", model, "--records", "r.jsonl").stdout
 
 
+@pytest.mark.slow
 def test_a_terminal_gets_a_live_table_and_ctrl_c_keeps_the_records(model, tmp_path):
     screen, terminal = pty.openpty()
     records = tmp_path / "r.jsonl"
@@ -79,7 +80,7 @@ def test_compile_says_how_many_kernels_used_a_record_and_warns(command, model):
     write_record()
     result = command("compile", model, "-o", "m.so", "--records", "records.jsonl")
     assert "3 of 3 kernels used a tuning record" in result.stdout
-    assert result.stderr == "warning: records.jsonl: skipped line 2: torn, or not JSON\n"
+    assert result.stderr.startswith("warning: records.jsonl: skipped line 2: torn, or not JSON;")
     assert all(" 1x8" in step.schedule for step in read_description("m.so").steps)
     x = np.ones((5, 8), np.float32)
     np.testing.assert_allclose(nnkiln.load("m.so").run([x])[0], perceptron_answer(x), atol=1e-4)

@@ -19,9 +19,7 @@ from small_models import mlp, model
 HERE = Path(__file__).parent
 RELEASES = ["c02e50b", "f7febef"]
 
-pytestmark = pytest.mark.skipif(
-    not os.environ.get("NNKILN_TEST_RELEASES"), reason="in `make test-releases`"
-)
+pytestmark = pytest.mark.slow
 
 
 @pytest.fixture(scope="module", params=RELEASES)

@@ -83,6 +83,7 @@ def test_one_dimensional_convolutions_stay_channels_last(tmp_path):
     assert operators.count("transpose") == 2  # of the input and of the output
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("target", "machine"), [("x86-64-v4", "x86_64"), ("aarch64", "aarch64")])
 def test_other_targets_build(tmp_path, target, machine):
     for source, shapes in (cnn(), None), (transformer_layer(), {"ids": (1, 9), "mask": (1, 9)}):

@@ -34,6 +34,7 @@ def with_dynamic_inputs(case):
     return dataclasses.replace(case, inputs=inputs)
 
 
+@pytest.mark.slow
 def test_the_contracts_cases():
     cases = [harness.to_case(FIRST[op]) for op in OPERATORS]
     cases += [

@@ -22,6 +22,7 @@ def pow_case(x, exponent, expected, dynamic=False, const=False, **params):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("way", "dynamic"), [("model", True), ("builder", False)])
 def test_pow_of_every_dtype(way, dynamic, tmp_path):
     rng, cases = np.random.default_rng(0), []

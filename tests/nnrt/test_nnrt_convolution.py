@@ -96,12 +96,14 @@ def check_drawn(cases, directory):
     check()
 
 
+@pytest.mark.slow
 @static_and_dynamic
 @pytest.mark.parametrize("op", CONVOLUTIONS)
 def test_convolution_geometry(op, dynamic, tmp_path):
     check_drawn(convolutions(op, dynamic), tmp_path)
 
 
+@pytest.mark.slow
 @static_and_dynamic
 def test_pool_geometry(dynamic, tmp_path):
     check_drawn(pools(dynamic), tmp_path)

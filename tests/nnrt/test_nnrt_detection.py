@@ -47,6 +47,7 @@ def detect(bbox, scores, anchors, setting):
     return [table[..., :4], table[..., 4], table[..., 5], [len(found)]]
 
 
+@pytest.mark.slow
 def test_any_number_of_anchors_with_ties_flat_boxes_and_nan(tmp_path):
     b, rng = nnkiln.Builder(), np.random.default_rng(0)
     for i, (dtype, setting) in enumerate(SETTINGS):

@@ -53,6 +53,7 @@ def random_index(rng, shape):
     return tuple(index)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("way", "dynamic"), [("model", True), ("builder", False)])
 def test_strided_slice_with_every_mask_and_dtype(way, dynamic, tmp_path):
     rng, cases = np.random.default_rng(int(dynamic)), []

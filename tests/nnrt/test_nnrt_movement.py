@@ -94,6 +94,7 @@ def movement_cases(start, dynamic):
         yield case(op, inputs, expected, dynamic, exact=True, **params)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("way", "dynamic"), [("model", True), ("builder", False)])
 def test_movement_of_every_dtype(way, dynamic, tmp_path):
     check_cases(list(movement_cases(5 * dynamic, dynamic)), way, tmp_path)

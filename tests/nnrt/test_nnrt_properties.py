@@ -160,6 +160,7 @@ def test_broadcasting(way, dynamic, tmp_path):
     check_cases(draw_cases(broadcasts(dynamic), 16, dynamic), way, tmp_path)
 
 
+@pytest.mark.slow
 @static_and_dynamic
 def test_reductions(way, dynamic, tmp_path):
     check_cases(draw_cases(reductions(dynamic), 20, dynamic), way, tmp_path)

@@ -85,6 +85,7 @@ each_kind = pytest.mark.parametrize(
 )
 
 
+@pytest.mark.slow
 @each_kind
 def test_convolutions_products_and_pools(dtype, per_channel, way, tmp_path):
     m, image = Maker(dtype, per_channel), (2, 6, 7, 4)
@@ -184,6 +185,7 @@ def test_elementwise_operators(dtype, per_channel, way, tmp_path):
     check_within_a_step(cases, way, tmp_path)
 
 
+@pytest.mark.slow
 def test_casts(tmp_path):
     def cast(x, old, y, new, axis=0):
         codes = {"src_t": DataType[x.dtype.name.upper()], "dst_t": DataType[y.dtype.name.upper()]}

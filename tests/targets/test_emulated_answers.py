@@ -110,6 +110,7 @@ def merged(parts):
     return whole
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("target", PROCESSORS if EVERYTHING else SAMPLES)
 def test_networks(target, tmp_path, monkeypatch):
     require_qemu(target, monkeypatch)

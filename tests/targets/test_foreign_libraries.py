@@ -88,6 +88,7 @@ def test_a_bad_description_is_refused(target, options, message, tmp_path):
     assert list(tmp_path.iterdir()) == []
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("target", "mattr", "lesser", "feature", "enough"),
     [

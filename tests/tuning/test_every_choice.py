@@ -95,6 +95,7 @@ def add_cases(c):
     convolutions(c, (1, 41, 19, 10), (43, POINT, 1), (43, SAME, 43), (18, POINT, 1))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("seed", "cpu"), [(0, HOST), (1, HOST), (2, OTHER_CPUS["neon-sizes"])])
 def test_random_answers_give_right_results(tmp_path, random_answers, seed, cpu):
     c = RandomlyAnswered(tmp_path / "m.so", replace(cpu, l2_bytes=64 << 10))

@@ -229,6 +229,7 @@ def test_a_scheduler_that_cannot_be_reached_is_a_clear_error(monkeypatch):
         Farm(closed, resolve("host"))
 
 
+@pytest.mark.slow
 def test_tls_follows_dasks_settings_until_worker_and_scheduler_are_killed(
     tmp_path, trial, monkeypatch, caplog
 ):
