@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 import errno
+import json
 import os
 import shutil
 import signal
 import subprocess
+import sys
+import tempfile
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -16,6 +19,7 @@ from .resources import shortage_in
 # For the helpers that a killed compiler had started, which hold its pipes until they end.
 _HELPERS_SECONDS = 3.0
 _NEARLY_FULL_BYTES = 1 << 20
+_RELAY = Path(__file__).with_name("relay.py")
 
 
 def run_tool(
@@ -24,6 +28,34 @@ def run_tool(
     environment: Mapping[str, str] | None = None,
 ) -> subprocess.CompletedProcess[str]:
     """Return how a program ended. Raise `OSError` if it cannot start."""
+    # A process that ignores or handles SIGCHLD takes the status, and a failure would read as 0.
+    if signal.getsignal(signal.SIGCHLD) != signal.SIG_DFL and sys.executable:
+        return _run_through_relay(command, folder, environment)
+    return _run(command, folder, environment, subprocess.DEVNULL)
+
+
+def _run_through_relay(
+    command: Sequence[str | Path], folder: Path | None, environment: Mapping[str, str] | None
+) -> subprocess.CompletedProcess[str]:
+    variables = dict(os.environ if environment is None else environment)
+    request = json.dumps([list(command), variables, folder], default=str).encode() + b"\n"
+    with tempfile.TemporaryFile(dir=folder) as messages:
+        messages.write(request)
+        messages.seek(0)
+        done = _run([sys.executable, "-I", "-S", _RELAY], None, None, messages.fileno())
+        messages.seek(len(request))
+        answer = json.loads(messages.read() or '{"status": 1}')
+    if "errno" in answer:
+        raise OSError(answer["errno"], os.strerror(answer["errno"]), str(command[0]))
+    return subprocess.CompletedProcess(command, answer["status"], done.stdout, done.stderr)
+
+
+def _run(
+    command: Sequence[str | Path],
+    folder: Path | None,
+    environment: Mapping[str, str] | None,
+    stdin: int,
+) -> subprocess.CompletedProcess[str]:
     # With the signal blocked it can say that a file is too large, and does not die silently.
     with (
         blocking([signal.SIGXFSZ]),
@@ -31,7 +63,7 @@ def run_tool(
             command,
             cwd=folder,
             env=environment,
-            stdin=subprocess.DEVNULL,
+            stdin=stdin,
             stdout=subprocess.PIPE,
             stderr=subprocess.PIPE,
             text=True,

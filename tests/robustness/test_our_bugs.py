@@ -1,5 +1,6 @@
 """A failure in TVM or a tool is called our bug, and the process around the compiler is unharmed."""
 
+import contextlib
 import multiprocessing
 import os
 import resource
@@ -19,6 +20,7 @@ from nnkiln.nnrt import ReturnCode
 from nnkiln.runtime.errors import InternalError
 from nnkiln.schedules.symbolic import Expr
 from nnkiln.targets import linker
+from nnkiln.targets.tools import run_tool
 from small_models import model
 
 from .building import WAIT, Child, assert_scales, processes, scaling, script, site, unseen
@@ -143,6 +145,29 @@ def test_compiling_in_a_daemon_or_where_children_are_ignored(site):
     def careless():
         signal.signal(signal.SIGCHLD, signal.SIG_IGN)
         os.close(0)
+        return nnkiln.compile(scaling(6), site.library)
+
+    assert_scales(Child(careless).outcome(), 6)
+
+
+def reap_all(*_):
+    with contextlib.suppress(ChildProcessError):
+        while os.waitpid(-1, os.WNOHANG)[0]:
+            pass
+
+
+@pytest.mark.parametrize("handler", [signal.SIG_IGN, reap_all])
+def test_tools_work_and_their_failures_are_seen_where_children_are_reaped(site, tmp_path, handler):
+    cc = script(tmp_path / "cc", "case $1 in -[d-]*) uname -m;; *) echo broken >&2; exit 3;; esac")
+    shutil.rmtree(site.cache)  # zig starts helpers of its own to build the runtime
+
+    def careless():
+        signal.signal(signal.SIGCHLD, handler)
+        with pytest.raises(nnkiln.Error, match=r"(?s)ended with status 3.*broken"):
+            nnkiln.compile(scaling(), site.library, cc=str(cc))
+        with pytest.raises(FileNotFoundError):
+            run_tool([tmp_path / "missing"])
+        assert run_tool([script(tmp_path / "dies", "kill -9 $$")]).returncode == -signal.SIGKILL
         return nnkiln.compile(scaling(6), site.library)
 
     assert_scales(Child(careless).outcome(), 6)
