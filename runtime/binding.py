@@ -12,7 +12,7 @@ import threading
 import weakref
 from collections.abc import Callable
 from ctypes import CFUNCTYPE, byref, c_char_p, c_int32, c_int64, c_size_t, c_uint32, c_void_p
-from typing import NamedTuple
+from typing import NamedTuple, NoReturn
 
 from .elf import Elf
 from .errors import Error, ReturnCode
@@ -117,6 +117,13 @@ def _detached(code: Code, elf: Elf) -> Code:
 class Library(NamedTuple):
     code: Code
     pool: Pool
+
+    def __reduce__(self) -> NoReturn:
+        raise Error(
+            "a loaded model cannot be pickled or copied; share it between threads, and load its "
+            "library again in another process",
+            ReturnCode.OPERATION_FORBIDDEN,
+        )
 
 
 class Context:

@@ -1,6 +1,8 @@
+import copy
 import ctypes
 import mmap
 import os
+import pickle
 import subprocess
 from pathlib import Path
 
@@ -191,6 +193,12 @@ def test_scalars_and_models_without_inputs(build):
 def test_profile_gives_each_step_an_interval(net):
     times = [moment for interval in net.profile(layer_inputs(1000)) for moment in interval]
     assert len(times) == 6 and times == sorted(times) and 0 <= times[0] < times[-1]
+
+
+@pytest.mark.parametrize("duplicate", [pickle.dumps, copy.deepcopy])
+def test_a_network_says_why_it_cannot_be_pickled(net, duplicate):
+    with pytest.raises(nnkiln.Error, match="load its library again"):
+        duplicate(net)
 
 
 def test_run_after_close_is_an_error(layer_library):
