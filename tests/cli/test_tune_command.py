@@ -19,6 +19,8 @@ from nnkiln.tuning.report import Point, Race, Report
 
 from .networks import perceptron_answer
 
+ONE_REGISTER = f"1x{resolve('host').vector_bytes // 4}"
+
 
 def write_record():
     """Ask for a tile that no default would be, for the perceptron's three layers."""
@@ -27,7 +29,7 @@ def write_record():
         "problem": "dot(float32[~1,8], constant float32[8,8]) relu -> float32[~1,8]",
         "target": target_key(resolve("host")),
         "threads": 1,
-        "choices": {"tile": "1x8"},
+        "choices": {"tile": ONE_REGISTER},
         "changed": ["tile"],
         "verdict": "won",
         "speedup": 1.5,
@@ -81,7 +83,7 @@ def test_compile_says_how_many_kernels_used_a_record_and_warns(command, model):
     result = command("compile", model, "-o", "m.so", "--records", "records.jsonl")
     assert "3 of 3 kernels used a tuning record" in result.stdout
     assert result.stderr.startswith("warning: records.jsonl: skipped line 2: torn, or not JSON;")
-    assert all(" 1x8" in step.schedule for step in read_description("m.so").steps)
+    assert all(f" {ONE_REGISTER}" in step.schedule for step in read_description("m.so").steps)
     x = np.ones((5, 8), np.float32)
     np.testing.assert_allclose(nnkiln.load("m.so").run([x])[0], perceptron_answer(x), atol=1e-4)
     result = command("compile", model, "--records", "records.jsonl", "--threads", "7", "--json")
@@ -92,7 +94,7 @@ def test_the_other_commands_compile_with_records(command, model, library):
     write_record()
     records = ["--records", "records.jsonl"]
     profile = json.loads(command("profile", model, *records, "--seconds", "0.01", "--json").stdout)
-    assert all(" 1x8" in kernel["schedule"] for kernel in profile["kernels"])
+    assert all(f" {ONE_REGISTER}" in kernel["schedule"] for kernel in profile["kernels"])
     assert "skipped line 2" in command("verify", model, *records).stderr
     assert "skipped line 2" in command("bench", model, *records, "--seconds", "0.01").stderr
     assert "is already compiled" in command("bench", library, *records, status=1).stderr
