@@ -61,6 +61,7 @@ class Kernel:
         self.on_access: Callable[[Any, Extent], None] = lambda memory, position: None
         self._repeats = 1.0
         self._limit = math.inf
+        self._most_single_lanes = math.inf
         self._names = count()
         self._declarations: list[Any] = []
         self._statements: list[Any] = []
@@ -89,14 +90,26 @@ class Kernel:
         if self.cycles > self._limit:
             raise _TooCostlyError
 
-    def trial(self, write: Callable[[], object], limit: float = math.inf) -> float:
-        """Return the rough cycles of what `write` emits, and throw it away. Stop past `limit`."""
-        outer_limit, self._limit = self._limit, limit
+    def take_singly(self, lanes: Lanes) -> None:
+        """Say that the code that follows goes over a vector's lanes one by one."""
+        if lanes.width > self._most_single_lanes:
+            self.cycles = math.inf
+            raise _TooCostlyError
+
+    def trial(
+        self, write: Callable[[], object], limit: float = math.inf, single_lanes: float = math.inf
+    ) -> float:
+        """Return the rough cycles of what `write` emits, and throw it away. Stop past `limit`.
+
+        The cost is infinite if it takes singly the lanes of a vector wider than `single_lanes`.
+        """
+        limits = self._limit, self._most_single_lanes
+        self._limit, self._most_single_lanes = limit, single_lanes
         saved = self.cycles, self._repeats, self.scratch_bytes, self.task_count
         self.cycles, self._repeats = 0.0, 1.0
         with self._block(), suppress(_TooCostlyError):
             write()
-        cost, self._limit = self.cycles, outer_limit
+        cost, (self._limit, self._most_single_lanes) = self.cycles, limits
         self.cycles, self._repeats, self.scratch_bytes, self.task_count = saved
         return cost
 
@@ -218,6 +231,7 @@ class Kernel:
         if value == first + (second - first) * lanes.index:
             ramp = tirx.Ramp(self.index(first), self.index(second - first), lanes.width)
             return self.hold(ramp, "int64", lanes.width)
+        self.take_singly(lanes)
         self.spend(2 * lanes.width)
         return pack([self.index_value(self.in_lane(value, lane)) for lane in range(lanes.width)])
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import TypeAlias
 
@@ -85,15 +85,21 @@ def cheapest_nest(
     """Try each way to vectorise over `dtype`, or none if that is None, and return the cheapest.
 
     Merging axes lengthens rows but may turn loads into gathers, which a trial shows. A vector is
-    `registers` long, unless the work is a reduction.
+    `registers` long, unless the work is a reduction. One that is gathered is a single register:
+    the gather hides any latency, and the time to compile it grows faster than its lanes.
     """
     nests = list(_nests(kernel, shape, dtype, reduces, registers))
     if len(nests) == 1:
         return nests[0]
     best, least = nests[0], math.inf
+    register = kernel.width(dtype or "bool")
     for nest in nests:
         # Gathers take seconds to write out, so a trial ends as soon as it has lost.
-        if (cost := kernel.trial(partial(write, nest), least)) < least:
+        cost = kernel.trial(partial(write, nest), least, register if nest.width > 1 else math.inf)
+        if cost == math.inf and nest.width > register:
+            nest = replace(nest, width=register)
+            cost = kernel.trial(partial(write, nest), least)
+        if cost < least:
             best, least = nest, cost
     return best
 

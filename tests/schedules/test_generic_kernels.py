@@ -10,6 +10,10 @@ from nnkiln.compiler.ops.guards import gather
 from nnkiln.compiler.ops.movement import concat, pad, slice_axis, transpose
 from nnkiln.compiler.ops.reduction import log_softmax, mean, reduce, softmax, standardize
 from nnkiln.compiler.ops.windows import average_pool, max_pool
+from nnkiln.schedules.writing.kernel import Kernel
+from nnkiln.schedules.writing.memory import Memory
+from nnkiln.schedules.writing.nests import cheapest_nest
+from nnkiln.targets.portable import X86_64_V4
 
 LENGTHS = [0, 1, 2, 3, 7, 8, 9, 15, 16, 17, 31, 32, 33, 63, 64, 65, 2047, 2048, 2049, 4100]
 CPUS = {"host": HOST, **OTHER_CPUS}
@@ -133,3 +137,17 @@ def test_movement_along_the_last_axis(tmp_path):
         at = c.input(11, dtype="int32", make=lambda shape: c.rng.integers(-4, 4, shape))
         c.expect(concat(x, gather(x, at, 1), axis=1), lambda x, i: np.hstack([x, x[:, i]]), x, at)
     c.check(*({"n": n} for n in LENGTHS if n > 3))
+
+
+@pytest.mark.parametrize(("stride", "registers"), [(1, 4), (3, 1)])
+def test_a_reduction_that_gathers_takes_one_register_at_a_time(stride, registers):
+    k = Kernel(X86_64_V4, ())
+    x = Memory.at(k, k.argument_address(0), "float32", (1024, stride))
+
+    def body(at, lanes):
+        value = x.read((*at, 0), lanes)
+        for _ in range(20):  # enough arithmetic for a gather to pay
+            value = value * value
+
+    nest = cheapest_nest(k, (1024,), "float32", True, lambda nest: nest.serial(body))
+    assert nest.width == registers * 16
