@@ -6,6 +6,9 @@ from dataclasses import dataclass, field
 
 from .features import X86_64, X86_64_UNUSED
 
+# These start one 512-bit multiply-add in a cycle, where others start two.
+_HALF_RATE_AVX512 = ("znver4", "cannonlake", "icelake-client", "tigerlake", "rocketlake")
+
 
 @dataclass(frozen=True)
 class Cpu:
@@ -28,6 +31,11 @@ class Cpu:
     @property
     def has_fma(self) -> bool:
         return self.architecture != "x86_64" or "fma" in self.features
+
+    @property
+    def vector_passes(self) -> int:
+        """How many times as long as usual the arithmetic on a whole register takes."""
+        return 2 if self.vector_bytes == 64 and self.mcpu in _HALF_RATE_AVX512 else 1
 
     @property
     def has_indexed_lanes(self) -> bool:

@@ -93,10 +93,11 @@ class _Plan:
         line = CACHE_LINE // item_bytes(self.geometry.arithmetic.operand)
         return round_up(self.block * self.geometry.inputs, 2 * line) + line
 
-    def cycles(self) -> float:
+    def cycles(self, cpu: Cpu) -> float:
+        """Estimate the time, in the cycles of `Tile.cycles`, which take `vector_passes` each."""
         tiles, inputs, outputs = estimate(self.tiles), self.steps, self.geometry.outputs
         products = self.points * inputs * self.tile.cycles(tiles, outputs)
-        weights = self.points * inputs * outputs * 4 / _MEMORY_BYTES_PER_CYCLE
+        weights = self.points * inputs * outputs * 4 / (_MEMORY_BYTES_PER_CYCLE * cpu.vector_passes)
         vectors = -(-inputs // self.tile.width) + -(-outputs // self.tile.width)
         return max(products, weights) + tiles * self.points * vectors * _TRANSFORM_CYCLES
 
@@ -113,12 +114,11 @@ def candidates(geometry: Geometry, cpu: Cpu) -> Iterator[tuple[Algorithm, bool]]
     tile = register_tiles(cpu, arithmetic, pixels, geometry.outputs)[0]
     sides = (2,) if is_words else (4, 2)
     direct = geometry.taps * inputs // arithmetic.unit * tile.cycles(pixels, geometry.outputs)
-    for plan in sorted((_plan(geometry, side, cpu, Choices()) for side in sides), key=_Plan.cycles):
+    plans = [_plan(geometry, side, cpu, Choices()) for side in sides]
+    for plan in sorted(plans, key=lambda plan: plan.cycles(cpu)):
         algorithm = f"winograd{plan.side}{arithmetic}", partial(_write, geometry, plan.side)
-        yield (
-            algorithm,
-            plan.cycles() < 0.9 * direct,
-        )  # a small gain is not worth the larger weights
+        # A small gain is not worth the larger weights.
+        yield algorithm, plan.cycles(cpu) < 0.9 * direct
 
 
 def _plan(geometry: Geometry, side: int, cpu: Cpu, choices: Choices) -> _Plan:
