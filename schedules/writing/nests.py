@@ -89,10 +89,10 @@ def cheapest_nest(
     the gather hides any latency, and the time to compile it grows faster than its lanes.
     """
     nests = list(_nests(kernel, shape, dtype, reduces, registers))
-    if len(nests) == 1:
+    if dtype is None or len(nests) == 1:
         return nests[0]
     best, least = nests[0], math.inf
-    register = kernel.width(dtype or "bool")
+    register = kernel.width(dtype)
     for nest in nests:
         # Gathers take seconds to write out, so a trial ends as soon as it has lost.
         cost = kernel.trial(partial(write, nest), least, register if nest.width > 1 else math.inf)

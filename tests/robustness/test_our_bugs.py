@@ -27,6 +27,8 @@ from .building import WAIT, Child, assert_scales, processes, scaling, script, si
 
 __all__ = ["site"]
 
+BROKEN_CC = "case $1 in -[d-]*) uname -m;; *) echo broken >&2; exit 3;; esac"
+
 
 def raising(error):
     def fail(*arguments, **options):
@@ -129,7 +131,7 @@ def test_the_users_own_faults_are_not_our_bugs(site, tmp_path):
                 progress=lambda *r, at=at: r == at and raising(theirs)(),
             )
         assert caught.value is theirs
-    cc = script(tmp_path / "cc", "case $1 in -[d-]*) uname -m;; *) echo broken >&2; exit 3;; esac")
+    cc = script(tmp_path / "cc", BROKEN_CC)
     with pytest.raises(nnkiln.Error, match=r"(?s)ended with status 3.*broken") as caught:
         nnkiln.compile(scaling(), site.library, cc=str(cc))
     assert "bug" not in str(caught.value)
@@ -158,7 +160,7 @@ def reap_all(*_):
 
 @pytest.mark.parametrize("handler", [signal.SIG_IGN, reap_all])
 def test_tools_work_and_their_failures_are_seen_where_children_are_reaped(site, tmp_path, handler):
-    cc = script(tmp_path / "cc", "case $1 in -[d-]*) uname -m;; *) echo broken >&2; exit 3;; esac")
+    cc = script(tmp_path / "cc", BROKEN_CC)
     shutil.rmtree(site.cache)  # zig starts helpers of its own to build the runtime
 
     def careless():

@@ -11,7 +11,7 @@ from nnkiln.compiler.ops.definition import number
 from nnkiln.compiler.ops.movement import broadcast_to, transpose
 from nnkiln.compiler.ops.windows import channels_first, channels_last, convolve, same_padding
 from nnkiln.runtime.description import read_description
-from nnkiln.targets.catalog import resolve
+from nnkiln.targets.portable import X86_64_V4
 
 # Winograd's transforms cancel digits that a direct sum keeps.
 WINOGRAD_TOLERANCE = 2e-5
@@ -148,9 +148,7 @@ def test_small_groups(tmp_path, vector_bytes):
 
 @pytest.mark.parametrize(("mcpu", "wanted"), [("znver4", "winograd2"), ("icelake-server", "conv3")])
 def test_winograd_pays_sooner_where_wide_arithmetic_is_slow(tmp_path, mcpu, wanted):
-    c = Cases(tmp_path / "m.so", replace(resolve("x86-64-v4"), mcpu=mcpu))
-    with c.case("few pixels"):
-        x, w, shape = c.input(1, 7, 7, 192), c.constant(192, 3, 3, 192), window((3, 3), before=1)
-        c.expect(convolve(x, w, shape), lambda x, w: np_convolve(x, w, shape), x, w)
+    c = Cases(tmp_path / "m.so", replace(X86_64_V4, mcpu=mcpu))
+    convolution(c, wanted, (1, 7, 7, 192), 192, window((3, 3), before=1))
     c.build()
     assert read_description(c.path).steps[-1].schedule.startswith(wanted)
