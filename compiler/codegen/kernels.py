@@ -10,8 +10,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import tvm
-
 from ...runtime.cores import usable_cores
 from ...runtime.errors import Error, InternalError
 from ...schedules.choices import Choices
@@ -28,6 +26,7 @@ from ..workers import Casualty, WorkerError, Workers
 from . import build_cache
 from .dumps import write_dump
 from .lowering import Lowering
+from .source_digest import SOURCE_DIGEST
 
 Progress = Callable[[str, int, int], None]
 
@@ -145,22 +144,6 @@ class _Job:
         return f"the kernel {self.key[:12]} ({operators}) for {sources or 'a step of our own'}"
 
 
-def _compiler_digest() -> bytes:
-    """Identify all the code that decides what a kernel is, so that no cached one can be stale."""
-    root = Path(__file__).parents[2]
-    digest = hashlib.sha256(tvm.__version__.encode())
-    sources = [*root.glob("schedules/**/*.py"), *root.glob("compiler/ops/*.py")]
-    sources += [root / name for name in ("compiler/graph.py", "targets/cpu.py", "targets/gpu.py")]
-    sources += [Path(__file__).with_stem(name) for name in ("kernels", "lowering", "build_cache")]
-    for path in sorted(sources):
-        digest.update(path.read_bytes())
-    return digest.digest()
-
-
-# Taken now, since an upgrade may later change the files under a running process.
-_COMPILER_DIGEST = _compiler_digest()
-
-
 def _key(lowering: Lowering, target: Target) -> str:
     text = f"{target} {host_of(target).llvm_options()}\n{lowering.signature}"
-    return hashlib.sha256(_COMPILER_DIGEST + text.encode(errors="surrogatepass")).hexdigest()
+    return hashlib.sha256(SOURCE_DIGEST + text.encode(errors="surrogatepass")).hexdigest()

@@ -16,6 +16,7 @@ from typer.testing import CliRunner
 import nnkiln
 from nnkiln.cli.app import app
 from nnkiln.compiler.codegen import build_cache
+from nnkiln.compiler.codegen.source_digest import SOURCE_DIGEST, source_digest
 from nnkiln.targets import cache, linker
 from small_models import model
 
@@ -195,3 +196,16 @@ nnkiln.compile("../loop.onnx", "loop.so")
         monkeypatch.setenv("NNKILN_CACHE_DIR", str(folder))
         nnkiln.compile(source, site.out / "loop.so")
         assert contents(site.out) == site.before | contents(elsewhere)
+
+
+def test_a_kernels_key_covers_every_source_file(tmp_path):
+    package = Path(nnkiln.__file__).parent
+    shutil.copytree(package, tmp_path / "copy", ignore=shutil.ignore_patterns("__pycache__"))
+    assert source_digest(tmp_path / "copy") == SOURCE_DIGEST
+    digests = {SOURCE_DIGEST}
+    sources = [path for path in (tmp_path / "copy").rglob("*.*") if path.name != "py.typed"]
+    changed = {(path.parent, path.suffix): path for path in sources}.values()
+    for path in changed:
+        path.write_text(f"{path.read_text()}\n")
+        digests.add(source_digest(tmp_path / "copy"))
+    assert len(digests) == len(changed) + 1 > 20
