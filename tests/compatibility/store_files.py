@@ -18,4 +18,5 @@ Path("compilation.bin").write_bytes(compilation.to_bytes())
 
 if hasattr(nnkiln, "tune"):  # which came with shapes that depend on data
     nnkiln.compile("selecting.onnx", "selecting.so")
-    nnkiln.tune("plain.onnx", "records.jsonl", seconds=8, threads=1)
+    nnkiln.tune("plain.onnx", "plain.jsonl", seconds=8, threads=1)
+    nnkiln.tune("convolution.onnx", "convolution.jsonl", seconds=8, threads=1)
