@@ -8,10 +8,11 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeAlias
 
+from ..ir.graph import Graph
+from ..ir.problems import Options
 from ..runtime.errors import Error, ReturnCode
 from ..runtime.formats import is_tflite
 from ..runtime.loader import check_threads
-from ..schedules.problems import Options
 from ..targets import cache
 from ..targets.catalog import resolve
 from ..targets.custom import customize_target
@@ -22,7 +23,6 @@ from .codegen.dumps import make_dump_folder, write_dump
 from .codegen.kernels import Progress
 from .codegen.library import check_destination
 from .frontends.shapes import Shapes
-from .graph import Graph
 from .passes.pipeline import simplify
 from .records import records_for
 

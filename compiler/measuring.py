@@ -13,10 +13,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ..schedules.symbolic import Expr, Extent, Shape, Symbol, as_atom, symbol, symbols
-from . import limits
-from .graph import FLOATS, Node, Tensor, ancestors
-from .ops.definition import LONGEST_SHAPE_TENSOR, known_value
+from ..ir import limits
+from ..ir.graph import FLOATS, Node, Tensor, ancestors
+from ..ir.operator import LONGEST_SHAPE_TENSOR, known_value
+from ..ir.symbolic import Expr, Extent, Shape, Symbol, as_atom, symbol, symbols
 from .ops.elementwise import cast, where
 from .ops.movement import strided_view, take
 from .ops.stops import is_stop, read_extents, set_extents

@@ -9,15 +9,15 @@ import numpy as np
 import tvm_ffi
 from tvm import ir, relax, s_tir, te, tirx
 
+from ..ir import scalar
+from ..ir.checks import Check, Message
+from ..ir.graph import Graph, Node, Tensor
+from ..ir.operator import express, placeholder
+from ..ir.symbolic import Extent, as_atom, symbol, symbols
+from ..ir.te import Scalar, dtype_of, spelled, to_tir
 from ..runtime.errors import Error, ReturnCode
-from ..schedules.expressions import Scalar, dtype_of, spelled, to_tir
-from ..schedules.symbolic import Extent, as_atom, symbol, symbols
-from .checks import Check, Message
 from .driver import AnyModel, read_graph
 from .frontends.shapes import Shapes
-from .graph import Graph, Node, Tensor
-from .ops import scalar
-from .ops.definition import express, placeholder
 from .ops.guards import guard
 from .passes.pipeline import simplify
 

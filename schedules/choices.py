@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable, Iterable, Mapping
 from typing import TypeVar
 
-from .symbolic import Extent, Symbol, substitute
+from ..ir.symbolic import Extent, Symbol, substitute
 
 T = TypeVar("T")
 

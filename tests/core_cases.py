@@ -14,12 +14,12 @@ from dataclasses import replace
 import numpy as np
 
 import nnkiln
-from nnkiln.compiler.checks import translating
 from nnkiln.compiler.codegen.assembly import build_library
-from nnkiln.compiler.graph import Graph, Tensor, constant
 from nnkiln.compiler.passes.pipeline import simplify
-from nnkiln.schedules.problems import Options, Window
-from nnkiln.schedules.symbolic import symbol
+from nnkiln.ir.checks import translating
+from nnkiln.ir.graph import Graph, Tensor, constant
+from nnkiln.ir.problems import Options, Window
+from nnkiln.ir.symbolic import symbol
 from nnkiln.targets import portable
 from nnkiln.targets.catalog import resolve
 from nnkiln.targets.cpu import Cpu

@@ -20,8 +20,8 @@ from tvm import tirx
 from nnkiln.compiler.codegen import assembly
 from nnkiln.compiler.codegen.lowering import Lowering
 from nnkiln.compiler.codegen.program import Storage
-from nnkiln.schedules.expressions import int64
-from nnkiln.schedules.symbolic import Symbol, terms
+from nnkiln.ir.symbolic import Symbol, terms
+from nnkiln.ir.te import int64
 from nnkiln.schedules.writing.kernel import Kernel
 from nnkiln.targets.cpu import Cpu
 

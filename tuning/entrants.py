@@ -11,15 +11,15 @@ from ..compiler.codegen.assembly import Lowered, link_program
 from ..compiler.codegen.kernels import build_kernels, build_uncached
 from ..compiler.codegen.lowering import Lowering
 from ..compiler.codegen.program import Buffer, Program, Storage
-from ..compiler.graph import Graph, Node, Tensor
 from ..compiler.ops.movement import copy
 from ..compiler.passes.fusion import Group
+from ..ir.graph import Graph, Node, Tensor
+from ..ir.symbolic import Shape, Symbol, estimate, substitute, symbol
 from ..runtime.arrays import Array
 from ..runtime.description import read_description
 from ..runtime.dtypes import is_float
 from ..runtime.trial import Entrant
 from ..schedules.choices import Choices
-from ..schedules.symbolic import Shape, Symbol, estimate, substitute, symbol
 from ..targets.cpu import Cpu
 from ..targets.folders import work_folder
 from ..targets.gpu import Target

@@ -13,8 +13,8 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import TypeAlias
 
+from ..ir.symbolic import Symbol
 from ..schedules.choices import Choices
-from ..schedules.symbolic import Symbol
 
 # The answers that depart from the default.
 Changes: TypeAlias = frozenset[tuple[str, str]]

@@ -20,12 +20,12 @@ from ..compiler.ops.guards import guard
 from ..compiler.ops.stops import changing_extents
 from ..compiler.passes.pipeline import simplify
 from ..compiler.records import append_records, records_for, target_key
+from ..ir.problems import Options
+from ..ir.symbolic import symbols
 from ..runtime.description import evaluate
 from ..runtime.errors import Error, ReturnCode
 from ..runtime.feeds import Inputs, Shapes, make_feed, shapes_of
 from ..runtime.loader import check_threads
-from ..schedules.problems import Options
-from ..schedules.symbolic import symbols
 from ..targets.catalog import resolve
 from ..targets.custom import customize_target
 from ..targets.gpu import Target

@@ -17,7 +17,7 @@ from .libraries import File, is_library
 if TYPE_CHECKING:
     import onnx
 
-    from ...compiler.graph import Tensor
+    from ...ir.graph import Tensor
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,7 @@ from functools import cache
 
 import numpy as np
 
-from ...schedules.symbolic import Extent, Shape, estimate, product, round_up
+from ...ir.symbolic import Extent, Shape, estimate, product, round_up
 from .formulas import Formulas, Value
 from .program import Buffer, Part, Step, Storage
 

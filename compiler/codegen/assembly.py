@@ -9,14 +9,14 @@ from pathlib import Path
 
 import numpy as np
 
+from ...ir.checks import Check, translating
+from ...ir.graph import Graph, Node, Tensor
+from ...ir.problems import Grid, Options, Packing, Temporary
+from ...ir.symbolic import Symbol, at_most, estimate, minimum
 from ...schedules.gpu.source import preamble
-from ...schedules.problems import Grid, Options, Packing, Temporary
-from ...schedules.symbolic import Symbol, at_most, estimate, minimum
 from ...targets.cpu import Cpu
 from ...targets.gpu import Gpu, Target
 from ..blame import stage
-from ..checks import Check, translating
-from ..graph import Graph, Node, Tensor
 from ..ops.guards import guard
 from ..ops.movement import copy, reshape
 from ..ops.stops import is_stop

@@ -6,8 +6,8 @@ import json
 from collections.abc import Sequence
 
 from ... import __version__
+from ...ir.symbolic import Atom, Expr, Extent, Symbol
 from ...runtime.description import FORMAT_VERSION, PLAIN_FORMAT_VERSION, Formula, Place
-from ...schedules.symbolic import Atom, Expr, Extent, Symbol
 from ...targets.gpu import Gpu, Target, host_of
 from .arena import Arena
 from .layout import Layout

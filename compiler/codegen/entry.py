@@ -10,12 +10,12 @@ from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
 
+from ...ir.checks import Check, Message
+from ...ir.symbolic import Expr, Extent, Symbol, as_atom, product, symbols
 from ...runtime.dtypes import DTYPE_CODES
 from ...runtime.errors import InternalError
-from ...schedules.symbolic import Expr, Extent, Symbol, as_atom, product, symbols
 from ...targets.cpu import Cpu
 from ...targets.features import PROBES
-from ..checks import Check, Message
 from .arena import named_buffers
 from .c_text import c_string
 from .formulas import INT64_MAX, Value

@@ -6,9 +6,9 @@ from collections.abc import Iterable, Sequence
 from functools import reduce
 from typing import NamedTuple, TypeAlias
 
+from ...ir.symbolic import Atom, Expr, Extent, Symbol
 from ...runtime.description import FUNCTIONS
 from ...runtime.errors import Error, InternalError
-from ...schedules.symbolic import Atom, Expr, Extent, Symbol
 
 INT64_MAX = 2**63 - 1
 

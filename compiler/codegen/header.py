@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from ...schedules.symbolic import format_shape
+from ...ir.symbolic import format_shape
 from ...targets.linker import RUNTIME_SOURCES
 from .c_text import c_string
 from .program import Program

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from ...ir.problems import Plan
 from ...runtime.cores import usable_cores
 from ...runtime.errors import Error, InternalError
 from ...schedules.choices import Choices
@@ -17,7 +18,6 @@ from ...schedules.cpu.llvm import generate
 from ...schedules.cpu.selection import schedule
 from ...schedules.gpu import selection as gpu_selection
 from ...schedules.gpu import source as gpu_source
-from ...schedules.problems import Plan
 from ...schedules.writing.draft import Draft
 from ...targets.gpu import Gpu, Target, host_of
 from ..blame import stage

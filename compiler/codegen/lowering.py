@@ -6,11 +6,11 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 
-from ...schedules.expressions import TensorRef
-from ...schedules.problems import Computation, Convolution, Options, Region
-from ...schedules.symbolic import Shape, Symbol, ravel, symbols, unravel
-from ..graph import Node, Tensor, digest_of
-from ..ops.definition import Computed, express, expression, immediate, placeholder
+from ...ir.graph import Node, Tensor, digest_of
+from ...ir.operator import Computed, express, expression, immediate, placeholder
+from ...ir.problems import Computation, Convolution, Options, Region
+from ...ir.symbolic import Shape, Symbol, ravel, symbols, unravel
+from ...ir.te import TensorRef
 from ..ops.movement import transpose
 from ..passes.fusion import Group
 from ..passes.joining import Placement

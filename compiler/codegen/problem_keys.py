@@ -14,9 +14,9 @@ from dataclasses import is_dataclass
 from enum import Enum
 from numbers import Integral
 
-from ...schedules.symbolic import Expr, Symbol, substitute
-from ..graph import Tensor
-from ..ops.definition import Kind
+from ...ir.graph import Tensor
+from ...ir.operator import Kind
+from ...ir.symbolic import Expr, Symbol, substitute
 from ..ops.movement import transpose
 from .lowering import Lowering
 

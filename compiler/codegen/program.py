@@ -26,9 +26,9 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from ...schedules.problems import Grid
-from ...schedules.symbolic import Extent, Shape, Symbol, product
-from ..checks import Check, Message
+from ...ir.checks import Check, Message
+from ...ir.problems import Grid
+from ...ir.symbolic import Extent, Shape, Symbol, product
 
 # The launcher's own kernel. It copies a byte for each task, from its first buffer to its second.
 COPY = "kiln_copy"

@@ -7,9 +7,9 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from typing import TypeAlias
 
-from ...schedules.symbolic import Expr, Extent, Symbol, symbols
-from ..checks import Check
-from ..graph import Node
+from ...ir.checks import Check
+from ...ir.graph import Node
+from ...ir.symbolic import Expr, Extent, Symbol, symbols
 from ..ops import stops
 from .program import Buffer, Move, Read, Segment, Set, Step, Store, Swap
 

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from ...schedules.symbolic import Expr, Extent
-from ..checks import Check, shape_text
-from ..graph import Graph
-from ..limits import MOST_ELEMENTS
+from ...ir.checks import Check, shape_text
+from ...ir.graph import Graph
+from ...ir.limits import MOST_ELEMENTS
+from ...ir.symbolic import Expr, Extent
 
 
 def with_size_checks(graph: Graph) -> Graph:

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field, replace
 
-from ...schedules.symbolic import Extent, round_up
+from ...ir.symbolic import Extent, round_up
 from .arena import named_buffers
 from .keeping import moved_buffers
 from .program import COPY, Action, Buffer, Failure, Part, Program, Segment, Step, Storage

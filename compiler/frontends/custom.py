@@ -7,8 +7,8 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import partial, update_wrapper
 from typing import Any, overload
 
+from ...ir.graph import Tensor
 from ...runtime.errors import Error
-from ..graph import Tensor
 from ..ops.custom import Trace, trace_function
 
 STANDARD_DOMAINS = ("", "ai.onnx")

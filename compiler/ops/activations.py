@@ -6,10 +6,10 @@ from collections.abc import Callable
 from functools import wraps
 from typing import Any
 
-from ..graph import Tensor
+from ...ir.graph import Tensor
+from ...ir.operator import number
 from . import elementwise as e
 from .arithmetic import affine, clip
-from .definition import number
 from .reduction import widened
 
 

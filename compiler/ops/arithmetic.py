@@ -7,13 +7,13 @@ import math
 import numpy as np
 from tvm import tirx
 
-from ...schedules.expressions import Scalar, dtype_of
-from ...schedules.symbolic import maximum
-from ..checks import require_at_most
-from ..graph import FLOATS, INTEGERS, SIGNED, Tensor
+from ...ir import scalar
+from ...ir.checks import require_at_most
+from ...ir.graph import FLOATS, INTEGERS, SIGNED, Tensor
+from ...ir.operator import common_dtype, known_value, number, require_dtype
+from ...ir.symbolic import maximum
+from ...ir.te import Scalar, dtype_of
 from . import elementwise as e
-from . import scalar
-from .definition import common_dtype, known_value, number, require_dtype
 from .guards import fail_where
 from .reduction import widened
 

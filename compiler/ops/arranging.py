@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Sequence
 from itertools import accumulate
 
+from ...ir.checks import require_at_most, require_equal, shape_text
+from ...ir.graph import Tensor
+from ...ir.symbolic import Expr, Extent, Shape, at_most, is_negative, product
 from ...runtime.errors import Error
-from ...schedules.symbolic import Expr, Extent, Shape, at_most, is_negative, product
-from ..checks import require_at_most, require_equal, shape_text
-from ..graph import Tensor
 from .movement import broadcast_to, expand_dims, narrow, replaced, reshape, squeeze
 
 

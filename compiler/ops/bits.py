@@ -5,11 +5,11 @@ from __future__ import annotations
 import numpy as np
 from tvm import ir, tirx
 
+from ...ir import scalar
+from ...ir.graph import INTEGERS, SIGNED, Tensor
+from ...ir.operator import Kind, number, operator
 from ...runtime.errors import Error
-from ..graph import INTEGERS, SIGNED, Tensor
 from . import elementwise as e
-from . import scalar
-from .definition import Kind, number, operator
 
 bitwise_and = e.elementwise("bitwise_and", tirx.BitwiseAnd, INTEGERS)
 bitwise_or = e.elementwise("bitwise_or", tirx.BitwiseOr, INTEGERS)

@@ -10,20 +10,12 @@ import itertools
 from collections.abc import Callable, Collection, Sequence
 from functools import lru_cache, reduce
 
-from ...schedules.expressions import Scalar, to_tir
-from ...schedules.symbolic import (
-    Extent,
-    Shape,
-    at_most,
-    maximum,
-    minimum,
-    substitute,
-    symbols,
-)
-from ..checks import require_equal, shape_text
-from ..graph import Tensor
-from . import scalar
-from .definition import Kind, compute, operator
+from ...ir import scalar
+from ...ir.checks import require_equal, shape_text
+from ...ir.graph import Tensor
+from ...ir.operator import Kind, compute, operator
+from ...ir.symbolic import Extent, Shape, at_most, maximum, minimum, substitute, symbols
+from ...ir.te import Scalar, to_tir
 from .movement import BEYOND_ANY_EXTENT, replaced
 from .requirements import require_broadcasts
 

@@ -6,9 +6,9 @@ from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
 from typing import Literal
 
-from ...schedules.expressions import Scalar
-from ...schedules.problems import Pass, Unit
-from . import scalar
+from ...ir import scalar
+from ...ir.problems import Pass, Unit
+from ...ir.te import Scalar
 
 
 def _softplus(x: Scalar) -> Scalar:

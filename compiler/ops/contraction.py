@@ -9,10 +9,10 @@ from dataclasses import dataclass
 from itertools import combinations
 from typing import TypeAlias
 
+from ...ir.checks import require_equal
+from ...ir.graph import Tensor
+from ...ir.symbolic import Extent, estimate, product
 from ...runtime.errors import Error
-from ...schedules.symbolic import Extent, estimate, product
-from ..checks import require_equal
-from ..graph import Tensor
 from . import elementwise as e
 from .gathering import pick
 from .linear import dot

@@ -13,14 +13,14 @@ from typing import Any
 
 from tvm import ir, te, tirx
 
+from ...ir.checks import require_at_most, shape_text
+from ...ir.graph import Tensor
+from ...ir.operator import Computed, Kind, Operator, expression, placeholder
+from ...ir.symbolic import Shape
+from ...ir.te import Scalar, TensorRef, extent_of, to_tir
 from ...runtime.errors import Error
-from ...schedules.expressions import Scalar, TensorRef, extent_of, to_tir
-from ...schedules.symbolic import Shape
 from ...schedules.writing.stages import reads_in
-from ..checks import require_at_most, shape_text
-from ..graph import Tensor
 from .custom_rules import Restatement, require_known_dtype, unsupported
-from .definition import Computed, Kind, Operator, expression, placeholder
 from .elementwise import pointwise
 from .index_bounds import Scope
 from .movement import copy

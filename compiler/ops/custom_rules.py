@@ -13,14 +13,14 @@ from typing import TypeAlias
 from tvm import ir, tirx
 from tvm_ffi import Array
 
+from ...ir import scalar
+from ...ir.checks import require_at_most
+from ...ir.graph import NUMPY_DTYPES, SIGNED
+from ...ir.operator import reduce_axis
+from ...ir.symbolic import symbols
+from ...ir.te import Scalar, TensorRef, as_read, dtype_of
 from ...runtime.errors import Error, ReturnCode
-from ...schedules.expressions import Scalar, TensorRef, as_read, dtype_of
-from ...schedules.symbolic import symbols
 from ...schedules.writing.functions import FUNCTIONS
-from ..checks import require_at_most
-from ..graph import NUMPY_DTYPES, SIGNED
-from . import scalar
-from .definition import reduce_axis
 from .index_bounds import Scope
 
 Read: TypeAlias = Callable[[TensorRef, Sequence[Scalar]], Scalar]

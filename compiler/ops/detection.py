@@ -6,12 +6,12 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from ...schedules.expressions import Scalar, int64, to_tir
-from ...schedules.symbolic import Extent, minimum
-from ..graph import Tensor
+from ...ir import scalar
+from ...ir.graph import Tensor
+from ...ir.operator import Kind, compute, number, operator
+from ...ir.symbolic import Extent, minimum
+from ...ir.te import Scalar, int64, to_tir
 from . import elementwise as e
-from . import scalar
-from .definition import Kind, compute, number, operator
 from .heaps import Heap, outranks
 from .movement import broadcast_to, concat, narrow, pad, reshape, take
 from .procedures import Array, Procedure, procedure

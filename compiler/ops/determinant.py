@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from ...schedules.expressions import Scalar, to_tir
-from ...schedules.symbolic import product
-from ..checks import require_equal
-from ..graph import FLOATS, Tensor
-from . import scalar
-from .definition import Kind, operator, require_dtype
+from ...ir import scalar
+from ...ir.checks import require_equal
+from ...ir.graph import FLOATS, Tensor
+from ...ir.operator import Kind, operator, require_dtype
+from ...ir.symbolic import product
+from ...ir.te import Scalar, to_tir
 from .procedures import Array, Procedure, procedure, unravel
 from .requirements import require_rank
 

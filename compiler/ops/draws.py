@@ -7,13 +7,13 @@ import math
 import numpy as np
 from tvm import tirx
 
-from ...schedules.expressions import DRAW, Scalar, int64
-from ...schedules.symbolic import Shape, product
-from ..graph import Tensor
+from ...ir.graph import Tensor
+from ...ir.operator import Kind, Operator, number
+from ...ir.symbolic import Shape, product
+from ...ir.te import DRAW, Scalar, int64
 from . import elementwise as e
 from .arithmetic import affine
 from .bits import bitwise_xor, shift
-from .definition import Kind, Operator, number
 from .movement import arange, reshape
 from .procedures import Array, Procedure, procedure
 

@@ -8,14 +8,13 @@ from typing import Any
 
 from tvm import tirx
 
+from ...ir import scalar, symbolic
+from ...ir.checks import require_equal, shape_text
+from ...ir.graph import DTYPES, FLOATS, NUMBERS, SIGNED, Tensor
+from ...ir.operator import Kind, Operator, common_dtype, compute, number, require_dtype
+from ...ir.symbolic import Extent, Shape, at_most, broadcast_indices
+from ...ir.te import WELL_KNOWN, Scalar, dtype_of
 from ...runtime.errors import Error
-from ...schedules import symbolic
-from ...schedules.expressions import WELL_KNOWN, Scalar, dtype_of
-from ...schedules.symbolic import Extent, Shape, at_most, broadcast_indices
-from ..checks import require_equal, shape_text
-from ..graph import DTYPES, FLOATS, NUMBERS, SIGNED, Tensor
-from . import scalar
-from .definition import Kind, Operator, common_dtype, compute, number, require_dtype
 
 Elementwise = Operator[..., Tensor]
 

@@ -6,13 +6,13 @@ import math
 
 import numpy as np
 
-from ...schedules.expressions import Scalar, int64, to_tir
-from ...schedules.symbolic import Extent, product
-from ..graph import Tensor, constant
+from ...ir import scalar
+from ...ir.graph import Tensor, constant
+from ...ir.operator import Kind, from_known, operator
+from ...ir.symbolic import Extent, product
+from ...ir.te import Scalar, int64, to_tir
 from . import elementwise as e
-from . import scalar
 from .arithmetic import affine
-from .definition import Kind, from_known, operator
 from .linear import dot
 from .movement import arange, narrow, pad, reshape, stack
 from .procedures import Array, Procedure, procedure, unravel

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from ...ir.checks import require_equal, shape_text
+from ...ir.graph import Tensor, constant
+from ...ir.operator import from_known, number
+from ...ir.symbolic import Extent, Shape, at_most, product
 from ...runtime.errors import Error
-from ...schedules.symbolic import Extent, Shape, at_most, product
-from ..checks import require_equal, shape_text
-from ..graph import Tensor, constant
 from . import elementwise as e
-from .definition import from_known, number
 from .guards import checked_indices, fail_where
 from .movement import arange, narrow, replaced, reshape, squeeze, take
 from .requirements import require_rank

@@ -9,11 +9,19 @@ import numpy as np
 from numpy.typing import NDArray
 from tvm import tirx
 
-from ...schedules.symbolic import Extent, at_most, minimum
-from ..checks import Message
-from ..graph import INTEGERS, Tensor, ancestors, constant
+from ...ir.checks import Message
+from ...ir.graph import INTEGERS, Tensor, ancestors, constant
+from ...ir.operator import (
+    Kind,
+    compute,
+    from_known,
+    normalize_axis,
+    number,
+    operator,
+    require_dtype,
+)
+from ...ir.symbolic import Extent, at_most, minimum
 from .arranging import select
-from .definition import Kind, compute, from_known, normalize_axis, number, operator, require_dtype
 from .elementwise import add, cast, less, less_equal, logical_not, logical_or, where
 from .movement import narrow, reshape, take
 from .reduction import reduce

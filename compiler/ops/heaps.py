@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from ...schedules.expressions import Scalar, dtype_of
-from ...schedules.symbolic import Extent
-from . import scalar
+from ...ir import scalar
+from ...ir.symbolic import Extent
+from ...ir.te import Scalar, dtype_of
 from .procedures import Procedure
 
 

@@ -7,8 +7,8 @@ from dataclasses import dataclass, field, replace
 
 from tvm import tirx
 
-from ...schedules.expressions import INDEX_ARITHMETIC, Scalar, dtype_of, extent_of, spelled, to_tir
-from ...schedules.symbolic import (
+from ...ir.checks import require_at_most
+from ...ir.symbolic import (
     Extent,
     Symbol,
     at_most,
@@ -19,7 +19,7 @@ from ...schedules.symbolic import (
     symbol,
     symbols,
 )
-from ..checks import require_at_most
+from ...ir.te import INDEX_ARITHMETIC, Scalar, dtype_of, extent_of, spelled, to_tir
 
 _TRUNCATING = {tirx.Div: tirx.FloorDiv, tirx.Mod: tirx.FloorMod}
 

@@ -5,14 +5,10 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any
 
-from ...runtime.errors import Error
-from ...schedules.expressions import Scalar, TensorRef
-from ...schedules.problems import Attention, Matmul
-from ...schedules.symbolic import broadcast_indices
-from ..checks import require_equal, shape_text
-from ..graph import FLOATS, INTEGERS, Tensor
-from . import scalar
-from .definition import (
+from ...ir import scalar
+from ...ir.checks import require_equal, shape_text
+from ...ir.graph import FLOATS, INTEGERS, Tensor
+from ...ir.operator import (
     Kind,
     Operator,
     common_dtype,
@@ -22,6 +18,10 @@ from .definition import (
     reduce_axis,
     require_dtype,
 )
+from ...ir.problems import Attention, Matmul
+from ...ir.symbolic import broadcast_indices
+from ...ir.te import Scalar, TensorRef
+from ...runtime.errors import Error
 from .elementwise import add, broadcast_shapes, cast, is_nan, multiply, where
 from .reduction import softmax, widened
 

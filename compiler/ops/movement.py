@@ -9,9 +9,11 @@ import numpy as np
 from numpy.typing import NDArray
 from tvm import tirx
 
-from ...runtime.errors import Error
-from ...schedules.expressions import Scalar, as_divisor, int64, to_tir
-from ...schedules.symbolic import (
+from ...ir import scalar
+from ...ir.checks import require_at_most, require_equal, shape_text
+from ...ir.graph import Tensor
+from ...ir.operator import Kind, common_dtype, compute, normalize_axes, normalize_axis, operator
+from ...ir.symbolic import (
     Expr,
     Extent,
     Shape,
@@ -22,10 +24,8 @@ from ...schedules.symbolic import (
     minimum,
     product,
 )
-from ..checks import require_at_most, require_equal, shape_text
-from ..graph import Tensor
-from . import scalar
-from .definition import Kind, common_dtype, compute, normalize_axes, normalize_axis, operator
+from ...ir.te import Scalar, as_divisor, int64, to_tir
+from ...runtime.errors import Error
 
 
 def replaced(values: Sequence[Any], axis: int, value: Any) -> tuple[Any, ...]:

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from ...schedules.expressions import Scalar
-from ...schedules.symbolic import Extent, minimum
-from ..graph import Tensor
+from ...ir import scalar
+from ...ir.graph import Tensor
+from ...ir.operator import Kind, compute, number, operator, reduce_axis
+from ...ir.symbolic import Extent, minimum
+from ...ir.te import Scalar
 from . import elementwise as e
-from . import scalar
 from .arithmetic import affine
-from .definition import Kind, compute, number, operator, reduce_axis
 from .movement import expand_dims, pad
 from .requirements import require_shape
 

@@ -22,18 +22,10 @@ from typing import Any
 
 from tvm import te, tirx
 
-from ...schedules.expressions import (
-    INDEPENDENT,
-    Scalar,
-    TeTensor,
-    as_divisor,
-    dtype_of,
-    int64,
-    to_tir,
-)
-from ...schedules.symbolic import Extent, Shape
-from ..graph import Tensor
-from .definition import Computed, as_index, expression
+from ...ir.graph import Tensor
+from ...ir.operator import Computed, as_index, expression
+from ...ir.symbolic import Extent, Shape
+from ...ir.te import INDEPENDENT, Scalar, TeTensor, as_divisor, dtype_of, int64, to_tir
 
 
 @dataclass(frozen=True, eq=False)

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import numpy as np
 
-from ...schedules.expressions import Scalar
-from ...schedules.problems import NARROW_WEIGHT, Convolution, Matmul, Window
-from ..graph import FLOATS, INTEGERS, Tensor, constant
-from . import scalar
-from .definition import Kind, common_dtype, number, operator, require_dtype
+from ...ir import scalar
+from ...ir.graph import FLOATS, INTEGERS, Tensor, constant
+from ...ir.operator import Kind, common_dtype, number, operator, require_dtype
+from ...ir.problems import NARROW_WEIGHT, Convolution, Matmul, Window
+from ...ir.te import Scalar
 from .elementwise import add, cast, multiply, pointwise, subtract
 from .linear import dot
 from .movement import reshape

@@ -8,12 +8,12 @@ from typing import Literal
 import numpy as np
 from tvm import te
 
-from ...schedules.expressions import Scalar, TeTensor, to_tir
-from ...schedules.symbolic import Extent, at_most, product
-from ..checks import require_at_most
-from ..graph import Tensor
-from . import scalar
-from .definition import Computed, Kind, operator, reduce_axis
+from ...ir import scalar
+from ...ir.checks import require_at_most
+from ...ir.graph import Tensor
+from ...ir.operator import Computed, Kind, operator, reduce_axis
+from ...ir.symbolic import Extent, at_most, product
+from ...ir.te import Scalar, TeTensor, to_tir
 from .elementwise import cast
 from .heaps import Heap, outranks, sorts_before
 from .movement import replaced

@@ -6,13 +6,13 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from ...schedules.expressions import Scalar, TensorRef, to_tir
-from ...schedules.problems import Recurrence, unit_index
-from ...schedules.symbolic import Extent
-from ..graph import FLOATS, Tensor
-from . import scalar
+from ...ir import scalar
+from ...ir.graph import FLOATS, Tensor
+from ...ir.operator import Kind, common_dtype, operator, require_dtype
+from ...ir.problems import Recurrence, unit_index
+from ...ir.symbolic import Extent
+from ...ir.te import Scalar, TensorRef, to_tir
 from .cells import PLAIN_LSTM, Cell, Step
-from .definition import Kind, common_dtype, operator, require_dtype
 from .elementwise import add, cast
 from .linear import matmul
 from .movement import concat, narrow, reshape, transpose

@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Literal
 
-from ...schedules.expressions import Scalar
-from ...schedules.symbolic import product
-from ..graph import FLOATS, HALVES, NUMBERS, Tensor
-from . import scalar
-from .definition import Kind, compute, from_known, number, operator, reduce_axis, require_dtype
+from ...ir import scalar
+from ...ir.graph import FLOATS, HALVES, NUMBERS, Tensor
+from ...ir.operator import Kind, compute, from_known, number, operator, reduce_axis, require_dtype
+from ...ir.symbolic import product
+from ...ir.te import Scalar
 from .elementwise import (
     add,
     cast,

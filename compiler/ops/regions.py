@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from functools import reduce as fold
 
-from ...schedules.expressions import Scalar, dtype_of, to_tir
-from ...schedules.symbolic import Extent
-from ..graph import Tensor
-from . import scalar
-from .definition import Kind, operator
+from ...ir import scalar
+from ...ir.graph import Tensor
+from ...ir.operator import Kind, operator
+from ...ir.symbolic import Extent
+from ...ir.te import Scalar, dtype_of, to_tir
 from .procedures import Array, Procedure, procedure, unravel
 
 

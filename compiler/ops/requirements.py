@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
+from ...ir.checks import require_at_most, require_equal, shape_text
+from ...ir.graph import Tensor
+from ...ir.symbolic import Extent, Shape, at_most
 from ...runtime.errors import Error
-from ...schedules.symbolic import Extent, Shape, at_most
-from ..checks import require_at_most, require_equal, shape_text
-from ..graph import Tensor
 from .movement import reshape
 
 

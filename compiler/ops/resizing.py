@@ -5,14 +5,14 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Literal
 
-from ...schedules.expressions import Scalar, to_tir
-from ...schedules.symbolic import Extent, broadcast_indices, minimum
-from ..checks import require_at_most
-from ..graph import FLOATS, Tensor
+from ...ir import scalar
+from ...ir.checks import require_at_most
+from ...ir.graph import FLOATS, Tensor
+from ...ir.operator import Kind, compute, from_known, number, operator, require_dtype
+from ...ir.symbolic import Extent, broadcast_indices, minimum
+from ...ir.te import Scalar, to_tir
 from . import elementwise as e
-from . import scalar
 from .arithmetic import affine
-from .definition import Kind, compute, from_known, number, operator, require_dtype
 from .movement import arange, replaced, reshape
 from .reduction import widened
 

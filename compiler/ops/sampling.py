@@ -7,14 +7,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ...schedules.expressions import Scalar, to_tir
-from ...schedules.symbolic import Extent, broadcast_indices, product
-from ..checks import require_at_most
-from ..graph import FLOATS, INTEGERS, Tensor
-from . import elementwise as e
-from . import scalar
-from .arithmetic import affine, clip
-from .definition import (
+from ...ir import scalar
+from ...ir.checks import require_at_most
+from ...ir.graph import FLOATS, INTEGERS, Tensor
+from ...ir.operator import (
     Kind,
     common_dtype,
     compute,
@@ -24,6 +20,10 @@ from .definition import (
     reduce_axis,
     require_dtype,
 )
+from ...ir.symbolic import Extent, broadcast_indices, product
+from ...ir.te import Scalar, to_tir
+from . import elementwise as e
+from .arithmetic import affine, clip
 from .movement import arange, expand_dims, replaced, reshape
 from .resizing import as_float
 

@@ -5,11 +5,11 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 
-from ...schedules.expressions import Scalar, to_tir
-from ...schedules.symbolic import product
-from ..graph import NUMBERS, Tensor
-from . import scalar
-from .definition import Kind, operator, require_dtype
+from ...ir import scalar
+from ...ir.graph import NUMBERS, Tensor
+from ...ir.operator import Kind, operator, require_dtype
+from ...ir.symbolic import product
+from ...ir.te import Scalar, to_tir
 from .procedures import Array, Procedure, procedure, unravel
 
 

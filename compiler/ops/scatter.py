@@ -7,12 +7,12 @@ from typing import Literal, TypeAlias
 
 from tvm import tirx
 
+from ...ir import scalar
+from ...ir.graph import Tensor
+from ...ir.operator import Kind, common_dtype, number, operator
+from ...ir.symbolic import Extent, Shape, broadcast_indices, ceil_div, product
+from ...ir.te import Scalar, int64, to_tir
 from ...runtime.errors import Error
-from ...schedules.expressions import Scalar, int64, to_tir
-from ...schedules.symbolic import Extent, Shape, broadcast_indices, ceil_div, product
-from ..graph import Tensor
-from . import scalar
-from .definition import Kind, common_dtype, number, operator
 from .guards import checked_indices
 from .movement import expand_dims, narrow, squeeze
 from .procedures import Array, Procedure, procedure, unravel

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from ...schedules.expressions import Scalar, int64, to_tir
-from ...schedules.symbolic import Extent, product
-from ..graph import Tensor
-from . import scalar
-from .definition import Kind, operator
+from ...ir import scalar
+from ...ir.graph import Tensor
+from ...ir.operator import Kind, operator
+from ...ir.symbolic import Extent, product
+from ...ir.te import Scalar, int64, to_tir
 from .detection import keep_best, overlap
 from .heaps import Heap, sorts_before
 from .procedures import Array, Procedure, procedure, unravel

@@ -11,9 +11,9 @@ import textwrap
 from collections.abc import Sequence
 from typing import TypeAlias
 
-from ...schedules.symbolic import Expr, Extent, Shape
-from ..graph import Graph, Node, Tensor
-from .definition import Kind, operator
+from ...ir.graph import Graph, Node, Tensor
+from ...ir.operator import Kind, operator
+from ...ir.symbolic import Expr, Extent, Shape
 
 # Symbols, each with its new value. All the values are taken before any symbol changes.
 Assignments: TypeAlias = tuple[tuple[Expr, Extent], ...]

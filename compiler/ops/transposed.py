@@ -11,13 +11,13 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from ...schedules.expressions import Scalar, as_divisor, int64, to_tir
-from ...schedules.problems import Window
-from ...schedules.symbolic import Shape, ceil_div, maximum
-from ..checks import require_at_most, require_equal
-from ..graph import Tensor
-from . import scalar
-from .definition import Kind, common_dtype, compute, operator, reduce_axis
+from ...ir import scalar
+from ...ir.checks import require_at_most, require_equal
+from ...ir.graph import Tensor
+from ...ir.operator import Kind, common_dtype, compute, operator, reduce_axis
+from ...ir.problems import Window
+from ...ir.symbolic import Shape, ceil_div, maximum
+from ...ir.te import Scalar, as_divisor, int64, to_tir
 from .elementwise import cast, multiply
 from .movement import broadcast_to, expand_dims, narrow, reshape, strided_view, transpose
 from .quantized import integer_convolve

@@ -8,14 +8,14 @@ from typing import Any, Literal
 
 from tvm import tirx
 
+from ...ir import scalar
+from ...ir.checks import require_at_most, require_equal
+from ...ir.graph import FLOATS, INTEGERS, NUMBERS, Tensor
+from ...ir.operator import Kind, common_dtype, compute, operator, reduce_axis, require_dtype
+from ...ir.problems import Convolution, Window
+from ...ir.symbolic import Extent, Shape, at_most, ceil_div, maximum, minimum, product
+from ...ir.te import Scalar, as_divisor, int64, to_tir
 from ...runtime.errors import Error
-from ...schedules.expressions import Scalar, as_divisor, int64, to_tir
-from ...schedules.problems import Convolution, Window
-from ...schedules.symbolic import Extent, Shape, at_most, ceil_div, maximum, minimum, product
-from ..checks import require_at_most, require_equal
-from ..graph import FLOATS, INTEGERS, NUMBERS, Tensor
-from . import scalar
-from .definition import Kind, common_dtype, compute, operator, reduce_axis, require_dtype
 from .elementwise import cast
 from .movement import expand_dims, squeeze
 from .reduction import widened

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from numpy.polynomial import Polynomial
 
-from ..graph import Node, Tensor
+from ...ir.graph import Node, Tensor
 from ..ops import elementwise as e
 from ..ops.arithmetic import affine, exact_gelu, gated, gelu
 from .rewriting import scalar_value

@@ -5,10 +5,10 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
-from ..checks import translating
-from ..graph import Graph, Node, Tensor
+from ...ir.checks import translating
+from ...ir.graph import Graph, Node, Tensor
+from ...ir.operator import Kind
 from ..ops import elementwise as e
-from ..ops.definition import Kind
 from ..ops.guards import guard
 from ..ops.linear import ScoreStep, attention, dot
 from ..ops.reduction import softmax

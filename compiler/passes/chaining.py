@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Collection
 
-from ...schedules.problems import POINTWISE
-from ...schedules.symbolic import estimate
-from ..graph import Graph, Tensor
+from ...ir.graph import Graph, Tensor
+from ...ir.problems import POINTWISE
+from ...ir.symbolic import estimate
 from ..ops.windows import correlate
 from .fusion import Group
 

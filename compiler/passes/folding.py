@@ -8,15 +8,15 @@ from weakref import WeakKeyDictionary
 
 from numpy.typing import NDArray
 
+from ...ir import limits
+from ...ir.checks import translating
+from ...ir.graph import Graph, Node, Tensor, ancestors, constant
+from ...ir.operator import Kind, Operator, fits_in_array
+from ...ir.symbolic import at_most, product, symbols
 from ...runtime.loader import load
-from ...schedules.symbolic import at_most, product, symbols
 from ...targets.catalog import resolve
 from ...targets.folders import work_folder
-from .. import limits
-from ..checks import translating
 from ..codegen.assembly import build_library
-from ..graph import Graph, Node, Tensor, ancestors, constant
-from ..ops.definition import Kind, Operator, fits_in_array
 from ..ops.stops import is_stop
 from .rewriting import rewrite
 

@@ -10,9 +10,9 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 from enum import IntEnum
 
+from ...ir.graph import Graph, Node, Tensor
+from ...ir.operator import Kind
 from ...runtime.text import inert
-from ..graph import Graph, Node, Tensor
-from ..ops.definition import Kind
 from ..ops.guards import guard
 from ..ops.movement import broadcast_to, concat, reshape, take, transpose
 from ..ops.resizing import resample

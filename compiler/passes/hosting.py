@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from ...schedules.symbolic import estimate
-from ..graph import FLOATS, Graph, ancestors
+from ...ir.graph import FLOATS, Graph, ancestors
+from ...ir.symbolic import estimate
 from ..ops.guards import guard
 from .fusion import Group
 

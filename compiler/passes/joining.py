@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from ...schedules.problems import Region
-from ...schedules.symbolic import Extent, estimate, product
-from ..checks import translating
-from ..graph import Graph, Node, Tensor
-from ..ops.definition import Kind
+from ...ir.checks import translating
+from ...ir.graph import Graph, Node, Tensor
+from ...ir.operator import Kind
+from ...ir.problems import Region
+from ...ir.symbolic import Extent, estimate, product
 from ..ops.guards import guard
 from ..ops.movement import concat, copy, replaced, reshape
 from .fusion import Group, fuse

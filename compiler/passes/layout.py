@@ -11,9 +11,9 @@ from typing import Any
 
 import numpy as np
 
-from ..graph import Graph, Node, Tensor
+from ...ir.graph import Graph, Node, Tensor
+from ...ir.operator import Kind
 from ..ops.broadcasting import stretch
-from ..ops.definition import Kind
 from ..ops.guards import guard
 from ..ops.linear import dot
 from ..ops.movement import concat, pad, reshape, strided_view, transpose

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from operator import add
 
-from ..graph import Node, Tensor
+from ...ir.graph import Node, Tensor
 from ..ops.movement import pad
 from ..ops.quantized import byte_correlate
 from ..ops.windows import correlate

@@ -7,10 +7,10 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ..graph import FLOATS, Graph, Node, Tensor, constant
-from ..limits import current_budget
+from ...ir.graph import FLOATS, Graph, Node, Tensor, constant
+from ...ir.limits import current_budget
+from ...ir.operator import number
 from ..ops import elementwise as e
-from ..ops.definition import number
 from ..ops.linear import dot
 from ..ops.movement import broadcast_to, concat, reshape, transpose
 from ..ops.windows import correlate

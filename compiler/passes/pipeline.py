@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from ..graph import Graph, Node, Tensor
-from ..limits import budgeted
+from ...ir.graph import Graph, Node, Tensor
+from ...ir.limits import budgeted
 from ..ops.quantized import dequantize
 from ..ops.stops import Body
 from . import peephole

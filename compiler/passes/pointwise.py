@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from ...schedules.problems import POINTWISE
-from ...schedules.symbolic import estimate
-from ..graph import Graph, Node, Tensor
+from ...ir.graph import Graph, Node, Tensor
+from ...ir.problems import POINTWISE
+from ...ir.symbolic import estimate
 from ..ops import elementwise as e
 from ..ops.movement import reshape
 from ..ops.resizing import resample

@@ -10,10 +10,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ..checks import translating
-from ..graph import Graph, Node, Tensor, constant
+from ...ir.checks import translating
+from ...ir.graph import Graph, Node, Tensor, constant
+from ...ir.operator import Kind
 from ..ops import elementwise as e
-from ..ops.definition import Kind
 from ..ops.linear import attention, dot
 from ..ops.movement import narrow
 from .rewriting import Rule

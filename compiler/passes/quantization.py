@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ..graph import HALVES, Node, Tensor, constant
+from ...ir.graph import HALVES, Node, Tensor, constant
 from ..ops import elementwise as e
 from ..ops.linear import dot
 from ..ops.movement import reshape, strided_view, transpose

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from ...schedules.symbolic import estimate
-from ..graph import HALVES, Graph, Node, Tensor
+from ...ir.graph import HALVES, Graph, Node, Tensor
+from ...ir.symbolic import estimate
 from ..ops.movement import copy, transpose
 from ..ops.resizing import resample
 from .peephole import transposed

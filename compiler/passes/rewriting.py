@@ -6,8 +6,8 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, TypeAlias
 
-from ..checks import translating
-from ..graph import Graph, Node, Tensor
+from ...ir.checks import translating
+from ...ir.graph import Graph, Node, Tensor
 from ..ops.stops import is_stop
 
 # Given a node of the old graph and its inputs in the new one: its replacement, or None to keep it.

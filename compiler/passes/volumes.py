@@ -6,10 +6,10 @@ import math
 from collections.abc import Sequence
 from functools import reduce as fold
 
-from ...schedules.problems import POINTWISE, Window
-from ...schedules.symbolic import estimate, product
-from ..graph import Node, Tensor
-from ..limits import check_parts
+from ...ir.graph import Node, Tensor
+from ...ir.limits import check_parts
+from ...ir.problems import POINTWISE, Window
+from ...ir.symbolic import estimate, product
 from ..ops import elementwise as e
 from ..ops.movement import concat, narrow, pad, replaced, reshape, squeeze
 from ..ops.quantized import byte_correlate

@@ -10,10 +10,10 @@ import numpy as np
 from numpy.typing import NDArray
 from tvm import te, tirx
 
+from ...ir.problems import Convolution, Matmul
+from ...ir.symbolic import Extent, ceil_div
+from ...ir.te import Scalar, TensorRef, to_tir
 from ...targets.cpu import Cpu
-from ..expressions import Scalar, TensorRef, to_tir
-from ..problems import Convolution, Matmul
-from ..symbolic import Extent, ceil_div
 from ..writing.kernel import Kernel, Lanes
 from ..writing.values import Value, intrinsic_call, item_bytes, vector_type
 

@@ -7,9 +7,8 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
 
-from ..expressions import TensorRef
-from ..problems import Attention
-from ..symbolic import (
+from ...ir.problems import Attention
+from ...ir.symbolic import (
     Extent,
     Shape,
     broadcast_indices,
@@ -19,6 +18,7 @@ from ..symbolic import (
     product,
     round_up,
 )
+from ...ir.te import TensorRef
 from ..writing.draft import Algorithm, Draft
 from ..writing.evaluator import Evaluator
 from ..writing.functions import exp_of_non_positive

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from ...ir.symbolic import Extent, ceil_div, estimate
 from ...targets.cpu import Cpu
 from ..choices import Choices
-from ..symbolic import Extent, ceil_div, estimate
 from ..writing.values import item_bytes
 from .arithmetic import Arithmetic
 from .tiles import Tile, choose_tile

@@ -9,8 +9,8 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import TypeAlias
 
-from ..problems import POINTWISE, Convolution
-from ..symbolic import Extent, Shape, ceil_div, maximum, minimum
+from ...ir.problems import POINTWISE, Convolution
+from ...ir.symbolic import Extent, Shape, ceil_div, maximum, minimum
 from ..writing.draft import Argument, Draft
 from ..writing.evaluator import Evaluator
 from ..writing.kernel import Lanes, both

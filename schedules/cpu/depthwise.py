@@ -13,9 +13,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from ...ir.symbolic import Extent, Shape, at_most, ceil_div, maximum, minimum, unravel
 from ...targets.cpu import Cpu
 from ..choices import Choices
-from ..symbolic import Extent, Shape, at_most, ceil_div, maximum, minimum, unravel
 from ..writing.draft import Algorithm, Argument, Draft
 from ..writing.evaluator import Evaluator
 from ..writing.kernel import Lanes, both

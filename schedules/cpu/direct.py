@@ -8,8 +8,8 @@ from functools import partial
 
 from tvm import tirx
 
-from ..expressions import Scalar, int64
-from ..symbolic import Extent, Shape, ceil_div, maximum, minimum, product, unravel
+from ...ir.symbolic import Extent, Shape, ceil_div, maximum, minimum, product, unravel
+from ...ir.te import Scalar, int64
 from ..writing.draft import Algorithm, Argument, Draft
 from ..writing.evaluator import Evaluator
 from ..writing.kernel import Lanes, both

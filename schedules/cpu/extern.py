@@ -12,10 +12,10 @@ from typing import Any
 
 from tvm import te, tirx
 
+from ...ir.problems import Computation
+from ...ir.symbolic import Extent
+from ...ir.te import INDEPENDENT, Scalar, TensorRef, dtype_of, extent_of, held_dtype
 from ...runtime.errors import Error, ReturnCode
-from ..expressions import INDEPENDENT, Scalar, TensorRef, dtype_of, extent_of, held_dtype
-from ..problems import Computation
-from ..symbolic import Extent
 from ..writing.draft import Draft
 from ..writing.evaluator import Evaluator
 from ..writing.kernel import SCALAR, Lanes

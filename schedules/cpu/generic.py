@@ -7,8 +7,8 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from ..expressions import TensorRef
-from ..symbolic import Extent, Shape, estimate, product, unravel
+from ...ir.symbolic import Extent, Shape, estimate, product, unravel
+from ...ir.te import TensorRef
 from ..writing.draft import Argument, Draft
 from ..writing.evaluator import Evaluator
 from ..writing.kernel import Lanes

@@ -8,9 +8,9 @@ from functools import cached_property
 
 from tvm import te, tirx
 
-from ..expressions import Scalar, TensorRef, to_tir
-from ..problems import Convolution, Window
-from ..symbolic import Extent, Shape, product
+from ...ir.problems import Convolution, Window
+from ...ir.symbolic import Extent, Shape, product
+from ...ir.te import Scalar, TensorRef, to_tir
 from ..writing.draft import Argument, Draft
 from ..writing.evaluator import Evaluator
 from ..writing.kernel import Condition, Kernel, both

@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from functools import partial
 
+from ...ir.problems import Matmul
+from ...ir.symbolic import Extent, Shape, broadcast_indices, ceil_div, product, ravel, unravel
+from ...ir.te import TensorRef
 from ...targets.cpu import Cpu
-from ..expressions import TensorRef
-from ..problems import Matmul
-from ..symbolic import Extent, Shape, broadcast_indices, ceil_div, product, ravel, unravel
 from ..writing.draft import Algorithm, Argument, Draft
 from ..writing.kernel import Lanes
 from ..writing.values import Value, item_bytes

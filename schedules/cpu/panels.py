@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ..symbolic import Extent, minimum
+from ...ir.symbolic import Extent, minimum
 from ..writing.kernel import Lanes
 from ..writing.memory import Memory
 from ..writing.values import Value

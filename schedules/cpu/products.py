@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import TypeAlias
 
-from ..symbolic import Extent, ceil_div, estimate, minimum
+from ...ir.symbolic import Extent, ceil_div, estimate, minimum
 from ..writing.kernel import CACHE_LINE, Kernel, Lanes
 from ..writing.memory import Memory
 from ..writing.values import Value, item_bytes

@@ -8,9 +8,9 @@ from functools import partial
 
 from tvm import tirx
 
-from ..expressions import Scalar
-from ..problems import Pass, Recurrence, unit_index
-from ..symbolic import Extent, Shape, ceil_div, minimum
+from ...ir.problems import Pass, Recurrence, unit_index
+from ...ir.symbolic import Extent, Shape, ceil_div, minimum
+from ...ir.te import Scalar
 from ..writing.draft import Draft
 from ..writing.evaluator import Evaluator
 from ..writing.kernel import Lanes

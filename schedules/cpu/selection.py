@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterator
 from functools import partial
 
+from ...ir.problems import Attention, Computation, Convolution, Matmul, Recurrence, is_empty
 from ...targets.cpu import Cpu
-from ..problems import Attention, Computation, Convolution, Matmul, Recurrence, is_empty
 from ..writing.draft import Algorithm, Draft
 from . import attention, chains, depthwise, direct, extern, generic, matmul, recurrent, winograd
 from .arithmetic import arithmetics

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
+from ...ir.symbolic import Extent, Shape, estimate
 from ...targets.cpu import Cpu
 from ..choices import Choices
-from ..symbolic import Extent, Shape, estimate
 from ..writing.kernel import Kernel, Lanes
 from ..writing.memory import Memory
 from ..writing.values import Value, item_bytes

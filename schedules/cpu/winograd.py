@@ -12,9 +12,9 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 
+from ...ir.symbolic import Extent, Shape, ceil_div, estimate, minimum, product, round_up, unravel
 from ...targets.cpu import Cpu
 from ..choices import Choices
-from ..symbolic import Extent, Shape, ceil_div, estimate, minimum, product, round_up, unravel
 from ..writing.draft import Algorithm, Draft
 from ..writing.evaluator import Evaluator
 from ..writing.kernel import CACHE_LINE, Lanes, both

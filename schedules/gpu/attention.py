@@ -11,10 +11,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import reduce
 
+from ...ir.problems import Attention
+from ...ir.symbolic import Extent, Shape, broadcast_indices, ceil_div, estimate, minimum, product
+from ...ir.te import TensorRef
 from ...targets.gpu import Gpu
-from ..expressions import TensorRef
-from ..problems import Attention
-from ..symbolic import Extent, Shape, broadcast_indices, ceil_div, estimate, minimum, product
 from ..writing.functions import exp_of_non_positive
 from ..writing.values import Value
 from .draft import GpuDraft

@@ -11,9 +11,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ..expressions import TensorRef
-from ..problems import Convolution
-from ..symbolic import Extent, Shape, ceil_div, product, unravel
+from ...ir.problems import Convolution
+from ...ir.symbolic import Extent, Shape, ceil_div, product, unravel
+from ...ir.te import TensorRef
 from ..writing.kernel import Condition, both
 from ..writing.values import Variable
 from .draft import GpuDraft

@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
+from ...ir.problems import Computation, Launch
+from ...ir.symbolic import Extent, Shape
 from ...targets.gpu import Gpu
 from ..choices import Choices
-from ..problems import Computation, Launch
-from ..symbolic import Extent, Shape
 from ..writing.draft import Argument, Draft
 from ..writing.values import Value
 from .evaluator import ThreadEvaluator

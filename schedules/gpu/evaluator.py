@@ -6,8 +6,8 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 
-from ..expressions import TensorRef
-from ..symbolic import Extent, Shape, product
+from ...ir.symbolic import Extent, Shape, product
+from ...ir.te import TensorRef
 from ..writing.evaluator import Combine, Evaluator, Source, Totals
 from ..writing.kernel import SCALAR, Lanes
 from ..writing.values import Value

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from ..expressions import TensorRef
-from ..symbolic import Shape, ceil_div, estimate, minimum, product
+from ...ir.symbolic import Shape, ceil_div, estimate, minimum, product
+from ...ir.te import TensorRef
 from ..writing.draft import Argument
 from ..writing.stages import Stage, Stages, find_stages
 from ..writing.values import item_bytes

@@ -11,11 +11,11 @@ from typing import Any
 import numpy as np
 from tvm import ir, tirx
 
+from ...ir import symbolic
+from ...ir.problems import Grid
+from ...ir.symbolic import Atom, Expr, Extent, Symbol, as_atom, at_most
+from ...ir.te import Scalar, int64
 from ...targets.gpu import Gpu
-from .. import symbolic
-from ..expressions import Scalar, int64
-from ..problems import Grid
-from ..symbolic import Atom, Expr, Extent, Symbol, as_atom, at_most
 from ..writing.kernel import SCALAR, Kernel, Lanes, sequence
 from ..writing.values import Value, Variable, item_bytes, vector_type
 from .values import ThreadValue, ThreadVariable, call, held_as

@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
-from ..expressions import TensorRef
-from ..problems import Matmul
-from ..symbolic import Extent, Shape, broadcast_indices, product, ravel, unravel
+from ...ir.problems import Matmul
+from ...ir.symbolic import Extent, Shape, broadcast_indices, product, ravel, unravel
+from ...ir.te import TensorRef
 from ..writing.values import Value, Variable
 from .draft import GpuDraft
 from .evaluator import ThreadEvaluator

@@ -8,9 +8,9 @@ from typing import Any
 
 from tvm import tirx
 
-from ..expressions import Scalar, int64
-from ..problems import Region
-from ..symbolic import Extent, Shape, estimate, product
+from ...ir.problems import Region
+from ...ir.symbolic import Extent, Shape, estimate, product
+from ...ir.te import Scalar, int64
 from ..writing.kernel import SCALAR, Lanes
 from ..writing.memory import Memory
 from ..writing.values import Value

@@ -16,8 +16,7 @@ from typing import Any, Protocol, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from ..expressions import TensorRef
-from ..symbolic import (
+from ...ir.symbolic import (
     Extent,
     Shape,
     ceil_div,
@@ -29,6 +28,7 @@ from ..symbolic import (
     substitute,
     symbols,
 )
+from ...ir.te import TensorRef
 from ..writing.draft import Argument
 from ..writing.values import Value, Variable, item_bytes
 from .draft import GpuDraft

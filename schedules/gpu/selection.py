@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
+from ...ir.problems import Attention, Computation, Convolution, Matmul, is_empty
 from ...targets.gpu import Gpu
 from ..choices import Choices
 from ..cpu import extern
-from ..problems import Attention, Computation, Convolution, Matmul, is_empty
 from . import attention, convolution, generic, matmul
 from .draft import GpuDraft
 

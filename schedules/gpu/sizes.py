@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+from ...ir.symbolic import Extent, Shape, estimate, product, substitute, symbols
 from ...targets.gpu import Gpu
-from ..symbolic import Extent, Shape, estimate, product, substitute, symbols
 from .memory import QUAD
 
 WARP = 32

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 
 from tvm import tirx
 
-from ..symbolic import Extent
+from ...ir.symbolic import Extent
 from ..writing.values import Value, Variable
 from .kernel import ThreadKernel
 from .memory import QUAD, DeviceMemory

@@ -7,8 +7,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cache
 
+from ...ir.symbolic import Extent
 from ...targets.gpu import Gpu
-from ..symbolic import Extent
 from ..writing.values import item_bytes
 from .memory import QUAD
 from .sizes import WARP, likely

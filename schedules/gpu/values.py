@@ -11,7 +11,7 @@ from typing import Any
 
 from tvm import tirx
 
-from ..expressions import Scalar
+from ...ir.te import Scalar
 from ..writing.values import Operand, Value, Variable, item_bytes
 
 _C_NAMES = {"llvm.fmuladd": "fma", "llvm.nearbyint": "rint"}

@@ -7,11 +7,11 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
+from ...ir.problems import Computation, Launch, Packing, Plan, Region, Temporary
+from ...ir.symbolic import Extent, Shape, minimum, product, slope, symbol
+from ...ir.te import TensorRef, int64
 from ...targets.cpu import Cpu
 from ..choices import Choices
-from ..expressions import TensorRef, int64
-from ..problems import Computation, Launch, Packing, Plan, Region, Temporary
-from ..symbolic import Extent, Shape, minimum, product, slope, symbol
 from .evaluator import Evaluator
 from .kernel import Kernel, Lanes
 from .memory import Memory

@@ -14,9 +14,9 @@ from typing import Any, TypeAlias
 
 from tvm import ir, te, tirx
 
-from ...runtime.errors import Error, ReturnCode
-from .. import symbolic
-from ..expressions import (
+from ...ir import symbolic
+from ...ir.symbolic import Extent, Shape, at_most
+from ...ir.te import (
     DRAW,
     INDEX_ARITHMETIC,
     Scalar,
@@ -26,8 +26,8 @@ from ..expressions import (
     extent_of,
     held_dtype,
 )
+from ...runtime.errors import Error, ReturnCode
 from ..stack import call_with_room
-from ..symbolic import Extent, Shape, at_most
 from . import functions
 from .bfloat16 import from_bits, to_bits
 from .kernel import SCALAR, Condition, Kernel, Lanes, both, negated

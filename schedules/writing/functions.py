@@ -11,7 +11,7 @@ from collections.abc import Callable, Sequence
 
 from tvm import tirx
 
-from ..expressions import WELL_KNOWN
+from ...ir.te import WELL_KNOWN
 from .values import Value, pack
 
 # Split so that the product of the first part and any exponent is exact.

@@ -11,10 +11,10 @@ from typing import Any, TypeAlias
 
 from tvm import ir, tirx
 
+from ...ir import symbolic
+from ...ir.symbolic import Atom, Expr, Extent, Symbol, at_most, estimate
+from ...ir.te import DRAW, Scalar, int64, polynomial
 from ...targets.cpu import Cpu
-from .. import symbolic
-from ..expressions import DRAW, Scalar, int64, polynomial
-from ..symbolic import Atom, Expr, Extent, Symbol, at_most, estimate
 from .values import Value, Variable, intrinsic_call, item_bytes, pack, vector_type
 
 Condition: TypeAlias = Value | bool

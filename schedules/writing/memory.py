@@ -8,9 +8,9 @@ from typing import Any
 
 from tvm import ir, tirx
 
-from ..expressions import Scalar, int64
-from ..problems import Region
-from ..symbolic import Extent, Shape, product, ravel
+from ...ir.problems import Region
+from ...ir.symbolic import Extent, Shape, product, ravel
+from ...ir.te import Scalar, int64
 from .kernel import SCALAR, Condition, Kernel, Lanes
 from .values import Value, item_bytes, pack, vector_type
 

@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import TypeAlias
 
-from ..symbolic import Extent, Shape, ceil_div, minimum, product, unravel
+from ...ir.symbolic import Extent, Shape, ceil_div, minimum, product, unravel
 from .kernel import SCALAR, Kernel, Lanes
 
 Body: TypeAlias = Callable[[Shape, Lanes], None]

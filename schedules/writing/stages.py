@@ -8,8 +8,8 @@ from typing import Any, TypeAlias
 
 from tvm import ir, te, tirx
 
-from ..expressions import Scalar, TensorRef, as_read, extent_of
-from ..symbolic import TYPICAL_EXTENT, Extent, estimate, product
+from ...ir.symbolic import TYPICAL_EXTENT, Extent, estimate, product
+from ...ir.te import Scalar, TensorRef, as_read, extent_of
 from .values import item_bytes
 
 _Read: TypeAlias = tuple[TensorRef, list[Scalar]]

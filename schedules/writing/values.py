@@ -11,7 +11,7 @@ import numpy as np
 from tvm import ir, tirx
 from tvm.target.codegen import llvm_lookup_intrinsic_id
 
-from ..expressions import Scalar
+from ...ir.te import Scalar
 
 if TYPE_CHECKING:
     from .kernel import Kernel

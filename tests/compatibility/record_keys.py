@@ -14,8 +14,8 @@ from nnkiln.compiler.codegen.assembly import lower
 from nnkiln.compiler.codegen.problem_keys import problem_key
 from nnkiln.compiler.driver import read_graph
 from nnkiln.compiler.passes.pipeline import simplify
+from nnkiln.ir.problems import Options
 from nnkiln.nnrt import QuantParam
-from nnkiln.schedules.problems import Options
 from nnkiln.targets.catalog import resolve
 from small_models import cnn, mlp, model, transformer_layer
 from tflite_files import File

@@ -4,7 +4,7 @@ from typing import get_args
 
 import pytest
 
-from nnkiln.schedules.problems import Problem
+from nnkiln.ir.problems import Problem
 
 from .record_keys import MODELS, keys, lowerings, released_keys
 

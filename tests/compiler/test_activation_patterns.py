@@ -6,11 +6,11 @@ import numpy as np
 import pytest
 
 from core_cases import Cases, np_erf
-from nnkiln.compiler.graph import Graph, Tensor
 from nnkiln.compiler.ops import elementwise as e
 from nnkiln.compiler.ops.arithmetic import exact_gelu, gated, power
-from nnkiln.compiler.ops.definition import number
 from nnkiln.compiler.passes.pipeline import simplify
+from nnkiln.ir.graph import Graph, Tensor
+from nnkiln.ir.operator import number
 
 ROOT, SLOPE = math.sqrt(2), math.sqrt(2 / math.pi)
 GELUS = [

@@ -8,10 +8,10 @@ import numpy as np
 import nnkiln
 from core_cases import Cases, np_softmax
 from nnkiln.compiler.ops import elementwise as e
-from nnkiln.compiler.ops.definition import number
 from nnkiln.compiler.ops.linear import dot
 from nnkiln.compiler.ops.movement import broadcast_to, reshape, transpose
 from nnkiln.compiler.ops.reduction import softmax
+from nnkiln.ir.operator import number
 from nnkiln.runtime.description import read_description
 
 

@@ -4,13 +4,13 @@ import numpy as np
 import pytest
 
 from core_cases import Cases, np_softmax
-from nnkiln.compiler.graph import Graph, Tensor, constant
 from nnkiln.compiler.ops import elementwise as e
-from nnkiln.compiler.ops.definition import number
 from nnkiln.compiler.ops.linear import matmul
 from nnkiln.compiler.ops.movement import reshape, transpose
 from nnkiln.compiler.ops.reduction import softmax
 from nnkiln.compiler.passes.pipeline import simplify
+from nnkiln.ir.graph import Graph, Tensor, constant
+from nnkiln.ir.operator import number
 from nnkiln.runtime.description import read_description
 
 

@@ -3,7 +3,6 @@
 import numpy as np
 
 from core_cases import Cases, np_convolve, np_softmax, taps, window
-from nnkiln.compiler.graph import constant
 from nnkiln.compiler.ops import elementwise as e
 from nnkiln.compiler.ops.guards import gather
 from nnkiln.compiler.ops.linear import matmul
@@ -11,6 +10,7 @@ from nnkiln.compiler.ops.movement import concat, narrow, reshape, transpose
 from nnkiln.compiler.ops.reduction import reduce, softmax
 from nnkiln.compiler.ops.windows import convolve, max_pool
 from nnkiln.compiler.passes import joining
+from nnkiln.ir.graph import constant
 
 SAME = window((3, 3), before=1)
 

@@ -10,14 +10,14 @@ import numpy as np
 import pytest
 
 from core_cases import Cases, np_convolve, np_softmax, taps, window
-from nnkiln.compiler.graph import Tensor, constant
 from nnkiln.compiler.ops import elementwise as e
 from nnkiln.compiler.ops import movement as m
 from nnkiln.compiler.ops.guards import gather
 from nnkiln.compiler.ops.linear import matmul
 from nnkiln.compiler.ops.reduction import mean, reduce, softmax
 from nnkiln.compiler.ops.windows import convolve, max_pool
-from nnkiln.schedules.symbolic import estimate, substitute, symbols
+from nnkiln.ir.graph import Tensor, constant
+from nnkiln.ir.symbolic import estimate, substitute, symbols
 
 # For a longer search: NNKILN_RANDOM_SEEDS=100:150
 SEEDS = range(*map(int, os.environ.get("NNKILN_RANDOM_SEEDS", "0:3").split(":")))

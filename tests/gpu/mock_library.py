@@ -3,8 +3,8 @@
 from nnkiln.compiler.codegen.device_code import DeviceCode, Image
 from nnkiln.compiler.codegen.library import write_library
 from nnkiln.compiler.codegen.program import Action, Buffer, Failure, Program, Step, Storage
-from nnkiln.schedules.problems import Grid
-from nnkiln.schedules.symbolic import as_atom
+from nnkiln.ir.problems import Grid
+from nnkiln.ir.symbolic import as_atom
 from nnkiln.targets.catalog import resolve
 from nnkiln.targets.custom import customize_target
 

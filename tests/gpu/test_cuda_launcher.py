@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from nnkiln.schedules.symbolic import symbol
+from nnkiln.ir.symbolic import symbol
 from nnkiln.targets.linker import RUNTIME_SOURCES
 
 from .cuda_scenarios import SCENARIOS

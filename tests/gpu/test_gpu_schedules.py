@@ -13,7 +13,6 @@ from core_cases import Cases, np_convolve, np_gelu, np_softmax, window
 from nnkiln.compiler.codegen import assembly
 from nnkiln.compiler.codegen.assembly import link_program, lower
 from nnkiln.compiler.codegen.kernels import build_kernels
-from nnkiln.compiler.graph import Graph, constant
 from nnkiln.compiler.ops import elementwise as e
 from nnkiln.compiler.ops.arithmetic import gelu
 from nnkiln.compiler.ops.linear import attention, matmul
@@ -22,10 +21,11 @@ from nnkiln.compiler.ops.quantized import integer_convolve, integer_matmul
 from nnkiln.compiler.ops.reduction import mean, reduce, softmax
 from nnkiln.compiler.ops.windows import convolve
 from nnkiln.compiler.passes.pipeline import simplify
+from nnkiln.ir.graph import Graph, constant
+from nnkiln.ir.problems import Options
 from nnkiln.runtime.drivers import accelerators
 from nnkiln.schedules.choices import Choices
 from nnkiln.schedules.gpu import selection
-from nnkiln.schedules.problems import Options
 from nnkiln.targets.catalog import resolve
 
 

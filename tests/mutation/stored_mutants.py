@@ -19,10 +19,10 @@ from nnkiln.compiler.codegen.recorded import build_as_recorded
 from nnkiln.compiler.driver import read_graph
 from nnkiln.compiler.passes.pipeline import simplify
 from nnkiln.compiler.records import records_for, target_key
+from nnkiln.ir.problems import Options
 from nnkiln.runtime.description import MAGIC, read_description
 from nnkiln.runtime.opening import open_library
 from nnkiln.runtime.seal import check_seal
-from nnkiln.schedules.problems import Options
 from nnkiln.targets.catalog import resolve
 
 from .damage import changed_bytes, changed_json, changed_list, integer

@@ -9,7 +9,7 @@ import numpy as np
 from ai_edge_litert import schema_py_generated as schema
 
 import tflite_families as families
-from nnkiln.compiler.graph import NUMPY_DTYPES
+from nnkiln.ir.graph import NUMPY_DTYPES
 from tflite_files import File, options
 
 from .damage import TEXTS, changed_array, changed_bytes, changed_list, changed_shape, integer, real

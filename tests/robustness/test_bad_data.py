@@ -7,10 +7,10 @@ from tvm import te
 import nnkiln
 from core_cases import Cases
 from fences import fenced_builds
-from nnkiln.compiler.graph import INTEGERS, constant
 from nnkiln.compiler.ops import elementwise as e
 from nnkiln.compiler.ops.arithmetic import divide
 from nnkiln.compiler.ops.guards import gather
+from nnkiln.ir.graph import INTEGERS, constant
 from small_models import model
 
 LOWEST, HIGHEST = -(2**63), 2**63 - 1

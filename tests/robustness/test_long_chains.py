@@ -18,7 +18,7 @@ from nnkiln import nnrt
 from nnkiln.compiler.codegen.assembly import lower
 from nnkiln.compiler.driver import read_graph
 from nnkiln.compiler.passes.pipeline import simplify
-from nnkiln.schedules.problems import Options
+from nnkiln.ir.problems import Options
 from nnkiln.schedules.stack import call_with_room
 from nnkiln.targets.catalog import resolve
 from tflite_files import File

@@ -16,9 +16,9 @@ import tvm
 import nnkiln
 from nnkiln.compiler import driver, forking, workers
 from nnkiln.compiler.codegen import assembly, kernels, library
+from nnkiln.ir.symbolic import Expr
 from nnkiln.nnrt import ReturnCode
 from nnkiln.runtime.errors import InternalError
-from nnkiln.schedules.symbolic import Expr
 from nnkiln.targets import linker
 from nnkiln.targets.tools import run_tool
 from small_models import model

@@ -11,9 +11,9 @@ from onnx import helper, numpy_helper, parser
 
 import nnkiln
 from nnkiln import nnrt
-from nnkiln.compiler import limits
 from nnkiln.compiler.driver import read_graph
 from nnkiln.compiler.passes.pipeline import simplify
+from nnkiln.ir import limits
 from tflite_files import File
 
 HEADER = '<ir_version: 10, opset_import: ["": 21, "my": 1]>'

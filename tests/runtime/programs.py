@@ -3,7 +3,7 @@
 import numpy as np
 
 from nnkiln.compiler.codegen.program import Buffer, Program, Step, Storage
-from nnkiln.schedules.symbolic import Expr, as_atom, symbol
+from nnkiln.ir.symbolic import Expr, as_atom, symbol
 
 ROWS = symbol("rows")
 SCALE = np.array([0.5, -1, 2, 3], np.float32)

@@ -7,8 +7,8 @@ import pytest
 from nnkiln.compiler.codegen.arena import plan_arena
 from nnkiln.compiler.codegen.formulas import Formulas
 from nnkiln.compiler.codegen.program import Failure, Step
+from nnkiln.ir.symbolic import as_atom, substitute, symbol
 from nnkiln.runtime.description import FUNCTIONS
-from nnkiln.schedules.symbolic import as_atom, substitute, symbol
 
 from .programs import temporary
 

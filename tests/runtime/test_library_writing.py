@@ -8,13 +8,13 @@ import numpy as np
 import pytest
 
 import nnkiln
-from nnkiln.compiler.checks import Check
 from nnkiln.compiler.codegen.library import write_library
 from nnkiln.compiler.codegen.program import Failure, Step
+from nnkiln.ir.checks import Check
+from nnkiln.ir.symbolic import maximum, minimum, symbol
 from nnkiln.runtime.description import evaluate, read_description
 from nnkiln.runtime.dtypes import DTYPE_CODES
 from nnkiln.runtime.errors import InternalError, ReturnCode
-from nnkiln.schedules.symbolic import maximum, minimum, symbol
 from nnkiln.targets import linker, portable
 from nnkiln.targets.features import PROBES
 

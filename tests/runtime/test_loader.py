@@ -12,10 +12,10 @@ import pytest
 import tvm
 
 import nnkiln
+from nnkiln.ir.symbolic import symbol
 from nnkiln.runtime.description import MAGIC
 from nnkiln.runtime.errors import ReturnCode
 from nnkiln.runtime.memory import ADDRESSES
-from nnkiln.schedules.symbolic import symbol
 
 from .programs import (
     SCALE,

@@ -12,8 +12,8 @@ import nnkiln
 from gpu.cuda_scenarios import SCALE
 from gpu.mock_library import write
 from nnkiln.compiler.codegen.library import write_model_files
+from nnkiln.ir.symbolic import symbol
 from nnkiln.runtime.drivers import accelerators
-from nnkiln.schedules.symbolic import symbol
 from nnkiln.targets.linker import RUNTIME_SOURCES
 from small_models import model
 

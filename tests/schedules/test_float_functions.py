@@ -7,10 +7,10 @@ import pytest
 
 import nnkiln
 from core_cases import HOST, OTHER_CPUS, Cases, np_erf
-from nnkiln.compiler.graph import constant
 from nnkiln.compiler.ops import elementwise as e
 from nnkiln.compiler.ops.arithmetic import exact_gelu, gated
 from nnkiln.compiler.ops.linear import attention
+from nnkiln.ir.graph import constant
 
 ORACLES = {
     "exp": np.exp,

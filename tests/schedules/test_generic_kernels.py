@@ -4,12 +4,12 @@ import numpy as np
 import pytest
 
 from core_cases import HOST, OTHER_CPUS, Cases, np_softmax, taps, window
-from nnkiln.compiler.graph import DTYPES
 from nnkiln.compiler.ops import elementwise as e
 from nnkiln.compiler.ops.guards import gather
 from nnkiln.compiler.ops.movement import concat, pad, slice_axis, transpose
 from nnkiln.compiler.ops.reduction import log_softmax, mean, reduce, softmax, standardize
 from nnkiln.compiler.ops.windows import average_pool, max_pool
+from nnkiln.ir.graph import DTYPES
 from nnkiln.schedules.writing.kernel import Kernel
 from nnkiln.schedules.writing.memory import Memory
 from nnkiln.schedules.writing.nests import cheapest_nest

@@ -9,14 +9,14 @@ import pytest
 from core_cases import HOST, Cases, np_convolve, window
 from nnkiln.compiler.codegen.kernels import build_kernels
 from nnkiln.compiler.codegen.lowering import Lowering
-from nnkiln.compiler.graph import Graph, Tensor, constant
 from nnkiln.compiler.ops.movement import transpose
 from nnkiln.compiler.ops.quantized import integer_convolve, integer_matmul
 from nnkiln.compiler.ops.windows import channels_last
 from nnkiln.compiler.passes.fusion import fuse
 from nnkiln.compiler.passes.pipeline import simplify
+from nnkiln.ir.graph import Graph, Tensor, constant
+from nnkiln.ir.problems import Options
 from nnkiln.schedules.cpu import arithmetic
-from nnkiln.schedules.problems import Options
 from nnkiln.targets import portable
 
 # The arithmetics in the name of a kernel. The byte layouts are forced, without their instructions.

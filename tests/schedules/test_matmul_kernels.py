@@ -8,10 +8,10 @@ import pytest
 from core_cases import HOST, OTHER_CPUS, Cases, np_gelu, np_softmax
 from nnkiln.compiler.ops import elementwise as e
 from nnkiln.compiler.ops.arithmetic import gelu
-from nnkiln.compiler.ops.definition import number
 from nnkiln.compiler.ops.linear import matmul
 from nnkiln.compiler.ops.movement import broadcast_to, narrow, reshape, transpose
 from nnkiln.compiler.ops.reduction import softmax
+from nnkiln.ir.operator import number
 
 
 def product(c, left, right, packed=True, dtype="float32"):

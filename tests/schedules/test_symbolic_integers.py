@@ -7,8 +7,8 @@ import numpy as np
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from nnkiln.schedules import symbolic
-from nnkiln.schedules.symbolic import Symbol, at_most, ravel, substitute, symbol, unravel
+from nnkiln.ir import symbolic
+from nnkiln.ir.symbolic import Symbol, at_most, ravel, substitute, symbol, unravel
 
 N, M = symbol("n"), symbol("m")
 UNKNOWNS = {

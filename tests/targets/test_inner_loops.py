@@ -7,13 +7,13 @@ import pytest
 
 from nnkiln.compiler.codegen.kernels import build_kernels
 from nnkiln.compiler.codegen.lowering import Lowering
-from nnkiln.compiler.graph import Graph, Tensor, constant
 from nnkiln.compiler.ops.linear import matmul
 from nnkiln.compiler.ops.quantized import integer_matmul
 from nnkiln.compiler.passes.fusion import fuse
 from nnkiln.compiler.passes.pipeline import simplify
-from nnkiln.schedules.problems import Options
-from nnkiln.schedules.symbolic import symbol
+from nnkiln.ir.graph import Graph, Tensor, constant
+from nnkiln.ir.problems import Options
+from nnkiln.ir.symbolic import symbol
 from nnkiln.targets import portable
 from nnkiln.targets.custom import customize
 

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from ....ir.graph import DTYPES, Tensor
 from ....runtime.errors import Error
-from ...graph import DTYPES, Tensor
 from ...ops.custom import Trace, apply_trace
 from ..custom import CustomOperator
 from .declaration import Declaration

@@ -9,9 +9,9 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
+from ....ir.graph import FLOATS, NUMPY_DTYPES
+from ....ir.symbolic import Expr
 from ....runtime.errors import Error
-from ....schedules.symbolic import Expr
-from ...graph import FLOATS, NUMPY_DTYPES
 from .enums import DataType
 
 DType: TypeAlias = DataType | int | DTypeLike

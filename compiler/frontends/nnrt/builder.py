@@ -8,11 +8,11 @@ from typing import Any
 
 from numpy.typing import ArrayLike
 
+from ....ir.checks import translating
+from ....ir.graph import FLOATS, Graph, Tensor
+from ....ir.limits import Budget, budgeted, check_nodes
+from ....ir.symbolic import Extent, symbol, symbols
 from ....runtime.errors import Error, ReturnCode
-from ....schedules.symbolic import Extent, symbol, symbols
-from ...checks import translating
-from ...graph import FLOATS, Graph, Tensor
-from ...limits import Budget, budgeted, check_nodes
 from ...measuring import Recording, continued
 from ..custom import CustomOperator
 from ..shapes import Shapes

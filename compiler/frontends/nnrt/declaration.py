@@ -19,9 +19,9 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Annotated, Any, TypeVar, get_args, get_origin, get_type_hints
 
+from ....ir.graph import NUMPY_DTYPES, Tensor
+from ....ir.operator import known_value, require_dtype
 from ....runtime.errors import Error
-from ...graph import NUMPY_DTYPES, Tensor
-from ...ops.definition import known_value, require_dtype
 from .operands import Input
 from .parameters import FromOutputs, Parameter
 from .quantization import QuantRule

@@ -8,8 +8,8 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from ....ir.symbolic import format_shape
 from ....runtime.errors import Error
-from ....schedules.symbolic import format_shape
 from .arrays import is_integer
 
 Member = TypeVar("Member", bound=IntEnum)

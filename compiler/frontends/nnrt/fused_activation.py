@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from ...graph import Tensor
+from ....ir.graph import Tensor
 from ...ops.arithmetic import clip
 from ...ops.elementwise import relu
 from .enums import FuseType

@@ -12,11 +12,11 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from ....ir.checks import translating
+from ....ir.graph import Graph
+from ....ir.limits import check_nodes
+from ....ir.symbolic import Shape, format_shape, symbol
 from ....runtime.errors import Error, ReturnCode
-from ....schedules.symbolic import Shape, format_shape, symbol
-from ...checks import translating
-from ...graph import Graph
-from ...limits import check_nodes
 from ..cycles import cycle_text, depth_first
 from ..shapes import Shapes
 from . import families as families  # importing them registers the builders

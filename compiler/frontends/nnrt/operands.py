@@ -8,10 +8,10 @@ from typing import Annotated, Any, TypeAlias
 
 from numpy.typing import ArrayLike, NDArray
 
+from ....ir.graph import DTYPES, FLOATS, NUMBERS, Tensor
+from ....ir.operator import known_value
+from ....ir.symbolic import Extent, Shape, format_shape
 from ....runtime.errors import Error
-from ....schedules.symbolic import Extent, Shape, format_shape
-from ...graph import DTYPES, FLOATS, NUMBERS, Tensor
-from ...ops.definition import known_value
 from .values import QuantParam, Value
 
 # What a user may pass. By the time that a builder runs, it is a `Value`.

@@ -8,8 +8,8 @@ from dataclasses import KW_ONLY, dataclass
 from enum import Enum, IntEnum
 from typing import Annotated, Any, TypeAlias
 
+from ....ir.symbolic import format_shape
 from ....runtime.errors import Error, ReturnCode
-from ....schedules.symbolic import format_shape
 from .arrays import to_array
 from .enums import FuseType
 from .values import QuantParam

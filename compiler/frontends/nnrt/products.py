@@ -9,10 +9,10 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
+from ....ir.checks import require_at_most
+from ....ir.graph import Tensor, constant
+from ....ir.symbolic import Extent
 from ....runtime.errors import Error, ReturnCode
-from ....schedules.symbolic import Extent
-from ...checks import require_at_most
-from ...graph import Tensor, constant
 from ...ops import elementwise as e
 from ...ops.quantized import BYTES
 from ...ops.reduction import widened

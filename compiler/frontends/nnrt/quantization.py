@@ -12,11 +12,11 @@ from typing import TypeAlias
 
 import numpy as np
 
+from ....ir.checks import require_equal
+from ....ir.graph import FLOATS, Tensor, constant
+from ....ir.operator import number
 from ....runtime.errors import Error, ReturnCode
-from ...checks import require_equal
-from ...graph import FLOATS, Tensor, constant
 from ...ops import elementwise as e
-from ...ops.definition import number
 from ...ops.quantized import BYTES
 from .arrays import cast_number
 from .operands import Operand, quant_of, tensor

@@ -9,13 +9,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from ....ir.checks import Check, require_equal, shape_text, translating
+from ....ir.graph import Graph, Tensor
+from ....ir.limits import budgeted
+from ....ir.operator import from_known
+from ....ir.symbolic import Extent, Shape, Symbol, format_shape, substitute, symbols
 from ....runtime.errors import Error
-from ....schedules.symbolic import Extent, Shape, Symbol, format_shape, substitute, symbols
-from ...checks import Check, require_equal, shape_text, translating
-from ...graph import Graph, Tensor
-from ...limits import budgeted
 from ...measuring import recording, shortened
-from ...ops.definition import from_known
 from ...ops.guards import assertions_among
 from ...ops.movement import strided_view
 from ..shapes import Declared, Shapes, resolve_shapes

@@ -8,8 +8,8 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from enum import IntEnum
 
-from ....schedules.symbolic import format_shape
-from ...graph import DTYPES, FLOATS, INTEGERS, NUMBERS, SIGNED, UNSIGNED
+from ....ir.graph import DTYPES, FLOATS, INTEGERS, NUMBERS, SIGNED, UNSIGNED
+from ....ir.symbolic import format_shape
 from . import families as families  # importing them registers the builders
 from .declaration import Declaration
 from .enums import Op

@@ -7,8 +7,8 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ParamSpec, overload
 
+from ....ir.graph import Tensor
 from ....runtime.errors import Error, ReturnCode
-from ...graph import Tensor
 from .declaration import Declaration, declare
 from .enums import Op, TensorType
 from .quantization import QuantRule, refused

@@ -8,9 +8,9 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import ArrayLike
 
+from ....ir.graph import Tensor
+from ....ir.symbolic import Shape, format_shape
 from ....runtime.errors import Error
-from ....schedules.symbolic import Shape, format_shape
-from ...graph import Tensor
 from .arrays import to_array
 
 # int32 is for the bias of a product, which converters often describe although it is implied.

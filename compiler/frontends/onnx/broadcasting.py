@@ -6,7 +6,7 @@ from collections.abc import Collection, Sequence
 
 import onnx
 
-from ...graph import Tensor
+from ....ir.graph import Tensor
 from ...ops.broadcasting import stretched
 from ...passes.attention import could_be_scores
 

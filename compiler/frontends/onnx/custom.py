@@ -8,8 +8,8 @@ from typing import Any
 import onnx
 from onnx import AttributeProto
 
+from ....ir.graph import Tensor
 from ....runtime.errors import Error
-from ...graph import Tensor
 from ...ops.custom import apply_trace
 from ..custom import ONNX_OPERATORS
 from .external import Folder

@@ -13,8 +13,8 @@ from onnx.checker import ValidationError
 from onnx.defs import SchemaError
 from onnx.shape_inference import InferenceError
 
+from ....ir.graph import Tensor
 from ....runtime.errors import Error
-from ...graph import Tensor
 from ..custom import STANDARD_DOMAINS
 from .schemas import definition
 

@@ -8,10 +8,10 @@ from pathlib import Path
 
 import onnx
 
+from ....ir.checks import Check, current_checks, translating
+from ....ir.graph import Graph, Tensor
+from ....ir.limits import budgeted, current_budget
 from ....runtime.errors import Error
-from ...checks import Check, current_checks, translating
-from ...graph import Graph, Tensor
-from ...limits import budgeted, current_budget
 from ...measuring import recording, shortened
 from ..custom import ONNX_OPERATORS
 from ..shapes import Shapes

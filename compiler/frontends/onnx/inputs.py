@@ -6,8 +6,8 @@ from collections.abc import Sequence
 
 import onnx
 
+from ....ir.graph import Tensor
 from ....runtime.errors import Error, ReturnCode
-from ...graph import Tensor
 from ..shapes import Declared, Shapes, resolve_shapes
 from .reading import damaged, initializers, read_dtype
 

@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
+from ....ir.graph import FLOATS, Tensor
+from ....ir.operator import known_value
+from ....ir.symbolic import Extent, Shape, maximum
 from ....runtime.errors import Error, ReturnCode
-from ....schedules.symbolic import Extent, Shape, maximum
-from ...graph import FLOATS, Tensor
 from ...measuring import Unknown, elements_of, inputs_behind, is_measured, measure, named
-from ...ops.definition import known_value
 from ...ops.requirements import as_scalar, non_negative
 from ...passes.folding import constant_value, is_constant
 from ..lists import check_length

@@ -13,9 +13,9 @@ from onnx import SparseTensorProto, TensorProto, inliner, numpy_helper
 from onnx.checker import MAXIMUM_PROTOBUF, ValidationError
 from onnx.external_data_helper import uses_external_data
 
+from ....ir import limits
+from ....ir.graph import DTYPES, Tensor, constant
 from ....runtime.errors import Error, ReturnCode
-from ... import limits
-from ...graph import DTYPES, Tensor, constant
 from ..impostors import HEAD_BYTES, impostor
 from ..sparse import zeros_for
 from .expansion import check_expansion

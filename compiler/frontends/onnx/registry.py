@@ -19,8 +19,8 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, TypeAlias, TypeVar
 
+from ....ir.graph import Tensor
 from ....runtime.errors import Error, ReturnCode
-from ...graph import Tensor
 
 OLDEST_OPSET = 7
 # An operator that a later opset revises is refused until its converter is held to that revision.

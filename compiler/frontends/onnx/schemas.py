@@ -10,8 +10,8 @@ from typing import Any
 import onnx
 from onnx import AttributeProto, defs
 
+from ....ir.graph import DTYPES, Tensor
 from ....runtime.errors import Error
-from ...graph import DTYPES, Tensor
 from ..custom import STANDARD_DOMAINS
 from .external import Folder
 from .reading import read_tensor

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 
 import onnx
 
+from ....ir.graph import Tensor
 from ....runtime.errors import Error
-from ...graph import Tensor
 
 
 @dataclass(frozen=True)

@@ -7,10 +7,10 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
 
+from ....ir.checks import Check, translating
+from ....ir.graph import Graph, Tensor, constant
+from ....ir.limits import budgeted, check_nodes
 from ....runtime.errors import Error
-from ...checks import Check, translating
-from ...graph import Graph, Tensor, constant
-from ...limits import budgeted, check_nodes
 from ...measuring import recording, shortened
 from ..cycles import cycle_text, depth_first
 from ..shapes import Shapes, resolve_shapes

@@ -7,11 +7,11 @@ from typing import Any
 
 from numpy.typing import NDArray
 
+from ....ir.graph import Tensor
+from ....ir.operator import from_known, known_value, require_dtype
+from ....ir.symbolic import Extent, Shape, format_shape, maximum
 from ....runtime.errors import Error
-from ....schedules.symbolic import Extent, Shape, format_shape, maximum
-from ...graph import Tensor
 from ...measuring import Unknown, elements_of, is_measured, measure, named
-from ...ops.definition import from_known, known_value, require_dtype
 from ...ops.movement import reshape
 from ...ops.requirements import as_scalar, non_negative
 from ...passes.folding import constant_value

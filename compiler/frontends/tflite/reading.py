@@ -14,9 +14,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from ....ir.limits import check_nodes
 from ....runtime.errors import Error, ReturnCode
 from ....runtime.formats import TFLITE_IDENTIFIER
-from ...limits import check_nodes
 from ..impostors import HEAD_BYTES, impostor
 from .flatbuffer import enum_names, schema, tables, union, vector
 from .model import Entry, Model, Operation, damaged, unsupported

@@ -17,7 +17,7 @@ from enum import Enum
 from functools import cached_property
 from typing import Any, TypeVar
 
-from ...graph import Tensor
+from ....ir.graph import Tensor
 from .model import Entry, Operation, damaged
 from .values import Value, activated, from_real
 

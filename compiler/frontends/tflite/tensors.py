@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ...graph import NUMPY_DTYPES
-from ...limits import check_rank
+from ....ir.graph import NUMPY_DTYPES
+from ....ir.limits import check_rank
 from ..sparse import zeros_for
 from .flatbuffer import enum_names, schema, tables, union, vector
 from .model import Entry, Quantization, damaged

@@ -8,9 +8,9 @@ from functools import cached_property
 
 import numpy as np
 
-from ...graph import UNSIGNED, Tensor, constant
+from ....ir.graph import UNSIGNED, Tensor, constant
+from ....ir.operator import number
 from ...ops import elementwise as e
-from ...ops.definition import number
 from ...ops.quantized import dequantize, quantize
 from .model import Entry, Quantization, unsupported
 

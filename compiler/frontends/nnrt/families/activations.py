@@ -6,8 +6,8 @@ import math
 
 import numpy as np
 
+from .....ir.graph import FLOATS, Tensor
 from .....runtime.errors import Error
-from ....graph import FLOATS, Tensor
 from ....ops import activations, arithmetic
 from ....ops import elementwise as e
 from ....ops.requirements import as_scalar, require_shape

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from typing import Annotated
 
-from ....graph import FLOATS, Tensor
+from .....ir.graph import FLOATS, Tensor
+from .....ir.operator import normalize_axis
 from ....ops import arithmetic
 from ....ops import elementwise as e
 from ....ops.arithmetic import affine, power
-from ....ops.definition import normalize_axis
 from ....ops.movement import expand_dims
 from ....ops.reduction import widened
 from ....ops.requirements import require_broadcasts, require_shape

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Annotated
 
-from ....graph import Tensor
+from .....ir.graph import Tensor
 from ....ops.guards import assertion
 from ....ops.requirements import as_scalar
 from ..enums import Op

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Annotated
 
-from .....schedules.symbolic import Extent, Shape, product
-from ....checks import require_at_most
-from ....graph import Tensor
+from .....ir.checks import require_at_most
+from .....ir.graph import Tensor
+from .....ir.symbolic import Extent, Shape, product
 from ....ops.movement import narrow, pad, reshape, strided_view, transpose
 from ....ops.requirements import divided, require_rank
 from ..enums import DepthToSpaceMode, Op

@@ -7,10 +7,10 @@ from typing import Annotated
 
 import numpy as np
 
+from .....ir.graph import Tensor
+from .....ir.operator import number
 from .....runtime.errors import Error
-from ....graph import Tensor
 from ....ops.arithmetic import affine
-from ....ops.definition import number
 from ....ops.elementwise import cast
 from ....ops.movement import arange, broadcast_to
 from ....ops.requirements import as_scalar, non_negative

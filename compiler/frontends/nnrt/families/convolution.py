@@ -6,11 +6,11 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Annotated, TypeAlias
 
+from .....ir.checks import require_equal
+from .....ir.graph import FLOATS, Tensor
+from .....ir.problems import Window
+from .....ir.symbolic import minimum, product
 from .....runtime.errors import Error, ReturnCode
-from .....schedules.problems import Window
-from .....schedules.symbolic import minimum, product
-from ....checks import require_equal
-from ....graph import FLOATS, Tensor
 from ....ops import elementwise as e
 from ....ops import resizing, windows
 from ....ops.movement import broadcast_to, copy, expand_dims, reshape

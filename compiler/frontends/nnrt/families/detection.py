@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Annotated
 
+from .....ir.checks import require_at_most, require_equal, shape_text
+from .....ir.graph import Tensor
 from .....runtime.errors import Error
-from ....checks import require_at_most, require_equal, shape_text
-from ....graph import Tensor
 from ....ops import detection
 from ....ops.elementwise import cast
 from ....ops.movement import expand_dims, narrow, reshape

@@ -5,11 +5,11 @@ from __future__ import annotations
 import math
 from typing import Annotated
 
+from .....ir.graph import Tensor
+from .....ir.operator import number
 from .....runtime.errors import Error
-from ....graph import Tensor
 from ....ops import elementwise as e
 from ....ops.arithmetic import affine
-from ....ops.definition import number
 from ....ops.normalization import inverse_root
 from ....ops.reduction import widened
 from ..arrays import dtype_name

@@ -5,14 +5,14 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Annotated
 
+from .....ir.checks import require_at_most
+from .....ir.graph import Tensor
+from .....ir.operator import normalize_axes, normalize_axis
+from .....ir.symbolic import Extent, format_shape, maximum
 from .....runtime.errors import Error
-from .....schedules.symbolic import Extent, format_shape, maximum
-from ....checks import require_at_most
-from ....graph import Tensor
 from ....ops import elementwise as e
 from ....ops import gathering, guards
 from ....ops.arranging import select
-from ....ops.definition import normalize_axes, normalize_axis
 from ....ops.movement import expand_dims, narrow, replaced, slice_axis
 from ....ops.requirements import as_scalar, non_negative
 from ..enums import Op

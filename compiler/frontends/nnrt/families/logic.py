@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from ....graph import Tensor
+from .....ir.graph import Tensor
 from ....ops import elementwise as e
 from ....ops.movement import expand_dims
 from ....ops.requirements import as_scalar, require_shape

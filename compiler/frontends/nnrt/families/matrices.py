@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from typing import Annotated
 
+from .....ir.checks import require_equal, shape_text
+from .....ir.graph import NUMBERS, Tensor
+from .....ir.symbolic import product
 from .....runtime.errors import Error
-from .....schedules.symbolic import product
-from ....checks import require_equal, shape_text
-from ....graph import NUMBERS, Tensor
 from ....ops import linear
 from ....ops.movement import reshape, transpose
 from ....ops.quantized import integer_matmul

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from typing import Annotated
 
+from .....ir.graph import Tensor
+from .....ir.operator import normalize_axes, normalize_axis, number
+from .....ir.symbolic import Shape
 from .....runtime.errors import Error
-from .....schedules.symbolic import Shape
-from ....graph import Tensor
 from ....ops import elementwise as e
 from ....ops import normalization, reduction
-from ....ops.definition import normalize_axes, normalize_axis, number
 from ....ops.normalization import inverse_root
 from ....ops.reduction import standardize, widened
 from ....ops.requirements import require_rank, require_shape

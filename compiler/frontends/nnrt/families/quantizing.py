@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from typing import Annotated, TypeAlias
 
+from .....ir.graph import FLOATS, Tensor
+from .....ir.operator import normalize_axis
 from .....runtime.errors import Error
-from ....graph import FLOATS, Tensor
-from ....ops.definition import normalize_axis
 from ....ops.elementwise import cast
 from ....ops.quantized import BYTES
 from ..arrays import dtype_name

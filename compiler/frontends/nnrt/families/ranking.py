@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from typing import Annotated
 
+from .....ir.graph import Tensor
+from .....ir.operator import normalize_axis
 from .....runtime.errors import Error
-from ....graph import Tensor
 from ....ops import ranking
-from ....ops.definition import normalize_axis
 from ....ops.movement import squeeze
 from ..enums import Op
 from ..operands import AnyData, ConstIndices, extents, tensor

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from typing import Annotated
 
-from ....checks import require_equal
-from ....graph import Tensor
+from .....ir.checks import require_equal
+from .....ir.graph import Tensor
 from ....ops import recurrent
 from ..enums import Op
 from ..operands import Floats, tensor

@@ -7,12 +7,12 @@ from typing import Annotated, TypeAlias
 
 import numpy as np
 
+from .....ir.graph import FLOATS, Tensor
+from .....ir.operator import normalize_axes
 from .....runtime.errors import Error
-from ....graph import FLOATS, Tensor
 from ....ops import elementwise as e
 from ....ops import reduction
 from ....ops.arithmetic import affine
-from ....ops.definition import normalize_axes
 from ....ops.movement import squeeze
 from ....ops.reduction import Reducer, mean, reduce, widened
 from ..enums import Op

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+from .....ir.graph import Tensor
 from .....runtime.errors import Error
-from ....graph import Tensor
 from ....ops import scatter
 from ....ops.requirements import require_shape
 from ..enums import Op

@@ -5,13 +5,13 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Annotated
 
+from .....ir.checks import require_at_most, require_equal
+from .....ir.graph import DTYPES, Tensor
+from .....ir.limits import check_parts
+from .....ir.operator import from_known, normalize_axes, normalize_axis
+from .....ir.symbolic import Extent, format_shape
 from .....runtime.errors import Error
-from .....schedules.symbolic import Extent, format_shape
-from ....checks import require_at_most, require_equal
-from ....graph import DTYPES, Tensor
-from ....limits import check_parts
 from ....ops import arranging, movement
-from ....ops.definition import from_known, normalize_axes, normalize_axis
 from ....ops.requirements import divided, non_negative, require_shape
 from ..enums import Op, PaddingMode
 from ..operands import (

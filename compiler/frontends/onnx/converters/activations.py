@@ -5,12 +5,12 @@ from __future__ import annotations
 import ml_dtypes
 import numpy as np
 
-from ....graph import FLOATS, Tensor
+from .....ir.graph import FLOATS, Tensor
+from .....ir.operator import number
 from ....ops import activations, arithmetic
 from ....ops import elementwise as e
 from ....ops.activations import below_zero, rounded_once
 from ....ops.arithmetic import affine
-from ....ops.definition import number
 from ....ops.guards import guard
 from ....ops.movement import broadcast_to
 from ....ops.reduction import widened

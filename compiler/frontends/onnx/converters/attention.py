@@ -5,14 +5,14 @@ from __future__ import annotations
 import math
 from functools import reduce as fold
 
+from .....ir.checks import require_at_most, require_equal
+from .....ir.graph import FLOATS, Tensor
+from .....ir.operator import from_known, number, require_dtype
+from .....ir.symbolic import Extent
 from .....runtime.errors import Error
-from .....schedules.symbolic import Extent
-from ....checks import require_at_most, require_equal
-from ....graph import FLOATS, Tensor
 from ....ops import elementwise as e
 from ....ops.arithmetic import affine
 from ....ops.broadcasting import stretched_to
-from ....ops.definition import from_known, number, require_dtype
 from ....ops.gathering import positions
 from ....ops.linear import dot
 from ....ops.movement import concat, pad, reshape, transpose

@@ -5,11 +5,11 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 
+from .....ir.checks import require_equal
+from .....ir.graph import FLOATS, Tensor, constant
+from .....ir.operator import number
 from .....runtime.errors import Error
-from ....checks import require_equal
-from ....graph import FLOATS, Tensor, constant
 from ....ops import elementwise as e
-from ....ops.definition import number
 from ....ops.guards import fail_where, gather
 from ....ops.linear import dot
 from ....ops.movement import expand_dims, reshape, squeeze, take, transpose

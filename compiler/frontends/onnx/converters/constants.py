@@ -8,13 +8,13 @@ from typing import Any
 
 from onnx import TensorProto
 
+from .....ir.checks import require_at_most
+from .....ir.graph import FLOATS, Tensor, constant
+from .....ir.operator import extents, from_known, number
+from .....ir.symbolic import Expr, Extent, ceil_div, is_negative, maximum
 from .....runtime.errors import Error
-from .....schedules.symbolic import Expr, Extent, ceil_div, is_negative, maximum
-from ....checks import require_at_most
-from ....graph import FLOATS, Tensor, constant
 from ....measuring import is_measured, measure, named
 from ....ops import elementwise as e
-from ....ops.definition import extents, from_known, number
 from ....ops.movement import BEYOND_ANY_EXTENT, arange, broadcast_to
 from ....ops.reduction import widened
 from ....ops.requirements import as_scalar

@@ -6,14 +6,14 @@ from collections.abc import Sequence
 
 import onnx
 
+from .....ir.checks import require_at_most, require_equal, shape_text
+from .....ir.graph import Tensor
+from .....ir.operator import from_known, normalize_axis, number
+from .....ir.symbolic import Extent, maximum
 from .....runtime.errors import Error
-from .....schedules.symbolic import Extent, maximum
-from ....checks import require_at_most, require_equal, shape_text
 from ....control import RanksDifferError, Turn, choose, repeat
-from ....graph import Tensor
 from ....measuring import inputs_behind, is_measured, named
 from ....ops.arranging import select
-from ....ops.definition import from_known, normalize_axis, number
 from ....ops.movement import narrow, pad, replaced, reshape, slice_axis, squeeze, transpose
 from ....ops.requirements import as_scalar, require_rank, require_shape
 from ..operands import RankFromInputError, known_count, known_extents, known_flag

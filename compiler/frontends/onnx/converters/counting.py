@@ -7,12 +7,12 @@ from functools import reduce as fold
 
 import numpy as np
 
+from .....ir.graph import Tensor, constant
+from .....ir.limits import FOLDED_BYTES, past_limit
+from .....ir.operator import number
+from .....ir.symbolic import maximum
 from .....runtime.errors import Error
-from .....schedules.symbolic import maximum
-from ....graph import Tensor, constant
-from ....limits import FOLDED_BYTES, past_limit
 from ....ops import elementwise as e
-from ....ops.definition import number
 from ....ops.movement import broadcast_to, concat, expand_dims, narrow, squeeze, take
 from ....ops.reduction import reduce
 from ....ops.requirements import require_shape

@@ -8,12 +8,12 @@ from collections.abc import Callable, Sequence
 import numpy as np
 from onnx import TensorProto
 
-from .....schedules.symbolic import Shape
-from ....checks import require_at_most
-from ....graph import FLOATS, Tensor
+from .....ir.checks import require_at_most
+from .....ir.graph import FLOATS, Tensor
+from .....ir.operator import number, require_dtype
+from .....ir.symbolic import Shape
 from ....ops import elementwise as e
 from ....ops.arithmetic import affine
-from ....ops.definition import number, require_dtype
 from ....ops.draws import normal, uniform
 from ....ops.movement import expand_dims, narrow, squeeze
 from ....ops.reduction import accumulator_dtype, reduce, widened

@@ -7,12 +7,12 @@ from functools import reduce
 
 import numpy as np
 
-from ....graph import FLOATS, UNSIGNED, Tensor, constant
+from .....ir.graph import FLOATS, UNSIGNED, Tensor, constant
+from .....ir.operator import number
 from ....ops import arithmetic, bits, reduction
 from ....ops import elementwise as e
 from ....ops.activations import rounded_once
 from ....ops.arithmetic import affine
-from ....ops.definition import number
 from ....ops.reduction import widened
 from ..operands import require_choice
 from ..reading import read_dtype

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from .....ir.checks import require_at_most, shape_text
+from .....ir.graph import INTEGERS, Tensor
+from .....ir.operator import from_known, known_value, normalize_axes, normalize_axis, number
+from .....ir.symbolic import Extent, minimum
 from .....runtime.errors import Error
-from .....schedules.symbolic import Extent, minimum
-from ....checks import require_at_most, shape_text
-from ....graph import INTEGERS, Tensor
 from ....ops import arranging, gathering, guards
 from ....ops import elementwise as e
-from ....ops.definition import from_known, known_value, normalize_axes, normalize_axis, number
 from ....ops.gathering import pick, positions
 from ....ops.movement import expand_dims, narrow, pad, replaced
 from ....ops.requirements import as_scalar, require_rank, require_shape

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from ....graph import HALVES, INTEGERS, Tensor
+from .....ir.graph import HALVES, INTEGERS, Tensor
+from .....ir.operator import number
 from ....ops import elementwise as e
 from ....ops import linear
 from ....ops.arithmetic import affine
 from ....ops.broadcasting import stretched_to
 from ....ops.contraction import einsum
-from ....ops.definition import number
 from ....ops.determinant import determinant
 from ....ops.gathering import positions
 from ....ops.movement import expand_dims, squeeze, transpose

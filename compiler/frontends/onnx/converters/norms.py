@@ -6,14 +6,14 @@ from collections.abc import Sequence
 
 from onnx import TensorProto
 
-from .....schedules.symbolic import product
-from ....checks import require_equal
-from ....graph import Tensor
+from .....ir.checks import require_equal
+from .....ir.graph import Tensor
+from .....ir.operator import normalize_axes, normalize_axis, number
+from .....ir.symbolic import product
 from ....ops import elementwise as e
 from ....ops import reduction
 from ....ops.arithmetic import affine
 from ....ops.broadcasting import stretched_to
-from ....ops.definition import normalize_axes, normalize_axis, number
 from ....ops.gathering import positions
 from ....ops.movement import expand_dims, reshape
 from ....ops.normalization import batch_norm, inverse_root, per_channel, scale_channels

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 
+from .....ir.graph import FLOATS, Tensor, constant
+from .....ir.operator import number
+from .....ir.symbolic import product
 from .....runtime.errors import Error
-from .....schedules.symbolic import product
-from ....graph import FLOATS, Tensor, constant
 from ....ops import elementwise as e
 from ....ops.arithmetic import affine
 from ....ops.bits import bitwise_and, reinterpret, shift
-from ....ops.definition import number
 from ....ops.movement import concat, expand_dims, narrow, reshape, take
 from ....ops.requirements import divided, non_negative, require_shape
 from ....passes.folding import constant_value

@@ -6,15 +6,15 @@ import math
 from collections.abc import Callable, Sequence
 from functools import reduce as fold
 
+from .....ir.checks import require_at_most
+from .....ir.graph import Tensor
+from .....ir.operator import from_known, number
+from .....ir.problems import Window
+from .....ir.symbolic import minimum, product
 from .....runtime.errors import Error
-from .....schedules.problems import Window
-from .....schedules.symbolic import minimum, product
-from ....checks import require_at_most
-from ....graph import Tensor
 from ....ops import elementwise as e
 from ....ops import windows
 from ....ops.arithmetic import affine, power
-from ....ops.definition import from_known, number
 from ....ops.gathering import positions, within
 from ....ops.movement import narrow, pad, replaced, reshape
 from ....ops.normalization import sliding_sum

@@ -5,14 +5,14 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Literal
 
+from .....ir.checks import require_at_most
+from .....ir.graph import FLOATS, Tensor
+from .....ir.operator import normalize_axis, number
+from .....ir.problems import Window
+from .....ir.symbolic import ceil_div
 from .....runtime.errors import Error
-from .....schedules.problems import Window
-from .....schedules.symbolic import ceil_div
-from ....checks import require_at_most
-from ....graph import FLOATS, Tensor
 from ....ops import elementwise as e
 from ....ops import quantized
-from ....ops.definition import normalize_axis, number
 from ....ops.movement import expand_dims, narrow, pad, replaced, reshape
 from ....ops.reduction import reduce, widened
 from ....ops.requirements import require_broadcasts, require_shape

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from .....schedules.symbolic import Extent
-from ....graph import Tensor
+from .....ir.graph import Tensor
+from .....ir.operator import normalize_axis
+from .....ir.symbolic import Extent
 from ....ops import ranking
-from ....ops.definition import normalize_axis
 from ....ops.movement import squeeze
 from ..operands import known_count
 from ..registry import converter

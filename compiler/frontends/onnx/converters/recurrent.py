@@ -6,13 +6,13 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 
+from .....ir.checks import require_equal
+from .....ir.graph import Tensor
+from .....ir.operator import known_value, number
 from .....runtime.errors import Error
-from ....checks import require_equal
-from ....graph import Tensor
 from ....ops import elementwise as e
 from ....ops import recurrent
 from ....ops.cells import ACTIVATIONS, PLAIN_LSTM, Activation, Cell
-from ....ops.definition import known_value, number
 from ....ops.gathering import positions, within
 from ....ops.movement import broadcast_to, concat, expand_dims, narrow, reshape, transpose
 from ....ops.requirements import require_rank, require_shape

@@ -7,9 +7,9 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import TypeAlias
 
-from ....graph import FLOATS, Tensor
+from .....ir.graph import FLOATS, Tensor
+from .....ir.operator import normalize_axes, normalize_axis, number
 from ....ops import elementwise as e
-from ....ops.definition import normalize_axes, normalize_axis, number
 from ....ops.movement import squeeze
 from ....ops.reduction import mean, reduce, sum_of_squares, widened
 from ....ops.scans import running_total

@@ -5,13 +5,13 @@ from __future__ import annotations
 from collections.abc import Sequence
 from functools import partial
 
+from .....ir.checks import require_at_most
+from .....ir.graph import Tensor, constant
+from .....ir.operator import from_known, number
 from .....runtime.errors import Error
-from ....checks import require_at_most
-from ....graph import Tensor, constant
 from ....ops import elementwise as e
 from ....ops import regions
 from ....ops.arithmetic import affine
-from ....ops.definition import from_known, number
 from ....ops.gathering import positions, within
 from ....ops.movement import broadcast_to, concat, expand_dims, narrow, squeeze
 from ....ops.reduction import widened

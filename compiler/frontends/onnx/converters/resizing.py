@@ -11,15 +11,15 @@ from typing import TypeAlias
 
 import numpy as np
 
+from .....ir.checks import require_at_most
+from .....ir.graph import FLOATS, Tensor
+from .....ir.operator import normalize_axes, number
+from .....ir.symbolic import Extent, ceil_div, estimate, maximum
 from .....runtime.errors import Error
-from .....schedules.symbolic import Extent, ceil_div, estimate, maximum
-from ....checks import require_at_most
-from ....graph import FLOATS, Tensor
 from ....ops import elementwise as e
 from ....ops import resizing, sampling
 from ....ops.arithmetic import affine
 from ....ops.arranging import select
-from ....ops.definition import normalize_axes, number
 from ....ops.movement import arange, concat, replaced, reshape, stack
 from ....ops.reduction import reduce, widened
 from ....passes.folding import constant_value

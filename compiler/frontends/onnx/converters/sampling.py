@@ -6,14 +6,14 @@ import math
 from collections.abc import Sequence
 from dataclasses import replace
 
+from .....ir.graph import FLOATS, Tensor
+from .....ir.operator import number
+from .....ir.problems import POINTWISE
+from .....ir.symbolic import Extent, format_shape, maximum, product
 from .....runtime.errors import Error
-from .....schedules.problems import POINTWISE
-from .....schedules.symbolic import Extent, format_shape, maximum, product
-from ....graph import FLOATS, Tensor
 from ....ops import elementwise as e
 from ....ops import sampling, windows
 from ....ops.arithmetic import affine
-from ....ops.definition import number
 from ....ops.gathering import pick, positions
 from ....ops.movement import broadcast_to, expand_dims, narrow, reshape, transpose
 from ....ops.reduction import widened

@@ -6,12 +6,12 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
+from .....ir.checks import require_at_most
+from .....ir.graph import FLOATS, Tensor
+from .....ir.operator import from_known, normalize_axis, number
+from .....ir.symbolic import maximum
 from .....runtime.errors import Error
-from .....schedules.symbolic import maximum
-from ....checks import require_at_most
-from ....graph import FLOATS, Tensor
 from ....ops import elementwise as e
-from ....ops.definition import from_known, normalize_axis, number
 from ....ops.gathering import pick, positions, within
 from ....ops.movement import broadcast_to, expand_dims, replaced
 from ....ops.reduction import widened

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from .....schedules.symbolic import maximum, minimum, product
-from ....graph import Tensor
+from .....ir.graph import Tensor
+from .....ir.operator import normalize_axis, number
+from .....ir.symbolic import maximum, minimum, product
 from ....measuring import is_measured, measure, named
 from ....ops import elementwise as e
 from ....ops.arranging import select
-from ....ops.definition import normalize_axis, number
 from ....ops.gathering import pick
 from ....ops.movement import broadcast_to, concat, narrow, reshape, stack, take, transpose
 from ....ops.reduction import reduce

@@ -5,8 +5,10 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import cast
 
-from .....runtime.errors import Error
-from .....schedules.symbolic import (
+from .....ir.checks import require_at_most, shape_text
+from .....ir.graph import Tensor
+from .....ir.operator import normalize_axes, normalize_axis, number
+from .....ir.symbolic import (
     Extent,
     Shape,
     at_most,
@@ -16,13 +18,11 @@ from .....schedules.symbolic import (
     minimum,
     product,
 )
-from ....checks import require_at_most, shape_text
-from ....graph import Tensor
+from .....runtime.errors import Error
 from ....measuring import is_measured, named
 from ....ops import arranging, movement
 from ....ops import elementwise as e
 from ....ops.broadcasting import stretch, stretched_shapes
-from ....ops.definition import normalize_axes, normalize_axis, number
 from ....ops.movement import PadMode, broadcast_to, expand_dims, narrow, reshape, transpose
 from ....ops.requirements import as_scalar, divided, require_rank
 from ..operands import known_axes, known_extents, known_shape, require_choice

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from onnx import TensorProto
 
+from .....ir.checks import require_at_most
+from .....ir.graph import Tensor
+from .....ir.operator import from_known, normalize_axis, number
+from .....ir.symbolic import Extent, maximum, minimum
 from .....runtime.errors import Error
-from .....schedules.symbolic import Extent, maximum, minimum
-from ....checks import require_at_most
-from ....graph import Tensor
 from ....ops import elementwise as e
 from ....ops.arithmetic import affine
-from ....ops.definition import from_known, normalize_axis, number
 from ....ops.fourier import transform
 from ....ops.gathering import positions
 from ....ops.movement import expand_dims, narrow, pad, replaced, take, transpose

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from .....ir.checks import require_at_most
+from .....ir.graph import Tensor
+from .....ir.operator import from_known, normalize_axes, normalize_axis
+from .....ir.symbolic import Extent, ceil_div, format_shape, is_negative, maximum, minimum
 from .....runtime.errors import Error
-from .....schedules.symbolic import Extent, ceil_div, format_shape, is_negative, maximum, minimum
-from ....checks import require_at_most
-from ....graph import Tensor
 from ....measuring import is_measured, named
 from ....ops import arranging
 from ....ops import elementwise as e
-from ....ops.definition import from_known, normalize_axes, normalize_axis
 from ....ops.movement import BEYOND_ANY_EXTENT, arange, narrow, slice_axis, take
 from ..operands import known_axes, known_extents, known_shape
 from ..registry import converter

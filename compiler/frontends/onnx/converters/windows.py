@@ -6,12 +6,12 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import cast
 
+from .....ir.checks import require_at_most, require_equal, shape_text
+from .....ir.graph import Tensor
+from .....ir.limits import check_rank, past_limit
+from .....ir.problems import Window
+from .....ir.symbolic import Extent, format_shape, maximum, product
 from .....runtime.errors import Error
-from .....schedules.problems import Window
-from .....schedules.symbolic import Extent, format_shape, maximum, product
-from ....checks import require_at_most, require_equal, shape_text
-from ....graph import Tensor
-from ....limits import check_rank, past_limit
 from ....ops import elementwise as e
 from ....ops import windows
 from ....ops.activations import swish

@@ -7,11 +7,11 @@ from functools import reduce
 
 import numpy as np
 
-from .....schedules.symbolic import at_most
-from ....graph import FLOATS, Tensor, constant
+from .....ir.graph import FLOATS, Tensor, constant
+from .....ir.operator import known_value, number
+from .....ir.symbolic import at_most
 from ....ops import activations, arithmetic
 from ....ops import elementwise as e
-from ....ops.definition import known_value, number
 from ...nnrt.enums import Op
 from ..model import Entry
 from ..operands import as_nnrt

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from .....ir.checks import require_at_most
+from .....ir.graph import FLOATS, Tensor
+from .....ir.problems import Window
+from .....ir.symbolic import Shape, maximum, minimum
 from .....runtime.errors import Error
-from .....schedules.problems import Window
-from .....schedules.symbolic import Shape, maximum, minimum
-from ....checks import require_at_most
-from ....graph import FLOATS, Tensor
 from ....ops import elementwise as e
 from ....ops import resizing, windows
 from ....ops.arithmetic import affine

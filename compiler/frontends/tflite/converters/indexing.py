@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from .....ir.graph import Tensor
+from .....ir.operator import from_known, normalize_axis, number
+from .....ir.symbolic import product
 from .....runtime.errors import Error
-from .....schedules.symbolic import product
-from ....graph import Tensor
 from ....ops import elementwise as e
 from ....ops import gathering, guards, scatter
-from ....ops.definition import from_known, normalize_axis, number
 from ....ops.movement import broadcast_to, reshape
 from ....ops.requirements import as_scalar, require_shape
 from ...nnrt.enums import Op

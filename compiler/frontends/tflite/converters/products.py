@@ -9,13 +9,13 @@ from typing import TypeAlias
 
 import numpy as np
 
+from .....ir.checks import require_equal, shape_text
+from .....ir.graph import INTEGERS, Tensor, constant
+from .....ir.operator import require_dtype
+from .....ir.problems import Window
+from .....ir.symbolic import ceil_div, maximum
 from .....runtime.errors import Error
-from .....schedules.problems import Window
-from .....schedules.symbolic import ceil_div, maximum
-from ....checks import require_equal, shape_text
-from ....graph import INTEGERS, Tensor, constant
 from ....ops import elementwise as e
-from ....ops.definition import require_dtype
 from ....ops.linear import matmul
 from ....ops.movement import reshape, transpose
 from ....ops.quantized import BYTES, integer_convolve, integer_matmul

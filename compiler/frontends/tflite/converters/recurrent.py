@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from .....schedules.symbolic import Extent
-from ....graph import Tensor
+from .....ir.graph import Tensor
+from .....ir.operator import number
+from .....ir.symbolic import Extent
 from ....ops import movement
 from ....ops.cells import Activation, Cell
-from ....ops.definition import number
 from ....ops.recurrent import layer
 from ....ops.requirements import require_rank
 from ..model import damaged, unsupported

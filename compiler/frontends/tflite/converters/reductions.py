@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from ....graph import Tensor
+from .....ir.graph import Tensor
+from .....ir.operator import from_known, known_value, normalize_axis, number
 from ....ops import elementwise as e
 from ....ops import ranking, reduction
 from ....ops.arithmetic import affine
-from ....ops.definition import from_known, known_value, normalize_axis, number
 from ....ops.movement import squeeze
 from ....ops.scans import running_total
 from ...nnrt.enums import Op

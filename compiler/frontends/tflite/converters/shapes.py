@@ -8,12 +8,12 @@ from typing import Any
 
 import numpy as np
 
+from .....ir.graph import FLOATS, Tensor
+from .....ir.operator import from_known, normalize_axes, normalize_axis, number
+from .....ir.symbolic import Extent, Shape, ceil_div, maximum
 from .....runtime.errors import Error
-from .....schedules.symbolic import Extent, Shape, ceil_div, maximum
-from ....graph import FLOATS, Tensor
 from ....ops import arranging, movement
 from ....ops import elementwise as e
-from ....ops.definition import from_known, normalize_axes, normalize_axis, number
 from ....ops.requirements import as_scalar
 from ...nnrt.enums import Op
 from ..model import Entry

@@ -14,8 +14,8 @@ from typing import TYPE_CHECKING
 from weakref import WeakSet
 
 from ..runtime.errors import Error, ReturnCode
-from ..schedules.symbolic import MOST_TERMS as MOST_TERMS
-from ..schedules.symbolic import Expr, Extent, Shape, degree, depth, format_shape, length, terms
+from .symbolic import MOST_TERMS as MOST_TERMS
+from .symbolic import Expr, Extent, Shape, degree, depth, format_shape, length, terms
 
 if TYPE_CHECKING:
     from .graph import Tensor

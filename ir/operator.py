@@ -26,14 +26,13 @@ import numpy as np
 from numpy.typing import NDArray
 from tvm import te, tirx
 
-from ...runtime.errors import Error
-from ...schedules.expressions import Scalar, TeTensor, dtype_of, int64, to_tir
-from ...schedules.problems import Problem
-from ...schedules.symbolic import Extent, Shape, TooManyTermsError, format_shape
-from .. import limits
-from ..checks import current_source, translating
-from ..graph import INTEGERS, Node, Tensor, constant
-from . import scalar
+from ..runtime.errors import Error
+from . import limits, scalar
+from .checks import current_source, translating
+from .graph import INTEGERS, Node, Tensor, constant
+from .problems import Problem
+from .symbolic import Extent, Shape, TooManyTermsError, format_shape
+from .te import Scalar, TeTensor, dtype_of, int64, to_tir
 
 Parameters = ParamSpec("Parameters")
 Result = TypeVar("Result", bound=Tensor | tuple[Tensor, ...])

@@ -14,8 +14,8 @@ from typing import Any
 import numpy as np
 from tvm import ir, te, tirx
 
-from ...schedules.expressions import Scalar, dtype_of
-from ..graph import FLOATS, INTEGERS, SIGNED
+from .graph import FLOATS, INTEGERS, SIGNED
+from .te import Scalar, dtype_of
 
 
 def constant(value: Any, dtype: str) -> Scalar:

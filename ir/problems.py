@@ -8,8 +8,8 @@ from typing import Any, Protocol, TypeAlias
 
 from numpy.typing import NDArray
 
-from .expressions import Scalar, TensorRef
 from .symbolic import Extent, Shape, Symbol
+from .te import Scalar, TensorRef
 
 # Two products of a uint8 and a weight of up to this size fit in an int16.
 NARROW_WEIGHT = 64

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Literal, TypeAlias
 
 from ..runtime.errors import Error
-from ..schedules.symbolic import Expr, Extent, Symbol, as_atom, at_most, minimum, substitute
+from .symbolic import Expr, Extent, Symbol, as_atom, at_most, minimum, substitute
 
 # Text with extents in it, which the library prints as their values.
 Message: TypeAlias = tuple[str | Extent, ...]

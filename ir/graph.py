@@ -19,13 +19,13 @@ import numpy as np
 from numpy.typing import ArrayLike, DTypeLike, NDArray
 
 from ..runtime.text import inert
-from ..schedules.symbolic import Expr, Extent, Shape, Symbol, format_shape, product, symbols
 from .checks import Check
 from .limits import Budget, current_budget
+from .symbolic import Expr, Extent, Shape, Symbol, format_shape, product, symbols
 
 if TYPE_CHECKING:
-    from ..schedules.expressions import Scalar
-    from .ops.definition import Operator
+    from .operator import Operator
+    from .te import Scalar
 
 HALVES = ("float16", "bfloat16")
 FLOATS = (*HALVES, "float32", "float64")

@@ -1,0 +1,1 @@
+"""The intermediate representation: symbolic shapes, the graph, and what an operator is."""
