@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from .runtime.errors import Error as Error
     from .runtime.loader import Network as Network
     from .runtime.loader import load as load
-    from .targets.cache import cache as cache
+    from .toolchain.cache import cache as cache
     from .tuning.tuner import tune as tune
 
 __version__ = "0.1.0"
@@ -32,7 +32,7 @@ _ATTRIBUTES = {
     "Error": ".runtime.errors",
     "Network": ".runtime.loader",
     "bench": ".cli.calls.benchmarking",
-    "cache": ".targets.cache",
+    "cache": ".toolchain.cache",
     "compile": ".compiler.driver",
     "inspect": ".cli.calls.inspection",
     "load": ".runtime.loader",

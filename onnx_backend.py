@@ -20,7 +20,7 @@ from .compiler.frontends.onnx.registry import NEWEST_OPSET
 from .runtime.arrays import Array
 from .runtime.errors import Error, ReturnCode
 from .runtime.loader import Network, load
-from .targets.folders import work_folder
+from .toolchain.folders import work_folder
 
 Inputs: TypeAlias = Mapping[str, Any] | Sequence[Any] | Array
 _Shapes: TypeAlias = tuple[tuple[str, tuple[int, ...]], ...]

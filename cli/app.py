@@ -13,7 +13,7 @@ from typer import Argument, Exit, Option, Typer
 
 from .. import __version__
 from ..runtime.errors import Error
-from ..targets import cache as build_cache
+from ..toolchain import cache as build_cache
 from . import options, views
 from .calls import (
     benchmarking,

@@ -9,9 +9,9 @@ from collections.abc import Iterable, Mapping, Sequence
 from rich.console import Group
 from rich.text import Text
 
-from ..targets.cache import CacheFacts
 from ..targets.cpu import Cpu
 from ..targets.gpu import Gpu, Target
+from ..toolchain.cache import CacheFacts
 from ..tuning.report import KernelReport, Report
 from .calls.benchmarking import OURS, Benchmark
 from .calls.compiling import Compilation

@@ -13,11 +13,11 @@ from ..ir.problems import Options
 from ..runtime.errors import Error, ReturnCode
 from ..runtime.formats import is_tflite
 from ..runtime.loader import check_threads
-from ..targets import cache
 from ..targets.catalog import resolve
 from ..targets.custom import customize_target
 from ..targets.gpu import Gpu, Target
-from .blame import stage
+from ..toolchain import cache
+from ..toolchain.errors import stage
 from .codegen.assembly import build_library
 from .codegen.dumps import make_dump_folder, write_dump
 from .codegen.kernels import Progress

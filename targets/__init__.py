@@ -1,1 +1,1 @@
-"""Target descriptions, host detection and the linker."""
+"""Descriptions of processors, host detection, and emulation."""

@@ -8,11 +8,11 @@ from dataclasses import replace
 from functools import cache
 
 from ..runtime.errors import Error, ReturnCode
+from ..toolchain.cc import find_driver
 from . import portable
 from .cpu import Cpu
 from .features import HWPROBE, PROBES
 from .gpu import Gpu, Target, host_of
-from .toolchain import find_driver
 
 # The least of each architecture, and the features without which no kernel can be built for it.
 _BASELINES = {

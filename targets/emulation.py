@@ -16,10 +16,10 @@ from ..runtime.errors import Error, ReturnCode
 from ..runtime.loader import Network, check_threads, load
 from ..runtime.opening import open_library
 from ..runtime.seal import check_seal
-from . import linker
-from .folders import work_folder
+from ..toolchain import linker
+from ..toolchain.folders import work_folder
+from ..toolchain.process import ending, run_tool
 from .qemu import Qemu, find_qemu
-from .tools import ending, run_tool
 
 _RUNNER = Path(__file__).with_name("runner.c")
 _FAILURE = 64  # as in runner.c

@@ -5,9 +5,9 @@ from __future__ import annotations
 from concurrent.futures import Future
 from typing import Protocol
 
-from ..compiler.workers import Casualty, Workers
 from ..runtime.cores import usable_cores
 from ..runtime.trial import Outcome, Trial, run_trial
+from ..toolchain.workers import Casualty, Workers
 
 
 class Devices(Protocol):

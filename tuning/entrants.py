@@ -21,8 +21,8 @@ from ..runtime.dtypes import is_float
 from ..runtime.trial import Entrant
 from ..schedules.choices import Choices
 from ..targets.cpu import Cpu
-from ..targets.folders import work_folder
 from ..targets.gpu import Target
+from ..toolchain.folders import work_folder
 
 # A smaller constant arrives from memory in no time that could be measured.
 _SMALLEST_COLD_WEIGHT = 1024

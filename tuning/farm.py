@@ -32,8 +32,8 @@ from ..compiler.frontends.nnrt.builder import Builder
 from ..compiler.passes.pipeline import simplify
 from ..runtime.errors import Error, ReturnCode
 from ..runtime.trial import Entrant, Outcome, Trial
-from ..targets.folders import work_folder
 from ..targets.gpu import Target
+from ..toolchain.folders import work_folder
 from . import station
 
 T = TypeVar("T")

@@ -16,8 +16,8 @@ from ..runtime.arrays import Array
 from ..runtime.description import Description, read_description
 from ..runtime.errors import Error, ReturnCode
 from ..runtime.trial import Comparison, Entrant, Outcome, Trial
-from ..targets.folders import work_folder
 from ..targets.gpu import Target
+from ..toolchain.folders import work_folder
 from .devices import Devices
 from .kernels import Journal, Kernel
 from .report import Race

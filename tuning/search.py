@@ -7,9 +7,9 @@ from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from dataclasses import dataclass, replace
 
-from ..compiler.workers import Casualty, Workers
 from ..runtime.cores import usable_cores
 from ..runtime.trial import Comparison, Outcome, Trial
+from ..toolchain.workers import Casualty, Workers
 from .devices import Devices
 from .entrants import Variant, Workshop
 from .kernels import Journal, Kernel

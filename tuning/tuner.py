@@ -12,7 +12,6 @@ from contextlib import ExitStack, closing
 from numbers import Real
 from pathlib import Path
 
-from ..compiler.blame import stage
 from ..compiler.codegen.assembly import Lowered, lower
 from ..compiler.codegen.problem_keys import matches, outline, problem_key
 from ..compiler.driver import AnyModel, check_precision, read_graph
@@ -29,6 +28,7 @@ from ..runtime.loader import check_threads
 from ..targets.catalog import resolve
 from ..targets.custom import customize_target
 from ..targets.gpu import Target
+from ..toolchain.errors import stage
 from .devices import Devices, ThisMachine
 from .entrants import Workshop
 from .farm import Farm

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import TypeAlias
 
 from ...runtime.errors import Error, ReturnCode
-from ...targets.folders import work_folder
+from ...toolchain.folders import work_folder
 from .inputs import Shapes
 from .timing import Progress, silent
 

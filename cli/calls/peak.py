@@ -15,8 +15,8 @@ from ...schedules.cpu.llvm import generate
 from ...schedules.writing.kernel import Kernel
 from ...schedules.writing.memory import Memory
 from ...targets.cpu import Cpu
-from ...targets.folders import work_folder
 from ...targets.host import detect_host
+from ...toolchain.folders import work_folder
 from .timing import time_in_turn
 
 _KERNEL = "fma_peak"

@@ -16,7 +16,7 @@ from ...ir.symbolic import Symbol, at_most, estimate, minimum
 from ...schedules.gpu.source import preamble
 from ...targets.cpu import Cpu
 from ...targets.gpu import Gpu, Target
-from ..blame import stage
+from ...toolchain.errors import stage
 from ..ops.guards import guard
 from ..ops.movement import copy, reshape
 from ..ops.stops import is_stop

@@ -13,7 +13,7 @@ from numbers import Integral
 from typing import Any
 
 from ...schedules.choices import Choices
-from ...targets import cache
+from ...toolchain import cache
 
 _PACKAGE = __name__.partition(".")[0]
 

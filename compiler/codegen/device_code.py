@@ -11,8 +11,8 @@ from pathlib import Path
 
 from ...runtime.cores import usable_cores
 from ...runtime.errors import InternalError
-from ...targets import cuda_toolchain
 from ...targets.gpu import Gpu
+from ...toolchain import cuda
 from . import build_cache
 
 # nvcc takes about as long to start as to compile this much, and the driver loads each unit apart.
@@ -69,12 +69,12 @@ def _divided(texts: Sequence[str]) -> dict[str, int]:
 
 
 def _cuda_images(units: Sequence[str], gpu: Gpu) -> list[Image]:
-    compiler, architectures = cuda_toolchain.find_compiler(), gpu.architectures
-    recipe = repr((compiler.version, architectures, Path(cuda_toolchain.__file__).read_bytes()))
+    compiler, architectures = cuda.find_compiler(), gpu.architectures
+    recipe = repr((compiler.version, architectures, Path(cuda.__file__).read_bytes()))
 
-    def build(source: str) -> cuda_toolchain.Compiled:
+    def build(source: str) -> cuda.Compiled:
         key = hashlib.sha256((recipe + source).encode()).hexdigest()
-        compiled: cuda_toolchain.Compiled | None = build_cache.load(key)
+        compiled: cuda.Compiled | None = build_cache.load(key)
         if compiled is None:
             try:
                 compiled = compiler.compile(source, architectures)

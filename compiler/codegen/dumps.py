@@ -5,7 +5,7 @@ from __future__ import annotations
 from pathlib import Path
 
 from ...runtime.errors import Error, ReturnCode
-from ...targets.resources import attempting
+from ...toolchain.errors import attempting
 
 
 def make_dump_folder(folder: Path) -> None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from ...ir.symbolic import format_shape
-from ...targets.linker import RUNTIME_SOURCES
+from ...toolchain.linker import RUNTIME_SOURCES
 from .c_text import c_string
 from .program import Program
 

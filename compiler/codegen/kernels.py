@@ -20,9 +20,9 @@ from ...schedules.gpu import selection as gpu_selection
 from ...schedules.gpu import source as gpu_source
 from ...schedules.writing.draft import Draft
 from ...targets.gpu import Gpu, Target, host_of
-from ..blame import stage
-from ..forking import memory_file
-from ..workers import Casualty, WorkerError, Workers
+from ...toolchain.errors import stage
+from ...toolchain.forking import memory_file
+from ...toolchain.workers import Casualty, WorkerError, Workers
 from . import build_cache
 from .dumps import write_dump
 from .lowering import Lowering

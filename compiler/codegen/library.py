@@ -11,11 +11,11 @@ from pathlib import Path
 
 from ...runtime.errors import Error, InternalError, ReturnCode
 from ...runtime.seal import add_seal
-from ...targets import linker
-from ...targets.folders import temporary_root, work_folder
 from ...targets.gpu import Gpu, Target, host_of
-from ...targets.publishing import publish
-from ...targets.resources import attempting
+from ...toolchain import linker
+from ...toolchain.errors import attempting
+from ...toolchain.folders import temporary_root, work_folder
+from ...toolchain.publishing import publish
 from .c_text import model_function
 from .data_object import write_data_object
 from .description import describe

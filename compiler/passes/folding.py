@@ -15,7 +15,7 @@ from ...ir.operator import Kind, Operator, fits_in_array
 from ...ir.symbolic import at_most, product, symbols
 from ...runtime.loader import load
 from ...targets.catalog import resolve
-from ...targets.folders import work_folder
+from ...toolchain.folders import work_folder
 from ..codegen.assembly import build_library
 from ..ops.stops import is_stop
 from .rewriting import rewrite

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import nnkiln
-from nnkiln.targets.linker import RUNTIME_SOURCES
+from nnkiln.toolchain.linker import RUNTIME_SOURCES
 
 HERE = Path(__file__).parent
 MAY_GROW = {"nnkiln_model", "nnkiln_tensor"}

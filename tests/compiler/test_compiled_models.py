@@ -15,7 +15,7 @@ import nnkiln
 from nnkiln.compiler.driver import read_graph
 from nnkiln.compiler.passes.pipeline import simplify
 from nnkiln.runtime.description import read_description
-from nnkiln.targets.cache import cache_directory
+from nnkiln.toolchain.cache import cache_directory
 from small_models import cnn, mlp, model, transformer_layer
 
 

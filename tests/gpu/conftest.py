@@ -4,7 +4,7 @@ import subprocess
 import pytest
 
 from nnkiln.runtime.drivers import accelerators
-from nnkiln.targets.linker import RUNTIME_SOURCES
+from nnkiln.toolchain.linker import RUNTIME_SOURCES
 
 
 @pytest.fixture(scope="session")

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from nnkiln.ir.symbolic import symbol
-from nnkiln.targets.linker import RUNTIME_SOURCES
+from nnkiln.toolchain.linker import RUNTIME_SOURCES
 
 from .cuda_scenarios import SCENARIOS
 from .mock_library import write

@@ -11,7 +11,7 @@ import pytest
 import nnkiln
 from nnkiln.runtime.description import read_description
 from nnkiln.runtime.errors import ReturnCode
-from nnkiln.targets import cuda_toolchain
+from nnkiln.toolchain import cuda
 
 _CUDA_MACHINE = struct.pack("<H", 190)  # ELF's number
 
@@ -42,7 +42,7 @@ def test_a_cuda_library_holds_two_cubins_and_ptx(nvcc, precision, monkeypatch, t
     assert read_description(tmp_path / "model.so").device.architectures == ("sm_80", "sm_90")
     assert any("__global__" in file.read_text() for file in tmp_path.glob("*.cu"))
 
-    monkeypatch.setattr(type(cuda_toolchain.find_compiler()), "compile", None)  # it is cached
+    monkeypatch.setattr(type(cuda.find_compiler()), "compile", None)  # it is cached
     assert nnkiln.compile(layer(), tmp_path / "model.so", **options).read_bytes() == content
 
 
@@ -50,9 +50,9 @@ def test_a_missing_compiler_is_named(monkeypatch, tmp_path):
     monkeypatch.setenv("NNKILN_NVCC", "/no/nvcc")
     with pytest.raises(nnkiln.Error, match="NNKILN_NVCC is '/no/nvcc'"):
         nnkiln.compile(layer(), tmp_path / "model.so", target="cuda")
-    monkeypatch.setattr(cuda_toolchain, "find_spec", lambda name: None)
+    monkeypatch.setattr(cuda, "find_spec", lambda name: None)
     with pytest.raises(nnkiln.Error, match=r"pip install 'nnkiln\[cuda\]'"):
-        cuda_toolchain._compiler.__wrapped__(None)
+        cuda._compiler.__wrapped__(None)
 
 
 def test_only_a_gpu_library_can_open_a_driver(tmp_path):

@@ -17,8 +17,8 @@ import numpy as np
 import pytest
 
 import nnkiln
-from nnkiln.targets import linker
-from nnkiln.targets.cache import cache_directory, load
+from nnkiln.toolchain import linker
+from nnkiln.toolchain.cache import cache_directory, load
 from small_models import model
 
 WAIT = 120  # seconds, so that a fault fails a test and does not hang it

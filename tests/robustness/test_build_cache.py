@@ -17,7 +17,7 @@ import nnkiln
 from nnkiln.cli.app import app
 from nnkiln.compiler.codegen import build_cache
 from nnkiln.compiler.codegen.source_digest import SOURCE_DIGEST, source_digest
-from nnkiln.targets import cache, linker
+from nnkiln.toolchain import cache, linker
 from small_models import model
 
 from .building import WAIT, contents, no_space, remember_runtime, scaling, site
@@ -61,7 +61,7 @@ def test_what_is_not_an_entry_is_missing(site, damage):
 
 
 def test_an_entry_names_only_plain_classes(site):
-    for name in ["pathlib", "PosixPath"], ["nnkiln.targets.cache", "trim"], ["absent", "Plan"]:
+    for name in ["pathlib", "PosixPath"], ["nnkiln.toolchain.cache", "trim"], ["absent", "Plan"]:
         build_cache.save(key(1), json.dumps({"class": name, "fields": {}}).encode())
         assert build_cache.load(key(1)) is None
 

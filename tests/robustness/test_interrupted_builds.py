@@ -18,11 +18,11 @@ import nnkiln
 from nnkiln import nnrt
 from nnkiln.compiler.codegen import kernels
 from nnkiln.compiler.records import Record, RecordWarning, append_records, read_records
-from nnkiln.compiler.workers import Workers
 from nnkiln.nnrt import ReturnCode
 from nnkiln.runtime.errors import InternalError
-from nnkiln.targets import folders, linker, publishing
-from nnkiln.targets.resources import ResourceError
+from nnkiln.toolchain import folders, linker, publishing
+from nnkiln.toolchain.errors import ResourceError
+from nnkiln.toolchain.workers import Workers
 from small_models import model
 
 from .building import (

@@ -14,13 +14,13 @@ import pytest
 import tvm
 
 import nnkiln
-from nnkiln.compiler import driver, forking, workers
+from nnkiln.compiler import driver
 from nnkiln.compiler.codegen import assembly, kernels, library
 from nnkiln.ir.symbolic import Expr
 from nnkiln.nnrt import ReturnCode
 from nnkiln.runtime.errors import InternalError
-from nnkiln.targets import linker
-from nnkiln.targets.tools import run_tool
+from nnkiln.toolchain import forking, linker, workers
+from nnkiln.toolchain.process import run_tool
 from small_models import model
 
 from .building import WAIT, Child, assert_scales, processes, scaling, script, site, unseen

@@ -10,7 +10,7 @@ import pytest
 import nnkiln
 from nnkiln.runtime import cgroups
 from nnkiln.runtime.errors import ReturnCode
-from nnkiln.targets.linker import RUNTIME_SOURCES
+from nnkiln.toolchain.linker import RUNTIME_SOURCES
 
 from .programs import SCALE, scaling
 

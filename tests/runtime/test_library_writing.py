@@ -15,8 +15,9 @@ from nnkiln.ir.symbolic import maximum, minimum, symbol
 from nnkiln.runtime.description import evaluate, read_description
 from nnkiln.runtime.dtypes import DTYPE_CODES
 from nnkiln.runtime.errors import InternalError, ReturnCode
-from nnkiln.targets import linker, portable
+from nnkiln.targets import portable
 from nnkiln.targets.features import PROBES
+from nnkiln.toolchain import linker
 
 from .programs import (
     ROWS,

@@ -14,7 +14,7 @@ from gpu.mock_library import write
 from nnkiln.compiler.codegen.library import write_model_files
 from nnkiln.ir.symbolic import symbol
 from nnkiln.runtime.drivers import accelerators
-from nnkiln.targets.linker import RUNTIME_SOURCES
+from nnkiln.toolchain.linker import RUNTIME_SOURCES
 from small_models import model
 
 from .programs import layer

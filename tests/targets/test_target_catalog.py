@@ -9,11 +9,11 @@ from tvm import te
 from tvm.target import codegen
 
 import nnkiln
-from nnkiln.targets.cache import cache_directory
 from nnkiln.targets.catalog import names, resolve
 from nnkiln.targets.features import PROBES, X86_64, X86_64_UNUSED
 from nnkiln.targets.gpu import host_of
 from nnkiln.targets.host import best_level, cache_sizes
+from nnkiln.toolchain.cache import cache_directory
 
 
 def llvm_features(options):

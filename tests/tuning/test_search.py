@@ -12,9 +12,9 @@ import pytest
 
 import nnkiln
 from nnkiln.compiler.records import read_records
-from nnkiln.compiler.workers import Casualty, Workers
 from nnkiln.runtime.description import read_description
 from nnkiln.runtime.trial import Comparison, Entrant, Outcome, Trial, run_trial
+from nnkiln.toolchain.workers import Casualty, Workers
 from nnkiln.tuning.devices import ThisMachine
 from nnkiln.tuning.strategy import Strategy
 

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from .....runtime.errors import Error, ReturnCode
-from .....targets.publishing import publish
+from .....toolchain.publishing import publish
 
 FILE_NAME = "model.nnkiln-cache"
 LARGEST_VERSION = 2**32 - 1

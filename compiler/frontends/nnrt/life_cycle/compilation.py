@@ -10,7 +10,7 @@ import numpy as np
 
 from .....runtime.errors import Error, ReturnCode
 from .....runtime.loader import Network
-from .....targets.folders import work_folder
+from .....toolchain.folders import work_folder
 from ..arrays import is_integer
 from ..descriptions import read_member
 from ..enums import PerformanceMode, Priority

@@ -10,8 +10,8 @@ import weakref
 from .....runtime.description import read_description
 from .....runtime.errors import Error, ReturnCode
 from .....runtime.loader import Network, load
-from .....targets.cache import cache_directory
-from .....targets.folders import temporary_root
+from .....toolchain.cache import cache_directory
+from .....toolchain.folders import temporary_root
 from .devices import Device
 
 

@@ -9,8 +9,8 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from ..runtime.errors import Error, ReturnCode
-from .cpu import Cpu
-from .tools import ending, raise_shortage, run_tool
+from ..targets.cpu import Cpu
+from .process import ending, raise_shortage, run_tool
 
 
 def find_driver(text: object, cpu: Cpu) -> tuple[str, ...]:

@@ -17,11 +17,11 @@ from pathlib import Path
 
 from ..runtime.elf import WEIGHTS_SECTION
 from ..runtime.errors import Error, InternalError, ReturnCode
+from ..targets.cpu import Cpu
 from . import cache
-from .cpu import Cpu
+from .cc import run_driver
 from .folders import work_folder
-from .toolchain import run_driver
-from .tools import ending, raise_shortage, run_tool
+from .process import ending, raise_shortage, run_tool
 
 RUNTIME_SOURCES = Path(__file__).resolve().parent.parent / "runtime" / "csrc"
 

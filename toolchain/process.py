@@ -14,12 +14,12 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from .resources import shortage_in
+from .errors import shortage_in
 
 # For the helpers that a killed compiler had started, which hold its pipes until they end.
 _HELPERS_SECONDS = 3.0
 _NEARLY_FULL_BYTES = 1 << 20
-_RELAY = Path(__file__).with_name("relay.py")
+_RELAY = Path(__file__).with_name("exit_status.py")
 
 
 def run_tool(

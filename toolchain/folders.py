@@ -14,7 +14,7 @@ from contextlib import contextmanager, suppress
 from functools import cache
 from pathlib import Path
 
-from .resources import attempting
+from .errors import attempting
 
 _NAME = re.compile(r"\.nnkiln-work-([0-9a-f]{8})-[0-9a-f]{12}")
 # Another machine's lock does not show on a shared disk, so its folders go by their age.

@@ -14,9 +14,9 @@ from multiprocessing.connection import Connection, Pipe, wait
 from typing import Generic, NoReturn, TypeVar
 
 from ..runtime.errors import Error
-from ..targets.resources import ResourceError, resource_error, shortage_in
-from ..targets.tools import blocking, ending
+from .errors import ResourceError, resource_error, shortage_in
 from .forking import detach, memory_file, others_are_asleep, state_and_ticks, unlock_properties
+from .process import blocking, ending
 
 Request = TypeVar("Request")
 Answer = TypeVar("Answer")

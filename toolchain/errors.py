@@ -1,4 +1,4 @@
-"""Failures that are the machine's, such as a full disk, and neither the model's nor ours."""
+"""Says whose fault a failure is: the model's, the machine's (such as a full disk), or ours."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ import signal
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from ..runtime.errors import Error, ReturnCode
+from ..runtime.errors import Error, InternalError, ReturnCode
 
 # How zig, LLVM and the C library spell each.
 _SPELLINGS = {
@@ -52,3 +52,19 @@ def attempting(doing: str) -> Iterator[None]:
         if error.errno is None:  # not the system's, but such as a `TimeoutError` from an alarm
             raise
         raise resource_error(doing, error) from error
+
+
+@contextmanager
+def stage(work: str) -> Iterator[None]:
+    """Let only an `Error` out of the work, which is named as in "link the library"."""
+    try:
+        yield
+    except (Error, Warning, TimeoutError):  # the last two come of the user's filters and alarms
+        raise
+    except Exception as error:
+        if isinstance(error, OSError) and error.errno:
+            where = f" ({error.filename})" if error.filename else ""
+            raise resource_error(work + where, error) from error
+        if isinstance(error, MemoryError) or "std::bad_alloc" in str(error):
+            raise resource_error(work, MemoryError()) from error
+        raise InternalError(f"failed to {work}: {type(error).__name__}: {error}") from error

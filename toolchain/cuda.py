@@ -15,7 +15,7 @@ from pathlib import Path
 
 from ..runtime.errors import Error, InternalError, ReturnCode
 from .folders import temporary_root, work_folder
-from .tools import ending, raise_shortage, run_tool
+from .process import ending, raise_shortage, run_tool
 
 # The defaults, spelled out: nothing approximate, and no subnormal number flushed to zero.
 # Schedules write their own FMAs; a model's product and sum round twice, as on a CPU.
