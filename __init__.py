@@ -11,10 +11,6 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from . import nnrt as nnrt
     from . import onnx_backend as onnx_backend
-    from .cli.calls.benchmarking import bench as bench
-    from .cli.calls.inspection import inspect as inspect
-    from .cli.calls.profiling import profile as profile
-    from .cli.calls.verification import verify as verify
     from .compiler.driver import compile as compile
     from .compiler.frontends.custom import operator as operator
     from .compiler.frontends.nnrt.builder import Builder as Builder
@@ -23,6 +19,10 @@ if TYPE_CHECKING:
     from .runtime.loader import Network as Network
     from .runtime.loader import load as load
     from .toolchain.cache import cache as cache
+    from .tools.benchmarking import bench as bench
+    from .tools.inspection import inspect as inspect
+    from .tools.profiling import profile as profile
+    from .tools.verification import verify as verify
     from .tuning.tuner import tune as tune
 
 __version__ = "0.1.0"
@@ -31,16 +31,16 @@ _ATTRIBUTES = {
     "Builder": ".compiler.frontends.nnrt.builder",
     "Error": ".runtime.errors",
     "Network": ".runtime.loader",
-    "bench": ".cli.calls.benchmarking",
+    "bench": ".tools.benchmarking",
     "cache": ".toolchain.cache",
     "compile": ".compiler.driver",
-    "inspect": ".cli.calls.inspection",
+    "inspect": ".tools.inspection",
     "load": ".runtime.loader",
     "operator": ".compiler.frontends.custom",
-    "profile": ".cli.calls.profiling",
+    "profile": ".tools.profiling",
     "to_relax": ".compiler.relax",
     "tune": ".tuning.tuner",
-    "verify": ".cli.calls.verification",
+    "verify": ".tools.verification",
 }
 _MODULES = {"nnrt": ".nnrt", "onnx_backend": ".onnx_backend"}
 

@@ -15,12 +15,12 @@ from pathlib import Path
 from typing import Any
 
 import nnkiln
-from nnkiln.cli.calls.machine import cpu_model
-from nnkiln.cli.calls.peers import import_peer
-from nnkiln.cli.calls.records import plain, to_json
-from nnkiln.cli.calls.timing import check_seconds
+from nnkiln.cli.json_output import plain, to_json
 from nnkiln.runtime.cores import usable_cores
 from nnkiln.runtime.errors import InternalError
+from nnkiln.tools.machine import cpu_model
+from nnkiln.tools.peers import import_peer
+from nnkiln.tools.timing import check_seconds
 
 from .costs import measure_compiling, measure_startup
 from .report import geometric_means, markdown, summary

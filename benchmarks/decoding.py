@@ -20,10 +20,10 @@ from typing import TypeAlias
 import numpy as np
 
 import nnkiln
-from nnkiln.cli.calls.inputs import Feed, read_arrays
-from nnkiln.cli.calls.peers import onnxruntime_session
-from nnkiln.cli.calls.timing import time_in_turn
 from nnkiln.runtime.arrays import Array
+from nnkiln.tools.inputs import Feed, read_arrays
+from nnkiln.tools.peers import onnxruntime_session
+from nnkiln.tools.timing import time_in_turn
 
 from .suite import BUILD, Model, build_missing
 

@@ -16,10 +16,10 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import nnkiln
-from nnkiln.cli.calls.benchmarking import OURS, bench
-from nnkiln.cli.calls.machine import cpu_model
-from nnkiln.cli.calls.verification import verify
 from nnkiln.nnrt import ReturnCode
+from nnkiln.tools.benchmarking import OURS, bench
+from nnkiln.tools.machine import cpu_model
+from nnkiln.tools.verification import verify
 
 PEER = "litert"
 

@@ -15,10 +15,10 @@ from pathlib import Path
 import numpy as np
 
 import nnkiln
-from nnkiln.cli.calls.inputs import Feed
-from nnkiln.cli.calls.machine import cpu_model
-from nnkiln.cli.calls.peers import onnxruntime_session
-from nnkiln.cli.calls.timing import time_in_turn
+from nnkiln.tools.inputs import Feed
+from nnkiln.tools.machine import cpu_model
+from nnkiln.tools.peers import onnxruntime_session
+from nnkiln.tools.timing import time_in_turn
 
 # The phonemes in each text of a batch.
 BATCHES = ((1,), (12,), (60,), (200,), (30, 17))

@@ -13,8 +13,8 @@ import time
 from pathlib import Path
 
 import nnkiln
-from nnkiln.cli.calls.inputs import read_arrays
-from nnkiln.cli.calls.peers import import_peer, onnxruntime_session
+from nnkiln.tools.inputs import read_arrays
+from nnkiln.tools.peers import import_peer, onnxruntime_session
 
 
 def compile_time(model: str, library: str) -> dict[str, float]:

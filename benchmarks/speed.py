@@ -7,12 +7,12 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 import nnkiln
-from nnkiln.cli.calls.benchmarking import bench
-from nnkiln.cli.calls.comparison import TOLERANCE, Comparison, compare
-from nnkiln.cli.calls.inputs import Feed
-from nnkiln.cli.calls.peers import failures_of, onnxruntime_session
-from nnkiln.cli.calls.timing import Timing
 from nnkiln.runtime.arrays import Array
+from nnkiln.tools.benchmarking import bench
+from nnkiln.tools.comparison import TOLERANCE, Comparison, compare
+from nnkiln.tools.inputs import Feed
+from nnkiln.tools.peers import failures_of, onnxruntime_session
+from nnkiln.tools.timing import Timing
 
 from .suite import Model
 

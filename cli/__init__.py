@@ -1,4 +1,4 @@
-"""The `nnkiln` command. `calls` does the work, `views` prints it, and `app` joins the two."""
+"""The `nnkiln` command. `app` parses the options and makes one call, and `views` prints it."""
 
 
 def main() -> None:

@@ -14,20 +14,11 @@ from typer import Argument, Exit, Option, Typer
 from .. import __version__
 from ..runtime.errors import Error
 from ..toolchain import cache as build_cache
-from . import options, views
-from .calls import (
-    benchmarking,
-    catalog,
-    compiling,
-    inspection,
-    profiling,
-    running,
-    tuning,
-    verification,
-)
-from .calls.comparison import TOLERANCE
-from .calls.records import to_json
-from .calls.timing import Progress
+from ..tools import benchmarking, inspection, profiling, verification
+from ..tools.comparison import TOLERANCE
+from ..tools.timing import Progress
+from . import catalog, compiling, options, running, tuning, views
+from .json_output import to_json
 from .options import parse_names, parse_shapes
 from .terminal import complain, live_view, progress_bar
 

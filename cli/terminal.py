@@ -18,7 +18,7 @@ from rich.table import Table
 from rich.text import Text
 
 from ..runtime.text import inert
-from .calls.timing import Progress
+from ..tools.timing import Progress
 
 _UNLIMITED_WIDTH = 10_000
 

@@ -12,13 +12,13 @@ from rich.text import Text
 from ..targets.cpu import Cpu
 from ..targets.gpu import Gpu, Target
 from ..toolchain.cache import CacheFacts
+from ..tools.benchmarking import OURS, Benchmark
+from ..tools.inspection import LibraryFacts, ModelFacts
+from ..tools.profiling import Profile
+from ..tools.verification import Verification
 from ..tuning.report import KernelReport, Report
-from .calls.benchmarking import OURS, Benchmark
-from .calls.compiling import Compilation
-from .calls.inspection import LibraryFacts, ModelFacts
-from .calls.profiling import Profile
-from .calls.running import Run
-from .calls.verification import Verification
+from .compiling import Compilation
+from .running import Run
 from .terminal import complain, make_table, say, table
 
 _SOURCES_SHOWN = 3

@@ -17,9 +17,9 @@ from unittest import mock
 import numpy as np
 
 import nnkiln
-from nnkiln.cli.calls.inputs import shapes_of
-from nnkiln.cli.calls.peers import onnxruntime_session
 from nnkiln.schedules.choices import Choices
+from nnkiln.tools.inputs import shapes_of
+from nnkiln.tools.peers import onnxruntime_session
 
 from ..suite import HERE, Model
 from .layers import LAYERS, Layer

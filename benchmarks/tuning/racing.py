@@ -12,10 +12,10 @@ from pathlib import Path
 import numpy as np
 
 import nnkiln
-from nnkiln.cli.calls.comparison import compare
-from nnkiln.cli.calls.inputs import Feed
-from nnkiln.cli.calls.timing import Call, time_in_turn
 from nnkiln.runtime.arrays import Array
+from nnkiln.tools.comparison import compare
+from nnkiln.tools.inputs import Feed
+from nnkiln.tools.timing import Call, time_in_turn
 
 _SECONDS_A_TURN = 0.2
 _REST_SECONDS = 0.1  # an idle thread pool spins, on the cores that the next entrant needs

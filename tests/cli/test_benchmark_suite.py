@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import nnkiln
-from nnkiln.cli.calls import timing
+from nnkiln.tools import timing
 
 from .networks import WEIGHTS, perceptron, save, single
 

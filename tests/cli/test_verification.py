@@ -6,8 +6,8 @@ import onnx
 import pytest
 
 import nnkiln
-from nnkiln.cli.calls.comparison import compare
 from nnkiln.compiler import driver
+from nnkiln.tools.comparison import compare
 
 from .networks import WEIGHTS, perceptron, save
 

@@ -11,7 +11,7 @@ import nnkiln
 import small_models
 from nnkiln import nnrt
 from nnkiln.cli import views
-from nnkiln.cli.calls.records import to_json
+from nnkiln.cli.json_output import to_json
 from nnkiln.compiler.codegen.assembly import lower
 from nnkiln.compiler.codegen.kernels import build_kernels
 from nnkiln.compiler.codegen.problem_keys import problem_key

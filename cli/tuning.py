@@ -5,9 +5,9 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import Any
 
-from ...tuning.plot import check_plot, save_plot
-from ...tuning.report import Progress, Report
-from .libraries import File, check_not_among
+from ..tools.libraries import File, check_not_among
+from ..tuning.plot import check_plot, save_plot
+from ..tuning.report import Progress, Report
 
 INTERRUPTED = "interrupted"
 
@@ -19,7 +19,7 @@ def tune_file(
     if plot:
         check_not_among(plot, model, records)
         check_plot(plot)
-    from ...tuning.tuner import tune
+    from ..tuning.tuner import tune
 
     latest: Report | None = None
 

@@ -11,7 +11,7 @@ from typing import TypeAlias
 
 import numpy as np
 
-from ...runtime.errors import Error
+from ..runtime.errors import Error
 
 Call: TypeAlias = Callable[[], object]
 # A stage's name, how much of it is done, and out of how much.

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
-from ...runtime.errors import Error
-from ...runtime.loader import load
+from ..runtime.errors import Error
+from ..runtime.loader import load
 from .inputs import Inputs, Shapes, make_feed, shapes_of
 from .libraries import File, is_library, library_of, require_library, target_for
 from .machine import cpu_model

@@ -8,16 +8,16 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from ...runtime.description import DeviceInfo, Place, TensorInfo, read_description
-from ...runtime.errors import Error, InternalError
-from ...runtime.formats import is_tflite
+from ..runtime.description import DeviceInfo, Place, TensorInfo, read_description
+from ..runtime.errors import Error, InternalError
+from ..runtime.formats import is_tflite
 from .inputs import Shapes
 from .libraries import File, is_library
 
 if TYPE_CHECKING:
     import onnx
 
-    from ...ir.graph import Tensor
+    from ..ir.graph import Tensor
 
 
 @dataclass(frozen=True)
@@ -93,7 +93,7 @@ def inspect(
 def _model_facts(
     path: Path, shapes: Shapes | None, output_names: Sequence[str] | None
 ) -> ModelFacts:
-    from ...compiler.driver import read_graph
+    from ..compiler.driver import read_graph
 
     declared = _tflite_facts(path) if is_tflite(path) else _onnx_facts(path)
     try:
@@ -108,8 +108,8 @@ def _model_facts(
 
 
 def _tflite_facts(path: Path) -> ModelFacts:
-    from ...compiler.frontends.tflite.model import Entry
-    from ...compiler.frontends.tflite.reading import read_model
+    from ..compiler.frontends.tflite.model import Entry
+    from ..compiler.frontends.tflite.reading import read_model
 
     def port(name: str, entry: Entry) -> Port:
         return Port(name, entry.dtype, tuple("?" if n is None else n for n in entry.shape))
@@ -127,7 +127,7 @@ def _tflite_facts(path: Path) -> ModelFacts:
 
 
 def _onnx_facts(path: Path) -> ModelFacts:
-    from ...compiler.frontends.onnx.reading import initializers, read_model
+    from ..compiler.frontends.onnx.reading import initializers, read_model
 
     model = read_model(path)
     weights = initializers(model.graph)

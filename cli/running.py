@@ -5,10 +5,10 @@ from __future__ import annotations
 from dataclasses import dataclass
 from pathlib import Path
 
-from ...runtime.arrays import Array
-from ...targets.emulation import load_or_emulate
-from .inputs import Inputs, Shapes, make_feed, shapes_of, write_arrays
-from .libraries import File, check_not_among, require_library
+from ..runtime.arrays import Array
+from ..targets.emulation import load_or_emulate
+from ..tools.inputs import Inputs, Shapes, make_feed, shapes_of, write_arrays
+from ..tools.libraries import File, check_not_among, require_library
 
 _SHOWN = 6
 

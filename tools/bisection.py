@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from ...runtime.errors import Error
-from ...targets.emulation import load_or_emulate
+from ..runtime.errors import Error
+from ..targets.emulation import load_or_emulate
 from .comparison import Comparison, Oracle, Step, judge
 from .inputs import Shapes
 from .libraries import File, library_of

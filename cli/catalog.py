@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from ...runtime.errors import Error
-from ...targets import catalog
-from ...targets.gpu import Target
+from ..runtime.errors import Error
+from ..targets import catalog
+from ..targets.gpu import Target
 
 
 def list_targets() -> list[Target]:

@@ -8,8 +8,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import TypeAlias
 
-from ...runtime.errors import Error, ReturnCode
-from ...toolchain.folders import work_folder
+from ..runtime.errors import Error, ReturnCode
+from ..toolchain.folders import work_folder
 from .inputs import Shapes
 from .timing import Progress, silent
 
@@ -65,7 +65,7 @@ def library_of(
     # A library's description names its target with what `mcpu` and `mattr` changed in it.
     name, *changes = target.split() or [target]
     progress("starting the compiler", 0, 1)
-    from ...compiler.driver import compile
+    from ..compiler.driver import compile
 
     with work_folder() as folder:
         yield compile(

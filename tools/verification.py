@@ -7,9 +7,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from ...runtime.errors import Error
-from ...runtime.formats import is_tflite
-from ...targets.emulation import load_or_emulate
+from ..runtime.errors import Error
+from ..runtime.formats import is_tflite
+from ..targets.emulation import load_or_emulate
 from .comparison import TOLERANCE, Comparison, Oracle, judge
 from .inputs import Feed, Inputs, Shapes, make_feed, shapes_of
 from .libraries import File, is_library, library_of, require_library, target_for
@@ -68,7 +68,7 @@ def verify(
         feed = make_feed(net.description, inputs, shapes, seed)
         names, found = [tensor.name for tensor in net.outputs], net.run(feed)
 
-    from .divergence import Search
+    from .bisection import Search
 
     progress(peer, 0, 1)
     reference = _oracle(Path(model), feed)

@@ -8,9 +8,9 @@ from pathlib import Path
 
 import numpy as np
 
-from ...runtime.arrays import Array
-from ...runtime.errors import Error, ReturnCode
-from ...runtime.feeds import (
+from ..runtime.arrays import Array
+from ..runtime.errors import Error, ReturnCode
+from ..runtime.feeds import (
     DEFAULT_BATCH,
     DEFAULT_EXTENT,
     Feed,
@@ -20,7 +20,7 @@ from ...runtime.feeds import (
     read_arrays,
     shapes_of,
 )
-from ...runtime.text import terminable
+from ..runtime.text import terminable
 
 __all__ = [
     "DEFAULT_BATCH",

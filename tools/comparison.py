@@ -10,8 +10,8 @@ from typing import Protocol
 
 import numpy as np
 
-from ...runtime.arrays import Array
-from ...runtime.dtypes import is_float
+from ..runtime.arrays import Array
+from ..runtime.dtypes import is_float
 from .inputs import Feed
 
 TOLERANCE = 1e-4

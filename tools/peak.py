@@ -8,15 +8,15 @@ from typing import Any
 
 import numpy as np
 
-from ...compiler.codegen.library import write_library
-from ...compiler.codegen.program import Buffer, Program, Step, Storage
-from ...runtime.loader import load
-from ...schedules.cpu.llvm import generate
-from ...schedules.writing.kernel import Kernel
-from ...schedules.writing.memory import Memory
-from ...targets.cpu import Cpu
-from ...targets.host import detect_host
-from ...toolchain.folders import work_folder
+from ..compiler.codegen.library import write_library
+from ..compiler.codegen.program import Buffer, Program, Step, Storage
+from ..runtime.loader import load
+from ..schedules.cpu.llvm import generate
+from ..schedules.writing.kernel import Kernel
+from ..schedules.writing.memory import Memory
+from ..targets.cpu import Cpu
+from ..targets.host import detect_host
+from ..toolchain.folders import work_folder
 from .timing import time_in_turn
 
 _KERNEL = "fma_peak"

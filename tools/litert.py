@@ -9,9 +9,9 @@ from pathlib import Path
 
 import numpy as np
 
-from ...compiler.frontends.tflite.model import Entry
-from ...compiler.frontends.tflite.reading import read_model
-from ...runtime.arrays import Array
+from ..compiler.frontends.tflite.model import Entry
+from ..compiler.frontends.tflite.reading import read_model
+from ..runtime.arrays import Array
 from .comparison import Step
 from .inputs import Feed
 from .peers import failures_of, litert_call

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeAlias
 
-from ...runtime.errors import Error, ReturnCode
+from ..runtime.errors import Error, ReturnCode
 
 if TYPE_CHECKING:
     from .profiling import KernelTime

@@ -6,10 +6,10 @@ import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from ...runtime.description import read_description
-from .inputs import Shapes
-from .libraries import File
-from .timing import Progress, silent
+from ..runtime.description import read_description
+from ..tools.inputs import Shapes
+from ..tools.libraries import File
+from ..tools.timing import Progress, silent
 
 
 @dataclass(frozen=True)
@@ -43,7 +43,7 @@ def compile_file(
 ) -> Compilation:
     start = time.perf_counter()
     progress("starting the compiler", 0, 1)
-    from ...compiler.driver import compile
+    from ..compiler.driver import compile
 
     counts: dict[str, int] = {}
 

@@ -10,8 +10,8 @@ from pathlib import Path
 
 import numpy as np
 
-from ...runtime.description import Place, evaluate
-from ...runtime.loader import Network, load
+from ..runtime.description import Place, evaluate
+from ..runtime.loader import Network, load
 from .inputs import Feed, Inputs, Shapes, make_feed, shapes_of
 from .libraries import File, check_not_among, library_of, target_for
 from .machine import cpu_model

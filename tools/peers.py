@@ -11,9 +11,9 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any
 
-from ...runtime.arrays import Array
-from ...runtime.errors import Error, ReturnCode
-from ...runtime.formats import is_tflite
+from ..runtime.arrays import Array
+from ..runtime.errors import Error, ReturnCode
+from ..runtime.formats import is_tflite
 from .inputs import Feed
 from .timing import Call, time_in_turn
 

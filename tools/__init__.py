@@ -1,0 +1,1 @@
+"""`verify`, `bench`, `profile` and `inspect`. They import TVM only to compile."""
