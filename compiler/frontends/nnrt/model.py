@@ -22,8 +22,8 @@ from ..shapes import Shapes
 from . import families as families  # importing them registers the builders
 from .arrays import DType, dtype_name, is_integer
 from .descriptions import read_member, read_name, read_range, read_shape
+from .devices import Device, find_device
 from .enums import Format, Op, TensorType
-from .life_cycle.devices import Device, find_device
 from .parameters import FromOutputs
 from .recipe import Constant, Expected, ModelInput, Operation, Recipe, unique_name
 from .registry import BUILDERS, find_builder, parameter_keywords

@@ -8,10 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from .....runtime.arrays import Array, checked_output
-from .....runtime.description import TensorInfo
-from .....runtime.errors import Error, ReturnCode
-from ..enums import DataType
+from ..compiler.frontends.nnrt.enums import DataType
+from ..runtime.arrays import Array, checked_output
+from ..runtime.description import TensorInfo
+from ..runtime.errors import Error, ReturnCode
 
 
 @dataclass(frozen=True)

@@ -9,10 +9,10 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from numbers import Real
 from typing import Any, Self
 
-from .....runtime.arrays import Array, Arrays, dense_input, in_order
-from .....runtime.errors import Error, ReturnCode
-from .....runtime.loader import Network
-from ..arrays import is_integer
+from ..compiler.frontends.nnrt.arrays import is_integer
+from ..runtime.arrays import Array, Arrays, dense_input, in_order
+from ..runtime.errors import Error, ReturnCode
+from ..runtime.loader import Network
 from .compilation import Compilation
 from .pending import OnRunDone, PendingRun
 from .tensors import TensorDesc, checked_buffer, describe, front

@@ -9,7 +9,8 @@ from __future__ import annotations
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from .compiler.frontends.nnrt.enums import (
+from ..compiler.frontends.nnrt.devices import Device, devices
+from ..compiler.frontends.nnrt.enums import (
     CoordinateTransformMode,
     DataType,
     DepthToSpaceMode,
@@ -26,16 +27,15 @@ from .compiler.frontends.nnrt.enums import (
     RoundMode,
     TensorType,
 )
-from .compiler.frontends.nnrt.life_cycle.compilation import Compilation
-from .compiler.frontends.nnrt.life_cycle.devices import Device, devices
-from .compiler.frontends.nnrt.life_cycle.executor import Executor
-from .compiler.frontends.nnrt.life_cycle.tensors import TensorDesc
-from .compiler.frontends.nnrt.values import QuantParam, Value
-from .runtime.errors import ReturnCode
+from ..compiler.frontends.nnrt.values import QuantParam, Value
+from ..runtime.errors import ReturnCode
+from .compilation import Compilation
+from .executor import Executor
+from .tensors import TensorDesc
 
 if TYPE_CHECKING:
-    from .compiler.frontends.nnrt.builder import Builder
-    from .compiler.frontends.nnrt.model import Model
+    from ..compiler.frontends.nnrt.builder import Builder
+    from ..compiler.frontends.nnrt.model import Model
 
 __all__ = [
     "Builder",
@@ -66,7 +66,7 @@ __all__ = [
 ]
 
 # These import TVM, which a program that only loads a cache does without.
-_LAZY = {"Builder": ".compiler.frontends.nnrt.builder", "Model": ".compiler.frontends.nnrt.model"}
+_LAZY = {"Builder": "..compiler.frontends.nnrt.builder", "Model": "..compiler.frontends.nnrt.model"}
 
 
 def __getattr__(name: str) -> Any:

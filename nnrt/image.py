@@ -7,12 +7,12 @@ import os
 import tempfile
 import weakref
 
-from .....runtime.description import read_description
-from .....runtime.errors import Error, ReturnCode
-from .....runtime.loader import Network, load
-from .....toolchain.cache import cache_directory
-from .....toolchain.folders import temporary_root
-from .devices import Device
+from ..compiler.frontends.nnrt.devices import Device
+from ..runtime.description import read_description
+from ..runtime.errors import Error, ReturnCode
+from ..runtime.loader import Network, load
+from ..toolchain.cache import cache_directory
+from ..toolchain.folders import temporary_root
 
 
 class Image:

@@ -8,8 +8,8 @@ import struct
 from dataclasses import dataclass
 from pathlib import Path
 
-from .....runtime.errors import Error, ReturnCode
-from .....toolchain.publishing import publish
+from ..runtime.errors import Error, ReturnCode
+from ..toolchain.publishing import publish
 
 FILE_NAME = "model.nnkiln-cache"
 LARGEST_VERSION = 2**32 - 1

@@ -9,8 +9,8 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any, TypeAlias
 
-from .....runtime.arrays import Array
-from .....runtime.errors import Error, InternalError, ReturnCode
+from ..runtime.arrays import Array
+from ..runtime.errors import Error, InternalError, ReturnCode
 
 OnRunDone: TypeAlias = Callable[[Any, ReturnCode, list[Array] | None], object]
 

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from .....runtime.drivers import Accelerator, accelerators
-from .....runtime.errors import Error, ReturnCode
-from .....targets.catalog import resolve
-from .....targets.gpu import Gpu
-from ..arrays import is_integer
-from ..enums import DeviceType
+from ....runtime.drivers import Accelerator, accelerators
+from ....runtime.errors import Error, ReturnCode
+from ....targets.catalog import resolve
+from ....targets.gpu import Gpu
+from .arrays import is_integer
+from .enums import DeviceType
 
 _FIRST_IDS = {"cuda": 1000, "opencl": 2000}
 # OpenCL on a processor is not NNRt's CPU, which callers expect to be the first device alone.

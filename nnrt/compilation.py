@@ -8,18 +8,18 @@ from typing import TYPE_CHECKING, Self
 
 import numpy as np
 
-from .....runtime.errors import Error, ReturnCode
-from .....runtime.loader import Network
-from .....toolchain.folders import work_folder
-from ..arrays import is_integer
-from ..descriptions import read_member
-from ..enums import PerformanceMode, Priority
+from ..compiler.frontends.nnrt.arrays import is_integer
+from ..compiler.frontends.nnrt.descriptions import read_member
+from ..compiler.frontends.nnrt.devices import Device, find_device
+from ..compiler.frontends.nnrt.enums import PerformanceMode, Priority
+from ..runtime.errors import Error, ReturnCode
+from ..runtime.loader import Network
+from ..toolchain.folders import work_folder
 from . import cache
-from .devices import Device, find_device
 from .image import Image
 
 if TYPE_CHECKING:
-    from ....driver import AnyModel
+    from ..compiler.driver import AnyModel
 
 _NOT_THE_FILES_FAULT = (
     ReturnCode.MEMORY_ERROR,
@@ -163,7 +163,7 @@ class Compilation:
         if self._model is None:
             where = "no cache_dir" if self._cache_dir is None else f"no cache in {self._cache_dir}"
             raise Error(f"there is no model and {where}; give one of them")
-        from ....driver import compile  # which imports TVM
+        from ..compiler.driver import compile  # which imports TVM
 
         precision = "float16" if self._float16 and device.has_tensor_cores else "float32"
         with work_folder() as folder:
