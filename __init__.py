@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from . import nnrt as nnrt
     from . import onnx_backend as onnx_backend
     from .compiler.driver import compile as compile
-    from .compiler.frontends.custom import operator as operator
+    from .compiler.frontends.common.custom import operator as operator
     from .compiler.frontends.nnrt.builder import Builder as Builder
     from .compiler.relax import to_relax as to_relax
     from .runtime.errors import Error as Error
@@ -36,7 +36,7 @@ _ATTRIBUTES = {
     "compile": ".compiler.driver",
     "inspect": ".tools.inspection",
     "load": ".runtime.loader",
-    "operator": ".compiler.frontends.custom",
+    "operator": ".compiler.frontends.common.custom",
     "profile": ".tools.profiling",
     "to_relax": ".compiler.relax",
     "tune": ".tuning.tuner",

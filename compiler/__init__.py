@@ -1,1 +1,1 @@
-"""From a model to a library: frontends, graph, passes and code generation."""
+"""From a model to a library: frontends, passes, fusion, codegen, program, link."""

@@ -18,13 +18,13 @@ from ..targets.custom import customize_target
 from ..targets.gpu import Gpu, Target
 from ..toolchain import cache
 from ..toolchain.errors import stage
-from .codegen.assembly import build_library
 from .codegen.dumps import make_dump_folder, write_dump
 from .codegen.kernels import Progress
-from .codegen.library import check_destination
-from .frontends.shapes import Shapes
+from .codegen.records import records_for
+from .frontends.common.input_shapes import Shapes
+from .link.library import check_destination
 from .passes.pipeline import simplify
-from .records import records_for
+from .program.builder import build_library
 
 if TYPE_CHECKING:
     import onnx

@@ -17,7 +17,7 @@ from ..ir.symbolic import Extent, as_atom, symbol, symbols
 from ..ir.te import Scalar, dtype_of, spelled, to_tir
 from ..runtime.errors import Error, ReturnCode
 from .driver import AnyModel, read_graph
-from .frontends.shapes import Shapes
+from .frontends.common.input_shapes import Shapes
 from .ops.guards import guard
 from .passes.pipeline import simplify
 

@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from ..compiler.codegen.library import write_library
-from ..compiler.codegen.program import Buffer, Program, Step, Storage
+from ..compiler.link.library import write_library
+from ..compiler.program.program import Buffer, Program, Step, Storage
 from ..runtime.loader import load
 from ..schedules.cpu.llvm import generate
 from ..schedules.writing.kernel import Kernel

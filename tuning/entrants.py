@@ -7,12 +7,12 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from ..compiler.codegen.assembly import Lowered, link_program
 from ..compiler.codegen.kernels import build_kernels, build_uncached
 from ..compiler.codegen.lowering import Lowering
-from ..compiler.codegen.program import Buffer, Program, Storage
+from ..compiler.fusion.groups import Group
 from ..compiler.ops.movement import copy
-from ..compiler.passes.fusion import Group
+from ..compiler.program.builder import Lowered, link_program
+from ..compiler.program.program import Buffer, Program, Storage
 from ..ir.graph import Graph, Node, Tensor
 from ..ir.symbolic import Shape, Symbol, estimate, substitute, symbol
 from ..runtime.arrays import Array

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from ..compiler.codegen.lowering import Lowering
-from ..compiler.records import Record, Verdict, append_records, standing
+from ..compiler.codegen.records import Record, Verdict, append_records, standing
 from ..schedules.choices import Choices
 from .entrants import Variant
 from .report import KernelReport

@@ -12,13 +12,13 @@ from contextlib import ExitStack, closing
 from numbers import Real
 from pathlib import Path
 
-from ..compiler.codegen.assembly import Lowered, lower
-from ..compiler.codegen.problem_keys import matches, outline, problem_key
+from ..compiler.codegen.record_keys import matches, outline, problem_key
+from ..compiler.codegen.records import append_records, records_for, target_key
 from ..compiler.driver import AnyModel, check_precision, read_graph
 from ..compiler.ops.guards import guard
 from ..compiler.ops.stops import changing_extents
 from ..compiler.passes.pipeline import simplify
-from ..compiler.records import append_records, records_for, target_key
+from ..compiler.program.builder import Lowered, lower
 from ..ir.problems import Options
 from ..ir.symbolic import symbols
 from ..runtime.description import evaluate

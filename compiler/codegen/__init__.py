@@ -1,1 +1,1 @@
-"""From fused groups to kernels, an entry function and a linked library."""
+"""From fused groups to kernels, as tuning records say, through the cache."""

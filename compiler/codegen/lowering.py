@@ -11,9 +11,9 @@ from ...ir.operator import Computed, express, expression, immediate, placeholder
 from ...ir.problems import Computation, Convolution, Options, Region
 from ...ir.symbolic import Shape, Symbol, ravel, symbols, unravel
 from ...ir.te import TensorRef
+from ..fusion.concat import Placement
+from ..fusion.groups import Group
 from ..ops.movement import transpose
-from ..passes.fusion import Group
-from ..passes.joining import Placement
 
 
 @dataclass(frozen=True)

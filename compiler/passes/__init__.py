@@ -1,1 +1,1 @@
-"""Transformations of a graph that need no target."""
+"""Simplifications from graph to graph. None depends on the target."""

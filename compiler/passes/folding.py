@@ -16,8 +16,8 @@ from ...ir.symbolic import at_most, product, symbols
 from ...runtime.loader import load
 from ...targets.catalog import resolve
 from ...toolchain.folders import work_folder
-from ..codegen.assembly import build_library
 from ..ops.stops import is_stop
+from ..program.builder import build_library
 from .rewriting import rewrite
 
 # A result larger than this and than its operands is cheaper to compute in each run than to store.

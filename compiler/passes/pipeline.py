@@ -11,15 +11,15 @@ from ..ops.stops import Body
 from . import peephole
 from .activations import recognize_activations
 from .attention import recognize_attention
+from .conv3d import convolve_by_planes
 from .folding import fold_constants
-from .layout import sink_transposes
 from .padding import pad_in_window
 from .pointwise import convolve_before_enlarging, scale_channels
-from .projections import merge_projections
+from .qkv import merge_projections
 from .quantization import delay_dequantization, multiply_integers
 from .resizing import resize_rows_first
 from .rewriting import repeat, rewrite
-from .volumes import convolve_by_planes
+from .transposes import sink_transposes
 
 
 def simplify(graph: Graph) -> Graph:

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 import nnkiln
-from nnkiln.compiler.records import target_key
+from nnkiln.compiler.codegen.records import target_key
 from nnkiln.runtime.description import read_description
 from nnkiln.targets.catalog import resolve
 from nnkiln.tuning.plot import draw

@@ -3,10 +3,10 @@
 import numpy as np
 
 from core_cases import Cases
+from nnkiln.compiler.fusion.groups import fuse
 from nnkiln.compiler.ops import elementwise as e
 from nnkiln.compiler.ops.arithmetic import gelu
 from nnkiln.compiler.ops.movement import concat, narrow, pad, reshape, transpose
-from nnkiln.compiler.passes.fusion import fuse
 from nnkiln.ir.graph import Graph, Tensor
 
 

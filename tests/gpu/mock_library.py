@@ -1,8 +1,8 @@
 """The library that mock_cuda.c can run."""
 
 from nnkiln.compiler.codegen.device_code import DeviceCode, Image
-from nnkiln.compiler.codegen.library import write_library
-from nnkiln.compiler.codegen.program import Action, Buffer, Failure, Program, Step, Storage
+from nnkiln.compiler.link.library import write_library
+from nnkiln.compiler.program.program import Action, Buffer, Failure, Program, Step, Storage
 from nnkiln.ir.problems import Grid
 from nnkiln.ir.symbolic import as_atom
 from nnkiln.targets.catalog import resolve

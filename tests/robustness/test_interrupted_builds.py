@@ -17,7 +17,7 @@ import pytest
 import nnkiln
 from nnkiln import nnrt
 from nnkiln.compiler.codegen import kernels
-from nnkiln.compiler.records import Record, RecordWarning, append_records, read_records
+from nnkiln.compiler.codegen.records import Record, RecordWarning, append_records, read_records
 from nnkiln.nnrt import ReturnCode
 from nnkiln.runtime.errors import InternalError
 from nnkiln.toolchain import folders, linker, publishing

@@ -15,7 +15,9 @@ import tvm
 
 import nnkiln
 from nnkiln.compiler import driver
-from nnkiln.compiler.codegen import assembly, kernels, library
+from nnkiln.compiler.codegen import kernels
+from nnkiln.compiler.link import library
+from nnkiln.compiler.program import builder
 from nnkiln.ir.symbolic import Expr
 from nnkiln.nnrt import ReturnCode
 from nnkiln.runtime.errors import InternalError
@@ -100,8 +102,8 @@ def test_a_kernel_that_cuda_refuses(site, monkeypatch):
     [
         (driver, "read_graph", "import the model"),
         (driver, "simplify", "simplify the graph"),
-        (assembly, "lower", "fuse the graph"),
-        (assembly.Lowered, "program", "pack the weights"),
+        (builder, "lower", "fuse the graph"),
+        (builder.Lowered, "program", "pack the weights"),
         (library, "entry_source", "link the library"),
         (kernels, "schedule", "build the kernel"),
     ],

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from nnkiln.compiler.codegen.library import write_library
+from nnkiln.compiler.link.library import write_library
 from nnkiln.targets import portable
 
 from .programs import layer

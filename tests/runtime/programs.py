@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from nnkiln.compiler.codegen.program import Buffer, Program, Step, Storage
+from nnkiln.compiler.program.program import Buffer, Program, Step, Storage
 from nnkiln.ir.symbolic import Expr, as_atom, symbol
 
 ROWS = symbol("rows")

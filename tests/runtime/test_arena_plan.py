@@ -4,9 +4,9 @@ import random
 
 import pytest
 
-from nnkiln.compiler.codegen.arena import plan_arena
-from nnkiln.compiler.codegen.formulas import Formulas
-from nnkiln.compiler.codegen.program import Failure, Step
+from nnkiln.compiler.program.arena import plan_arena
+from nnkiln.compiler.program.formulas import Formulas
+from nnkiln.compiler.program.program import Failure, Step
 from nnkiln.ir.symbolic import as_atom, substitute, symbol
 from nnkiln.runtime.description import FUNCTIONS
 

@@ -7,8 +7,8 @@ import pytest
 from onnx import numpy_helper
 
 import nnkiln
-from nnkiln.compiler.codegen.library import write_library
-from nnkiln.compiler.codegen.program import Step
+from nnkiln.compiler.link.library import write_library
+from nnkiln.compiler.program.program import Step
 from small_models import mlp
 
 from . import host_scenarios

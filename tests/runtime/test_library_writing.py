@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 import nnkiln
-from nnkiln.compiler.codegen.library import write_library
-from nnkiln.compiler.codegen.program import Failure, Step
+from nnkiln.compiler.link.library import write_library
+from nnkiln.compiler.program.program import Failure, Step
 from nnkiln.ir.checks import Check
 from nnkiln.ir.symbolic import maximum, minimum, symbol
 from nnkiln.runtime.description import evaluate, read_description

@@ -11,7 +11,7 @@ import pytest
 import nnkiln
 from gpu.cuda_scenarios import SCALE
 from gpu.mock_library import write
-from nnkiln.compiler.codegen.library import write_model_files
+from nnkiln.compiler.link.library import write_model_files
 from nnkiln.ir.symbolic import symbol
 from nnkiln.runtime.drivers import accelerators
 from nnkiln.toolchain.linker import RUNTIME_SOURCES

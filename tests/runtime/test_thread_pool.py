@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import nnkiln
-from nnkiln.compiler.codegen.program import Step
+from nnkiln.compiler.program.program import Step
 from nnkiln.runtime.errors import ReturnCode
 
 from .programs import (

@@ -7,9 +7,9 @@ import pytest
 
 from nnkiln.compiler.codegen.kernels import build_kernels
 from nnkiln.compiler.codegen.lowering import Lowering
+from nnkiln.compiler.fusion.groups import fuse
 from nnkiln.compiler.ops.linear import matmul
 from nnkiln.compiler.ops.quantized import integer_matmul
-from nnkiln.compiler.passes.fusion import fuse
 from nnkiln.compiler.passes.pipeline import simplify
 from nnkiln.ir.graph import Graph, Tensor, constant
 from nnkiln.ir.problems import Options

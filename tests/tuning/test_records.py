@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import nnkiln
-from nnkiln.compiler.records import (
+from nnkiln.compiler.codegen.records import (
     Record,
     RecordWarning,
     append_records,
@@ -96,7 +96,7 @@ def test_a_bad_line_is_skipped_and_spoils_no_later_one(tmp_path, bad, reason):
 def test_records_are_for_one_target_and_one_count_of_threads(tmp_path, monkeypatch):
     path = tmp_path / "r.jsonl"
     append_records(path, [WON, replace(WON, threads=8)])
-    monkeypatch.setattr("nnkiln.compiler.records.usable_cores", lambda: 6)
+    monkeypatch.setattr("nnkiln.compiler.codegen.records.usable_cores", lambda: 6)
     assert records_for(path, HOST, 1) == [WON]
     assert records_for(path, HOST, None) == [replace(WON, threads=8)]
     with pytest.warns(RecordWarning, match="threads=1 and 8, not 2"):

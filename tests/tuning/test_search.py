@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 import nnkiln
-from nnkiln.compiler.records import read_records
+from nnkiln.compiler.codegen.records import read_records
 from nnkiln.runtime.description import read_description
 from nnkiln.runtime.trial import Comparison, Entrant, Outcome, Trial, run_trial
 from nnkiln.toolchain.workers import Casualty, Workers

@@ -8,7 +8,7 @@ from typing import Any
 from ....ir.graph import DTYPES, Tensor
 from ....runtime.errors import Error
 from ...ops.custom import Trace, apply_trace
-from ..custom import CustomOperator
+from ..common.custom import CustomOperator
 from .declaration import Declaration
 from .operands import Input
 from .quantization import refused

@@ -13,9 +13,9 @@ from ....ir.graph import FLOATS, Graph, Tensor
 from ....ir.limits import Budget, budgeted, check_nodes
 from ....ir.symbolic import Extent, symbol, symbols
 from ....runtime.errors import Error, ReturnCode
-from ...measuring import Recording, continued
-from ..custom import CustomOperator
-from ..shapes import Shapes
+from ..common.custom import CustomOperator
+from ..common.dynamic_shapes import Recording, continued
+from ..common.input_shapes import Shapes
 from .applications import declare_application
 from .arrays import DType, dtype_name, is_integer, natural_dtype, to_array
 from .declaration import Declaration

@@ -17,8 +17,8 @@ from ....ir.graph import Graph
 from ....ir.limits import check_nodes
 from ....ir.symbolic import Shape, format_shape, symbol
 from ....runtime.errors import Error, ReturnCode
-from ..cycles import cycle_text, depth_first
-from ..shapes import Shapes
+from ..common.cycles import cycle_text, depth_first
+from ..common.input_shapes import Shapes
 from . import families as families  # importing them registers the builders
 from .arrays import DType, dtype_name, is_integer
 from .descriptions import read_member, read_name, read_range, read_shape

@@ -15,10 +15,10 @@ from ....ir.limits import budgeted
 from ....ir.operator import from_known
 from ....ir.symbolic import Extent, Shape, Symbol, format_shape, substitute, symbols
 from ....runtime.errors import Error
-from ...measuring import recording, shortened
 from ...ops.guards import assertions_among
 from ...ops.movement import strided_view
-from ..shapes import Declared, Shapes, resolve_shapes
+from ..common.dynamic_shapes import recording, shortened
+from ..common.input_shapes import Declared, Shapes, resolve_shapes
 from .declaration import Declaration
 from .parameters import FromOutputs
 from .values import QuantParam, Value, check_quant

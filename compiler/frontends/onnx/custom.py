@@ -11,7 +11,7 @@ from onnx import AttributeProto
 from ....ir.graph import Tensor
 from ....runtime.errors import Error
 from ...ops.custom import apply_trace
-from ..custom import ONNX_OPERATORS
+from ..common.custom import ONNX_OPERATORS
 from .external import Folder
 from .reading import read_tensor
 from .registry import unsupported

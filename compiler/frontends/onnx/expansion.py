@@ -15,7 +15,7 @@ from onnx.checker import MAXIMUM_PROTOBUF
 
 from ....ir.limits import MOST_CALL_DEPTH, MOST_NESTING, check_nodes, past_limit
 from ....runtime.errors import Error, ReturnCode
-from ..cycles import cycle_text, depth_first
+from ..common.cycles import cycle_text, depth_first
 
 _Name: TypeAlias = tuple[str, str, str]  # domain, name and overload
 

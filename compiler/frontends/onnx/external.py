@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from onnx import TensorProto
 
 from ....runtime.errors import Error, ReturnCode
-from ..impostors import HEAD_BYTES, failed_download
+from ..common.file_types import HEAD_BYTES, failed_download
 
 _AGAIN = "export or download the model and its data again"
 

@@ -15,7 +15,7 @@ from onnx.shape_inference import InferenceError
 
 from ....ir.graph import Tensor
 from ....runtime.errors import Error
-from ..custom import STANDARD_DOMAINS
+from ..common.custom import STANDARD_DOMAINS
 from .schemas import definition
 
 _DOMAIN = "nnkiln.expansion"  # the inliner takes only local functions

@@ -12,9 +12,9 @@ from ....ir.checks import Check, current_checks, translating
 from ....ir.graph import Graph, Tensor
 from ....ir.limits import budgeted, current_budget
 from ....runtime.errors import Error
-from ...measuring import recording, shortened
-from ..custom import ONNX_OPERATORS
-from ..shapes import Shapes
+from ..common.custom import ONNX_OPERATORS
+from ..common.dynamic_shapes import recording, shortened
+from ..common.input_shapes import Shapes
 from .broadcasting import broadcast_operands, softmax_sources
 from .custom import translate_custom
 from .expansion import called_functions

@@ -8,7 +8,7 @@ import onnx
 
 from ....ir.graph import Tensor
 from ....runtime.errors import Error, ReturnCode
-from ..shapes import Declared, Shapes, resolve_shapes
+from ..common.input_shapes import Declared, Shapes, resolve_shapes
 from .reading import damaged, initializers, read_dtype
 
 # Exporters write these for "unknown", so they tie no extents together.

@@ -8,7 +8,7 @@ from difflib import get_close_matches
 import onnx
 
 from ....runtime.errors import Error
-from ..cycles import cycle_text, depth_first
+from ..common.cycles import cycle_text, depth_first
 from .reading import damaged, initializers
 
 

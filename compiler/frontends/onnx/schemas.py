@@ -12,7 +12,7 @@ from onnx import AttributeProto, defs
 
 from ....ir.graph import DTYPES, Tensor
 from ....runtime.errors import Error
-from ..custom import STANDARD_DOMAINS
+from ..common.custom import STANDARD_DOMAINS
 from .external import Folder
 from .reading import read_tensor
 

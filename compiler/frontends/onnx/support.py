@@ -9,7 +9,7 @@ from typing import Any
 import onnx
 from onnx import defs
 
-from ..custom import ONNX_OPERATORS, STANDARD_DOMAINS
+from ..common.custom import ONNX_OPERATORS, STANDARD_DOMAINS
 from . import converters as converters  # importing them registers them
 from .functions import is_function
 from .ordering import node_name

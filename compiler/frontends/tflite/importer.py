@@ -11,9 +11,9 @@ from ....ir.checks import Check, translating
 from ....ir.graph import Graph, Tensor, constant
 from ....ir.limits import budgeted, check_nodes
 from ....runtime.errors import Error
-from ...measuring import recording, shortened
-from ..cycles import cycle_text, depth_first
-from ..shapes import Shapes, resolve_shapes
+from ..common.cycles import cycle_text, depth_first
+from ..common.dynamic_shapes import recording, shortened
+from ..common.input_shapes import Shapes, resolve_shapes
 from . import converters as converters  # importing them registers them
 from .model import Entry, Model, Operation, damaged, unsupported
 from .reading import read_model

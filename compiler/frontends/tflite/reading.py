@@ -17,7 +17,7 @@ from numpy.typing import NDArray
 from ....ir.limits import check_nodes
 from ....runtime.errors import Error, ReturnCode
 from ....runtime.formats import TFLITE_IDENTIFIER
-from ..impostors import HEAD_BYTES, impostor
+from ..common.file_types import HEAD_BYTES, impostor
 from .flatbuffer import enum_names, schema, tables, union, vector
 from .model import Entry, Model, Operation, damaged, unsupported
 from .tensors import read_entry

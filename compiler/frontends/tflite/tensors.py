@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from ....ir.graph import NUMPY_DTYPES
 from ....ir.limits import check_rank
-from ..sparse import zeros_for
+from ..common.sparse import zeros_for
 from .flatbuffer import enum_names, schema, tables, union, vector
 from .model import Entry, Quantization, damaged
 

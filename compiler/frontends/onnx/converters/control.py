@@ -11,11 +11,11 @@ from .....ir.graph import Tensor
 from .....ir.operator import from_known, normalize_axis, number
 from .....ir.symbolic import Extent, maximum
 from .....runtime.errors import Error
-from ....control import RanksDifferError, Turn, choose, repeat
-from ....measuring import inputs_behind, is_measured, named
 from ....ops.arranging import select
 from ....ops.movement import narrow, pad, replaced, reshape, slice_axis, squeeze, transpose
 from ....ops.requirements import as_scalar, require_rank, require_shape
+from ...common.control_flow import RanksDifferError, Turn, choose, repeat
+from ...common.dynamic_shapes import inputs_behind, is_measured, named
 from ..operands import RankFromInputError, known_count, known_extents, known_flag
 from ..registry import converter
 from ..subgraphs import Subgraph

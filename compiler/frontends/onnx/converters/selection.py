@@ -5,7 +5,6 @@ from __future__ import annotations
 from .....ir.graph import Tensor
 from .....ir.operator import normalize_axis, number
 from .....ir.symbolic import maximum, minimum, product
-from ....measuring import is_measured, measure, named
 from ....ops import elementwise as e
 from ....ops.arranging import select
 from ....ops.gathering import pick
@@ -13,6 +12,7 @@ from ....ops.movement import broadcast_to, concat, narrow, reshape, stack, take,
 from ....ops.reduction import reduce
 from ....ops.requirements import as_scalar, require_rank, require_shape
 from ....ops.selection import coordinates, distinct_rows, surviving_boxes
+from ...common.dynamic_shapes import is_measured, measure, named
 from ..operands import known_extents, require_choice
 from ..registry import converter
 

@@ -19,12 +19,12 @@ from .....ir.symbolic import (
     product,
 )
 from .....runtime.errors import Error
-from ....measuring import is_measured, named
 from ....ops import arranging, movement
 from ....ops import elementwise as e
 from ....ops.broadcasting import stretch, stretched_shapes
 from ....ops.movement import PadMode, broadcast_to, expand_dims, narrow, reshape, transpose
 from ....ops.requirements import as_scalar, divided, require_rank
+from ...common.dynamic_shapes import is_measured, named
 from ..operands import known_axes, known_extents, known_shape, require_choice
 from ..registry import converter
 

@@ -9,10 +9,10 @@ from .....ir.graph import Tensor
 from .....ir.operator import from_known, normalize_axes, normalize_axis
 from .....ir.symbolic import Extent, ceil_div, format_shape, is_negative, maximum, minimum
 from .....runtime.errors import Error
-from ....measuring import is_measured, named
 from ....ops import arranging
 from ....ops import elementwise as e
 from ....ops.movement import BEYOND_ANY_EXTENT, arange, narrow, slice_axis, take
+from ...common.dynamic_shapes import is_measured, named
 from ..operands import known_axes, known_extents, known_shape
 from ..registry import converter
 

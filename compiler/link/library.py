@@ -16,16 +16,16 @@ from ...toolchain import linker
 from ...toolchain.errors import attempting
 from ...toolchain.folders import temporary_root, work_folder
 from ...toolchain.publishing import publish
+from ..codegen.device_code import NO_CODE, DeviceCode
+from ..program.liveness import with_kept_buffers
+from ..program.memory_plan import Layout
+from ..program.program import Program
+from ..program.transfers import with_transfers
 from .c_text import model_function
 from .data_object import write_data_object
 from .description import describe
-from .device_code import NO_CODE, DeviceCode
-from .entry import entry_source
 from .header import header_source
-from .keeping import with_kept_buffers
-from .layout import Layout
-from .program import Program
-from .transfers import with_transfers
+from .tables import entry_source
 
 # Linking holds the weights twice. The rest is so as not to take the last of a shared disk.
 _ROOM_FOR_WEIGHTS = 4

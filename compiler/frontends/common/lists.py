@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from ...ir.graph import Tensor
-from ...ir.limits import MOST_MEASURED, MOST_PARTS, past_limit
+from ....ir.graph import Tensor
+from ....ir.limits import MOST_MEASURED, MOST_PARTS, past_limit
 
 
 def check_length(operand: Tensor, role: str) -> None:

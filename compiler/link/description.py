@@ -9,9 +9,9 @@ from ... import __version__
 from ...ir.symbolic import Atom, Expr, Extent, Symbol
 from ...runtime.description import FORMAT_VERSION, PLAIN_FORMAT_VERSION, Formula, Place
 from ...targets.gpu import Gpu, Target, host_of
-from .arena import Arena
-from .layout import Layout
-from .program import COPY, Action, Buffer, Program, Step
+from ..program.arena import Arena
+from ..program.memory_plan import Layout
+from ..program.program import COPY, Action, Buffer, Program, Step
 
 
 def describe(program: Program, target: Target, layout: Layout) -> str:

@@ -16,12 +16,12 @@ from ...runtime.dtypes import DTYPE_CODES
 from ...runtime.errors import InternalError
 from ...targets.cpu import Cpu
 from ...targets.features import PROBES
-from .arena import named_buffers
+from ..program.arena import named_buffers
+from ..program.formulas import INT64_MAX, Value
+from ..program.liveness import moved_buffers
+from ..program.memory_plan import DeviceLayout, Layout
+from ..program.program import Action, Buffer, Move, Program, Read, Segment, Set, Step, Storage, Swap
 from .c_text import c_string
-from .formulas import INT64_MAX, Value
-from .keeping import moved_buffers
-from .layout import DeviceLayout, Layout
-from .program import Action, Buffer, Move, Program, Read, Segment, Set, Step, Storage, Swap
 
 _TABLE_TYPES = {
     "constants": "const int64_t",

@@ -13,10 +13,10 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any, Literal, get_args
 
-from ..runtime.cores import usable_cores
-from ..runtime.errors import Error, ReturnCode
-from ..targets.cpu import Cpu
-from ..targets.gpu import Gpu
+from ...runtime.cores import usable_cores
+from ...runtime.errors import Error, ReturnCode
+from ...targets.cpu import Cpu
+from ...targets.gpu import Gpu
 
 FORMAT_VERSION = 1
 

@@ -17,23 +17,23 @@ from ...schedules.gpu.source import preamble
 from ...targets.cpu import Cpu
 from ...targets.gpu import Gpu, Target
 from ...toolchain.errors import stage
+from ..codegen.apply_records import build_as_recorded
+from ..codegen.device_code import NO_CODE, build_device_code
+from ..codegen.dumps import write_dump
+from ..codegen.kernels import Built, Progress, build_kernels
+from ..codegen.lowering import Lowering
+from ..codegen.records import Record
+from ..fusion.concat import Placement, fuse_in_place
+from ..fusion.conv_chains import chain_convolutions
+from ..fusion.groups import Group
+from ..fusion.host_placement import checks_of_inputs
+from ..link.library import naming_kernels, write_library
 from ..ops.guards import guard
 from ..ops.movement import copy, reshape
 from ..ops.stops import is_stop
-from ..passes.chaining import chain_convolutions
-from ..passes.fusion import Group
-from ..passes.hosting import checks_of_inputs
-from ..passes.joining import Placement, fuse_in_place
-from ..records import Record
-from .device_code import NO_CODE, build_device_code
-from .dumps import write_dump
-from .kernels import Built, Progress, build_kernels
-from .library import naming_kernels, write_library
-from .lowering import Lowering
+from .blocks import Script, WaitingChecks, write_stop
 from .program import Action, Buffer, Failure, Program, Step, Storage
-from .recorded import build_as_recorded
-from .script import Script, WaitingChecks, write_stop
-from .sizes import with_size_checks
+from .size_checks import with_size_checks
 
 
 def build_library(

@@ -7,17 +7,24 @@ from contextlib import contextmanager, nullcontext
 from contextvars import ContextVar
 from dataclasses import dataclass, replace
 
-from ..ir import limits
-from ..ir.checks import Check, RefutedError, current_source, require_equal, shape_text, translating
-from ..ir.graph import Graph, Node, Tensor, ancestors
-from ..ir.operator import extents, number
-from ..ir.symbolic import Expr, Extent, Shape, at_most, maximum, minimum, symbols
-from ..runtime.errors import Error, ReturnCode
-from .measuring import current_recording, new_symbol, recording_body
-from .ops import stops
-from .ops.guards import assertions_among
-from .ops.movement import broadcast_to
-from .passes.folding import is_constant
+from ....ir import limits
+from ....ir.checks import (
+    Check,
+    RefutedError,
+    current_source,
+    require_equal,
+    shape_text,
+    translating,
+)
+from ....ir.graph import Graph, Node, Tensor, ancestors
+from ....ir.operator import extents, number
+from ....ir.symbolic import Expr, Extent, Shape, at_most, maximum, minimum, symbols
+from ....runtime.errors import Error, ReturnCode
+from ...ops import stops
+from ...ops.guards import assertions_among
+from ...ops.movement import broadcast_to
+from ...passes.folding import is_constant
+from .dynamic_shapes import current_recording, new_symbol, recording_body
 
 
 class RanksDifferError(Error):

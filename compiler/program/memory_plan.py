@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from ..codegen.device_code import DeviceCode
 from .arena import ALIGNMENT, Arena, plan_arena
-from .device_code import DeviceCode
 from .formulas import Formulas, Value
-from .keeping import moved_buffers
+from .liveness import moved_buffers
 from .program import COPY, Buffer, Move, Program, Step, Storage
 from .weights import lay_out_weights
 

@@ -7,9 +7,9 @@ from collections.abc import Mapping, Sequence
 from numbers import Integral
 from typing import TypeAlias
 
-from ...ir.limits import check_rank, check_size
-from ...ir.symbolic import Shape, symbol
-from ...runtime.errors import Error
+from ....ir.limits import check_rank, check_size
+from ....ir.symbolic import Shape, symbol
+from ....runtime.errors import Error
 
 Shapes: TypeAlias = Mapping[str, Sequence[int | str]]
 # A number, a name, or None for a dynamic extent without a name.

@@ -8,7 +8,7 @@ from ...ir.graph import Graph, Tensor
 from ...ir.problems import POINTWISE
 from ...ir.symbolic import estimate
 from ..ops.windows import correlate
-from .fusion import Group
+from .groups import Group
 
 
 def chain_convolutions(

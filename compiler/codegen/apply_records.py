@@ -6,10 +6,10 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
-from ..records import Record, warn
 from .kernels import Built
 from .lowering import Lowering
-from .problem_keys import is_same_kernel, matches, outline, problem_key
+from .record_keys import is_same_kernel, matches, outline, problem_key
+from .records import Record, warn
 
 
 def build_as_recorded(

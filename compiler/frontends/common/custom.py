@@ -7,9 +7,9 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import partial, update_wrapper
 from typing import Any, overload
 
-from ...ir.graph import Tensor
-from ...runtime.errors import Error
-from ..ops.custom import Trace, trace_function
+from ....ir.graph import Tensor
+from ....runtime.errors import Error
+from ...ops.custom import Trace, trace_function
 
 STANDARD_DOMAINS = ("", "ai.onnx")
 

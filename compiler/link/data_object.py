@@ -11,7 +11,7 @@ from pathlib import Path
 
 from ...runtime.description import ABI_VERSION, MAGIC, PREAMBLE, SECTION
 from ...runtime.elf import FILE_HEADER, SECTION_HEADER, WEIGHTS_SECTION
-from .arena import ALIGNMENT
+from ..program.arena import ALIGNMENT
 
 _SYMBOL = struct.Struct("<IBBHQQ")
 _RELOCATABLE = 1

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from ...ir.graph import FLOATS, Graph, ancestors
 from ...ir.symbolic import estimate
 from ..ops.guards import guard
-from .fusion import Group
+from .groups import Group
 
 # A CPU goes through this many integers in the 2 us that each kernel costs a GPU at the least.
 _MOST_ELEMENTS = 16384

@@ -12,8 +12,8 @@ from ...ir.problems import Region
 from ...ir.symbolic import Extent, estimate, product
 from ..ops.guards import guard
 from ..ops.movement import concat, copy, replaced, reshape
-from .fusion import Group, fuse
-from .peephole import JOINED_IN_A_ROUND
+from ..passes.peephole import JOINED_IN_A_ROUND
+from .groups import Group, fuse
 
 # Below this many elements in a part, its own launch costs more than one kernel for them all.
 _SMALLEST_PART = 1024

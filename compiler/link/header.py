@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from ...ir.symbolic import format_shape
 from ...toolchain.linker import RUNTIME_SOURCES
+from ..program.program import Program
 from .c_text import c_string
-from .program import Program
 
 
 def header_source(program: Program, function: str) -> str:

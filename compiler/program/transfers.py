@@ -11,7 +11,7 @@ from dataclasses import dataclass, field, replace
 
 from ...ir.symbolic import Extent, round_up
 from .arena import named_buffers
-from .keeping import moved_buffers
+from .liveness import moved_buffers
 from .program import COPY, Action, Buffer, Failure, Part, Program, Segment, Step, Storage
 
 # Far fewer than a copy takes, so that only one of some 300 KB wakes a second thread.

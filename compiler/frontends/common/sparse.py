@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ...ir import limits
-from ...runtime.errors import Error, ReturnCode
+from ....ir import limits
+from ....runtime.errors import Error, ReturnCode
 
 # Pruning keeps at least one weight in a hundred.
 _MOST_ZEROS_PER_VALUE = 1000

@@ -1,0 +1,1 @@
+"""Divides a graph into the groups that become kernels. This depends on the target."""
