@@ -113,9 +113,9 @@ class Node:
 class Graph:
     """Each extent of an input is an int or a lone symbol. Output names may share a tensor.
 
-    `stops` (see `ops/stops.py`) are in the order in which they were made, and a node is computed
-    only once a stop or an output needs it. So every check that a node relies on has been made by
-    then, even one on an extent that the node does not mention.
+    `stops` (see `ops/control_flow.py`) are in the order in which they were made, and a node is
+    computed only once a stop or an output needs it. So every check that a node relies on has been
+    made by then, even one on an extent that the node does not mention.
     """
 
     inputs: Mapping[str, Tensor]

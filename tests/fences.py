@@ -22,7 +22,7 @@ from nnkiln.compiler.program import builder
 from nnkiln.compiler.program.program import Storage
 from nnkiln.ir.symbolic import Symbol, terms
 from nnkiln.ir.te import int64
-from nnkiln.schedules.writing.kernel import Kernel
+from nnkiln.schedules.emit.kernel import Kernel
 from nnkiln.targets.cpu import Cpu
 
 STRAYED = "the kernel of step"

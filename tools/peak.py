@@ -12,8 +12,8 @@ from ..compiler.link.library import write_library
 from ..compiler.program.program import Buffer, Program, Step, Storage
 from ..runtime.loader import load
 from ..schedules.cpu.llvm import generate
-from ..schedules.writing.kernel import Kernel
-from ..schedules.writing.memory import Memory
+from ..schedules.emit.kernel import Kernel
+from ..schedules.emit.memory import Memory
 from ..targets.cpu import Cpu
 from ..targets.host import detect_host
 from ..toolchain.folders import work_folder

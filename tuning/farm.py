@@ -34,7 +34,7 @@ from ..runtime.errors import Error, ReturnCode
 from ..runtime.trial import Entrant, Outcome, Trial
 from ..targets.gpu import Target
 from ..toolchain.folders import work_folder
-from . import station
+from . import agent
 
 T = TypeVar("T")
 
@@ -191,11 +191,11 @@ class Farm:
     def _count(self) -> None:
         devices = set(self._admitted.values())
         self.slots = max(len(devices), 1)
-        self.is_this_machine = station.machine() in {device.machine for device in devices}
+        self.is_this_machine = agent.machine() in {device.machine for device in devices}
 
     async def _examine(self, worker: str) -> None:
         """Admit a worker that runs a small library. That tests its CPU, libc and GPU at once."""
-        names = {"name": self._module, "source": Path(station.__file__).read_text()}
+        names = {"name": self._module, "source": Path(agent.__file__).read_text()}
         try:
             await self._call(worker, PATIENCE_SECONDS, exec, _INSTALL, names)
             answer = await self._send(worker, self._probe)
@@ -302,7 +302,7 @@ def _probe(target: Target) -> Trial:
 def _loader() -> bytes:
     """Return a zip file of all that a device needs from this package."""
     root, data = Path(__file__).parent.parent, io.BytesIO()
-    files = [root / "__init__.py", Path(station.__file__), *sorted(root.glob("runtime/**/*.py"))]
+    files = [root / "__init__.py", Path(agent.__file__), *sorted(root.glob("runtime/**/*.py"))]
     texts = {str(file.relative_to(root)): file.read_bytes() for file in files}
     with zipfile.ZipFile(data, "w") as archive:
         for name, text in {**texts, "tuning/__init__.py": b""}.items():

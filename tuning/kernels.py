@@ -10,7 +10,7 @@ from pathlib import Path
 from ..compiler.codegen.lowering import Lowering
 from ..compiler.codegen.records import Record, Verdict, append_records, standing
 from ..schedules.choices import Choices
-from .entrants import Variant
+from .candidates import Variant
 from .report import KernelReport
 from .strategy import Climb
 

@@ -10,8 +10,8 @@ from dataclasses import dataclass, replace
 from ..runtime.cores import usable_cores
 from ..runtime.trial import Comparison, Outcome, Trial
 from ..toolchain.workers import Casualty, Workers
+from .candidates import Variant, Workshop
 from .devices import Devices
-from .entrants import Variant, Workshop
 from .kernels import Journal, Kernel
 from .strategy import Changes, Move, Spot, Strategy
 

@@ -15,8 +15,8 @@ from pathlib import Path
 from ..compiler.codegen.record_keys import matches, outline, problem_key
 from ..compiler.codegen.records import append_records, records_for, target_key
 from ..compiler.driver import AnyModel, check_precision, read_graph
+from ..compiler.ops.control_flow import changing_extents
 from ..compiler.ops.guards import guard
-from ..compiler.ops.stops import changing_extents
 from ..compiler.passes.pipeline import simplify
 from ..compiler.program.builder import Lowered, lower
 from ..ir.problems import Options
@@ -29,11 +29,11 @@ from ..targets.catalog import resolve
 from ..targets.custom import customize_target
 from ..targets.gpu import Target
 from ..toolchain.errors import stage
+from .candidates import Workshop
 from .devices import Devices, ThisMachine
-from .entrants import Workshop
+from .end_to_end import Build, Course, Turns, recorded_kernels
 from .farm import Farm
 from .kernels import Journal, Kernel
-from .racing import Build, Course, Turns, recorded_kernels
 from .report import Point, Progress, Race, Report
 from .search import Search
 from .strategy import Climb, Move, Spot

@@ -14,11 +14,11 @@ from ...ir.problems import Plan
 from ...runtime.cores import usable_cores
 from ...runtime.errors import Error, InternalError
 from ...schedules.choices import Choices
+from ...schedules.cpu.dispatch import schedule
 from ...schedules.cpu.llvm import generate
-from ...schedules.cpu.selection import schedule
-from ...schedules.gpu import selection as gpu_selection
+from ...schedules.emit.builder import Draft
+from ...schedules.gpu import dispatch as gpu_selection
 from ...schedules.gpu import source as gpu_source
-from ...schedules.writing.draft import Draft
 from ...targets.gpu import Gpu, Target, host_of
 from ...toolchain.errors import stage
 from ...toolchain.forking import memory_file

@@ -7,7 +7,7 @@ from collections.abc import Collection
 from ...ir.graph import Graph, Tensor
 from ...ir.problems import POINTWISE
 from ...ir.symbolic import estimate
-from ..ops.windows import correlate
+from ..ops.convolution import correlate
 from .groups import Group
 
 

@@ -19,7 +19,7 @@ from ...ir.operator import Computed, Kind, Operator, expression, placeholder
 from ...ir.symbolic import Shape
 from ...ir.te import Scalar, TensorRef, extent_of, to_tir
 from ...runtime.errors import Error
-from ...schedules.writing.stages import reads_in
+from ...schedules.emit.stages import reads_in
 from .custom_rules import Restatement, require_known_dtype, unsupported
 from .elementwise import pointwise
 from .index_bounds import Scope

@@ -20,7 +20,7 @@ from ...ir.operator import reduce_axis
 from ...ir.symbolic import symbols
 from ...ir.te import Scalar, TensorRef, as_read, dtype_of
 from ...runtime.errors import Error, ReturnCode
-from ...schedules.writing.functions import FUNCTIONS
+from ...schedules.emit.functions import FUNCTIONS
 from .index_bounds import Scope
 
 Read: TypeAlias = Callable[[TensorRef, Sequence[Scalar]], Scalar]

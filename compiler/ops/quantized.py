@@ -9,11 +9,11 @@ from ...ir.graph import FLOATS, INTEGERS, Tensor, constant
 from ...ir.operator import Kind, common_dtype, number, operator, require_dtype
 from ...ir.problems import NARROW_WEIGHT, Convolution, Matmul, Window
 from ...ir.te import Scalar
+from .convolution import convolve, correlate, in_two_dimensions
 from .elementwise import add, cast, multiply, pointwise, subtract
 from .linear import dot
 from .movement import reshape
 from .reduction import reduce
-from .windows import convolve, correlate, in_two_dimensions
 
 BYTES = ("int8", "uint8")
 

@@ -11,9 +11,9 @@ from ...ir.limits import check_parts
 from ...ir.problems import POINTWISE, Window
 from ...ir.symbolic import estimate, product
 from ..ops import elementwise as e
+from ..ops.convolution import correlate
 from ..ops.movement import concat, narrow, pad, replaced, reshape, squeeze
 from ..ops.quantized import byte_correlate
-from ..ops.windows import correlate
 from .rewriting import repeat, scalar_value
 
 # Below this many channels a convolution has too little work for each result that it stores, and

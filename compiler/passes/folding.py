@@ -16,7 +16,7 @@ from ...ir.symbolic import at_most, product, symbols
 from ...runtime.loader import load
 from ...targets.catalog import resolve
 from ...toolchain.folders import work_folder
-from ..ops.stops import is_stop
+from ..ops.control_flow import is_stop
 from ..program.builder import build_library
 from .rewriting import rewrite
 

@@ -7,9 +7,9 @@ from dataclasses import replace
 from operator import add
 
 from ...ir.graph import Node, Tensor
+from ..ops.convolution import correlate
 from ..ops.movement import pad
 from ..ops.quantized import byte_correlate
-from ..ops.windows import correlate
 from .rewriting import repeat, scalar_value
 
 

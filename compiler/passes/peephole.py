@@ -11,9 +11,9 @@ from ...ir.graph import FLOATS, Graph, Node, Tensor, constant
 from ...ir.limits import current_budget
 from ...ir.operator import number
 from ..ops import elementwise as e
+from ..ops.convolution import correlate
 from ..ops.linear import dot
 from ..ops.movement import broadcast_to, concat, reshape, transpose
-from ..ops.windows import correlate
 from .rewriting import Rule, repeat, scalar_value
 
 # Adding a larger number rounds digits away, and a model may do so on purpose.

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 
 from ...ir.graph import Graph, Node, Tensor
 from ...ir.limits import budgeted
+from ..ops.control_flow import Body
 from ..ops.quantized import dequantize
-from ..ops.stops import Body
 from . import peephole
 from .activations import recognize_activations
 from .attention import recognize_attention

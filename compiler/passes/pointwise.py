@@ -8,9 +8,9 @@ from ...ir.graph import Graph, Node, Tensor
 from ...ir.problems import POINTWISE
 from ...ir.symbolic import estimate
 from ..ops import elementwise as e
+from ..ops.convolution import correlate
 from ..ops.movement import reshape
 from ..ops.resizing import resample
-from ..ops.windows import correlate
 from .rewriting import Rule, repeat
 
 # Blending an element takes about as long as this many multiply-adds of a register tile.

@@ -8,10 +8,10 @@ import numpy as np
 
 from ...ir.graph import HALVES, Node, Tensor, constant
 from ..ops import elementwise as e
+from ..ops.convolution import correlate, max_pool
 from ..ops.linear import dot
 from ..ops.movement import reshape, strided_view, transpose
 from ..ops.quantized import BYTES, dequantize, integer_convolve, integer_matmul, quantize
-from ..ops.windows import correlate, max_pool
 from .rewriting import repeat, scalar_value
 
 # With more terms than this, a sum of products of two 9-bit numbers could overflow int32.

@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 
 from ...ir.checks import translating
 from ...ir.graph import Graph, Node, Tensor
-from ..ops.stops import is_stop
+from ..ops.control_flow import is_stop
 
 # Given a node of the old graph and its inputs in the new one: its replacement, or None to keep it.
 Rule: TypeAlias = Callable[[Node, Sequence[Tensor]], Tensor | tuple[Tensor, ...] | None]

@@ -10,7 +10,7 @@ from typing import TypeAlias
 from ...ir.checks import Check
 from ...ir.graph import Node
 from ...ir.symbolic import Expr, Extent, Symbol, symbols
-from ..ops import stops
+from ..ops import control_flow
 from .program import Buffer, Move, Read, Segment, Set, Step, Store, Swap
 
 # Writes a body that reads the given buffers, and returns those of its outputs.
@@ -69,11 +69,11 @@ def write_stop(
 ) -> None:
     """End the present segment with a stop, after which a new one begins."""
     defines = node.attributes["defines"]
-    if node.operator is stops.read_extents:
+    if node.operator is control_flow.read_extents:
         script.end_segment(Read(_symbol(x), operands[0], i) for i, x in enumerate(defines))
-    elif node.operator is stops.set_extents:
+    elif node.operator is control_flow.set_extents:
         script.end_segment(_sets(zip(defines, node.attributes["values"], strict=True)))
-    elif node.operator is stops.branch:
+    elif node.operator is control_flow.branch:
         _write_branch(script, node, operands, results, writers)
     else:
         _write_loop(script, node, operands, results, writers[0])

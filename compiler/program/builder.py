@@ -28,9 +28,9 @@ from ..fusion.conv_chains import chain_convolutions
 from ..fusion.groups import Group
 from ..fusion.host_placement import checks_of_inputs
 from ..link.library import naming_kernels, write_library
+from ..ops.control_flow import is_stop
 from ..ops.guards import guard
 from ..ops.movement import copy, reshape
-from ..ops.stops import is_stop
 from .blocks import Script, WaitingChecks, write_stop
 from .program import Action, Buffer, Failure, Program, Step, Storage
 from .size_checks import with_size_checks

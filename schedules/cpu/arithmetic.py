@@ -14,8 +14,8 @@ from ...ir.problems import Convolution, Matmul
 from ...ir.symbolic import Extent, ceil_div
 from ...ir.te import Scalar, TensorRef, to_tir
 from ...targets.cpu import Cpu
-from ..writing.kernel import Kernel, Lanes
-from ..writing.values import Value, intrinsic_call, item_bytes, vector_type
+from ..emit.kernel import Kernel, Lanes
+from ..emit.values import Value, intrinsic_call, item_bytes, vector_type
 
 # Each by the CPU's feature and vector size. These two sum four products of bytes into a lane.
 _UNSIGNED_BYTES = {

@@ -19,15 +19,15 @@ from ...ir.symbolic import (
     round_up,
 )
 from ...ir.te import TensorRef
-from ..writing.draft import Algorithm, Draft
-from ..writing.evaluator import Evaluator
-from ..writing.functions import exp_of_non_positive
-from ..writing.kernel import Lanes
-from ..writing.memory import Memory
-from ..writing.values import Value
+from ..emit.builder import Algorithm, Draft
+from ..emit.evaluator import Evaluator
+from ..emit.functions import exp_of_non_positive
+from ..emit.kernel import Lanes
+from ..emit.memory import Memory
+from ..emit.values import Value
 from .arithmetic import FLOAT32
-from .panels import pack_panel
-from .tiles import Sums, Tile, choose_tile
+from .microkernel import Sums, Tile, choose_tile
+from .packing import pack_panel
 
 # Each task packs its head's keys and values. With this many queries that is 5% of its work.
 _QUERIES_PER_TASK = 256

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from ...ir.symbolic import Extent, ceil_div, estimate
 from ...targets.cpu import Cpu
 from ..choices import Choices
-from ..writing.values import item_bytes
+from ..emit.values import item_bytes
 from .arithmetic import Arithmetic
-from .tiles import Tile, choose_tile
+from .microkernel import Tile, choose_tile
 
 # Fewer tasks than this leave threads idle while the last ones finish.
 _FEWEST_TASKS = 16

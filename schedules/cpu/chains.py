@@ -11,18 +11,18 @@ from typing import TypeAlias
 
 from ...ir.problems import POINTWISE, Convolution
 from ...ir.symbolic import Extent, Shape, ceil_div, maximum, minimum
-from ..writing.draft import Argument, Draft
-from ..writing.evaluator import Evaluator
-from ..writing.kernel import Lanes, both
-from ..writing.memory import Memory
-from ..writing.values import Value
+from ..emit.builder import Argument, Draft
+from ..emit.evaluator import Evaluator
+from ..emit.kernel import Lanes, both
+from ..emit.memory import Memory
+from ..emit.values import Value
 from . import depthwise
 from .arithmetic import FLOAT32
 from .blocking import Blocking, Product
+from .conv_geometry import Geometry
 from .direct import packed_filters
-from .images import Geometry
-from .products import Multiplication, Segment
-from .tiles import choose_tile
+from .gemm import Multiplication, Segment
+from .microkernel import choose_tile
 
 _Finish: TypeAlias = Callable[[Shape, Value, Lanes], None]
 _RowWriter: TypeAlias = Callable[[Extent, Extent], None]

@@ -16,12 +16,12 @@ from numpy.typing import NDArray
 from ...ir.symbolic import Extent, Shape, at_most, ceil_div, maximum, minimum, unravel
 from ...targets.cpu import Cpu
 from ..choices import Choices
-from ..writing.draft import Algorithm, Argument, Draft
-from ..writing.evaluator import Evaluator
-from ..writing.kernel import Lanes, both
-from ..writing.memory import Memory
-from ..writing.values import Value, Variable, item_bytes
-from .images import Geometry, packed_in_run, store_channels_last
+from ..emit.builder import Algorithm, Argument, Draft
+from ..emit.evaluator import Evaluator
+from ..emit.kernel import Lanes, both
+from ..emit.memory import Memory
+from ..emit.values import Value, Variable, item_bytes
+from .conv_geometry import Geometry, packed_in_run, store_channels_last
 
 # Pixels in a run. Eight sums keep the multiply-adds busy; seven divides the usual image sides.
 _RUNS = (8, 7, 6, 4)

@@ -10,16 +10,16 @@ from tvm import tirx
 
 from ...ir.symbolic import Extent, Shape, ceil_div, maximum, minimum, product, unravel
 from ...ir.te import Scalar, int64
-from ..writing.draft import Algorithm, Argument, Draft
-from ..writing.evaluator import Evaluator
-from ..writing.kernel import Lanes, both
-from ..writing.memory import Memory
-from ..writing.values import Value, item_bytes
+from ..emit.builder import Algorithm, Argument, Draft
+from ..emit.evaluator import Evaluator
+from ..emit.kernel import Lanes, both
+from ..emit.memory import Memory
+from ..emit.values import Value, item_bytes
 from .blocking import Blocking, Product, choose_block, choose_blocking
-from .images import Geometry, PaddedImage, packed_in_run, store_channels_last
-from .panels import FilterPanels
-from .products import Feed, Multiplication, Segment
-from .tiles import choose_tile
+from .conv_geometry import Geometry, PaddedImage, packed_in_run, store_channels_last
+from .gemm import Feed, Multiplication, Segment
+from .microkernel import choose_tile
+from .packing import FilterPanels
 
 # With fewer channels than this, finding the pixels of each tap takes as long as the arithmetic.
 _FEWEST_CHANNELS = 16

@@ -16,11 +16,11 @@ from ...ir.problems import Computation
 from ...ir.symbolic import Extent
 from ...ir.te import INDEPENDENT, Scalar, TensorRef, dtype_of, extent_of, held_dtype
 from ...runtime.errors import Error, ReturnCode
-from ..writing.draft import Draft
-from ..writing.evaluator import Evaluator
-from ..writing.kernel import SCALAR, Lanes
-from ..writing.memory import Memory
-from ..writing.values import Variable
+from ..emit.builder import Draft
+from ..emit.evaluator import Evaluator
+from ..emit.kernel import SCALAR, Lanes
+from ..emit.memory import Memory
+from ..emit.values import Variable
 
 
 def accepts(computation: Computation) -> bool:

@@ -9,12 +9,12 @@ from collections.abc import Sequence
 
 from ...ir.symbolic import Extent, Shape, estimate, product, unravel
 from ...ir.te import TensorRef
-from ..writing.draft import Argument, Draft
-from ..writing.evaluator import Evaluator
-from ..writing.kernel import Lanes
-from ..writing.memory import Memory
-from ..writing.nests import VECTORS_PER_TASK, Body, Nest, cheapest_nest
-from ..writing.stages import Stage, Stages, find_stages
+from ..emit.builder import Argument, Draft
+from ..emit.evaluator import Evaluator
+from ..emit.kernel import Lanes
+from ..emit.memory import Memory
+from ..emit.nests import VECTORS_PER_TASK, Body, Nest, cheapest_nest
+from ..emit.stages import Stage, Stages, find_stages
 
 # A lone row of up to this many elements is quicker on one thread than as a launch for each stage.
 _SHORT_ROW = 1 << 15

@@ -9,14 +9,14 @@ from ...ir.problems import Matmul
 from ...ir.symbolic import Extent, Shape, broadcast_indices, ceil_div, product, ravel, unravel
 from ...ir.te import TensorRef
 from ...targets.cpu import Cpu
-from ..writing.draft import Algorithm, Argument, Draft
-from ..writing.kernel import Lanes
-from ..writing.values import Value, item_bytes
+from ..emit.builder import Algorithm, Argument, Draft
+from ..emit.kernel import Lanes
+from ..emit.values import Value, item_bytes
 from . import generic
 from .arithmetic import Arithmetic, arithmetics
 from .blocking import Product, choose_blocking
-from .panels import MatrixPanels, pack_panel
-from .products import Feed, Multiplication, Segment
+from .gemm import Feed, Multiplication, Segment
+from .packing import MatrixPanels, pack_panel
 
 
 def candidates(problem: Matmul, cpu: Cpu) -> Iterator[Algorithm]:

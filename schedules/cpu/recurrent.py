@@ -11,15 +11,15 @@ from tvm import tirx
 from ...ir.problems import Pass, Recurrence, unit_index
 from ...ir.symbolic import Extent, Shape, ceil_div, minimum
 from ...ir.te import Scalar
-from ..writing.draft import Draft
-from ..writing.evaluator import Evaluator
-from ..writing.kernel import Lanes
-from ..writing.memory import Memory
-from ..writing.values import Value
+from ..emit.builder import Draft
+from ..emit.evaluator import Evaluator
+from ..emit.kernel import Lanes
+from ..emit.memory import Memory
+from ..emit.values import Value
 from .arithmetic import Arithmetic
 from .blocking import Product
 from .matmul import packed_panels
-from .tiles import Sums, Tile, choose_tile, for_height
+from .microkernel import Sums, Tile, choose_tile, for_height
 
 _STATES = ("hidden", "cell")
 

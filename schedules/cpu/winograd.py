@@ -15,16 +15,16 @@ from functools import partial
 from ...ir.symbolic import Extent, Shape, ceil_div, estimate, minimum, product, round_up, unravel
 from ...targets.cpu import Cpu
 from ..choices import Choices
-from ..writing.draft import Algorithm, Draft
-from ..writing.evaluator import Evaluator
-from ..writing.kernel import CACHE_LINE, Lanes, both
-from ..writing.memory import Memory
-from ..writing.values import Value, item_bytes
+from ..emit.builder import Algorithm, Draft
+from ..emit.evaluator import Evaluator
+from ..emit.kernel import CACHE_LINE, Lanes, both
+from ..emit.memory import Memory
+from ..emit.values import Value, item_bytes
 from .arithmetic import FLOAT32
 from .blocking import choose_block
-from .images import Geometry, PaddedImage, store_channels_last
-from .products import panel_fetcher
-from .tiles import Sums, Tile, choose_tile, for_height, register_tiles
+from .conv_geometry import Geometry, PaddedImage, store_channels_last
+from .gemm import panel_fetcher
+from .microkernel import Sums, Tile, choose_tile, for_height, register_tiles
 from .winograd_transforms import (
     INTEGER_SCALE,
     MOST_INTEGER_CHANNELS,

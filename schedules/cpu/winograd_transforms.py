@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ..writing.values import Value
+from ..emit.values import Value
 from .arithmetic import Arithmetic
-from .panels import to_panels
+from .packing import to_panels
 
 # F(4, 3) interpolates at 0, +-A, +-B and infinity. These lose fewer digits than the usual 1 and 2,
 # and with A * B = 1 they need no more operations.

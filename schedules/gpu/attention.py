@@ -15,9 +15,9 @@ from ...ir.problems import Attention
 from ...ir.symbolic import Extent, Shape, broadcast_indices, ceil_div, estimate, minimum, product
 from ...ir.te import TensorRef
 from ...targets.gpu import Gpu
-from ..writing.functions import exp_of_non_positive
-from ..writing.values import Value
-from .draft import GpuDraft
+from ..emit.functions import exp_of_non_positive
+from ..emit.values import Value
+from .builder import GpuDraft
 from .evaluator import ThreadEvaluator
 from .memory import QUAD, DeviceMemory
 from .sizes import likely

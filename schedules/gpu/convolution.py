@@ -14,14 +14,14 @@ from numpy.typing import NDArray
 from ...ir.problems import Convolution
 from ...ir.symbolic import Extent, Shape, ceil_div, product, unravel
 from ...ir.te import TensorRef
-from ..writing.kernel import Condition, both
-from ..writing.values import Variable
-from .draft import GpuDraft
+from ..emit.kernel import Condition, both
+from ..emit.values import Variable
+from .builder import GpuDraft
 from .evaluator import ThreadEvaluator
+from .gemm import Fetch, multiply
 from .kernel import ThreadKernel
 from .matmul import centred
 from .memory import QUAD
-from .products import Fetch, multiply
 from .sizes import runs
 from .tiles import Product
 

@@ -8,9 +8,9 @@ from dataclasses import dataclass
 
 from ...ir.symbolic import Extent, Shape, product
 from ...ir.te import TensorRef
-from ..writing.evaluator import Combine, Evaluator, Source, Totals
-from ..writing.kernel import SCALAR, Lanes
-from ..writing.values import Value
+from ..emit.evaluator import Combine, Evaluator, Source, Totals
+from ..emit.kernel import SCALAR, Lanes
+from ..emit.values import Value
 from .kernel import ThreadKernel
 from .memory import DeviceMemory
 

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from ...ir.symbolic import Shape, ceil_div, estimate, minimum, product
 from ...ir.te import TensorRef
-from ..writing.draft import Argument
-from ..writing.stages import Stage, Stages, find_stages
-from ..writing.values import item_bytes
-from .draft import GpuDraft
+from ..emit.builder import Argument
+from ..emit.stages import Stage, Stages, find_stages
+from ..emit.values import item_bytes
+from .builder import GpuDraft
 from .evaluator import Team, ThreadEvaluator
 from .memory import DeviceMemory
 from .sizes import WARP, likely, runs

@@ -16,8 +16,8 @@ from ...ir.problems import Grid
 from ...ir.symbolic import Atom, Expr, Extent, Symbol, as_atom, at_most
 from ...ir.te import Scalar, int64
 from ...targets.gpu import Gpu
-from ..writing.kernel import SCALAR, Kernel, Lanes, sequence
-from ..writing.values import Value, Variable, item_bytes, vector_type
+from ..emit.kernel import SCALAR, Kernel, Lanes, sequence
+from ..emit.values import Value, Variable, item_bytes, vector_type
 from .values import ThreadValue, ThreadVariable, call, held_as
 
 # A loop of up to this many turns is unrolled, so that its loads are all in flight together.

@@ -9,11 +9,11 @@ from functools import cached_property
 from ...ir.problems import Matmul
 from ...ir.symbolic import Extent, Shape, broadcast_indices, product, ravel, unravel
 from ...ir.te import TensorRef
-from ..writing.values import Value, Variable
-from .draft import GpuDraft
+from ..emit.values import Value, Variable
+from .builder import GpuDraft
 from .evaluator import ThreadEvaluator
+from .gemm import Fetch, multiply
 from .memory import QUAD
-from .products import Fetch, multiply
 from .tiles import Product
 
 

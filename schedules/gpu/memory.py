@@ -11,9 +11,9 @@ from tvm import tirx
 from ...ir.problems import Region
 from ...ir.symbolic import Extent, Shape, estimate, product
 from ...ir.te import Scalar, int64
-from ..writing.kernel import SCALAR, Lanes
-from ..writing.memory import Memory
-from ..writing.values import Value
+from ..emit.kernel import SCALAR, Lanes
+from ..emit.memory import Memory
+from ..emit.values import Value
 from .kernel import ThreadKernel
 
 QUAD = 4

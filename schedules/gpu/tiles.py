@@ -9,7 +9,7 @@ from functools import cache
 
 from ...ir.symbolic import Extent
 from ...targets.gpu import Gpu
-from ..writing.values import item_bytes
+from ..emit.values import item_bytes
 from .memory import QUAD
 from .sizes import WARP, likely
 

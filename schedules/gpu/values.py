@@ -12,7 +12,7 @@ from typing import Any
 from tvm import tirx
 
 from ...ir.te import Scalar
-from ..writing.values import Operand, Value, Variable, item_bytes
+from ..emit.values import Operand, Value, Variable, item_bytes
 
 _C_NAMES = {"llvm.fmuladd": "fma", "llvm.nearbyint": "rint"}
 

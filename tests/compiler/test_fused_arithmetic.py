@@ -7,11 +7,11 @@ import nnkiln
 from core_cases import Cases, np_convolve, np_softmax, taps, window
 from nnkiln.compiler.ops import elementwise as e
 from nnkiln.compiler.ops.arithmetic import clip, divide, remainder
+from nnkiln.compiler.ops.convolution import average_pool, convolve, max_pool
 from nnkiln.compiler.ops.guards import gather
 from nnkiln.compiler.ops.linear import matmul
 from nnkiln.compiler.ops.movement import arange
 from nnkiln.compiler.ops.reduction import reduce, softmax
-from nnkiln.compiler.ops.windows import average_pool, convolve, max_pool
 from nnkiln.ir.graph import constant
 from nnkiln.ir.operator import from_known, number
 

@@ -3,13 +3,13 @@
 import numpy as np
 
 from core_cases import Cases, np_convolve, np_softmax, taps, window
-from nnkiln.compiler.fusion import concat
+from nnkiln.compiler.fusion import concat as in_place
 from nnkiln.compiler.ops import elementwise as e
+from nnkiln.compiler.ops.convolution import convolve, max_pool
 from nnkiln.compiler.ops.guards import gather
 from nnkiln.compiler.ops.linear import matmul
 from nnkiln.compiler.ops.movement import concat, narrow, reshape, transpose
 from nnkiln.compiler.ops.reduction import reduce, softmax
-from nnkiln.compiler.ops.windows import convolve, max_pool
 from nnkiln.ir.graph import constant
 
 SAME = window((3, 3), before=1)
@@ -19,14 +19,14 @@ def check(c, monkeypatch, *extents):
     """Run the cases, with small parts in place too. Return how many joins were in place."""
     placed = set()
 
-    class Noted(concat.Placement):
+    class Noted(in_place.Placement):
         def __init__(self, whole, region):
             super().__init__(whole, region)
             placed.add(whole)
 
-    monkeypatch.setattr(concat, "Placement", Noted)
-    monkeypatch.setattr(concat, "_SMALLEST_PART", 0)
-    monkeypatch.setattr(concat, "_SHORTEST_RUN", 0)
+    monkeypatch.setattr(in_place, "Placement", Noted)
+    monkeypatch.setattr(in_place, "_SMALLEST_PART", 0)
+    monkeypatch.setattr(in_place, "_SHORTEST_RUN", 0)
     c.check(*extents)
     return len(placed)
 

@@ -12,10 +12,10 @@ import pytest
 from core_cases import Cases, np_convolve, np_softmax, taps, window
 from nnkiln.compiler.ops import elementwise as e
 from nnkiln.compiler.ops import movement as m
+from nnkiln.compiler.ops.convolution import convolve, max_pool
 from nnkiln.compiler.ops.guards import gather
 from nnkiln.compiler.ops.linear import matmul
 from nnkiln.compiler.ops.reduction import mean, reduce, softmax
-from nnkiln.compiler.ops.windows import convolve, max_pool
 from nnkiln.ir.graph import Tensor, constant
 from nnkiln.ir.symbolic import estimate, substitute, symbols
 

@@ -13,11 +13,11 @@ from core_cases import Cases, np_convolve, np_gelu, np_softmax, window
 from nnkiln.compiler.codegen.kernels import build_kernels
 from nnkiln.compiler.ops import elementwise as e
 from nnkiln.compiler.ops.arithmetic import gelu
+from nnkiln.compiler.ops.convolution import convolve
 from nnkiln.compiler.ops.linear import attention, matmul
 from nnkiln.compiler.ops.movement import concat, transpose
 from nnkiln.compiler.ops.quantized import integer_convolve, integer_matmul
 from nnkiln.compiler.ops.reduction import mean, reduce, softmax
-from nnkiln.compiler.ops.windows import convolve
 from nnkiln.compiler.passes.pipeline import simplify
 from nnkiln.compiler.program import builder
 from nnkiln.compiler.program.builder import link_program, lower
@@ -25,7 +25,7 @@ from nnkiln.ir.graph import Graph, constant
 from nnkiln.ir.problems import Options
 from nnkiln.runtime.drivers import accelerators
 from nnkiln.schedules.choices import Choices
-from nnkiln.schedules.gpu import selection
+from nnkiln.schedules.gpu import dispatch
 from nnkiln.targets.catalog import resolve
 
 
@@ -39,7 +39,7 @@ class ChosenCases(Cases):
         lowered, lowerings = lower(graph, self.cpu, self.options), []
         for lowering in lowered.lowerings:
             asked = Choices()
-            selection.write(lowering.computation(), self.cpu, asked)
+            dispatch.write(lowering.computation(), self.cpu, asked)
             # The answer to this one decides which others are asked.
             asked.offered.pop("by rows", None)
             answers = {question: rng.choice(labels) for question, labels in asked.offered.items()}
@@ -182,7 +182,7 @@ def test_only_the_tile_for_the_tuned_rows_matters(tmp_path):
     x = c.input("m", 24)
     graph = Graph({"x": x}, {"y": matmul(x, c.constant(24, 20))})
     (lowering,), choices = lower(graph, c.cpu, c.options).lowerings, Choices()
-    selection.write(lowering.computation(), c.cpu, choices)
+    dispatch.write(lowering.computation(), c.cpu, choices)
     for rows, near in (1, 16), (48, 16), (49, 128), (3072, 1024), (10**6, 16384):
         asked = [q for q in choices.offered if choices.matters(q, {graph.symbols[0]: rows})]
         assert asked == [f"tile near {near} rows"]

@@ -12,6 +12,8 @@ import nnkiln
 from core_cases import HOST, Cases, np_convolve, np_softmax, taps, window
 from fences import STRAYED, fenced_builds
 from nnkiln.compiler.ops import elementwise as e
+from nnkiln.compiler.ops.conv_transpose import convolve_transposed
+from nnkiln.compiler.ops.convolution import convolve, max_pool
 from nnkiln.compiler.ops.guards import gather
 from nnkiln.compiler.ops.linear import matmul
 from nnkiln.compiler.ops.movement import broadcast_to, narrow, pad, resolve_shape, transpose
@@ -19,8 +21,6 @@ from nnkiln.compiler.ops.procedures import procedure
 from nnkiln.compiler.ops.quantized import integer_convolve
 from nnkiln.compiler.ops.reduction import reduce, softmax
 from nnkiln.compiler.ops.scans import running_total
-from nnkiln.compiler.ops.transposed import convolve_transposed
-from nnkiln.compiler.ops.windows import convolve, max_pool
 from nnkiln.ir.graph import Tensor, constant
 from nnkiln.ir.operator import Kind, operator
 

@@ -7,8 +7,8 @@ import pytest
 
 from core_cases import HOST, OTHER_CPUS, Cases, np_convolve, window
 from nnkiln.compiler.ops import elementwise as e
+from nnkiln.compiler.ops.convolution import channels_first, channels_last, convolve
 from nnkiln.compiler.ops.movement import transpose
-from nnkiln.compiler.ops.windows import channels_first, channels_last, convolve
 from nnkiln.runtime.description import read_description
 
 CACHE = 64 << 10

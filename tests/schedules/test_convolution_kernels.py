@@ -7,8 +7,8 @@ import pytest
 
 from core_cases import HOST, OTHER_CPUS, Cases, np_convolve, window
 from nnkiln.compiler.ops import elementwise as e
+from nnkiln.compiler.ops.convolution import channels_first, channels_last, convolve, same_padding
 from nnkiln.compiler.ops.movement import broadcast_to, transpose
-from nnkiln.compiler.ops.windows import channels_first, channels_last, convolve, same_padding
 from nnkiln.ir.operator import number
 from nnkiln.runtime.description import read_description
 from nnkiln.targets.portable import X86_64_V4

@@ -5,14 +5,14 @@ import pytest
 
 from core_cases import HOST, OTHER_CPUS, Cases, np_softmax, taps, window
 from nnkiln.compiler.ops import elementwise as e
+from nnkiln.compiler.ops.convolution import average_pool, max_pool
 from nnkiln.compiler.ops.guards import gather
 from nnkiln.compiler.ops.movement import concat, pad, slice_axis, transpose
 from nnkiln.compiler.ops.reduction import log_softmax, mean, reduce, softmax, standardize
-from nnkiln.compiler.ops.windows import average_pool, max_pool
 from nnkiln.ir.graph import DTYPES
-from nnkiln.schedules.writing.kernel import Kernel
-from nnkiln.schedules.writing.memory import Memory
-from nnkiln.schedules.writing.nests import cheapest_nest
+from nnkiln.schedules.emit.kernel import Kernel
+from nnkiln.schedules.emit.memory import Memory
+from nnkiln.schedules.emit.nests import cheapest_nest
 from nnkiln.targets.portable import X86_64_V4
 
 LENGTHS = [0, 1, 2, 3, 7, 8, 9, 15, 16, 17, 31, 32, 33, 63, 64, 65, 2047, 2048, 2049, 4100]

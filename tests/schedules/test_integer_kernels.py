@@ -10,9 +10,9 @@ from core_cases import HOST, Cases, np_convolve, window
 from nnkiln.compiler.codegen.kernels import build_kernels
 from nnkiln.compiler.codegen.lowering import Lowering
 from nnkiln.compiler.fusion.groups import fuse
+from nnkiln.compiler.ops.convolution import channels_last
 from nnkiln.compiler.ops.movement import transpose
 from nnkiln.compiler.ops.quantized import integer_convolve, integer_matmul
-from nnkiln.compiler.ops.windows import channels_last
 from nnkiln.compiler.passes.pipeline import simplify
 from nnkiln.ir.graph import Graph, Tensor, constant
 from nnkiln.ir.problems import Options

@@ -20,7 +20,7 @@ from ....ir.graph import Graph, Node, Tensor, ancestors
 from ....ir.operator import extents, number
 from ....ir.symbolic import Expr, Extent, Shape, at_most, maximum, minimum, symbols
 from ....runtime.errors import Error, ReturnCode
-from ...ops import stops
+from ...ops import control_flow
 from ...ops.guards import assertions_among
 from ...ops.movement import broadcast_to
 from ...passes.folding import is_constant
@@ -87,11 +87,11 @@ def choose(
         types.append((a.dtype, tuple(shape)))
     closed = [_closed(trace, ()) for trace in traces]
     bodies = tuple(
-        stops.Body(graph, tuple((name, options[side]) for name, options in differing))
+        control_flow.Body(graph, tuple((name, options[side]) for name, options in differing))
         for side, (graph, _) in enumerate(closed)
     )
     defines = [name for name, _ in differing]
-    token, *results = stops.branch(
+    token, *results = control_flow.branch(
         *(tensor for _, captured in closed for tensor in captured),
         condition=condition,
         bodies=bodies,
@@ -178,7 +178,7 @@ def repeat(
                     require_equal(minimum(count, 1) * (held - extent), 0, *message)
         types.append((row.dtype, (total, *shape)))
 
-    token, *results = stops.loop(
+    token, *results = control_flow.loop(
         *initial,
         *captured,
         start=tuple(start),
@@ -186,7 +186,7 @@ def repeat(
         turn=turn,
         count=count,
         carried=len(carried),
-        bodies=(stops.Body(replace(graph, checks=(*graph.checks, *checks)), tuple(after)),),
+        bodies=(control_flow.Body(replace(graph, checks=(*graph.checks, *checks)), tuple(after)),),
         types=tuple(types),
         defines=(turn, *(name for name, _ in start), *graph.run_time_extents),
     )

@@ -11,13 +11,13 @@ from .....ir.graph import FLOATS, Tensor
 from .....ir.problems import Window
 from .....ir.symbolic import minimum, product
 from .....runtime.errors import Error, ReturnCode
+from ....ops import convolution, resizing
 from ....ops import elementwise as e
-from ....ops import resizing, windows
+from ....ops.conv_transpose import convolve_transposed
 from ....ops.movement import broadcast_to, copy, expand_dims, reshape
 from ....ops.quantized import BYTES, integer_convolve
 from ....ops.reduction import mean, reduce
 from ....ops.requirements import require_rank
-from ....ops.transposed import convolve_transposed
 from ..enums import CoordinateTransformMode, Op, PadMode, RoundMode
 from ..fused_activation import activate
 from ..operands import Floats, Input, Numbers, Operand, tensor
@@ -178,7 +178,7 @@ class Convolution(Family):
         if global_pool:
             return activate(mean(tensor(x), (1, 2)), activation_type)
         window = _pool_window(x, kernel_size, strides, pad, pad_mode, round_mode)
-        return activate(windows.average_pool(tensor(x), window=window), activation_type)
+        return activate(convolution.average_pool(tensor(x), window=window), activation_type)
 
     @builds(Op.MAX_POOL, quantized=requantized)
     def max_pool(
@@ -199,7 +199,7 @@ class Convolution(Family):
         if global_pool:
             return activate(reduce(tensor(x), axes=(1, 2), reducer="max"), activation_type)
         window = _pool_window(x, kernel_size, strides, pad, pad_mode, round_mode)
-        return activate(windows.max_pool(tensor(x), window=window), activation_type)
+        return activate(convolution.max_pool(tensor(x), window=window), activation_type)
 
     @builds(Op.RESIZE_BILINEAR, quantized=requantized)
     def resize_bilinear(
@@ -247,7 +247,7 @@ def _window(
 
 def _padded(x: Operand, window: Window, pad_mode: int | None) -> Window:
     if pad_mode == PadMode.SAME:
-        return windows.same_padding(tensor(x).shape[1:3], window, "after")
+        return convolution.same_padding(tensor(x).shape[1:3], window, "after")
     return window
 
 
@@ -270,7 +270,7 @@ def _pool_window(
     if pad_mode == PadMode.SAME:
         return _padded(x, window, pad_mode)
     if round_mode == RoundMode.CEIL:
-        window = windows.ceil_padding(tensor(x).shape[1:3], window)
+        window = convolution.ceil_padding(tensor(x).shape[1:3], window)
     # Any more padding would only add windows that start beyond the input.
     after = tuple(minimum(n, k - 1) for n, k in zip(window.after, size, strict=True))
     return replace(window, after=after)
@@ -294,7 +294,7 @@ def _convolve(
     def multiply(image: Tensor, filters: Tensor, zeros: tuple[Tensor, Tensor] | None) -> Tensor:
         if zeros:
             return integer_convolve(image, zeros[0], filters, zeros[1], window, groups)
-        return windows.convolve(image, filters, window, groups)
+        return convolution.convolve(image, filters, window, groups)
 
     filters, depth = Factor.of("weight", weight, 0), product(tensor(weight).shape[1:])
     return biased_product(

@@ -5,9 +5,9 @@ from . import (
     attention,
     classical,
     constants,
-    control,
+    control_flow,
+    convolution,
     counting,
-    draws,
     elementwise,
     indexing,
     linear,
@@ -15,6 +15,7 @@ from . import (
     packed,
     pools,
     quantized,
+    random,
     ranking,
     recurrent,
     reductions,
@@ -26,7 +27,6 @@ from . import (
     shapes,
     signals,
     slicing,
-    windows,
 )
 
 __all__ = [
@@ -34,9 +34,9 @@ __all__ = [
     "attention",
     "classical",
     "constants",
-    "control",
+    "control_flow",
+    "convolution",
     "counting",
-    "draws",
     "elementwise",
     "indexing",
     "linear",
@@ -44,6 +44,7 @@ __all__ = [
     "packed",
     "pools",
     "quantized",
+    "random",
     "ranking",
     "recurrent",
     "reductions",
@@ -55,5 +56,4 @@ __all__ = [
     "shapes",
     "signals",
     "slicing",
-    "windows",
 ]

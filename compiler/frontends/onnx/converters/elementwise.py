@@ -9,7 +9,7 @@ import numpy as np
 
 from .....ir.graph import FLOATS, UNSIGNED, Tensor, constant
 from .....ir.operator import number
-from ....ops import arithmetic, bits, reduction
+from ....ops import arithmetic, bitwise, reduction
 from ....ops import elementwise as e
 from ....ops.activations import rounded_once
 from ....ops.arithmetic import affine
@@ -29,10 +29,10 @@ _PLAIN: dict[str, Translation] = {
     "Asinh": e.asinh,
     "Atan": e.atan,
     "Atanh": e.atanh,
-    "BitwiseAnd": bits.bitwise_and,
-    "BitwiseNot": bits.bitwise_not,
-    "BitwiseOr": bits.bitwise_or,
-    "BitwiseXor": bits.bitwise_xor,
+    "BitwiseAnd": bitwise.bitwise_and,
+    "BitwiseNot": bitwise.bitwise_not,
+    "BitwiseOr": bitwise.bitwise_or,
+    "BitwiseXor": bitwise.bitwise_xor,
     "Ceil": e.ceil,
     "Cos": e.cos,
     "Cosh": e.cosh,
@@ -104,12 +104,12 @@ def log(x: Tensor) -> Tensor:
 @converter("BitShift")
 def bit_shift(x: Tensor, amount: Tensor, *, direction: str) -> Tensor:
     require_choice(direction, ("LEFT", "RIGHT"), "direction")
-    return bits.shift(x, amount, left=direction == "LEFT")
+    return bitwise.shift(x, amount, left=direction == "LEFT")
 
 
 @converter("BitCast")
 def bit_cast(x: Tensor, *, to: int) -> Tensor:
-    return bits.reinterpret(x, dtype=read_dtype(to, "the dtype to cast to"))
+    return bitwise.reinterpret(x, dtype=read_dtype(to, "the dtype to cast to"))
 
 
 @converter("Mean")

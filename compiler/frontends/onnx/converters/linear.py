@@ -10,8 +10,8 @@ from ....ops import elementwise as e
 from ....ops import linear
 from ....ops.arithmetic import affine
 from ....ops.broadcasting import stretched_to
-from ....ops.contraction import einsum
 from ....ops.determinant import determinant
+from ....ops.einsum import einsum
 from ....ops.gathering import positions
 from ....ops.movement import expand_dims, squeeze, transpose
 from ....ops.reduction import softmax, widened

@@ -10,7 +10,7 @@ from .....ir.symbolic import product
 from .....runtime.errors import Error
 from ....ops import elementwise as e
 from ....ops.arithmetic import affine
-from ....ops.bits import bitwise_and, reinterpret, shift
+from ....ops.bitwise import bitwise_and, reinterpret, shift
 from ....ops.movement import concat, expand_dims, narrow, reshape, take
 from ....ops.requirements import divided, non_negative, require_shape
 from ....passes.folding import constant_value

@@ -12,8 +12,8 @@ from .....ir.operator import from_known, number
 from .....ir.problems import Window
 from .....ir.symbolic import minimum, product
 from .....runtime.errors import Error
+from ....ops import convolution
 from ....ops import elementwise as e
-from ....ops import windows
 from ....ops.arithmetic import affine, power
 from ....ops.gathering import positions, within
 from ....ops.movement import narrow, pad, replaced, reshape
@@ -23,7 +23,7 @@ from ....ops.requirements import non_negative, require_rank, require_shape
 from ....ops.scatter import place_slices
 from ..operands import known_shape, require_choice
 from ..registry import converter
-from .windows import from_core, read_window, to_core
+from .convolution import from_core, read_window, to_core
 
 # Up to this many channels, LRN's sum is written out and fused. Real models sum 3 to 11.
 _MOST_TAPS = 32
@@ -32,7 +32,7 @@ _MOST_TAPS = 32
 def _rounded(x: Tensor, window: Window, ceil_mode: int, auto_pad: str) -> Window:
     """The SAME modes fix the output's extents, whatever the rounding."""
     if ceil_mode and not auto_pad.startswith("SAME"):
-        return windows.ceil_padding(x.shape[2:], window)
+        return convolution.ceil_padding(x.shape[2:], window)
     return window
 
 
@@ -51,11 +51,11 @@ def max_pool(
 ) -> Sequence[Tensor]:
     window = read_window(x, kernel_shape, strides, dilations, pads, auto_pad)
     window, image = _rounded(x, window, ceil_mode, auto_pad), to_core(x)
-    largest = windows.max_pool(image, window=window)
+    largest = convolution.max_pool(image, window=window)
     if output_count == 1:
         return [from_core(largest)]
     require_choice(storage_order, (0, 1), "storage_order")
-    places = windows.find_in_windows(image, largest, window=window)
+    places = convolution.find_in_windows(image, largest, window=window)
     if storage_order:
         rest, places = places, number(0, "int32")
         for side in (from_known(extent, "int32") for extent in reversed(x.shape[2:])):
@@ -114,7 +114,7 @@ def average_pool(
     # not, and neither counts it for any other window.
     padding = window if not any(pads) and max(stated.dilations) > 1 else stated
     counted = padding if count_include_pad else None
-    return from_core(windows.average_pool(to_core(x), window=window, counted=counted))
+    return from_core(convolution.average_pool(to_core(x), window=window, counted=counted))
 
 
 def _norm(x: Tensor, p: int, add_up: Callable[[Tensor], Tensor]) -> Tensor:
@@ -142,7 +142,7 @@ def lp_pool(
     window = _rounded(x, window, ceil_mode, auto_pad)
 
     def add_up(terms: Tensor) -> Tensor:
-        means = windows.average_pool(terms, window=window, counted=window)
+        means = convolution.average_pool(terms, window=window, counted=window)
         return affine(means, math.prod(window.size), 0)
 
     return from_core(_norm(to_core(x), p, add_up))

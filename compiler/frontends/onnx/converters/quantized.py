@@ -18,8 +18,8 @@ from ....ops.reduction import reduce, widened
 from ....ops.requirements import require_broadcasts, require_shape
 from ..reading import read_dtype
 from ..registry import converter
+from .convolution import conv_filters, filter_window, from_core, to_core
 from .linear import with_vectors
-from .windows import conv_filters, filter_window, from_core, to_core
 
 
 def _along(x: Tensor, parameter: Tensor, axis: int, role: str) -> Tensor:

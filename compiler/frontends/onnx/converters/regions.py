@@ -19,7 +19,7 @@ from ....ops.requirements import require_rank, require_shape
 from ....ops.resizing import as_float
 from ..operands import require_choice
 from ..registry import converter
-from .windows import from_core, to_core
+from .convolution import from_core, to_core
 
 # Along one side of a bin. No image is so large, and a wild region would run for hours.
 _MOST_SAMPLES = 4096

@@ -11,8 +11,8 @@ from .....ir.operator import number
 from .....ir.problems import POINTWISE
 from .....ir.symbolic import Extent, format_shape, maximum, product
 from .....runtime.errors import Error
+from ....ops import convolution, sampling
 from ....ops import elementwise as e
-from ....ops import sampling, windows
 from ....ops.arithmetic import affine
 from ....ops.gathering import pick, positions
 from ....ops.movement import broadcast_to, expand_dims, narrow, reshape, transpose
@@ -22,7 +22,7 @@ from ....ops.resizing import as_float
 from ....ops.sampling import Taps
 from ..operands import known_shape, require_choice
 from ..registry import converter
-from .windows import biased, filter_window, from_core, to_core
+from .convolution import biased, filter_window, from_core, to_core
 
 _CUBIC_A = -0.75  # GridSample has no attribute for it
 
@@ -150,7 +150,7 @@ def deformable_conv(
     if offset_group < 1:
         raise Error(f"offset_group is {offset_group}; it must be positive")
     (images, channels, *image), core = x.shape, to_core(widened(x))
-    pixels, taps, count = windows.output_shape(core, window), math.prod(window.size), len(image)
+    pixels, taps, count = convolution.output_shape(core, window), math.prod(window.size), len(image)
     depth = divided(channels, offset_group, "the channels")
     points = (images, *pixels, *window.size, offset_group)
     row = (images, product(points[1:]))
@@ -183,6 +183,6 @@ def deformable_conv(
     )
     rows = reshape(samples, shape=(images, product(pixels), taps, channels))
     filters = reshape(to_core(widened(weight)), shape=(weight.shape[0], 1, taps, weight.shape[1]))
-    sums = windows.convolve(rows, filters, replace(POINTWISE, size=(1, taps)), group)
+    sums = convolution.convolve(rows, filters, replace(POINTWISE, size=(1, taps)), group)
     result = reshape(sums, shape=(images, *pixels, weight.shape[0]))
     return e.cast(biased(result, bias and widened(bias)), dtype=x.dtype)

@@ -9,8 +9,8 @@ from .....ir.graph import FLOATS, Tensor
 from .....ir.problems import Window
 from .....ir.symbolic import Shape, maximum, minimum
 from .....runtime.errors import Error
+from ....ops import convolution, resizing
 from ....ops import elementwise as e
-from ....ops import resizing, windows
 from ....ops.arithmetic import affine
 from ....ops.movement import arange, expand_dims, narrow, squeeze
 from ....ops.reduction import mean
@@ -40,7 +40,7 @@ def padded(x: Tensor, window: Window, padding: int) -> Window:
     require_rank(x, 4, exact=True)
     if padding not in (SAME, VALID):
         raise damaged(f"the padding is number {padding}, which is neither SAME nor VALID")
-    return windows.same_padding(x.shape[1:3], window, "after") if padding == SAME else window
+    return convolution.same_padding(x.shape[1:3], window, "after") if padding == SAME else window
 
 
 @converter("MAX_POOL_2D", takes=Takes.LEVELS)
@@ -48,7 +48,7 @@ def max_pool_2d(
     x: Tensor, *, padding: int, stride_h: int, stride_w: int, filter_height: int, filter_width: int
 ) -> Tensor:
     window = window_of((filter_height, filter_width), (stride_h, stride_w))
-    return windows.max_pool(x, window=padded(x, window, padding))
+    return convolution.max_pool(x, window=padded(x, window, padding))
 
 
 @converter("AVERAGE_POOL_2D", takes=Takes.STORED)
@@ -59,7 +59,7 @@ def average_pool_2d(
     window = padded(x, window_of((filter_height, filter_width), (stride_h, stride_w)), padding)
     real = x if x.dtype in FLOATS else e.cast(x, dtype="float32")
     is_global = window.size == x.shape[1:3] and not any((*window.before, *window.after))
-    y = mean(real, (1, 2)) if is_global else windows.average_pool(real, window=window)
+    y = mean(real, (1, 2)) if is_global else convolution.average_pool(real, window=window)
     return y if x.dtype in FLOATS else to_steps(y, x.dtype)
 
 

@@ -16,12 +16,12 @@ from .....ir.problems import Window
 from .....ir.symbolic import ceil_div, maximum
 from .....runtime.errors import Error
 from ....ops import elementwise as e
+from ....ops.conv_transpose import convolve_transposed
+from ....ops.convolution import convolve
 from ....ops.linear import matmul
 from ....ops.movement import reshape, transpose
 from ....ops.quantized import BYTES, integer_convolve, integer_matmul
 from ....ops.requirements import require_rank
-from ....ops.transposed import convolve_transposed
-from ....ops.windows import convolve
 from ..model import Entry, Quantization, unsupported
 from ..operands import exactly, extents
 from ..registry import Takes, converter

@@ -12,13 +12,13 @@ from .....ir.limits import check_rank, past_limit
 from .....ir.problems import Window
 from .....ir.symbolic import Extent, format_shape, maximum, product
 from .....runtime.errors import Error
+from ....ops import convolution
 from ....ops import elementwise as e
-from ....ops import windows
 from ....ops.activations import swish
+from ....ops.conv_transpose import convolve_transposed, overlap_add
 from ....ops.movement import concat, narrow, pad, reshape, transpose
 from ....ops.reduction import widened
 from ....ops.requirements import require_rank, require_shape
-from ....ops.transposed import convolve_transposed, overlap_add
 from ..operands import known_shape, require_choice
 from ..registry import converter, unsupported
 
@@ -27,11 +27,11 @@ _LARGEST_STEP = 2**31 - 1
 
 
 def to_core(x: Tensor) -> Tensor:
-    return transpose(x, order=windows.channels_last(x))
+    return transpose(x, order=convolution.channels_last(x))
 
 
 def from_core(x: Tensor) -> Tensor:
-    return transpose(x, order=windows.channels_first(x))
+    return transpose(x, order=convolution.channels_first(x))
 
 
 def read_window(
@@ -67,7 +67,7 @@ def read_window(
         raise Error(f"auto_pad is {auto_pad} and pads is {list(pads)}; give only one of them")
     if auto_pad in ("NOTSET", "VALID"):
         return window
-    return windows.same_padding(
+    return convolution.same_padding(
         x.shape[2:], window, "after" if auto_pad == "SAME_UPPER" else "before"
     )
 
@@ -123,7 +123,7 @@ def conv(
 ) -> Tensor:
     window = filter_window(x, weight, kernel_shape, strides, dilations, pads, auto_pad)
     filters = conv_filters(x, weight, window, group, bias)
-    return biased(windows.convolve(to_core(x), filters, window, group), bias)
+    return biased(convolution.convolve(to_core(x), filters, window, group), bias)
 
 
 @converter("ConvTranspose")
@@ -148,7 +148,7 @@ def conv_transpose(
     if group < 1 or (isinstance(inputs, int) and inputs % group != 0):
         raise Error(f"group is {group}; it must be positive and divide {inputs} input channels")
     grouped = reshape(weight, shape=(group, inputs // group, outputs, *size))
-    by_output = transpose(grouped, order=windows.channels_last(grouped))
+    by_output = transpose(grouped, order=convolution.channels_last(grouped))
     filters = reshape(by_output, shape=(group * outputs, *size, inputs // group))
     return biased(convolve_transposed(to_core(x), filters, window, group), bias)
 
@@ -213,7 +213,7 @@ def causal_conv(
     window = replace(window, after=(maximum(1 - length, 0),))
     if not isinstance(channels, int):
         raise unsupported(f"the weight is {weight}; fix its extents with --shape")
-    sums = windows.convolve(to_core(widened(whole)), to_core(widened(weight)), window, channels)
+    sums = convolution.convolve(to_core(widened(whole)), to_core(widened(weight)), window, channels)
     y = narrow(biased(sums, bias and widened(bias)), 2, 0, length)
     y = y if activation == "none" else swish(y)
     return e.cast(y, dtype=x.dtype), narrow(whole, 2, length, history)
@@ -241,7 +241,7 @@ def columns_to_image(
     result = Tensor(x.dtype, (x.shape[0], channels, *image))
     window = read_window(result, [1] * count, strides, dilations, pads, "NOTSET")
     window = replace(window, size=cast(tuple[int, ...], block))  # `overlap_add` takes any extents
-    blocks = windows.output_shape(Tensor(x.dtype, (1, *image, 1)), window)
+    blocks = convolution.output_shape(Tensor(x.dtype, (1, *image, 1)), window)
     found_rows = ("the input has ", x.shape[1], " rows; they must be a multiple of ", taps)
     require_equal(x.shape[1], channels * taps, *found_rows)
     found_blocks = ("the input has ", x.shape[2], " blocks; the image holds ", product(blocks))

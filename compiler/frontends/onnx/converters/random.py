@@ -14,8 +14,8 @@ from .....ir.operator import number, require_dtype
 from .....ir.symbolic import Shape
 from ....ops import elementwise as e
 from ....ops.arithmetic import affine
-from ....ops.draws import normal, uniform
 from ....ops.movement import expand_dims, narrow, squeeze
+from ....ops.random import normal, uniform
 from ....ops.reduction import accumulator_dtype, reduce, widened
 from ....ops.requirements import non_negative, require_rank
 from ....ops.scans import running_total

@@ -29,13 +29,13 @@ from ...ir.symbolic import (
     symbols,
 )
 from ...ir.te import TensorRef
-from ..writing.draft import Argument
-from ..writing.values import Value, Variable, item_bytes
-from .draft import GpuDraft
+from ..emit.builder import Argument
+from ..emit.values import Value, Variable, item_bytes
+from .accumulators import TensorSums, ThreadSums
+from .builder import GpuDraft
 from .evaluator import ThreadEvaluator
 from .kernel import ThreadKernel
 from .memory import QUAD, DeviceMemory
-from .sums import TensorSums, ThreadSums
 from .tiles import Product, Tile, band, tiles
 
 # Sets registers to the elements from an index on. It leaves alone those that are padding.

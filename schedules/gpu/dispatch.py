@@ -7,7 +7,7 @@ from ...targets.gpu import Gpu
 from ..choices import Choices
 from ..cpu import extern
 from . import attention, convolution, generic, matmul
-from .draft import GpuDraft
+from .builder import GpuDraft
 
 
 def write(computation: Computation, gpu: Gpu, choices: Choices) -> GpuDraft | None:

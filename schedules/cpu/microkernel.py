@@ -8,9 +8,9 @@ from dataclasses import dataclass, replace
 from ...ir.symbolic import Extent, Shape, estimate
 from ...targets.cpu import Cpu
 from ..choices import Choices
-from ..writing.kernel import Kernel, Lanes
-from ..writing.memory import Memory
-from ..writing.values import Value, item_bytes
+from ..emit.kernel import Kernel, Lanes
+from ..emit.memory import Memory
+from ..emit.values import Value, item_bytes
 from .arithmetic import Arithmetic
 
 # Two multiply-adds start in each cycle and take four to finish, so eight sums must be in flight.

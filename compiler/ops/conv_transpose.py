@@ -18,11 +18,11 @@ from ...ir.operator import Kind, common_dtype, compute, operator, reduce_axis
 from ...ir.problems import Window
 from ...ir.symbolic import Shape, ceil_div, maximum
 from ...ir.te import Scalar, as_divisor, int64, to_tir
+from .convolution import convolve, require_groups
 from .elementwise import cast, multiply
 from .movement import broadcast_to, expand_dims, narrow, reshape, strided_view, transpose
 from .quantized import integer_convolve
 from .reduction import widened
-from .windows import convolve, require_groups
 
 
 def convolve_transposed(

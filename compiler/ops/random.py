@@ -13,7 +13,7 @@ from ...ir.symbolic import Shape, product
 from ...ir.te import DRAW, Scalar, int64
 from . import elementwise as e
 from .arithmetic import affine
-from .bits import bitwise_xor, shift
+from .bitwise import bitwise_xor, shift
 from .movement import arange, reshape
 from .procedures import Array, Procedure, procedure
 

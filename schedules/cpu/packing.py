@@ -10,9 +10,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ...ir.symbolic import Extent, minimum
-from ..writing.kernel import Lanes
-from ..writing.memory import Memory
-from ..writing.values import Value
+from ..emit.kernel import Lanes
+from ..emit.memory import Memory
+from ..emit.values import Value
 from .arithmetic import Arithmetic
 
 

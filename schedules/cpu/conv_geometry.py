@@ -11,10 +11,10 @@ from tvm import te, tirx
 from ...ir.problems import Convolution, Window
 from ...ir.symbolic import Extent, Shape, product
 from ...ir.te import Scalar, TensorRef, to_tir
-from ..writing.draft import Argument, Draft
-from ..writing.evaluator import Evaluator
-from ..writing.kernel import Condition, Kernel, both
-from ..writing.memory import Memory
+from ..emit.builder import Argument, Draft
+from ..emit.evaluator import Evaluator
+from ..emit.kernel import Condition, Kernel, both
+from ..emit.memory import Memory
 from . import generic
 from .arithmetic import Arithmetic
 

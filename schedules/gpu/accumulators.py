@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from tvm import tirx
 
 from ...ir.symbolic import Extent
-from ..writing.values import Value, Variable
+from ..emit.values import Value, Variable
 from .kernel import ThreadKernel
 from .memory import QUAD, DeviceMemory
 from .sizes import WARP

@@ -2,7 +2,7 @@
 
 A stop's first result is an empty token, by which `Graph.stops` lists it. `defines` are the symbols
 that it gives values to, with those of the stops inside it. The runtime does their work, so they
-have no rule. `compiler/frontends/common/dynamic_shapes.py` and `compiler/frontends/common/control_flow.py` make them.
+have no rule. `dynamic_shapes.py` and `control_flow.py` in `frontends/common` make them.
 """
 
 from __future__ import annotations

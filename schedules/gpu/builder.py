@@ -9,8 +9,8 @@ from ...ir.problems import Computation, Launch
 from ...ir.symbolic import Extent, Shape
 from ...targets.gpu import Gpu
 from ..choices import Choices
-from ..writing.draft import Argument, Draft
-from ..writing.values import Value
+from ..emit.builder import Argument, Draft
+from ..emit.values import Value
 from .evaluator import ThreadEvaluator
 from .kernel import ThreadKernel
 from .memory import DeviceMemory

@@ -7,10 +7,10 @@ from functools import partial
 
 from ...ir.problems import Attention, Computation, Convolution, Matmul, Recurrence, is_empty
 from ...targets.cpu import Cpu
-from ..writing.draft import Algorithm, Draft
+from ..emit.builder import Algorithm, Draft
 from . import attention, chains, depthwise, direct, extern, generic, matmul, recurrent, winograd
 from .arithmetic import arithmetics
-from .images import Geometry
+from .conv_geometry import Geometry
 
 
 def schedule(draft: Draft) -> None:

@@ -8,11 +8,11 @@ from functools import partial
 from typing import TypeAlias
 
 from ...ir.symbolic import Extent, ceil_div, estimate, minimum
-from ..writing.kernel import CACHE_LINE, Kernel, Lanes
-from ..writing.memory import Memory
-from ..writing.values import Value, item_bytes
+from ..emit.kernel import CACHE_LINE, Kernel, Lanes
+from ..emit.memory import Memory
+from ..emit.values import Value, item_bytes
 from .blocking import Blocking, Product
-from .tiles import Sums, Tile, for_height
+from .microkernel import Sums, Tile, for_height
 
 # Past this depth the epilogue is so small a part that a loop serves, and builds quicker.
 _DEEPEST_UNROLLED_EPILOGUE = 512

@@ -41,7 +41,7 @@ class _Child:
         self._log = folder / "errors.txt"
         with self._log.open("wb") as log:
             self._process = subprocess.Popen(
-                [sys.executable, "-P", "-m", "nnkiln.tuning.station"],
+                [sys.executable, "-P", "-m", "nnkiln.tuning.agent"],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=log,
