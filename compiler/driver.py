@@ -13,18 +13,17 @@ from ..ir.problems import Options
 from ..runtime.errors import Error, ReturnCode
 from ..runtime.formats import is_tflite
 from ..runtime.loader import check_threads
-from ..targets.catalog import resolve
-from ..targets.custom import customize_target
 from ..targets.gpu import Gpu, Target
 from ..toolchain import cache
 from ..toolchain.errors import stage
+from .build import build_library
 from .codegen.dumps import make_dump_folder, write_dump
 from .codegen.kernels import Progress
 from .codegen.records import records_for
 from .frontends.common.input_shapes import Shapes
 from .link.library import check_destination
+from .options import find_target
 from .passes.pipeline import simplify
-from .program.builder import build_library
 
 if TYPE_CHECKING:
     import onnx
@@ -78,7 +77,7 @@ def compile(
     """
     destination, folder = _path("path", path), None if dump is None else _path("dump", dump)
     with stage("find the target"):
-        chosen = customize_target(resolve(target), mcpu, mattr, cc)
+        chosen = find_target(target, mcpu, mattr, cc)
     check_precision(precision, chosen)
     check_threads(threads)
     check_destination(destination, header=True)

@@ -1,4 +1,4 @@
-"""A CPU that the user describes: a target, changed by `mcpu`, `mattr` and `cc`."""
+"""A CPU that the user describes: a target, changed by `mcpu` and `mattr`."""
 
 from __future__ import annotations
 
@@ -8,7 +8,6 @@ from dataclasses import replace
 from functools import cache
 
 from ..runtime.errors import Error, ReturnCode
-from ..toolchain.cc import find_driver
 from . import portable
 from .cpu import Cpu
 from .features import HWPROBE, PROBES
@@ -33,25 +32,18 @@ _VECTORS: tuple[tuple[set[str], int, int], ...] = (
 
 
 def customize_target(
-    target: Target, mcpu: str | None, mattr: str | Sequence[str] | None, cc: str | None
+    target: Target, mcpu: str | None, mattr: str | Sequence[str] | None, cc: tuple[str, ...] = ()
 ) -> Target:
-    """As `customize`. Of an accelerator it changes the host."""
-    cpu = customize(host_of(target), mcpu, mattr, cc)
+    """As `customize`, with a C compiler's command. Of an accelerator it changes the host."""
+    cpu = replace(customize(host_of(target), mcpu, mattr), cc=cc)
     return replace(target, host=cpu) if isinstance(target, Gpu) else cpu
 
 
-def customize(
-    cpu: Cpu,
-    mcpu: str | None = None,
-    mattr: str | Sequence[str] | None = None,
-    cc: str | None = None,
-) -> Cpu:
-    """Give a target the features of the processor `mcpu`, changed by `mattr`, and a C compiler.
+def customize(cpu: Cpu, mcpu: str | None = None, mattr: str | Sequence[str] | None = None) -> Cpu:
+    """Give a target the features of the processor `mcpu`, changed by `mattr`.
 
     Of the features that LLVM knows, only those that a library can check for are used.
     """
-    if cc is not None:
-        cpu = replace(cpu, cc=find_driver(cc, cpu))
     changes = _changes(cpu, mattr)
     if mcpu is None and not changes:
         return cpu

@@ -14,8 +14,8 @@ from dataclasses import replace
 import numpy as np
 
 import nnkiln
+from nnkiln.compiler.build import build_library
 from nnkiln.compiler.passes.pipeline import simplify
-from nnkiln.compiler.program.builder import build_library
 from nnkiln.ir.checks import translating
 from nnkiln.ir.graph import Graph, Tensor, constant
 from nnkiln.ir.problems import Options, Window

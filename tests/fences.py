@@ -17,8 +17,8 @@ from pathlib import Path
 import pytest
 from tvm import tirx
 
+from nnkiln.compiler import build
 from nnkiln.compiler.codegen.lowering import Lowering
-from nnkiln.compiler.program import builder
 from nnkiln.compiler.program.program import Storage
 from nnkiln.ir.symbolic import Symbol, terms
 from nnkiln.ir.te import int64
@@ -40,7 +40,7 @@ int32_t {name}(void *const *buffers, const int64_t *extents, void *trail, int64_
 def fenced_builds():
     if not shutil.which("cc"):
         pytest.skip("cc is not installed")
-    signature, write_library = Lowering.signature.func, builder.write_library
+    signature, write_library = Lowering.signature.func, build.write_library
 
     def write_fenced(program, objects, path, target, **options):
         if not isinstance(target, Cpu):
@@ -64,7 +64,7 @@ def fenced_builds():
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(Kernel, "scratch_address", _scratch_address)
         patch.setattr(Lowering, "signature", property(lambda self: f"{signature(self)}\nfenced"))
-        patch.setattr(builder, "write_library", write_fenced)
+        patch.setattr(build, "write_library", write_fenced)
         yield
 
 

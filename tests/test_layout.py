@@ -13,7 +13,17 @@ import nnkiln
 
 ROOT = Path(__file__).resolve().parent.parent
 # Each may import those after it.
-LAYERS = ["cli", "tuning", "compiler", "schedules", "targets", "runtime"]
+LAYERS = [
+    *("cli", "tools", "tuning", "nnrt", "compiler", "schedules"),
+    *("ir", "toolchain", "targets", "runtime"),
+]
+# Likewise inside the compiler. Constants are evaluated by a build, so passes stand above it.
+STAGES = [
+    *("relax", "driver", "frontends", "passes", "evaluate", "build"),
+    *("link", "program", "codegen", "fusion", "ops", "options"),
+]
+# Its import path is released, and it builds its runner.
+EXEMPT = ("targets/emulation.py", "nnkiln.toolchain")
 
 
 def imports(layer):
@@ -35,7 +45,17 @@ def imports(layer):
 def test_a_layer_imports_only_those_below_it(layer):
     allowed = {*LAYERS[LAYERS.index(layer) :], "__version__"}
     ours = [(file, name) for file, name in imports(layer) if name.startswith("nnkiln.")]
+    ours = [(file, name) for file, name in ours if (file, name[: len(EXEMPT[1])]) != EXEMPT]
     assert [(file, name) for file, name in ours if name.split(".")[1] not in allowed] == []
+
+
+def test_a_stage_of_the_compiler_imports_only_those_below_it():
+    def position(part):
+        return STAGES.index(part.removesuffix(".py"))
+
+    inner = [pair for pair in imports("compiler") if pair[1].startswith("nnkiln.compiler.")]
+    upward = [(f, n) for f, n in inner if position(f.split("/")[1]) > position(n.split(".")[2])]
+    assert upward == []
 
 
 def test_the_runtime_imports_only_numpy():
@@ -47,7 +67,7 @@ def test_every_layer_is_shipped_and_linked_for_editable_installs():
     settings = tomllib.loads((ROOT / "pyproject.toml").read_text())
     shipped = set(settings["tool"]["hatch"]["build"]["only-include"])
     linked = {path.name for path in (ROOT / ".dev" / "nnkiln").iterdir() if path.is_symlink()}
-    assert shipped == linked == {"__init__.py", "nnrt.py", "onnx_backend.py", "py.typed", *LAYERS}
+    assert shipped == linked == {"__init__.py", "onnx_backend.py", "py.typed", *LAYERS}
 
 
 def test_every_public_name_exists():

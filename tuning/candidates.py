@@ -7,11 +7,12 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from ..compiler.build import link_program
 from ..compiler.codegen.kernels import build_kernels, build_uncached
 from ..compiler.codegen.lowering import Lowering
 from ..compiler.fusion.groups import Group
 from ..compiler.ops.movement import copy
-from ..compiler.program.builder import Lowered, link_program
+from ..compiler.program.builder import Lowered
 from ..compiler.program.program import Buffer, Program, Storage
 from ..ir.graph import Graph, Node, Tensor
 from ..ir.symbolic import Shape, Symbol, estimate, substitute, symbol

@@ -8,10 +8,11 @@ from dataclasses import dataclass
 from functools import partial
 from typing import TypeAlias
 
+from ..compiler.build import link_program
 from ..compiler.codegen.apply_records import build_as_recorded
 from ..compiler.codegen.kernels import Built, build_kernels
 from ..compiler.codegen.records import Record, Verdict
-from ..compiler.program.builder import Lowered, link_program
+from ..compiler.program.builder import Lowered
 from ..runtime.arrays import Array
 from ..runtime.description import Description, read_description
 from ..runtime.errors import Error, ReturnCode

@@ -26,10 +26,10 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from ..compiler.build import build_library
 from ..compiler.driver import read_graph
 from ..compiler.frontends.nnrt.builder import Builder
 from ..compiler.passes.pipeline import simplify
-from ..compiler.program.builder import build_library
 from ..runtime.errors import Error, ReturnCode
 from ..runtime.trial import Entrant, Outcome, Trial
 from ..targets.gpu import Target

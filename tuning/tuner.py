@@ -12,21 +12,21 @@ from contextlib import ExitStack, closing
 from numbers import Real
 from pathlib import Path
 
+from ..compiler.build import lower
 from ..compiler.codegen.record_keys import matches, outline, problem_key
 from ..compiler.codegen.records import append_records, records_for, target_key
 from ..compiler.driver import AnyModel, check_precision, read_graph
 from ..compiler.ops.control_flow import changing_extents
 from ..compiler.ops.guards import guard
+from ..compiler.options import find_target
 from ..compiler.passes.pipeline import simplify
-from ..compiler.program.builder import Lowered, lower
+from ..compiler.program.builder import Lowered
 from ..ir.problems import Options
 from ..ir.symbolic import symbols
 from ..runtime.description import evaluate
 from ..runtime.errors import Error, ReturnCode
 from ..runtime.feeds import Inputs, Shapes, make_feed, shapes_of
 from ..runtime.loader import check_threads
-from ..targets.catalog import resolve
-from ..targets.custom import customize_target
 from ..targets.gpu import Target
 from ..toolchain.errors import stage
 from .candidates import Workshop
@@ -85,7 +85,7 @@ def tune(
         progress: Called with the report so far.
     """
     began = time.monotonic()
-    resolved, path = customize_target(resolve(target), mcpu, mattr, cc), Path(records)
+    resolved, path = find_target(target, mcpu, mattr, cc), Path(records)
     check_precision(precision, resolved)
     check_threads(threads)
     if not isinstance(seconds, Real) or not 0 < seconds < math.inf:

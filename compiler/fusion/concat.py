@@ -11,8 +11,7 @@ from ...ir.operator import Kind
 from ...ir.problems import Region
 from ...ir.symbolic import Extent, estimate, product
 from ..ops.guards import guard
-from ..ops.movement import concat, copy, replaced, reshape
-from ..passes.peephole import JOINED_IN_A_ROUND
+from ..ops.movement import JOINED_IN_A_ROUND, concat, copy, replaced, reshape
 from .groups import Group, fuse
 
 # Below this many elements in a part, its own launch costs more than one kernel for them all.

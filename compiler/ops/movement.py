@@ -114,6 +114,8 @@ def narrow(x: Tensor, axis: int, start: Extent, length: Extent, step: int = 1) -
 
 # No extent comes near this, so a bound beyond it is one of the usual ways to say "to the end".
 BEYOND_ANY_EXTENT = 2**62
+# A very long concatenation becomes a tree of this fan-in, whose kernels build quickly.
+JOINED_IN_A_ROUND = 32
 
 
 def slice_axis(

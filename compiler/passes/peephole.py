@@ -13,14 +13,13 @@ from ...ir.operator import number
 from ..ops import elementwise as e
 from ..ops.convolution import correlate
 from ..ops.linear import dot
-from ..ops.movement import broadcast_to, concat, reshape, transpose
+from ..ops.movement import JOINED_IN_A_ROUND, broadcast_to, concat, reshape, transpose
 from .rewriting import Rule, repeat, scalar_value
 
 # Adding a larger number rounds digits away, and a model may do so on purpose.
 _LARGEST_BIAS = 2.0**10
-# A kernel takes seconds to build with this many operands. More are joined in rounds of a few.
+# A kernel takes seconds to build with this many operands. More are joined in rounds.
 _MOST_JOINED = 128
-JOINED_IN_A_ROUND = 32
 
 
 def merge_views(node: Node, inputs: Sequence[Tensor]) -> Tensor | None:

@@ -1,68 +1,23 @@
-"""From a graph to a library: fuse, build the kernels, give each tensor a buffer, and link."""
+"""Gives each tensor of a lowered graph a buffer, and each kernel its steps."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
-from pathlib import Path
 
 import numpy as np
 
-from ...ir.checks import Check, translating
+from ...ir.checks import Check
 from ...ir.graph import Graph, Node, Tensor
-from ...ir.problems import Grid, Options, Packing, Temporary
-from ...ir.symbolic import Symbol, at_most, estimate, minimum
-from ...schedules.gpu.source import preamble
-from ...targets.cpu import Cpu
-from ...targets.gpu import Gpu, Target
-from ...toolchain.errors import stage
-from ..codegen.apply_records import build_as_recorded
-from ..codegen.device_code import NO_CODE, build_device_code
-from ..codegen.dumps import write_dump
-from ..codegen.kernels import Built, Progress, build_kernels
+from ...ir.problems import Grid, Packing, Temporary
+from ...ir.symbolic import at_most, estimate, minimum
+from ..codegen.kernels import Built
 from ..codegen.lowering import Lowering
-from ..codegen.records import Record
-from ..fusion.concat import Placement, fuse_in_place
-from ..fusion.conv_chains import chain_convolutions
-from ..fusion.groups import Group
-from ..fusion.host_placement import checks_of_inputs
-from ..link.library import naming_kernels, write_library
-from ..ops.control_flow import is_stop
+from ..fusion.concat import Placement
 from ..ops.guards import guard
-from ..ops.movement import copy, reshape
 from .blocks import Script, WaitingChecks, write_stop
 from .program import Action, Buffer, Failure, Program, Step, Storage
-from .size_checks import with_size_checks
-
-
-def build_library(
-    graph: Graph,
-    target: Target,
-    path: Path,
-    *,
-    options: Options = Options(),  # noqa: B008 (it is frozen)
-    header: bool = True,
-    progress: Progress = lambda stage, done, total: None,
-    dump: Path | None = None,
-    records: Sequence[Record] | None = None,
-) -> Path:
-    with stage("fuse the graph"):
-        lowered = lower(graph, target, options)
-        if dump:
-            write_dump(dump, "3-fused.txt", "".join(f"{x.group}\n" for x in lowered.lowerings))
-    with stage("build the kernels"):
-        kernels, used = build_as_recorded(
-            lowered.lowerings, records or (), lambda x: build_kernels(x, target, progress, dump)
-        )
-    if records is not None:
-        progress("records", sum(record is not None for record in used), len(used))
-    progress("weights", 0, 1)
-    with stage("pack the weights"):
-        program = lowered.program(kernels)
-    progress("link", 0, 1)
-    with stage("link the library"):
-        return link_program(program, kernels, path, target, header=header)
 
 
 @dataclass(frozen=True)
@@ -107,57 +62,6 @@ class Lowered:
             ranges=graph.ranges,
             segments=() if is_plain else tuple(script.segments),
         )
-
-
-def lower(
-    graph: Graph, target: Target, options: Options, extents: tuple[Symbol, ...] | None = None
-) -> Lowered:
-    """`extents` are the symbols of the whole model, if this graph is a body."""
-    extents = graph.symbols if extents is None else extents
-    graph, homes = _with_own_outputs(with_size_checks(graph))
-    groups, placements = fuse_in_place(graph, set(homes))
-    if isinstance(target, Cpu):
-        groups = chain_convolutions(graph, groups, {*homes, *placements}, target.l2_bytes)
-    hosted = dict.fromkeys(checks_of_inputs(graph, groups) if isinstance(target, Gpu) else [])
-
-    def item(group: Group) -> Lowering | Stop:
-        if not is_stop(group.root):
-            return Lowering(group, extents, options, placements, on_host=group in hosted)
-        bodies = group.root.attributes.get("bodies", ())
-        return Stop(group.root, tuple(lower(x.graph, target, options, extents) for x in bodies))
-
-    return Lowered(graph, homes, placements, list(map(item, dict.fromkeys([*hosted, *groups]))))
-
-
-def link_program(
-    program: Program, kernels: Sequence[Built], path: Path, target: Target, *, header: bool = False
-) -> Path:
-    code = NO_CODE
-    if isinstance(target, Gpu):
-        sources = {name: x.code.decode() for x in kernels if x.is_for_device for name in x.names}
-        with naming_kernels(program):
-            code = build_device_code(sources, preamble(target), target)
-    objects = {name: x.code for x in kernels if not x.is_for_device for name in x.names}
-    return write_library(program, objects, path, target, header=header, code=code)
-
-
-def _with_own_outputs(graph: Graph) -> tuple[Graph, dict[Tensor, str]]:
-    """Find for each output a computed tensor of its own, to be stored in the caller's memory."""
-    outputs, homes = {}, {}
-    for name, tensor in graph.outputs.items():
-        home = tensor
-        # Before the last stop, the checks that make the sizes equal may not have been made.
-        while (view := home.made_by(reshape)) and _is_in_last_stage(graph, view.inputs[0]):
-            home = view.inputs[0]
-        if home.node is None or is_stop(home.node) or home in homes:
-            with translating(f"output {name!r}"):
-                home = tensor = copy(tensor)
-        outputs[name], homes[home] = tensor, name
-    return replace(graph, outputs=outputs), homes
-
-
-def _is_in_last_stage(graph: Graph, tensor: Tensor) -> bool:
-    return tensor.node is None or graph.stages[tensor.node] == len(graph.stops)
 
 
 def _temporary(wanted: Temporary) -> Buffer:

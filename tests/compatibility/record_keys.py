@@ -10,10 +10,10 @@ import numpy as np
 
 import nnkiln
 import tflite_families
+from nnkiln.compiler.build import lower
 from nnkiln.compiler.codegen.record_keys import problem_key
 from nnkiln.compiler.driver import read_graph
 from nnkiln.compiler.passes.pipeline import simplify
-from nnkiln.compiler.program.builder import lower
 from nnkiln.ir.problems import Options
 from nnkiln.nnrt import QuantParam
 from nnkiln.targets.catalog import resolve

@@ -23,7 +23,7 @@ DEEPER = [
     "tuning.plot.save_plot",
 ]
 # A result from anywhere else, such as the compiler's own graph, is opaque.
-PUBLIC_RESULTS = r"nnkiln\.(cli|runtime|targets|tuning|onnx_backend|compiler\.frontends\.nnrt)"
+PUBLIC_RESULTS = r"nnkiln\.(?!ir|schedules|compiler\.(?!frontends\.nnrt))"
 
 
 def surface():

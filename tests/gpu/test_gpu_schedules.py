@@ -10,6 +10,8 @@ import numpy as np
 import pytest
 
 from core_cases import Cases, np_convolve, np_gelu, np_softmax, window
+from nnkiln.compiler import build
+from nnkiln.compiler.build import link_program, lower
 from nnkiln.compiler.codegen.kernels import build_kernels
 from nnkiln.compiler.ops import elementwise as e
 from nnkiln.compiler.ops.arithmetic import gelu
@@ -19,8 +21,6 @@ from nnkiln.compiler.ops.movement import concat, transpose
 from nnkiln.compiler.ops.quantized import integer_convolve, integer_matmul
 from nnkiln.compiler.ops.reduction import mean, reduce, softmax
 from nnkiln.compiler.passes.pipeline import simplify
-from nnkiln.compiler.program import builder
-from nnkiln.compiler.program.builder import link_program, lower
 from nnkiln.ir.graph import Graph, constant
 from nnkiln.ir.problems import Options
 from nnkiln.runtime.drivers import accelerators
@@ -155,15 +155,15 @@ def tensor_cores(c, monkeypatch):
         return
     if not os.environ.get("NNKILN_TEST_ALL_CASES"):
         pytest.skip("emulating tensor cores takes over a minute; make test-opencl does it")
-    c.cpu, build = replace(c.cpu, has_tensor_cores=True), builder.build_device_code
+    c.cpu, real = replace(c.cpu, has_tensor_cores=True), build.build_device_code
     stand_in = Path(__file__).with_name("mma.h").read_text()
 
     def build_with_stand_in(sources, preamble, gpu):
         start = re.compile(r"^__kernel .*\{$", re.MULTILINE)
         sources = {name: start.sub(r"\g<0> BOARD;", text) for name, text in sources.items()}
-        return build(sources, preamble + stand_in, gpu)
+        return real(sources, preamble + stand_in, gpu)
 
-    monkeypatch.setattr(builder, "build_device_code", build_with_stand_in)
+    monkeypatch.setattr(build, "build_device_code", build_with_stand_in)
 
 
 def test_tensor_cores(c, tensor_cores):

@@ -12,13 +12,13 @@ import small_models
 from nnkiln import nnrt
 from nnkiln.cli import views
 from nnkiln.cli.json_output import to_json
+from nnkiln.compiler.build import lower
 from nnkiln.compiler.codegen.apply_records import build_as_recorded
 from nnkiln.compiler.codegen.kernels import build_kernels
 from nnkiln.compiler.codegen.record_keys import problem_key
 from nnkiln.compiler.codegen.records import records_for, target_key
 from nnkiln.compiler.driver import read_graph
 from nnkiln.compiler.passes.pipeline import simplify
-from nnkiln.compiler.program.builder import lower
 from nnkiln.ir.problems import Options
 from nnkiln.runtime.description import MAGIC, read_description
 from nnkiln.runtime.opening import open_library

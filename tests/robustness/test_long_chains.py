@@ -15,9 +15,9 @@ import pytest
 
 import nnkiln
 from nnkiln import nnrt
+from nnkiln.compiler.build import lower
 from nnkiln.compiler.driver import read_graph
 from nnkiln.compiler.passes.pipeline import simplify
-from nnkiln.compiler.program.builder import lower
 from nnkiln.ir.problems import Options
 from nnkiln.schedules.stack import call_with_room
 from nnkiln.targets.catalog import resolve

@@ -14,7 +14,7 @@ import pytest
 import tvm
 
 import nnkiln
-from nnkiln.compiler import driver
+from nnkiln.compiler import build, driver
 from nnkiln.compiler.codegen import kernels
 from nnkiln.compiler.link import library
 from nnkiln.compiler.program import builder
@@ -102,7 +102,7 @@ def test_a_kernel_that_cuda_refuses(site, monkeypatch):
     [
         (driver, "read_graph", "import the model"),
         (driver, "simplify", "simplify the graph"),
-        (builder, "lower", "fuse the graph"),
+        (build, "lower", "fuse the graph"),
         (builder.Lowered, "program", "pack the weights"),
         (library, "entry_source", "link the library"),
         (kernels, "schedule", "build the kernel"),

@@ -20,6 +20,7 @@ from nnkiln.runtime.errors import ReturnCode
 from nnkiln.targets import qemu
 from nnkiln.targets.catalog import resolve
 from nnkiln.targets.custom import customize
+from nnkiln.toolchain.cc import find_driver
 from small_models import model
 
 from .emulated import emulate, require_qemu, rv64
@@ -175,4 +176,4 @@ def test_the_systems_compiler_links(tmp_path):
 
 def test_a_clang_is_told_the_triple():
     clang = shlex.join([sys.executable, "-m", "ziglang", "clang"])
-    assert customize(resolve(FOREIGN), cc=clang).cc[-1] == f"--target={resolve(FOREIGN).triple}"
+    assert find_driver(clang, resolve(FOREIGN))[-1] == f"--target={resolve(FOREIGN).triple}"

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 from core_cases import HOST, OTHER_CPUS, Cases, np_convolve, np_softmax, window
+from nnkiln.compiler.build import link_program, lower
 from nnkiln.compiler.codegen.kernels import build_kernels
 from nnkiln.compiler.ops import elementwise as e
 from nnkiln.compiler.ops.convolution import convolve
@@ -14,7 +15,6 @@ from nnkiln.compiler.ops.linear import matmul
 from nnkiln.compiler.ops.quantized import integer_matmul
 from nnkiln.compiler.ops.reduction import softmax
 from nnkiln.compiler.passes.pipeline import simplify
-from nnkiln.compiler.program.builder import link_program, lower
 from nnkiln.ir.graph import Graph, constant
 from nnkiln.schedules.choices import Choices, StaleChoiceError
 

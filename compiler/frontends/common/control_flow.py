@@ -20,10 +20,10 @@ from ....ir.graph import Graph, Node, Tensor, ancestors
 from ....ir.operator import extents, number
 from ....ir.symbolic import Expr, Extent, Shape, at_most, maximum, minimum, symbols
 from ....runtime.errors import Error, ReturnCode
+from ...evaluate import is_constant
 from ...ops import control_flow
 from ...ops.guards import assertions_among
 from ...ops.movement import broadcast_to
-from ...passes.folding import is_constant
 from .dynamic_shapes import current_recording, new_symbol, recording_body
 
 

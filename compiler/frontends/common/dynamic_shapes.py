@@ -17,10 +17,10 @@ from ....ir import limits
 from ....ir.graph import FLOATS, Node, Tensor, ancestors
 from ....ir.operator import LONGEST_SHAPE_TENSOR, known_value
 from ....ir.symbolic import Expr, Extent, Shape, Symbol, as_atom, symbol, symbols
+from ...evaluate import folded_value, is_constant
 from ...ops.control_flow import is_stop, read_extents, set_extents
 from ...ops.elementwise import cast, where
 from ...ops.movement import strided_view, take
-from ...passes.folding import folded_value, is_constant
 
 # NumPy's iterators take no more.
 _MOST_AXES = 32

@@ -9,8 +9,8 @@ from ....ir.graph import FLOATS, Tensor
 from ....ir.operator import known_value
 from ....ir.symbolic import Extent, Shape, maximum
 from ....runtime.errors import Error, ReturnCode
+from ...evaluate import constant_value, is_constant
 from ...ops.requirements import as_scalar, non_negative
-from ...passes.folding import constant_value, is_constant
 from ..common.dynamic_shapes import Unknown, elements_of, inputs_behind, is_measured, measure, named
 from ..common.lists import check_length
 from .registry import unsupported

@@ -11,9 +11,9 @@ from ....ir.graph import Tensor
 from ....ir.operator import from_known, known_value, require_dtype
 from ....ir.symbolic import Extent, Shape, format_shape, maximum
 from ....runtime.errors import Error
+from ...evaluate import constant_value
 from ...ops.movement import reshape
 from ...ops.requirements import as_scalar, non_negative
-from ...passes.folding import constant_value
 from ..common.dynamic_shapes import Unknown, elements_of, is_measured, measure, named
 from ..common.lists import check_length
 from ..nnrt import families as families  # importing them registers them

@@ -13,11 +13,11 @@ from .....ir.graph import FLOATS, Tensor, constant
 from .....ir.operator import extents, from_known, number
 from .....ir.symbolic import Expr, Extent, ceil_div, is_negative, maximum
 from .....runtime.errors import Error
+from ....evaluate import is_constant
 from ....ops import elementwise as e
 from ....ops.movement import BEYOND_ANY_EXTENT, arange, broadcast_to
 from ....ops.reduction import widened
 from ....ops.requirements import as_scalar
-from ....passes.folding import is_constant
 from ...common.dynamic_shapes import is_measured, measure, named
 from ..operands import known_extents, known_shape, require_choice
 from ..registry import converter

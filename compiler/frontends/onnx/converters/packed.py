@@ -8,12 +8,12 @@ from .....ir.graph import FLOATS, Tensor, constant
 from .....ir.operator import number
 from .....ir.symbolic import product
 from .....runtime.errors import Error
+from ....evaluate import constant_value
 from ....ops import elementwise as e
 from ....ops.arithmetic import affine
 from ....ops.bitwise import bitwise_and, reinterpret, shift
 from ....ops.movement import concat, expand_dims, narrow, reshape, take
 from ....ops.requirements import divided, non_negative, require_shape
-from ....passes.folding import constant_value
 from ..operands import require_choice
 from ..reading import read_dtype
 from ..registry import converter

@@ -16,13 +16,13 @@ from .....ir.graph import FLOATS, Tensor
 from .....ir.operator import normalize_axes, number
 from .....ir.symbolic import Extent, ceil_div, estimate, maximum
 from .....runtime.errors import Error
+from ....evaluate import constant_value
 from ....ops import elementwise as e
 from ....ops import resizing, sampling
 from ....ops.arithmetic import affine
 from ....ops.arranging import select
 from ....ops.movement import arange, concat, replaced, reshape, stack
 from ....ops.reduction import reduce, widened
-from ....passes.folding import constant_value
 from ..operands import known_shape, require_choice
 from ..registry import converter
 
