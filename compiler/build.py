@@ -25,9 +25,9 @@ from .fusion.conv_chains import chain_convolutions
 from .fusion.groups import Group
 from .fusion.host_placement import checks_of_inputs
 from .link.library import naming_kernels, write_library
-from .ops.control_flow import is_stop
+from .ops.control_flow import is_sync_point
 from .ops.movement import copy, reshape
-from .program.builder import Lowered, Stop
+from .program.builder import Lowered, SyncPoint
 from .program.program import Program
 from .program.size_checks import with_size_checks
 
@@ -72,11 +72,13 @@ def lower(
         groups = chain_convolutions(graph, groups, {*homes, *placements}, target.l2_bytes)
     hosted = dict.fromkeys(checks_of_inputs(graph, groups) if isinstance(target, Gpu) else [])
 
-    def item(group: Group) -> Lowering | Stop:
-        if not is_stop(group.root):
+    def item(group: Group) -> Lowering | SyncPoint:
+        if not is_sync_point(group.root):
             return Lowering(group, extents, options, placements, on_host=group in hosted)
         bodies = group.root.attributes.get("bodies", ())
-        return Stop(group.root, tuple(lower(x.graph, target, options, extents) for x in bodies))
+        return SyncPoint(
+            group.root, tuple(lower(x.graph, target, options, extents) for x in bodies)
+        )
 
     return Lowered(graph, homes, placements, list(map(item, dict.fromkeys([*hosted, *groups]))))
 
@@ -98,10 +100,10 @@ def _with_own_outputs(graph: Graph) -> tuple[Graph, dict[Tensor, str]]:
     outputs, homes = {}, {}
     for name, tensor in graph.outputs.items():
         home = tensor
-        # Before the last stop, the checks that make the sizes equal may not have been made.
+        # Before the last sync point, the checks that make the sizes equal may not have been made.
         while (view := home.made_by(reshape)) and _is_in_last_stage(graph, view.inputs[0]):
             home = view.inputs[0]
-        if home.node is None or is_stop(home.node) or home in homes:
+        if home.node is None or is_sync_point(home.node) or home in homes:
             with translating(f"output {name!r}"):
                 home = tensor = copy(tensor)
         outputs[name], homes[home] = tensor, name
@@ -109,4 +111,4 @@ def _with_own_outputs(graph: Graph) -> tuple[Graph, dict[Tensor, str]]:
 
 
 def _is_in_last_stage(graph: Graph, tensor: Tensor) -> bool:
-    return tensor.node is None or graph.stages[tensor.node] == len(graph.stops)
+    return tensor.node is None or graph.stages[tensor.node] == len(graph.sync_points)

@@ -17,7 +17,7 @@ from ..runtime.loader import load
 from ..targets.catalog import resolve
 from ..toolchain.folders import work_folder
 from .build import build_library
-from .ops.control_flow import is_stop
+from .ops.control_flow import is_sync_point
 
 # Nodes never change, so what is known of them holds for as long as they live. Without these, asking
 # about each link of a chain would walk all of it each time.
@@ -71,10 +71,10 @@ def is_constant(tensor: Tensor) -> bool:
 
 def check_elements(node: Node) -> None:
     for x in node.outputs:
-        if isinstance(x.size, int) and x.size > limits.MOST_CONSTANT_ELEMENTS and is_constant(x):
+        if isinstance(x.size, int) and x.size > limits.MAX_CONSTANT_ELEMENTS and is_constant(x):
             with translating(node.source):
                 found = f"its result is a constant of {x.size:,} elements, {x}"
-                raise limits.past_limit(found, limits.MOST_CONSTANT_ELEMENTS, "make it smaller")
+                raise limits.past_limit(found, limits.MAX_CONSTANT_ELEMENTS, "make it smaller")
 
 
 def is_quick(node: Node) -> bool:
@@ -83,7 +83,7 @@ def is_quick(node: Node) -> bool:
         return True
     window = node.attributes["window"].size if "window" in node.attributes else ()
     work = product([node.outputs[0].size, *node.inputs[0].shape[-1:], *window])
-    return at_most(work, limits.MOST_FOLDED_WORK)
+    return at_most(work, limits.MAX_FOLDED_WORK)
 
 
 def fixed_bytes(tensor: Tensor) -> int:
@@ -93,7 +93,7 @@ def fixed_bytes(tensor: Tensor) -> int:
 
 def is_dynamic(node: Node) -> bool:
     extents = [extent for output in node.outputs for extent in output.shape]
-    return bool(symbols(*extents) or node.symbols or node.operator.is_random or is_stop(node))
+    return bool(symbols(*extents) or node.symbols or node.operator.is_random or is_sync_point(node))
 
 
 def evaluate(tensors: Sequence[Tensor]) -> list[NDArray[Any]]:

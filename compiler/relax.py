@@ -42,7 +42,7 @@ def to_relax(
             block, and bad input may make it read outside a tensor or, in a scatter, write there.
     """
     graph = read_graph(model, shapes, output_names)
-    if graph.stops and (node := graph.stops[0].node):
+    if graph.sync_points and (node := graph.sync_points[0].node):
         raise Error(
             f"{node.source}: data decides an extent, a branch or a loop here, which `to_relax` "
             "cannot express; use `nnkiln.compile`, or end the model before it with output_names",

@@ -113,8 +113,8 @@ class Node:
 class Graph:
     """Each extent of an input is an int or a lone symbol. Output names may share a tensor.
 
-    `stops` (see `ops/control_flow.py`) are in the order in which they were made, and a node is
-    computed only once a stop or an output needs it. So every check that a node relies on has been
+    `sync_points` (see `ops/control_flow.py`) are in the order in which they were made, and a node is
+    computed only once a sync point or an output needs it. So every check that a node relies on has been
     made by then, even one on an extent that the node does not mention.
     """
 
@@ -123,12 +123,12 @@ class Graph:
     checks: tuple[Check, ...] = ()
     ranges: Mapping[str, tuple[int, int]] = field(default_factory=dict)  # by symbol, inclusive
     assertions: tuple[Tensor, ...] = ()  # computed in each run, whether or not anything reads them
-    stops: tuple[Tensor, ...] = ()
+    sync_points: tuple[Tensor, ...] = ()
     budget: Budget = field(default_factory=current_budget)  # as the frontend left it
 
     @cached_property
     def nodes(self) -> list[Node]:
-        return ancestors([*self.stops, *self.assertions, *self.outputs.values()])
+        return ancestors([*self.sync_points, *self.assertions, *self.outputs.values()])
 
     @cached_property
     def readers(self) -> Mapping[Tensor, list[Node]]:
@@ -141,21 +141,21 @@ class Graph:
 
     @cached_property
     def results(self) -> frozenset[Tensor]:
-        return frozenset([*self.stops, *self.assertions, *self.outputs.values()])
+        return frozenset([*self.sync_points, *self.assertions, *self.outputs.values()])
 
     @cached_property
     def stages(self) -> Mapping[Node, int]:
-        """How many stops come before each node."""
+        """How many sync points come before each node."""
         found, passed = {}, 0
         for node in self.nodes:
             found[node] = passed
-            passed += node.outputs[0] in self.stops[passed : passed + 1]
+            passed += node.outputs[0] in self.sync_points[passed : passed + 1]
         return found
 
     @property
     def run_time_extents(self) -> tuple[Expr, ...]:
-        """The symbols that the stops give values to."""
-        nodes = filter(None, (stop.node for stop in self.stops))
+        """The symbols that the sync points give values to."""
+        nodes = filter(None, (token.node for token in self.sync_points))
         return tuple(extent for node in nodes for extent in node.attributes["defines"])
 
     @cached_property

@@ -38,7 +38,7 @@ Parameters = ParamSpec("Parameters")
 Result = TypeVar("Result", bound=Tensor | tuple[Tensor, ...])
 
 # Shapes, axes and paddings are at most this long. Longer integer tensors are data.
-LONGEST_SHAPE_TENSOR = 64
+MAX_SHAPE_TENSOR_SIZE = 64
 
 
 class Kind(Enum):
@@ -142,7 +142,7 @@ class Operator(Generic[Parameters, Result]):
                 return None
             return self._move(operands, arrays, attributes, result)
         exact = all(t.dtype in ("bool", *INTEGERS) for t in (*operands, result))
-        if not self.on_extents or not exact or size > LONGEST_SHAPE_TENSOR:
+        if not self.on_extents or not exact or size > MAX_SHAPE_TENSOR_SIZE:
             return None
         shape = cast(tuple[int, ...], result.shape)
         columns = [np.broadcast_to(array, shape).ravel().tolist() for array in arrays]
@@ -163,7 +163,7 @@ class Operator(Generic[Parameters, Result]):
         budget, size = limits.current_budget(), cast(int, result.bytes)
         # An element of `extents` is a branch in its kernel, so those stay few.
         has_extents = any(array.dtype == object for array in arrays)
-        is_long = has_extents and cast(int, result.size) > limits.MOST_MEASURED
+        is_long = has_extents and cast(int, result.size) > limits.MAX_RUN_TIME_EXTENTS
         if is_long or size > budget.room(operands):
             return None
         try:
@@ -264,7 +264,7 @@ def known_value(tensor: Tensor) -> NDArray[Any] | None:
 def fits_in_array(shape: Shape) -> bool:
     """Say whether NumPy can have this shape, given the memory."""
     fixed = [extent for extent in shape if isinstance(extent, int)]
-    return len(fixed) == len(shape) <= limits.MOST_RANK and not limits.has_too_many_elements(fixed)
+    return len(fixed) == len(shape) <= limits.MAX_RANK and not limits.has_too_many_elements(fixed)
 
 
 def from_known(values: Any, dtype: str) -> Tensor:

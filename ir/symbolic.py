@@ -18,11 +18,11 @@ from typing import Literal, TypeAlias, TypeVar
 from ..runtime.errors import Error, ReturnCode
 
 # A product of k sums has 2**k terms. The size of a padded volume, the longest in use, has 8.
-MOST_TERMS = 4096
+MAX_TERMS = 4096
 
 
 class TooManyTermsError(Error):
-    """A product is past `MOST_TERMS`."""
+    """A product is past `MAX_TERMS`."""
 
 
 @dataclass(frozen=True)
@@ -77,9 +77,9 @@ class Expr:
     def __mul__(self, other: Extent) -> Extent:
         if not isinstance(other, Expr | Integral):
             return NotImplemented
-        if len(self.terms) * len(terms(other)) > MOST_TERMS:
+        if len(self.terms) * len(terms(other)) > MAX_TERMS:
             raise TooManyTermsError(
-                f"a product of dynamic extents has too many terms; the limit is {MOST_TERMS:,}, "
+                f"a product of dynamic extents has too many terms; the limit is {MAX_TERMS:,}, "
                 "so fix some of the inputs' extents with --shape",
                 ReturnCode.UNSUPPORTED,
             )

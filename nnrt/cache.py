@@ -12,7 +12,7 @@ from ..runtime.errors import Error, ReturnCode
 from ..toolchain.publishing import publish
 
 FILE_NAME = "model.nnkiln-cache"
-LARGEST_VERSION = 2**32 - 1
+MAX_VERSION = 2**32 - 1
 
 _MAGIC = b"NNKCACHE"
 _FORMAT = 1

@@ -131,9 +131,9 @@ class Compilation:
     def _check_settings(self) -> None:
         if not getattr(self._model, "finished", True):
             raise Error("the model is not finished; call finish first")
-        if not is_integer(self._version) or not 0 <= self._version <= cache.LARGEST_VERSION:
+        if not is_integer(self._version) or not 0 <= self._version <= cache.MAX_VERSION:
             found = f"cache_version is {self._version!r}"
-            raise Error(f"{found}; it must be an int from 0 to {cache.LARGEST_VERSION}")
+            raise Error(f"{found}; it must be an int from 0 to {cache.MAX_VERSION}")
         if not isinstance(self._float16, bool | np.bool):
             raise Error(f"float16 is {self._float16!r}; it must be True or False")
         read_member(PerformanceMode, self._performance_mode, "performance_mode")

@@ -14,7 +14,7 @@ from functools import cache
 from typing import NamedTuple
 
 _NAME_BYTES = 256
-_MOST = 64  # platforms, and devices of one
+_MAX_COUNT = 64  # platforms, and devices of one
 _CL_DEVICE_TYPE, _CL_DEVICE_NAME, _CL_ALL_TYPES = 0x1000, 0x102B, 0xFFFFFFFF
 _CL_CPU, _CL_GPU = 2, 4
 _CUDA_CAPABILITY_MAJOR, _CUDA_CAPABILITY_MINOR = 75, 76
@@ -67,12 +67,12 @@ def _opencl_devices() -> list[Accelerator]:
         driver = ctypes.CDLL("libOpenCL.so.1")
     except OSError:
         driver = ctypes.CDLL("libOpenCL.so")
-    platforms, devices, count = (c_void_p * _MOST)(), (c_void_p * _MOST)(), c_uint32()
+    platforms, devices, count = (c_void_p * _MAX_COUNT)(), (c_void_p * _MAX_COUNT)(), c_uint32()
     found: list[Accelerator] = []
-    if driver.clGetPlatformIDs(_MOST, platforms, byref(count)):
+    if driver.clGetPlatformIDs(_MAX_COUNT, platforms, byref(count)):
         return found
     for platform in map(c_void_p, platforms[: count.value]):
-        if driver.clGetDeviceIDs(platform, c_uint64(_CL_ALL_TYPES), _MOST, devices, byref(count)):
+        if driver.clGetDeviceIDs(platform, c_uint64(_CL_ALL_TYPES), _MAX_COUNT, devices, byref(count)):
             continue
         for device in map(c_void_p, devices[: count.value]):
             bits, name = c_uint64(), ctypes.create_string_buffer(_NAME_BYTES)

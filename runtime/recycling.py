@@ -16,13 +16,13 @@ from .errors import Error
 from .memory import Array, aligned_empty
 
 # From here up, malloc may hand freed memory back to the system.
-_SMALLEST_BYTES = 128 * 1024
+_MIN_BYTES = 128 * 1024
 # More than this is too much to keep on the chance of another run.
-_LARGEST_BYTES = 256 * 1024**2
+_MAX_BYTES = 256 * 1024**2
 # Room for a result that grows from run to run. Pages that nothing touches cost nothing.
 _HEADROOM = 1.25
 # A small result that is kept for long must not hold on to a far larger block.
-_MOST_WASTE = 2
+_MAX_WASTE = 2
 _BYTE = np.dtype(np.uint8)
 
 
@@ -34,7 +34,7 @@ class Recycler:
 
     def empty(self, shape: tuple[int, ...], dtype: np.dtype[Any], size: int) -> Array:
         """Return an array of `size` bytes that starts on a cache line."""
-        if not _SMALLEST_BYTES <= size <= _LARGEST_BYTES:
+        if not _MIN_BYTES <= size <= _MAX_BYTES:
             return aligned_empty(shape, dtype, size)
         try:
             block = self._take(size)
@@ -48,7 +48,7 @@ class Recycler:
     def _take(self, size: int) -> Array:
         for _ in range(len(self._spare)):
             block = self._spare.popleft()
-            if size <= block.size <= _MOST_WASTE * size:
+            if size <= block.size <= _MAX_WASTE * size:
                 return block
             self._spare.append(block)
         roomy = int(size * _HEADROOM)

@@ -27,17 +27,17 @@ from .memory import Array, aligned_empty
 FORMAT_VERSION = 1
 
 # The same code, loaded twice, can differ by this much through where its memory happens to lie.
-LEAST_GAIN = 0.01
-_FEWEST_TURNS = 4
+MIN_GAIN = 0.01
+_MIN_SAMPLES = 4
 # A turn is long enough to outlast the clock's jitter, and short enough to share the machine's.
 _TURN_SECONDS = 0.001
-_MOST_RUNS_IN_TURN = 8
+_MAX_RUNS_IN_TURN = 8
 # A run this long gains next to nothing from what the one before left in the caches.
 _WARM_NANOSECONDS = 15_000_000
 # A candidate that seems to win is timed afresh for this many times as long.
 _CONFIRMATION = 3
 # Each copy of the weights costs a few Python objects. Past this many they are spread out instead.
-_MOST_COPIES = 256
+_MAX_COPIES = 256
 # Of the largest element. Another algorithm rounds differently, but a fault is far beyond these.
 _TOLERANCES = {"bfloat16": 5e-2, "float16": 1e-2, "float32": 2e-4, "float64": 1e-10}
 _PAGE = 4096
@@ -109,11 +109,11 @@ class Comparison:
 
     @property
     def is_gain(self) -> bool:
-        return self.speedup > 1 + max(self.noise, LEAST_GAIN)
+        return self.speedup > 1 + max(self.noise, MIN_GAIN)
 
     @property
     def is_loss(self) -> bool:
-        return 1 / self.speedup > 1 + max(self.noise, LEAST_GAIN)
+        return 1 / self.speedup > 1 + max(self.noise, MIN_GAIN)
 
 
 def run_trial(trial: Trial) -> Outcome:
@@ -155,7 +155,7 @@ def _run(trial: Trial, folder: Path) -> Outcome:
                 return Outcome(failure="its output differs from the default's")
     if trial.screens:
         incumbent, candidate = timed(entrants[1:], trial.seconds)
-        if Comparison.of(incumbent, candidate).speedup < 1 + LEAST_GAIN:
+        if Comparison.of(incumbent, candidate).speedup < 1 + MIN_GAIN:
             return Outcome((), incumbent, candidate)
     seconds = trial.seconds * (_CONFIRMATION if trial.screens else 1)
     default, incumbent, candidate = timed(entrants, seconds)
@@ -212,7 +212,7 @@ def _in_turn(
     for net, feed in zip(nets, feeds, strict=True):
         net.profile(next(feed))  # touches the pages
     deadline = time.perf_counter() + seconds
-    while len(turns[0]) < _FEWEST_TURNS or time.perf_counter() < deadline:
+    while len(turns[0]) < _MIN_SAMPLES or time.perf_counter() < deadline:
         for i in order:
             turns[i].append(_turn(nets[i], feeds[i], slice(*entrants[i].timed)))
         order = [*order[1:], order[0]]
@@ -232,7 +232,7 @@ def _turn(net: Network, feeds: Iterator[Mapping[str, Array]], timed: slice) -> l
     if ends[0][-1] < _WARM_NANOSECONDS:
         deadline = time.perf_counter() + _TURN_SECONDS
         ends = [run()]
-        while len(ends) < _MOST_RUNS_IN_TURN and time.perf_counter() < deadline:
+        while len(ends) < _MAX_RUNS_IN_TURN and time.perf_counter() < deadline:
             ends.append(run())
     steps: list[float] = (np.median(np.diff(ends)[:, timed], axis=0) / 1e6).tolist()
     return steps
@@ -245,7 +245,7 @@ def _cold_feeds(
     sizes = [_padded(array.nbytes) for entrant in entrants for array in entrant.weights.values()]
     if not sum(sizes):
         return [cycle([{**inputs, **entrant.weights}]) for entrant in entrants]
-    copies = min(max(-(-cold_bytes // sum(sizes)), 1), _MOST_COPIES)
+    copies = min(max(-(-cold_bytes // sum(sizes)), 1), _MAX_COPIES)
     memory = _memory(1 << (max(copies * sum(sizes), cold_bytes) - 1).bit_length())
     feeds: list[list[Mapping[str, Array]]] = [[] for _ in entrants]
     offset = 0

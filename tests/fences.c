@@ -17,7 +17,7 @@
 typedef int32_t kernel(void *const *, const int64_t *, void *, int64_t, int64_t);
 
 enum use { READ, CREATE, UPDATE };
-enum { FENCE = 1 << 20, MOST_ARRAYS = 256 };
+enum { FENCE = 1 << 20, MAX_ARRAYS = 256 };
 
 typedef struct {
   int64_t bytes;
@@ -34,7 +34,7 @@ static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static sigjmp_buf escape;
 static char *fault;
 static bool at_end;
-static pen scratch_arrays[MOST_ARRAYS];
+static pen scratch_arrays[MAX_ARRAYS];
 
 static int64_t extent_min(int64_t a, int64_t b) { return a < b ? a : b; }
 static int64_t extent_max(int64_t a, int64_t b) { return a > b ? a : b; }
@@ -65,7 +65,7 @@ static void blame(const char *kind, const pen *pens, int count) {
 }
 
 int64_t fenced_scratch(int64_t number, int64_t bytes) {
-  if (number >= MOST_ARRAYS) abort();
+  if (number >= MAX_ARRAYS) abort();
   if (!scratch_arrays[number].map) scratch_arrays[number] = make_pen(bytes);
   return (int64_t)scratch_arrays[number].data;
 }
@@ -81,7 +81,7 @@ static int32_t run_halves(kernel *run, void *const *buffers, const int64_t *exte
   int32_t signal = sigsetjmp(escape, true);
   if (signal) return signal;
   int32_t status = run(buffers, extents, trail, tasks / 2, tasks);
-  release(scratch_arrays, MOST_ARRAYS);
+  release(scratch_arrays, MAX_ARRAYS);
   return status || tasks < 2 ? status : run(buffers, extents, trail, 0, tasks / 2);
 }
 
@@ -97,11 +97,11 @@ static int32_t run_on_copies(kernel *run, void *const *buffers, const int64_t *e
       mprotect(pens[i].map + FENCE, pens[i].room, PROT_READ);
   }
   int32_t status = run_halves(run, copies, extents, trail, tasks);
-  if (status) blame("buffer", pens, count), blame("scratch array", scratch_arrays, MOST_ARRAYS);
+  if (status) blame("buffer", pens, count), blame("scratch array", scratch_arrays, MAX_ARRAYS);
   for (int i = 0; i < count && keeps; i++)
     if (pens[i].bytes && operands[i].use != READ) memcpy(buffers[i], copies[i], pens[i].bytes);
   release(pens, count);
-  release(scratch_arrays, MOST_ARRAYS);
+  release(scratch_arrays, MAX_ARRAYS);
   return status;
 }
 

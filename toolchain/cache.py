@@ -102,17 +102,17 @@ def save(kind: Kind, key: str, content: bytes) -> bool:
     blocks = _blocks(len(stored))
     if folder is None or blocks * _BLOCK_BYTES > size_limit() * _SHARE_KEPT:
         return False
-    draft = folder / kind / f"{key}.{secrets.token_hex(4)}.nnkiln"
+    builder = folder / kind / f"{key}.{secrets.token_hex(4)}.nnkiln"
     try:
-        draft.parent.mkdir(parents=True, exist_ok=True)
+        builder.parent.mkdir(parents=True, exist_ok=True)
         _make_room(folder, blocks)
-        draft.write_bytes(stored)
-        draft.replace(draft.with_name(f"{key}.nnkiln"))
+        builder.write_bytes(stored)
+        builder.replace(builder.with_name(f"{key}.nnkiln"))
     except OSError:
         return False
     finally:
         with suppress(OSError):
-            draft.unlink()
+            builder.unlink()
     return True
 
 

@@ -18,7 +18,7 @@ from .errors import attempting
 
 _NAME = re.compile(r"\.nnkiln-work-([0-9a-f]{8})-[0-9a-f]{12}")
 # Another machine's lock does not show on a shared disk, so its folders go by their age.
-_LONGEST_BUILD_SECONDS = 24 * 3600
+_MAX_BUILD_SECONDS = 24 * 3600
 
 
 def temporary_root() -> Path:
@@ -87,7 +87,7 @@ def _sweep(parent: Path) -> None:
     for match in found:
         folder = parent / match[0]
         with suppress(OSError), _holding(folder) as is_held:
-            is_old = time.time() - folder.stat().st_mtime > _LONGEST_BUILD_SECONDS
+            is_old = time.time() - folder.stat().st_mtime > _MAX_BUILD_SECONDS
             if (is_held and match[1] == _machine()) or (is_held is not False and is_old):
                 shutil.rmtree(folder, ignore_errors=True)
 

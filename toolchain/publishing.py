@@ -30,9 +30,9 @@ def publish(files: Mapping[Path, Path | bytes], durably: bool = False) -> None:
         sources = [_whole(folder, content, durably, stack) for content in files.values()]
         stage = stack.enter_context(locked_folder(folder))
         drafts = {path: stage / str(position) for position, path in enumerate(files)}
-        for (path, draft), file in zip(drafts.items(), sources, strict=True):
-            if not (file and _give_name(file, draft)):
-                with _create(draft, os.O_CREAT, files[path]) as named:
+        for (path, builder), file in zip(drafts.items(), sources, strict=True):
+            if not (file and _give_name(file, builder)):
+                with _create(builder, os.O_CREAT, files[path]) as named:
                     _fill(named, files[path], durably)
         # A work folder has one writer, which holds its lock already.
         with nullcontext() if is_work_folder(folder) else _turn(folder):
@@ -103,16 +103,16 @@ def _turn(folder: Path) -> Iterator[None]:
 def _replace_all(drafts: Mapping[Path, Path]) -> None:
     """The last rename decides: unless it is made, the earlier ones are undone."""
     *earlier, (_, last) = drafts.items()
-    for path, draft in earlier:
+    for path, builder in earlier:
         with suppress(FileNotFoundError, PermissionError):
-            shutil.copyfile(path, draft.with_suffix(".old"), follow_symlinks=False)
+            shutil.copyfile(path, builder.with_suffix(".old"), follow_symlinks=False)
     try:
-        for path, draft in drafts.items():
-            draft.replace(path)
+        for path, builder in drafts.items():
+            builder.replace(path)
     finally:
-        for path, draft in earlier:
-            if last.exists() and not draft.exists():
+        for path, builder in earlier:
+            if last.exists() and not builder.exists():
                 try:
-                    draft.with_suffix(".old").replace(path)
+                    builder.with_suffix(".old").replace(path)
                 except FileNotFoundError:
                     path.unlink()

@@ -34,7 +34,7 @@ class WorkerError(Exception):
 
 
 @dataclass(frozen=True)
-class Casualty:
+class WorkerFailure:
     """Stands for the answer of a call that raised, crashed or hung."""
 
     reason: str
@@ -69,7 +69,7 @@ class Workers(Generic[Request, Answer]):
 
     def each(
         self, requests: Sequence[Request], limit_seconds: float | None = None
-    ) -> Iterator[tuple[Request, Answer | Casualty]]:
+    ) -> Iterator[tuple[Request, Answer | WorkerFailure]]:
         """Yield each request with its answer, as they come. Each call has `limit_seconds`.
 
         A lack of disk space or the like is not a request's fault, so it is raised. With no
@@ -104,7 +104,7 @@ class Workers(Generic[Request, Answer]):
                         continue
                     elif limit_seconds is not None:
                         self._stop(pipe)
-                        answer = Casualty(f"it did not end within {limit_seconds:.3g} s")
+                        answer = WorkerFailure(f"it did not end within {limit_seconds:.3g} s")
                     elif _is_working(self._processes[pipe].pid, call):
                         call.deadline = time.monotonic() + seconds
                         continue
@@ -113,7 +113,7 @@ class Workers(Generic[Request, Answer]):
                         if not call.is_retry:
                             waiting.append((busy.pop(pipe).request, True))
                             continue
-                        answer = Casualty("its process got stuck")
+                        answer = WorkerFailure("its process got stuck")
                     del busy[pipe]
                     yield call.request, answer
         finally:
@@ -159,17 +159,17 @@ class Workers(Generic[Request, Answer]):
                 unused.pop_all()
         return ours
 
-    def _receive(self, pipe: Connection) -> Answer | Casualty:
+    def _receive(self, pipe: Connection) -> Answer | WorkerFailure:
         try:
-            answer: Answer | Casualty = pipe.recv()
+            answer: Answer | WorkerFailure = pipe.recv()
         except (EOFError, OSError) as error:
             if isinstance(error, TimeoutError):
                 raise
             status, words = self._stop(pipe)
             if shortage := shortage_in(words, status):
                 raise resource_error("go on in a worker process", shortage) from None
-            return Casualty(f"its process died ({ending(status)})", words)
-        if isinstance(answer, Casualty) and isinstance(answer.error, ResourceError):
+            return WorkerFailure(f"its process died ({ending(status)})", words)
+        if isinstance(answer, WorkerFailure) and isinstance(answer.error, ResourceError):
             raise answer.error
         return answer
 
@@ -206,7 +206,7 @@ def _serve(
             except Exception as error:
                 reason = str(error).partition("\n")[0] or repr(error)
                 ours = error if isinstance(error, Error) else None
-                pipe.send(Casualty(reason, traceback.format_exc(), ours))
+                pipe.send(WorkerFailure(reason, traceback.format_exc(), ours))
     except BaseException:
         traceback.print_exc()
     finally:

@@ -34,14 +34,14 @@ __all__ = [
     "write_arrays",
 ]
 
-_LONGEST_MEMBER = 65_535  # in bytes, of a name in a zip file
+_MAX_MEMBER = 65_535  # in bytes, of a name in a zip file
 
 
 def write_arrays(path: Path, arrays: Mapping[str, Array]) -> None:
     members: dict[str, Array] = {}
     for name, array in arrays.items():
         member = f"{terminable(name)}.npy"
-        if member in members or len(member.encode()) > _LONGEST_MEMBER:
+        if member in members or len(member.encode()) > _MAX_MEMBER:
             problem = "is taken once NUL is spelled out" if member in members else "is too long"
             message = f'cannot write {path}: the name "{name[:80]}" {problem}; rename that output'
             raise Error(message)

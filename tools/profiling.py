@@ -18,8 +18,8 @@ from .machine import cpu_model
 from .timing import Progress, check_seconds, silent, time_in_turn
 from .trace import Span, write_trace
 
-_FEWEST_RUNS = 3
-_MOST_RUNS = 1000
+_MIN_RUNS = 3
+_MAX_RUNS = 1000
 
 
 @dataclass(frozen=True)
@@ -93,7 +93,7 @@ def _peak(threads: int, progress: Progress) -> float:
 def _profiled_runs(net: Network, feed: Feed, seconds: float) -> list[list[Span]]:
     runs: list[list[Span]] = []
     deadline = time.perf_counter() + seconds
-    while len(runs) < _FEWEST_RUNS or (len(runs) < _MOST_RUNS and time.perf_counter() < deadline):
+    while len(runs) < _MIN_RUNS or (len(runs) < _MAX_RUNS and time.perf_counter() < deadline):
         runs.append(net.profile(feed))
     return runs
 

@@ -21,7 +21,7 @@ BLOCKS = 5
 # An idle pool spins for tens of milliseconds, on the cores that the next engine needs.
 _REST_SECONDS = 0.1
 _WARM_UP_SHARE = 0.25
-_FEWEST_CALLS = 2
+_MIN_CALLS = 2
 
 
 def silent(stage: str, done: int, total: int) -> None:
@@ -65,7 +65,7 @@ def time_in_turn(
             if len(names) > 1:
                 time.sleep(_REST_SECONDS)
             _block(calls[name], seconds / blocks * _WARM_UP_SHARE, 1)
-            samples[name] += _block(calls[name], seconds / blocks, _FEWEST_CALLS)
+            samples[name] += _block(calls[name], seconds / blocks, _MIN_CALLS)
     return {name: Timing.of(found) for name, found in samples.items()}
 
 

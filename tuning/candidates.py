@@ -26,7 +26,7 @@ from ..targets.gpu import Target
 from ..toolchain.folders import work_folder
 
 # A smaller constant arrives from memory in no time that could be measured.
-_SMALLEST_COLD_WEIGHT = 1024
+_MIN_COLD_WEIGHT = 1024
 
 
 @dataclass(frozen=True)
@@ -110,7 +110,7 @@ class Workshop:
         weights: dict[str, Array] = {}
         for position, buffer in enumerate(operands):
             data = buffer.data
-            is_large = data is not None and data.nbytes >= _SMALLEST_COLD_WEIGHT
+            is_large = data is not None and data.nbytes >= _MIN_COLD_WEIGHT
             if self.chills_weights and data is not None and is_large and buffer not in changed:
                 weights[name := f"weight {position}"] = data
                 changed[buffer] = Buffer(Storage.INPUT, buffer.dtype, data.shape, name)

@@ -7,7 +7,7 @@ from typing import Protocol
 
 from ..runtime.cores import usable_cores
 from ..runtime.trial import Outcome, Trial, run_trial
-from ..toolchain.workers import Casualty, Workers
+from ..toolchain.workers import WorkerFailure, Workers
 
 
 class Devices(Protocol):
@@ -49,7 +49,7 @@ class ThisMachine:
         ((_, answer),) = self._workers.each([trial], trial.limit_seconds)
         future: Future[Outcome] = Future()
         future.set_result(
-            Outcome(failure=answer.reason) if isinstance(answer, Casualty) else answer
+            Outcome(failure=answer.reason) if isinstance(answer, WorkerFailure) else answer
         )
         return future
 

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 FORMATS = (".png", ".svg", ".pdf")
 _ESTIMATE, _RACE = "#2f6690", "#c2571a"
 # The axis spans at least this share of the latency, so that noise does not look like a gain.
-_LEAST_SPAN = 0.1
+_MIN_SPAN = 0.1
 
 
 def check_plot(path: str | os.PathLike[str]) -> None:
@@ -60,7 +60,7 @@ def draw(report: Report) -> Figure:
             report.seconds, raced, raced * race.noise, fmt="o", color=_RACE, capsize=3, label=label
         )
     low, high = axes.get_ylim()
-    axes.set_ylim(min(low, untuned * (1 - _LEAST_SPAN)), max(high, untuned * 1.01))
+    axes.set_ylim(min(low, untuned * (1 - _MIN_SPAN)), max(high, untuned * 1.01))
     axes.set_xlim(left=0)
     axes.set_xlabel("Tuning time (s)")
     axes.set_ylabel("Latency (ms)")

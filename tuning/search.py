@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 
 from ..runtime.cores import usable_cores
 from ..runtime.trial import Comparison, Outcome, Trial
-from ..toolchain.workers import Casualty, Workers
+from ..toolchain.workers import WorkerFailure, Workers
 from .candidates import Variant, Workshop
 from .devices import Devices
 from .kernels import Journal, Kernel
@@ -104,7 +104,7 @@ class Search:
         for kernel, move in batch:
             changes = move.changes if move else start
             found, default, incumbent = built[kernel, changes], kernel.default, kernel.incumbent
-            if isinstance(found, Casualty) or default is None or incumbent is None:
+            if isinstance(found, WorkerFailure) or default is None or incumbent is None:
                 if seconds_left() > 0:  # or else it may only have been cut short
                     self._fail_to_build(kernel, changes, found)
                 continue
@@ -121,7 +121,7 @@ class Search:
 
     def _variants(
         self, wanted: Sequence[tuple[Kernel, Changes]], seconds_left: Callable[[], float]
-    ) -> dict[tuple[Kernel, Changes], tuple[Variant, float] | Casualty]:
+    ) -> dict[tuple[Kernel, Changes], tuple[Variant, float] | WorkerFailure]:
         """Build candidates, and the defaults and incumbents that they are the first to need."""
         if self._devices.is_this_machine:
             self._land(0)
@@ -135,18 +135,18 @@ class Search:
             (self._kernels[position], changes): answer
             for (position, changes), answer in self._builders.each(requests, limit)
         }
-        self._build_seconds += [x[1] for x in built.values() if not isinstance(x, Casualty)]
+        self._build_seconds += [x[1] for x in built.values() if not isinstance(x, WorkerFailure)]
         for kernel, _ in wanted:
             if kernel.incumbent is None:
                 default, best = built[kernel, _DEFAULT], built[kernel, kernel.climb.best.changes]
-                if not isinstance(default, Casualty) and not isinstance(best, Casualty):
+                if not isinstance(default, WorkerFailure) and not isinstance(best, WorkerFailure):
                     kernel.default, kernel.incumbent = default[0], best[0]
         return built
 
     def _fail_to_build(self, kernel: Kernel, changes: Changes, found: object) -> None:
         kernel.trials += 1
         kernel.failures += 1
-        if isinstance(found, Casualty):
+        if isinstance(found, WorkerFailure):
             self._journal.add(self._journal.entry(kernel.problem, dict(changes), "failed", 0))
         kernel.climb.trial_seconds *= 2
         self._after_trial()

@@ -22,14 +22,14 @@ Changes: TypeAlias = frozenset[tuple[str, str]]
 # What a question is expected to gain before anything is known of it.
 _PRIOR_GAIN = 0.02
 # One freak result must not draw the whole budget to its option.
-_LARGEST_GAIN = 0.2
+_MAX_GAIN = 0.2
 # The neighbours of a candidate that lost by this much are worth 1/e of the winner's.
 _NEAR_MISS = 0.03
 _RUNNERS_UP = 4
 # An answer that changes the later options may lose only for want of the right one of those.
 _OPENING_WEIGHT = 0.5
 # Even the most efficient kernel of its kind may be this far from what is possible.
-_LEAST_HEADROOM = 0.25
+_MIN_HEADROOM = 0.25
 
 
 @dataclass(frozen=True)
@@ -144,7 +144,7 @@ class Strategy:
         ranked = []
         for climb in self._climbs:
             efficiency = climb.flops / climb.ms / (rates[climb.best.family] or 1)
-            stake = climb.ms * (1 + _LEAST_HEADROOM - efficiency) / climb.trial_seconds
+            stake = climb.ms * (1 + _MIN_HEADROOM - efficiency) / climb.trial_seconds
             distinct: dict[Changes, tuple[float, Move]] = {}
             for promise, move in sorted(self._promises(climb), key=lambda pair: -pair[0]):
                 distinct.setdefault(move.changes, (promise, move))
@@ -163,7 +163,7 @@ class Strategy:
             return
         gain = speedup / move.origin.speedup - 1
         # A lead that the trial could not confirm is mostly noise.
-        gain = min(max(gain, 0), _LARGEST_GAIN) * (1 if is_better else 0.25)
+        gain = min(max(gain, 0), _MAX_GAIN) * (1 if is_better else 0.25)
         question = (move.origin.family, move.question)
         for key in (question, (*question, move.answer)):
             total, count = self._gains[key]
@@ -193,6 +193,6 @@ class Strategy:
                     (q, a) for q, a in other.best.changes if a in offered.get(q, ())
                 )
                 likeness = min(climb.ms, other.ms) / max(climb.ms, other.ms)
-                gain = min(other.best.speedup - 1, _LARGEST_GAIN)
+                gain = min(other.best.speedup - 1, _MAX_GAIN)
                 if changes:
                     yield Move(changes, gain * math.sqrt(likeness) / 4)

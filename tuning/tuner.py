@@ -39,11 +39,11 @@ from .search import Search
 from .strategy import Climb, Move, Spot
 
 # Of the budget, and at most in seconds: for the profile, and for each of the last two races.
-_PROFILE_SHARE, _LONGEST_PROFILE = 0.01, 2.0
-_RACE_SHARE, _LONGEST_RACE = 0.035, 20.0
+_PROFILE_SHARE, _MAX_PROFILE = 0.01, 2.0
+_RACE_SHARE, _MAX_RACE = 0.035, 20.0
 _GRACE_SECONDS = 5.0
 # More than any cache holds, so that more would make the weights no colder.
-_MOST_COLD_BYTES = 64 << 20
+_MAX_COLD_BYTES = 64 << 20
 
 
 def tune(
@@ -158,7 +158,7 @@ class _Run:
         course = Course(lowered, self._target, untuned, feed, devices, journal)
 
         self._report("profiling")
-        profile_seconds = min(budget * _PROFILE_SHARE, _LONGEST_PROFILE)
+        profile_seconds = min(budget * _PROFILE_SHARE, _MAX_PROFILE)
         profile_began = self._elapsed()
         profile = course.profile(profile_seconds)
         turns = profile.default
@@ -166,7 +166,7 @@ class _Run:
         # A loop's own count, which alone has a bound, is timed at its first turn.
         extents = {s: values[s.name] if s.last is None else 0 for s in lowered.graph.symbols}
         workshop = Workshop(self._target, extents)
-        race_seconds = min(budget * _RACE_SHARE, _LONGEST_RACE)
+        race_seconds = min(budget * _RACE_SHARE, _MAX_RACE)
         overhead = untuned.link_seconds + self._elapsed() - profile_began - profile_seconds
         reserve = 2 * (race_seconds + overhead)
         # Rather a little late than no search at all.
@@ -177,7 +177,7 @@ class _Run:
 
         traffic = untuned.description.weight_bytes + (untuned.description.arena_bytes or 0)
         tunable = [k for k in self._kernels if self._can_try(k, untuned, turns, workshop)]
-        cold_bytes = min(traffic, _MOST_COLD_BYTES)
+        cold_bytes = min(traffic, _MAX_COLD_BYTES)
         search = Search(tunable, workshop, devices, journal, cold_bytes, self._searching)
 
         def seconds_left() -> float:

@@ -17,7 +17,7 @@ from . import build_cache
 
 # nvcc takes about as long to start as to compile this much, and the driver loads each unit apart.
 _UNIT_CHARACTERS = 60_000
-_MOST_UNITS = 8
+_MAX_UNITS = 8
 _KERNEL = re.compile(r"__global__ void (?:__launch_bounds__\(.*?\) )?(\w+)\(")
 
 
@@ -60,7 +60,7 @@ def build_device_code(sources: Mapping[str, str], preamble: str, gpu: Gpu) -> De
 def _divided(texts: Sequence[str]) -> dict[str, int]:
     """Even out the units. Their number is not that of the cores, so any machine builds the same."""
     share = max([_UNIT_CHARACTERS, *map(len, texts)])
-    count = min(sum(map(len, texts)) // share + 1, _MOST_UNITS)
+    count = min(sum(map(len, texts)) // share + 1, _MAX_UNITS)
     sizes, units = [0] * count, {}
     for text in sorted(texts, key=len, reverse=True):
         units[text] = sizes.index(min(sizes))

@@ -16,13 +16,13 @@ from ...runtime.errors import Error, InternalError
 from ...schedules.choices import Choices
 from ...schedules.cpu.dispatch import schedule
 from ...schedules.cpu.llvm import generate
-from ...schedules.emit.builder import Draft
+from ...schedules.emit.builder import KernelBuilder
 from ...schedules.gpu import dispatch as gpu_selection
 from ...schedules.gpu import source as gpu_source
 from ...targets.gpu import Gpu, Target, host_of
 from ...toolchain.errors import stage
 from ...toolchain.forking import memory_file
-from ...toolchain.workers import Casualty, WorkerError, Workers
+from ...toolchain.workers import WorkerError, WorkerFailure, Workers
 from . import build_cache
 from .dumps import write_dump
 from .lowering import Lowering
@@ -63,7 +63,7 @@ def build_kernels(
     with closing(workers):
         for position, answer in workers.each(range(len(jobs))):
             job = jobs[position]
-            if isinstance(answer, Casualty):
+            if isinstance(answer, WorkerFailure):
                 raise job.failure(answer) from WorkerError(answer.details or answer.reason)
             built[job.key] = build_cache.decode(answer)
             build_cache.save(job.key, answer)
@@ -93,9 +93,9 @@ class _Job:
     def encoded(self) -> bytes:
         return build_cache.encode(self.build())
 
-    def failure(self, casualty: Casualty) -> Error:
-        report = f"failed to build {self}: {casualty.reason}\n{casualty.details}"
-        return casualty.error or InternalError(report.strip())
+    def failure(self, failure: WorkerFailure) -> Error:
+        report = f"failed to build {self}: {failure.reason}\n{failure.details}"
+        return failure.error or InternalError(report.strip())
 
     def _build(self) -> Built:
         computation = self.lowering.computation()
@@ -104,38 +104,38 @@ class _Job:
             if on_device := gpu_selection.write(computation, self.target, choices):
                 return self._source(on_device, self.target, choices)
             choices = Choices(self.lowering.choices, is_lenient=True)
-        draft = Draft(computation, host_of(self.target), choices)
-        schedule(draft)
-        return self._object(draft, choices)
+        builder = KernelBuilder(computation, host_of(self.target), choices)
+        schedule(builder)
+        return self._object(builder, choices)
 
-    def _object(self, draft: Draft, choices: Choices) -> Built:
-        functions = self._named(draft)
+    def _object(self, builder: KernelBuilder, choices: Choices) -> Built:
+        functions = self._named(builder)
         module = generate(functions, host_of(self.target))
         if self.dump:
             write_dump(self.dump, f"{[*functions][-1]}.s", module.inspect_source("s"))
         # TVM gives an object only as a file. This one is in memory, so no disk can be too full.
         with os.fdopen(memory_file(), "rb") as file:
             module.write_to_file(f"/proc/self/fd/{file.fileno()}", "o")
-            return Built(draft.plan(), tuple(functions), file.read(), choices)
+            return Built(builder.plan(), tuple(functions), file.read(), choices)
 
-    def _source(self, draft: Draft, gpu: Gpu, choices: Choices) -> Built:
-        functions = self._named(draft)
+    def _source(self, builder: KernelBuilder, gpu: Gpu, choices: Choices) -> Built:
+        functions = self._named(builder)
         text = gpu_source.generate(functions, gpu)
         if self.dump:
             name = f"{[*functions][-1]}{_SOURCE_SUFFIXES[gpu.api]}"
             write_dump(self.dump, name, f"{gpu_source.preamble(gpu)}\n{text}")
-        return Built(draft.plan(), tuple(functions), text.encode(), choices)
+        return Built(builder.plan(), tuple(functions), text.encode(), choices)
 
-    def _named(self, draft: Draft) -> dict[str, Any]:
+    def _named(self, builder: KernelBuilder) -> dict[str, Any]:
         """Return the TIR of each launch, by its symbol."""
         names = [
             f"{launch.schedule.split()[0]}_{self.key[:12]}_{position}"
-            for position, launch in enumerate(draft.plan().launches)
+            for position, launch in enumerate(builder.plan().launches)
         ]
         if self.dump:
-            text = "\n".join(function.script() for function in draft.functions)
+            text = "\n".join(function.script() for function in builder.functions)
             write_dump(self.dump, f"{names[-1]}.tir", text)
-        return dict(zip(names, draft.functions, strict=True))
+        return dict(zip(names, builder.functions, strict=True))
 
     def __str__(self) -> str:
         nodes = self.lowering.group.nodes

@@ -15,9 +15,9 @@ from ..ops.movement import JOINED_IN_A_ROUND, concat, copy, replaced, reshape
 from .groups import Group, fuse
 
 # Below this many elements in a part, its own launch costs more than one kernel for them all.
-_SMALLEST_PART = 1024
+_MIN_PART_SIZE = 1024
 # Parts that interleave in shorter runs than this would each touch every cache line of the whole.
-_SHORTEST_RUN = 8
+_MIN_RUN_LENGTH = 8
 
 
 @dataclass(frozen=True)
@@ -74,8 +74,8 @@ def _part_counts(graph: Graph) -> dict[Node, int]:
 
 def _is_worthwhile(node: Node, parts: int) -> bool:
     runs = (estimate(product(part.shape[node.attributes["axis"] :])) for part in node.inputs)
-    is_large = estimate(node.output.size) >= _SMALLEST_PART * parts
-    return is_large and max(runs) >= _SHORTEST_RUN
+    is_large = estimate(node.output.size) >= _MIN_PART_SIZE * parts
+    return is_large and max(runs) >= _MIN_RUN_LENGTH
 
 
 def _can_move(graph: Graph, part: Tensor, join: Node) -> bool:

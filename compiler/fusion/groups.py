@@ -18,10 +18,10 @@ from ..ops.movement import broadcast_to, concat, reshape, take, transpose
 from ..ops.resizing import resample
 
 # These keep a kernel quick to build. Only a wide concatenation meets the second.
-_MOST_NODES = 48
-_MOST_OPERANDS = 160
+_MAX_NODES = 48
+_MAX_OPERANDS = 160
 # Each reshape on the way to the stored tensor may double the size of an index.
-_MOST_RESHAPES = 4
+_MAX_RESHAPES = 4
 
 
 class _Access(IntEnum):
@@ -67,7 +67,7 @@ def fuse(graph: Graph, stored: set[Tensor]) -> list[Group]:
     uses: dict[Tensor, dict[Group, _Use]] = defaultdict(dict)
     groups: list[Group] = []
     reducing: set[Group] = set()
-    epilogues, stored = _epilogues(graph), {*stored, *graph.assertions, *graph.stops}
+    epilogues, stored = _epilogues(graph), {*stored, *graph.assertions, *graph.sync_points}
     for node in reversed(graph.nodes):
         is_stored = not stored.isdisjoint(node.outputs)
         readers = {g: use for output in node.outputs for g, use in uses[output].items()}
@@ -106,14 +106,14 @@ def _can_join(node: Node, readers: dict[Group, _Use], reducing: set[Group]) -> b
     kind = node.operator.kind
     if len(node.outputs) > 1 or kind is Kind.OPAQUE or node.operator is guard:
         return False
-    if any(len(group.nodes) >= _MOST_NODES for group in readers):
+    if any(len(group.nodes) >= _MAX_NODES for group in readers):
         return False
     if node.operator is concat and any(
-        sum(len(x.inputs) for x in (node, *group.nodes)) > _MOST_OPERANDS for group in readers
+        sum(len(x.inputs) for x in (node, *group.nodes)) > _MAX_OPERANDS for group in readers
     ):
         return False
     if node.operator is reshape and any(
-        sum(move.operator is reshape for move in use.moves) >= _MOST_RESHAPES
+        sum(move.operator is reshape for move in use.moves) >= _MAX_RESHAPES
         for use in readers.values()
     ):
         return False

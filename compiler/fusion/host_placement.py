@@ -10,7 +10,7 @@ from ..ops.guards import guard
 from .groups import Group
 
 # A CPU goes through this many integers in the 2 us that each kernel costs a GPU at the least.
-_MOST_ELEMENTS = 16384
+_MAX_ELEMENTS = 16384
 
 
 def checks_of_inputs(graph: Graph, groups: Sequence[Group]) -> list[Group]:
@@ -24,7 +24,7 @@ def checks_of_inputs(graph: Graph, groups: Sequence[Group]) -> list[Group]:
         made = {output for node in group.nodes for output in node.outputs}
         read = {x for node in group.nodes for x in node.inputs if x.data is None} - made
         is_light = all(
-            x.dtype not in FLOATS and estimate(x.size) <= _MOST_ELEMENTS for x in (*read, *made)
+            x.dtype not in FLOATS and estimate(x.size) <= _MAX_ELEMENTS for x in (*read, *made)
         )
         is_first = graph.stages.get(group.root) == 0
         if group.root in guarded and is_light and is_first and read <= at_hand:

@@ -18,7 +18,7 @@ from .guards import fail_where
 from .reduction import widened
 
 # Up to this exponent, repeated multiplication loses at most a few units in the last place.
-_LARGEST_MULTIPLIED_POWER = 8
+_MAX_MULTIPLIED_POWER = 8
 
 
 def _nonzero(divisor: Tensor) -> Tensor:
@@ -71,7 +71,7 @@ def power(base: Tensor, exponent: Tensor) -> Tensor:
     dtype = common_dtype(base, exponent)
     if exponent.data is not None and exponent.size == 1 and exponent.rank <= base.rank:
         value = exponent.data.item()
-        if 1 <= value <= _LARGEST_MULTIPLIED_POWER and value == int(value) and dtype != "bool":
+        if 1 <= value <= _MAX_MULTIPLIED_POWER and value == int(value) and dtype != "bool":
             result = factor = widened(base)
             for _ in range(int(value) - 1):
                 result = e.multiply(result, factor)

@@ -21,9 +21,9 @@ from .requirements import require_broadcasts
 
 # Where slices clamp and strides round: near 0, at odd sizes, and at large ones.
 _PROBES = (0, 1, 2, 3, 17, 256, 1021)
-_MOST_PROBED = 3
+_MAX_PROBED = 3
 # The usual few extents are combined in turn.
-_LONGEST_CHAIN = 5
+_MAX_CHAIN = 5
 # For each extent that `_common` has made, those that it was made from.
 _MEMBERS: dict[Extent, frozenset[Extent]] = {}
 
@@ -99,7 +99,7 @@ def _common(extents: Sequence[Extent]) -> Extent:
 
 def _combined(combine: Callable[[Extent, Extent], Extent], extents: Sequence[Extent]) -> Extent:
     """Take many extents by halves, so that the formula stays shallow."""
-    if len(extents) <= _LONGEST_CHAIN:
+    if len(extents) <= _MAX_CHAIN:
         return reduce(combine, extents)
     half = len(extents) // 2
     return combine(_combined(combine, extents[:half]), _combined(combine, extents[half:]))
@@ -112,7 +112,7 @@ def _go_together(a: Extent, b: Extent) -> bool:
     Such a pair is tied, so a wrong guess can only have a shape refused.
     """
     unknowns = sorted(symbols(a), key=repr)
-    if symbols(a) != symbols(b) or len(unknowns) > _MOST_PROBED:
+    if symbols(a) != symbols(b) or len(unknowns) > _MAX_PROBED:
         return a == b
     for point in itertools.product(_PROBES, repeat=len(unknowns)):
         values = {substitute(extent, dict(zip(unknowns, point, strict=True))) for extent in (a, b)}

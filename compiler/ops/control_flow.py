@@ -1,8 +1,8 @@
-"""Stops: nodes at which a run gives values to extents, or chooses what to compute next.
+"""Sync points: nodes at which a run gives values to extents, branches or loops.
 
-A stop's first result is an empty token, by which `Graph.stops` lists it. `defines` are the symbols
-that it gives values to, with those of the stops inside it. The runtime does their work, so they
-have no rule. `dynamic_shapes.py` and `control_flow.py` in `frontends/common` make them.
+Each ends a basic block. Its first result is an empty token, by which `Graph.sync_points` lists it.
+`defines` are the symbols that it gives values to, with those of the sync points inside it. The
+runtime does their work, so they have no rule. `frontends/common` makes them.
 """
 
 from __future__ import annotations
@@ -21,9 +21,9 @@ Types: TypeAlias = tuple[tuple[str, Shape], ...]
 
 
 class Body:
-    """A graph that a stop may run, and the assignments that follow it.
+    """A graph that a sync point may run, and the assignments that follow it.
 
-    The inputs of a stop's bodies, one after another, are the stop's operands.
+    The inputs of a sync point's bodies, one after another, are the sync point's operands.
     """
 
     def __init__(self, graph: Graph, assignments: Assignments) -> None:
@@ -81,14 +81,14 @@ def loop(
     return _results(types)
 
 
-def is_stop(node: Node) -> bool:
+def is_sync_point(node: Node) -> bool:
     return node.operator in (read_extents, set_extents, branch, loop)
 
 
 def changing_extents(graph: Graph) -> list[Expr]:
     """Return the symbols that may take several values in one run."""
     found: list[Expr] = []
-    for node in filter(None, (stop.node for stop in graph.stops)):
+    for node in filter(None, (token.node for token in graph.sync_points)):
         if node.operator is loop:
             found += node.attributes["defines"]
         elif node.operator is branch:

@@ -26,7 +26,7 @@ from .index_bounds import Scope
 from .movement import copy
 
 # Keeps a kernel's expression well within Python's limit on nested calls.
-_MOST_STAGES = 12
+_MAX_STAGES = 12
 
 
 class Trace:
@@ -93,7 +93,7 @@ def apply_trace(trace: Trace, operands: Sequence[Tensor]) -> tuple[Tensor, ...]:
 
 def _parts(trace: Trace) -> list[Trace]:
     """Keep stages together, so that they share rows, unless fusion does better with each alone."""
-    if len(trace.stages) <= _MOST_STAGES and not all(map(_broadcasts, trace.stages)):
+    if len(trace.stages) <= _MAX_STAGES and not all(map(_broadcasts, trace.stages)):
         return [trace]
     return [Trace(trace.name, sources, [stage]) for stage, sources in trace.stages.items()]
 

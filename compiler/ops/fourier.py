@@ -19,14 +19,14 @@ from .procedures import Array, Procedure, procedure, unravel
 from .reduction import widened
 
 # Up to this length a product with the transform's matrix, at most 16 MB of float32, is quicker.
-_LONGEST_PRODUCT = 1024
+_MAX_PRODUCT = 1024
 
 
 def transform(x: Tensor, count: Extent, inverse: bool = False) -> Tensor:
     """Return the first `count` sums, unscaled, along the last axis but one. The dtype may widen."""
     *batch, length, parts = x.shape
     sign = 1 if inverse else -1
-    if isinstance(length, int) and isinstance(count, int) and length <= _LONGEST_PRODUCT:
+    if isinstance(length, int) and isinstance(count, int) and length <= _MAX_PRODUCT:
         rows = reshape(widened(x), shape=(product(batch), length * parts))
         sums = dot(rows, constant(_matrix(length, count, parts, sign), rows.dtype))
         return reshape(sums, shape=(*batch, count, 2))

@@ -19,7 +19,7 @@ from .reduction import widened
 Alignment = Literal["asymmetric", "align_corners", "half_pixel"]
 
 # float32 positions are whole numbers up to here, so that none can round to beyond the input.
-_LONGEST_AXIS = 1 << 24
+_MAX_AXIS = 1 << 24
 
 
 def as_float(extent: Extent, dtype: str) -> Tensor:
@@ -42,7 +42,7 @@ def positions(old: Extent, new: Extent, scale: Tensor, alignment: Alignment) -> 
 def require_resizable(axis: int, old: Extent, new: Extent) -> None:
     found = (f"axis {axis} has ", old, " cells")
     require_at_most(minimum(new, 1), old, *found, "; there must be one to resize")
-    require_at_most(old, _LONGEST_AXIS, *found, f"; at most {_LONGEST_AXIS} can be resized")
+    require_at_most(old, _MAX_AXIS, *found, f"; at most {_MAX_AXIS} can be resized")
 
 
 def resize(x: Tensor, places: Mapping[int, Tensor], linear: bool) -> Tensor:

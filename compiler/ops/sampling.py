@@ -27,7 +27,7 @@ from .arithmetic import affine, clip
 from .movement import arange, expand_dims, replaced, reshape
 from .resizing import as_float
 
-_MOST_CELLS = 2**31 - 1  # they are counted in int32
+_MAX_CELLS = 2**31 - 1  # they are counted in int32
 
 
 @operator(Kind.ANCHOR)
@@ -107,7 +107,7 @@ def as_rows(image: Tensor) -> Tensor:
     cells = product(image.shape[1:-1])
     found = ("the image has ", cells, " cells")
     require_at_most(1, cells, *found, "; there must be one to sample")
-    require_at_most(cells, _MOST_CELLS, *found, f"; at most {_MOST_CELLS} can be sampled")
+    require_at_most(cells, _MAX_CELLS, *found, f"; at most {_MAX_CELLS} can be sampled")
     return reshape(image, shape=(image.shape[0], cells, image.shape[-1]))
 
 

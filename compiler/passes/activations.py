@@ -13,7 +13,7 @@ from ..ops.arithmetic import affine, exact_gelu, gated, gelu
 from .rewriting import scalar_value
 
 # The longest spelling, GELU by tanh with its cube as two products, is this deep.
-_DEEPEST = 6
+_MAX_DEPTH = 6
 # Constants in a file have been rounded to float32, and perhaps cut short before that.
 _TOLERANCE = 2e-7
 _X = Polynomial([0, 1])
@@ -70,7 +70,7 @@ def _gelu_gate(x: Tensor, gate: Tensor) -> tuple[float, bool] | None:
             continue
         for operator, argument in (e.erf, _X * math.sqrt(0.5)), (e.tanh, _TANH_ARGUMENT):
             call = factors[0].made_by(operator)
-            found = call and _polynomial(call.inputs[0], x, _DEEPEST)
+            found = call and _polynomial(call.inputs[0], x, _MAX_DEPTH)
             if found and _is_close(found, argument):
                 return 2 * scale, operator is e.tanh
     return None

@@ -15,7 +15,7 @@ from ..ops.reduction import softmax
 from .rewriting import Rule, scalar_value
 
 # Enough for a scale, a soft cap, a position bias and two masks.
-_MOST_STEPS = 8
+_MAX_STEPS = 8
 
 
 def recognize_attention(graph: Graph) -> Rule:
@@ -26,7 +26,7 @@ def recognize_attention(graph: Graph) -> Rule:
         normalized = weights.made_by(softmax)
         if normalized is None or normalized.attributes["axis"] != weights.rank - 1:
             return None
-        path = _path_from_product(normalized.inputs[0], _MOST_STEPS)
+        path = _path_from_product(normalized.inputs[0], _MAX_STEPS)
         if path is None or not graph.used_once(node.inputs[0]):
             return None
         product, *steps = (step for step, _ in path)
@@ -51,7 +51,7 @@ def recognize_attention(graph: Graph) -> Rule:
 
 
 def could_be_scores(x: Tensor) -> bool:
-    return _path_from_product(x, _MOST_STEPS) is not None
+    return _path_from_product(x, _MAX_STEPS) is not None
 
 
 def _without_nan_guard(x: Tensor) -> Tensor:

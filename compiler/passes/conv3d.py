@@ -18,7 +18,7 @@ from .rewriting import repeat, scalar_value
 
 # Below this many channels a convolution has too little work for each result that it stores, and
 # a copy of the input for each tap of the first axis is small beside that result.
-_FEWEST_CHANNELS = 16
+_MIN_CHANNELS = 16
 
 
 def convolve_by_planes(node: Node, inputs: Sequence[Tensor]) -> Tensor | None:
@@ -47,7 +47,7 @@ def convolve_by_planes(node: Node, inputs: Sequence[Tensor]) -> Tensor | None:
         starts = range(0, first.spans[0], first.dilations[0])
         slabs = [narrow(padded, 1, start, shape[1], first.strides[0]) for start in starts]
         planes = [squeeze(narrow(weight, 1, tap, 1), [1]) for tap in range(len(starts))]
-        if node.attributes["groups"] == 1 and estimate(x.shape[-1]) < _FEWEST_CHANNELS:
+        if node.attributes["groups"] == 1 and estimate(x.shape[-1]) < _MIN_CHANNELS:
             slabs, planes = [concat(*slabs, axis=x.rank - 1)], [concat(*planes, axis=x.rank - 2)]
         images = (reshape(slab, shape=(shape[0] * shape[1], *slab.shape[2:])) for slab in slabs)
         sums = (convolve(*pair, rest) for pair in zip(images, planes, strict=True))

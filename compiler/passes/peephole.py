@@ -17,9 +17,9 @@ from ..ops.movement import JOINED_IN_A_ROUND, broadcast_to, concat, reshape, tra
 from .rewriting import Rule, repeat, scalar_value
 
 # Adding a larger number rounds digits away, and a model may do so on purpose.
-_LARGEST_BIAS = 2.0**10
+_MAX_BIAS = 2.0**10
 # A kernel takes seconds to build with this many operands. More are joined in rounds.
-_MOST_JOINED = 128
+_MAX_JOINED = 128
 
 
 def merge_views(node: Node, inputs: Sequence[Tensor]) -> Tensor | None:
@@ -31,7 +31,7 @@ def merge_views(node: Node, inputs: Sequence[Tensor]) -> Tensor | None:
 
 
 def concatenate_in_rounds(node: Node, inputs: Sequence[Tensor]) -> Tensor | None:
-    if node.operator is not concat or len(inputs) <= _MOST_JOINED:
+    if node.operator is not concat or len(inputs) <= _MAX_JOINED:
         return None
     while len(inputs) > 1:
         starts = range(0, len(inputs), JOINED_IN_A_ROUND)
@@ -106,7 +106,7 @@ def scale_weights(graph: Graph) -> Rule:
         old = node.inputs[side].made_by(e.add)
         if (biased := x.made_by(e.add)) and (old is None or graph.used_once(old.inputs[0])):
             x, bias = biased.inputs[0], _per_channel(biased.inputs[1], node.output)
-            if bias is None or x.shape != node.output.shape or np.any(abs(bias) > _LARGEST_BIAS):
+            if bias is None or x.shape != node.output.shape or np.any(abs(bias) > _MAX_BIAS):
                 return None
         product = x.made_by(correlate) or x.made_by(dot)
         if product is None or (weight := product.inputs[1].data) is None:

@@ -28,7 +28,7 @@ def simplify(graph: Graph) -> Graph:
 
 
 def _simplified(graph: Graph) -> Graph:
-    graph = rewrite(graph, _simplify_bodies) if graph.stops else graph
+    graph = rewrite(graph, _simplify_bodies) if graph.sync_points else graph
     graph = fold_constants(graph, keep=dequantize)
     graph = rewrite(graph, delay_dequantization, multiply_integers, peephole.concatenate_in_rounds)
     graph = fold_constants(graph)

@@ -15,7 +15,7 @@ from ..ops.quantized import BYTES, dequantize, integer_convolve, integer_matmul,
 from .rewriting import repeat, scalar_value
 
 # With more terms than this, a sum of products of two 9-bit numbers could overflow int32.
-_DEEPEST_SUM = 2**31 // 255**2
+_MAX_K = 2**31 // 255**2
 
 
 def delay_dequantization(node: Node, inputs: Sequence[Tensor]) -> Tensor | None:
@@ -71,7 +71,7 @@ def multiply_integers(node: Node, inputs: Sequence[Tensor]) -> Tensor | None:
         for p in (scales, zeros)
     )
     depth = weight.data.shape[-2] if node.operator is dot else np.prod(weight.data.shape[1:])
-    if not is_separable or depth > _DEEPEST_SUM:
+    if not is_separable or depth > _MAX_K:
         return None
     if node.operator is dot:
         sums = integer_matmul(x, x_zero, weight, zeros)

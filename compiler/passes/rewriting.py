@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 
 from ...ir.checks import translating
 from ...ir.graph import Graph, Node, Tensor
-from ..ops.control_flow import is_stop
+from ..ops.control_flow import is_sync_point
 
 # Given a node of the old graph and its inputs in the new one: its replacement, or None to keep it.
 Rule: TypeAlias = Callable[[Node, Sequence[Tensor]], Tensor | tuple[Tensor, ...] | None]
@@ -33,7 +33,7 @@ def rewrite(graph: Graph, *rules: Rule, replacing: Mapping[Tensor, Tensor] | Non
         if all(output in new for output in node.outputs):
             continue
         inputs = tuple(map(translated, node.inputs))
-        key = (node.operator, inputs, node if is_stop(node) else node.settings)
+        key = (node.operator, inputs, node if is_sync_point(node) else node.settings)
         if key not in seen or node.operator.is_random:
             with translating(node.source):
                 replaced = next(filter(None, (rule(node, inputs) for rule in rules)), None)
@@ -43,10 +43,12 @@ def rewrite(graph: Graph, *rules: Rule, replacing: Mapping[Tensor, Tensor] | Non
             seen[key] = (result,) if isinstance(result, Tensor) else result
         new.update(zip(node.outputs, seen[key], strict=True))
     outputs = {name: translated(t) for name, t in graph.outputs.items()}
-    assertions, stops = (tuple(map(translated, x)) for x in (graph.assertions, graph.stops))
-    if (outputs, assertions, stops) == (graph.outputs, graph.assertions, graph.stops):
+    assertions, sync_points = (
+        tuple(map(translated, x)) for x in (graph.assertions, graph.sync_points)
+    )
+    if (outputs, assertions, sync_points) == (graph.outputs, graph.assertions, graph.sync_points):
         return graph  # which has its order and readers worked out already
-    return replace(graph, outputs=outputs, assertions=assertions, stops=stops)
+    return replace(graph, outputs=outputs, assertions=assertions, sync_points=sync_points)
 
 
 def repeat(node: Node, inputs: Sequence[Tensor], **changed: Any) -> Any:

@@ -20,7 +20,7 @@ from .program import Buffer, Part, Step, Storage
 ALIGNMENT = 64  # a cache line, and the widest vector
 
 # Keeps the packing's sums within 64 bits. No machine could allocate a tensor of this size.
-_LARGEST_ESTIMATE = 1 << 44
+_MAX_ESTIMATE = 1 << 44
 
 
 @dataclass(frozen=True)
@@ -55,7 +55,7 @@ def plan_arena(
     @cache
     def measure(dtype: str, shape: Shape) -> tuple[Value, int]:
         size: Extent = round_up(product(shape) * np.dtype(dtype).itemsize, alignment)
-        return formulas.value(size), min(max(estimate(size), alignment), _LARGEST_ESTIMATE)
+        return formulas.value(size), min(max(estimate(size), alignment), _MAX_ESTIMATE)
 
     buffers = list(first)
     sizes = [measure(buffer.dtype, buffer.shape) for buffer in buffers]

@@ -1,4 +1,4 @@
-"""A program's steps and segments while they are written, and the segments that a stop becomes."""
+"""Emits a program's basic blocks, and those that a sync point becomes."""
 
 from __future__ import annotations
 
@@ -18,10 +18,10 @@ BodyWriter: TypeAlias = Callable[[Sequence[Buffer]], list[Buffer]]
 
 
 class WaitingChecks:
-    """A graph's checks, each of which waits until the stops have given its symbols values."""
+    """A graph's checks, each of which waits until the sync points have given its symbols values."""
 
     def __init__(self, checks: Sequence[Check], unknown: Sequence[Extent]) -> None:
-        """`unknown` is in the order in which the stops come."""
+        """`unknown` is in the order in which the sync points come."""
         self._ranks = {found: rank for rank, x in enumerate(unknown) for found in symbols(x)}
         self._by_last: dict[int, list[tuple[int, Check]]] = defaultdict(list)
         for position, check in enumerate(checks):
@@ -31,7 +31,7 @@ class WaitingChecks:
             self._by_last[last].append((position, check))
 
     def ready(self, defined: Iterable[Extent] = ()) -> list[Check]:
-        """Take, in their order, those that can be made once the next stop has `defined` these."""
+        """Take, in order, those that can be made once the next sync point has `defined` these."""
         ranks = [-1, *(self._ranks[found] for found in symbols(*defined))]
         return [check for _, check in sorted(x for r in ranks for x in self._by_last.pop(r, ()))]
 
@@ -60,14 +60,14 @@ class Script:
         self.segments[origin] = replace(self.segments[origin], otherwise=otherwise)
 
 
-def write_stop(
+def write_sync_point(
     script: Script,
     node: Node,
     operands: Sequence[Buffer],
     results: Sequence[Buffer],
     writers: Sequence[BodyWriter],
 ) -> None:
-    """End the present segment with a stop, after which a new one begins."""
+    """End the present segment with a sync point, after which a new one begins."""
     defines = node.attributes["defines"]
     if node.operator is control_flow.read_extents:
         script.end_segment(Read(_symbol(x), operands[0], i) for i, x in enumerate(defines))

@@ -16,31 +16,31 @@ from ..codegen.kernels import Built
 from ..codegen.lowering import Lowering
 from ..fusion.concat import Placement
 from ..ops.guards import guard
-from .blocks import Script, WaitingChecks, write_stop
+from .blocks import Script, WaitingChecks, write_sync_point
 from .program import Action, Buffer, Failure, Program, Step, Storage
 
 
 @dataclass(frozen=True)
-class Stop:
+class SyncPoint:
     node: Node
     bodies: tuple[Lowered, ...]
 
 
 @dataclass(frozen=True)
 class Lowered:
-    """A graph as groups and stops, in order. Each of `homes` is stored as the output so named."""
+    """A graph as groups and sync points, in order. Each of `homes` is stored as the output so named."""
 
     graph: Graph
     homes: dict[Tensor, str]
     placements: Mapping[Tensor, Placement]
-    items: Sequence[Lowering | Stop]
+    items: Sequence[Lowering | SyncPoint]
 
     @cached_property
     def lowerings(self) -> list[Lowering]:
         """All the groups, with those inside bodies, in the order of their steps."""
         found = []
         for item in self.items:
-            if isinstance(item, Stop):
+            if isinstance(item, SyncPoint):
                 found += [lowering for body in item.bodies for lowering in body.lowerings]
             else:
                 found.append(item)
@@ -52,7 +52,7 @@ class Lowered:
         outputs = [Buffer(Storage.OUTPUT, x.dtype, x.shape, n) for n, x in graph.outputs.items()]
         _Assembler(self, script, iter(kernels), inputs, outputs).write()
         script.end_segment()
-        is_plain = not graph.stops
+        is_plain = not graph.sync_points
         return Program(
             inputs=tuple(inputs),
             outputs=tuple(outputs),
@@ -106,7 +106,7 @@ class _Assembler:
             node = item.node
             operands, results = (list(map(self._buffer, x)) for x in (node.inputs, node.outputs))
             writers = [partial(self._write_body, body) for body in item.bodies]
-            write_stop(script, node, operands, results[1:], writers)
+            write_sync_point(script, node, operands, results[1:], writers)
             script.begin_with(waiting.ready(node.attributes["defines"]))
 
     def _write_body(self, body: Lowered, inputs: Sequence[Buffer]) -> list[Buffer]:

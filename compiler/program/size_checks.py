@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from ...ir.checks import Check, shape_text
 from ...ir.graph import Graph
-from ...ir.limits import MOST_ELEMENTS
+from ...ir.limits import MAX_ELEMENTS
 from ...ir.symbolic import Expr, Extent
 
 
@@ -17,6 +17,6 @@ def with_size_checks(graph: Graph) -> Graph:
         for x in node.outputs:
             if isinstance(size := x.size, Expr) and size not in checks:
                 found = (f"{node.source}: a tensor has the shape ", *shape_text(x.shape))
-                message = (*found, f"; it may hold at most {MOST_ELEMENTS:,} elements")
-                checks[size] = Check(size, "<=", MOST_ELEMENTS, message)
+                message = (*found, f"; it may hold at most {MAX_ELEMENTS:,} elements")
+                checks[size] = Check(size, "<=", MAX_ELEMENTS, message)
     return replace(graph, checks=(*graph.checks, *checks.values())) if checks else graph

@@ -19,7 +19,7 @@ from ...ir.symbolic import (
     round_up,
 )
 from ...ir.te import TensorRef
-from ..emit.builder import Algorithm, Draft
+from ..emit.builder import Algorithm, KernelBuilder
 from ..emit.evaluator import Evaluator
 from ..emit.functions import exp_of_non_positive
 from ..emit.kernel import Lanes
@@ -42,19 +42,19 @@ def candidates(problem: Attention) -> Iterator[Algorithm]:
         yield "attention", partial(_write, problem)
 
 
-def _write(problem: Attention, draft: Draft) -> None:
+def _write(problem: Attention, builder: KernelBuilder) -> None:
     *batch, queries, features = problem.result.shape
-    choices = draft.choices
-    tile = choose_tile(choices, draft.cpu, FLOAT32, queries, features)
+    choices = builder.choices
+    tile = choose_tile(choices, builder.cpu, FLOAT32, queries, features)
     fewer = [n for n in (128, 64, 32) if n < estimate(queries)]
     size = choices.number("queries", _QUERIES_PER_TASK, fewer, _QUERIES_PER_TASK)
     row_vectors = choices.number("row vectors", _ROW_VECTORS, (2, 8))
     depth, keys = problem.key.shape[-2:]
     flops = 2 * product(batch) * queries * keys * (depth + features)
     grid = (*batch, ceil_div(queries, size))
-    with draft.kernel(f"attention {tile}", flops, flops // (2 * tile.width)) as evaluator:
+    with builder.kernel(f"attention {tile}", flops, flops // (2 * tile.width)) as evaluator:
         k = evaluator.kernel
-        head = _Head(problem, tile, row_vectors, evaluator, draft.epilogue(evaluator))
+        head = _Head(problem, tile, row_vectors, evaluator, builder.epilogue(evaluator))
         with k.tasks(product(grid)) as task:
             *at, block = k.unravel(task, grid)
             k.branch(

@@ -12,14 +12,14 @@ from .arithmetic import Arithmetic
 from .microkernel import Tile, choose_tile
 
 # Fewer tasks than this leave threads idle while the last ones finish.
-_FEWEST_TASKS = 16
+_MIN_TASKS = 16
 # A panel that is used for this many rows arrives from memory in less time than they take.
 _ROWS_TO_HIDE_MEMORY = 48
 # Even rows of 4,096 floats then take only 4 MB of the cache that the cores share.
 _ROWS_IN_SHARED_CACHE = 256
 # A thinner slice spends more on saving and restoring its sums than any cache gives back.
 _THINNEST_SLICE = 64
-_MOST_TILES_IN_BLOCK = 4096
+_MAX_TILES_IN_BLOCK = 4096
 
 
 @dataclass(frozen=True)
@@ -75,7 +75,7 @@ def choose_blocking(choices: Choices, product: Product, cpu: Cpu) -> Blocking:
     tile = choose_tile(choices, cpu, product.arithmetic, product.rows, product.columns)
     count = max(-(-estimate(product.rows) // tile.rows), 1)
     weight_bytes = estimate(product.columns * product.steps) * item_bytes(product.dtype)
-    fits = weight_bytes <= cpu.l2_bytes // 2 and count * estimate(product.batches) >= _FEWEST_TASKS
+    fits = weight_bytes <= cpu.l2_bytes // 2 and count * estimate(product.batches) >= _MIN_TASKS
     all_panels = choices.flag("all panels", fits)
     if all_panels:
         tiles = choose_block(choices, 1, [n for n in (2, 4, 8, 16) if n < count])
@@ -103,7 +103,7 @@ def choose_blocking(choices: Choices, product: Product, cpu: Cpu) -> Blocking:
 
 def choose_block(choices: Choices, guess: int, others: list[int]) -> int:
     """Ask how many tiles of rows make a block."""
-    return choices.number("block", guess, others, _MOST_TILES_IN_BLOCK)
+    return choices.number("block", guess, others, _MAX_TILES_IN_BLOCK)
 
 
 def _tiles_in_cache(product: Product, tile: Tile, count: int, cpu: Cpu) -> int:

@@ -11,7 +11,7 @@ from typing import TypeAlias
 
 from ...ir.problems import POINTWISE, Convolution
 from ...ir.symbolic import Extent, Shape, ceil_div, maximum, minimum
-from ..emit.builder import Argument, Draft
+from ..emit.builder import Argument, KernelBuilder
 from ..emit.evaluator import Evaluator
 from ..emit.kernel import Lanes, both
 from ..emit.memory import Memory
@@ -28,30 +28,30 @@ _Finish: TypeAlias = Callable[[Shape, Value, Lanes], None]
 _RowWriter: TypeAlias = Callable[[Extent, Extent], None]
 
 
-def schedule(draft: Draft) -> None:
-    computation = draft.computation
+def schedule(builder: KernelBuilder) -> None:
+    computation = builder.computation
     assert isinstance(computation.problem, Convolution)
     links = [Geometry.of(p, FLOAT32) for p in (*computation.feeders, computation.problem)]
     blockings = [
         None
         if _is_depthwise(link)
-        else _choose_blocking(draft, link, "project " if i else "expand ")
+        else _choose_blocking(builder, link, "project " if i else "expand ")
         for i, link in enumerate(links)
     ]
     weights = [
-        packed_filters(draft, link, blocking.tile.columns, (1, 2, 3), 1)
+        packed_filters(builder, link, blocking.tile.columns, (1, 2, 3), 1)
         if blocking
-        else depthwise.packed_taps(draft, link)
+        else depthwise.packed_taps(builder, link)
         for link, blocking in zip(links, blockings, strict=True)
     ]
     names = ["{}x{}".format(*link.window.size) for link in links]
     flops = sum(link.flops for link in links)
-    cycles = ceil_div(flops, draft.cpu.vector_bytes)
-    with draft.kernel(f"chain {' '.join(names)}", flops, cycles) as evaluator:
-        k, finish = evaluator.kernel, draft.epilogue(evaluator)
+    cycles = ceil_div(flops, builder.cpu.vector_bytes)
+    with builder.kernel(f"chain {' '.join(names)}", flops, cycles) as evaluator:
+        k, finish = evaluator.kernel, builder.epilogue(evaluator)
         writers: list[_RowWriter] = []
         for i in reversed(range(len(links))):
-            writer = _row_writer(draft, evaluator, links[i], blockings[i], weights[i], finish)
+            writer = _row_writer(builder, evaluator, links[i], blockings[i], weights[i], finish)
             writers.insert(0, writer)
             if i:
                 finish = _through_ring(evaluator, links[i - 1].problem, links[i])
@@ -68,10 +68,10 @@ def _is_depthwise(link: Geometry) -> bool:
     return link.window != POINTWISE or link.problem.groups > 1
 
 
-def _choose_blocking(draft: Draft, link: Geometry, prefix: str) -> Blocking:
-    choices, width = draft.choices, link.pixels[2]
+def _choose_blocking(builder: KernelBuilder, link: Geometry, prefix: str) -> Blocking:
+    choices, width = builder.choices, link.pixels[2]
     assert isinstance(width, int)
-    tile = choose_tile(choices, draft.cpu, FLOAT32, width, link.outputs, prefix)
+    tile = choose_tile(choices, builder.cpu, FLOAT32, width, link.outputs, prefix)
     has_panels = link.outputs > tile.columns
     is_whole_row = has_panels and choices.flag(f"{prefix}whole row", False)
     return Blocking(
@@ -111,7 +111,7 @@ def _refill(
 
 
 def _row_writer(
-    draft: Draft,
+    builder: KernelBuilder,
     evaluator: Evaluator,
     link: Geometry,
     blocking: Blocking | None,
@@ -119,8 +119,8 @@ def _row_writer(
     finish: _Finish,
 ) -> _RowWriter:
     if blocking is None:
-        run, vectors = depthwise.choose_run(draft.choices, link)
-        return depthwise.Row(evaluator, link, draft.memory(weights), run, vectors, finish).write
+        run, vectors = depthwise.choose_run(builder.choices, link)
+        return depthwise.Row(evaluator, link, builder.memory(weights), run, vectors, finish).write
     width = link.pixels[2]
     product = Product(1, width, link.outputs, link.inputs, FLOAT32, True, 0)
 
@@ -135,7 +135,7 @@ def _row_writer(
             evaluator.kernel,
             product,
             blocking,
-            draft.memory(weights),
+            builder.memory(weights),
             matrix=lambda batch: 0,
             left=lambda batch, first: feed,
             finish=lambda batch, x, channel, sums, lanes: finish(

@@ -11,7 +11,7 @@ from tvm import te, tirx
 from ...ir.problems import Convolution, Window
 from ...ir.symbolic import Extent, Shape, product
 from ...ir.te import Scalar, TensorRef, to_tir
-from ..emit.builder import Argument, Draft
+from ..emit.builder import Argument, KernelBuilder
 from ..emit.evaluator import Evaluator
 from ..emit.kernel import Condition, Kernel, both
 from ..emit.memory import Memory
@@ -72,29 +72,29 @@ class Geometry:
         return both(above, self.window.after[axis] == 0 or kernel.less(cell, extent))
 
 
-def store_channels_last(draft: Draft, x: TensorRef) -> None:
+def store_channels_last(builder: KernelBuilder, x: TensorRef) -> None:
     """See to it that an image is in memory, with the channels of each pixel together."""
-    if draft.strides(x)[-1] != (0 if x.shape[-1] == 1 else 1) and x not in draft.stored:
-        generic.materialize(draft, x)
+    if builder.strides(x)[-1] != (0 if x.shape[-1] == 1 else 1) and x not in builder.stored:
+        generic.materialize(builder, x)
 
 
-def packed_in_run(draft: Draft, shape: Shape, element: Callable[..., Scalar]) -> Argument:
+def packed_in_run(builder: KernelBuilder, shape: Shape, element: Callable[..., Scalar]) -> Argument:
     """Write a kernel that rearranges weights which are not constant."""
     packed = TensorRef(te.compute([*map(to_tir, shape)], lambda *at: element(*at)))
-    generic.materialize(draft, packed)
-    return draft.stored[packed]
+    generic.materialize(builder, packed)
+    return builder.stored[packed]
 
 
 class PaddedImage:
     """Finds the channels of a pixel. A pixel outside the image is a row of padding elsewhere."""
 
-    def __init__(self, draft: Draft, evaluator: Evaluator, geometry: Geometry) -> None:
+    def __init__(self, builder: KernelBuilder, evaluator: Evaluator, geometry: Geometry) -> None:
         self._evaluator, self._x = evaluator, geometry.x
         self.memory = self._locate((0, 0, 0))[0]
         assert geometry.padding is not None
         channels = geometry.inputs * geometry.problem.groups
-        padding = draft.filled(geometry.x.dtype, channels, geometry.padding)
-        self._padding = self.memory.distance_to(draft.memory(padding))
+        padding = builder.filled(geometry.x.dtype, channels, geometry.padding)
+        self._padding = self.memory.distance_to(builder.memory(padding))
 
     def start(self, pixel: Shape, inside: Condition) -> Extent:
         k, position = self._evaluator.kernel, self._locate(pixel)[1]

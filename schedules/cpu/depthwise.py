@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 from ...ir.symbolic import Extent, Shape, at_most, ceil_div, maximum, minimum, unravel
 from ...targets.cpu import Cpu
 from ..choices import Choices
-from ..emit.builder import Algorithm, Argument, Draft
+from ..emit.builder import Algorithm, Argument, KernelBuilder
 from ..emit.evaluator import Evaluator
 from ..emit.kernel import Lanes, both
 from ..emit.memory import Memory
@@ -27,11 +27,11 @@ from .conv_geometry import Geometry, packed_in_run, store_channels_last
 _RUNS = (8, 7, 6, 4)
 # For the tuner: longer runs load less, and shorter ones leave registers for a wide window.
 _OTHER_RUNS = (14, 10, 5, 3)
-_LONGEST_RUN = 16
+_MAX_RUN_LENGTH = 16
 # The taps of a row are written out, and so is each run that touches the padding. Real models stay
 # well within these; past them, a kernel would take minutes to build.
-_WIDEST_WINDOW = 256
-_MOST_EDGE_RUNS = 16
+_MAX_WINDOW_WIDTH = 256
+_MAX_EDGE_RUNS = 16
 
 
 @dataclass(frozen=True)
@@ -50,7 +50,7 @@ def candidates(geometry: Geometry, cpu: Cpu) -> Iterator[Algorithm]:
     is_grouped = geometry.problem.groups > 1 or group == 1
     if not (is_within_vector and is_grouped) or geometry.arithmetic.unit != 1:
         return
-    if geometry.window.size[1] <= _WIDEST_WINDOW:
+    if geometry.window.size[1] <= _MAX_WINDOW_WIDTH:
         yield f"depthwise{geometry.arithmetic}", partial(_write, geometry)
 
 
@@ -62,28 +62,30 @@ def choose_run(choices: Choices, geometry: Geometry) -> tuple[int, int]:
         guess = min(_RUNS, key=lambda run: (-(-width // run), -width % run))
         others = (run for run in runs if min(run, width) != min(guess, width) and run <= width)
         runs = [guess, *sorted(others, key=lambda run: -width % run)]
-    run = choices.pick("run", runs, also=range(1, _LONGEST_RUN + 1))
+    run = choices.pick("run", runs, also=range(1, _MAX_RUN_LENGTH + 1))
     return run, choices.pick("run vectors", (1, 2))
 
 
-def packed_taps(draft: Draft, geometry: Geometry) -> Argument:
+def packed_taps(builder: KernelBuilder, geometry: Geometry) -> Argument:
     result, weight = geometry.problem.result, geometry.problem.weight
     shape = (*geometry.window.size, geometry.inputs, result.shape[-1])
-    if weight not in draft.computation.constants:
-        return packed_in_run(draft, shape, lambda p, q, j, c: weight.tensor(c, p, q, j))
-    return draft.packed(weight, TapsFirst(result.dtype), result.dtype, shape)
+    if weight not in builder.computation.constants:
+        return packed_in_run(builder, shape, lambda p, q, j, c: weight.tensor(c, p, q, j))
+    return builder.packed(weight, TapsFirst(result.dtype), result.dtype, shape)
 
 
-def _write(geometry: Geometry, draft: Draft) -> None:
-    run, vectors = choose_run(draft.choices, geometry)
+def _write(geometry: Geometry, builder: KernelBuilder) -> None:
+    run, vectors = choose_run(builder.choices, geometry)
     height, width = geometry.window.size
-    store_channels_last(draft, geometry.problem.x)
-    weights = packed_taps(draft, geometry)
+    store_channels_last(builder, geometry.problem.x)
+    weights = packed_taps(builder, geometry)
     images, rows, _ = geometry.pixels
-    cycles = ceil_div(geometry.flops, draft.cpu.vector_bytes // 2)
-    with draft.kernel(f"depthwise{height}x{width} run {run}", geometry.flops, cycles) as evaluator:
-        memory = draft.memory(weights)
-        row = Row(evaluator, geometry, memory, run, vectors, draft.epilogue(evaluator))
+    cycles = ceil_div(geometry.flops, builder.cpu.vector_bytes // 2)
+    with builder.kernel(
+        f"depthwise{height}x{width} run {run}", geometry.flops, cycles
+    ) as evaluator:
+        memory = builder.memory(weights)
+        row = Row(evaluator, geometry, memory, run, vectors, builder.epilogue(evaluator))
         with evaluator.kernel.tasks(images * rows) as task:
             row.write(*unravel(task, (images, rows)))
 
@@ -109,7 +111,7 @@ class Row:
         room = geometry.problem.x.shape[2] + window.before[1] - reach
         end_inner = maximum(minimum(room // step + 1, total // run), first_inner)
         is_fixed = all(isinstance(n, int) for n in (first_inner, end_inner, count))
-        if not is_fixed or not at_most(first_inner + count - end_inner, _MOST_EDGE_RUNS):
+        if not is_fixed or not at_most(first_inner + count - end_inner, _MAX_EDGE_RUNS):
             with k.loop(count) as i:
                 is_inner = both(k.less(first_inner - 1, i), k.less(i, end_inner))
                 write = partial(self._run, image, y, i * run, run)

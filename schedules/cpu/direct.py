@@ -10,7 +10,7 @@ from tvm import tirx
 
 from ...ir.symbolic import Extent, Shape, ceil_div, maximum, minimum, product, unravel
 from ...ir.te import Scalar, int64
-from ..emit.builder import Algorithm, Argument, Draft
+from ..emit.builder import Algorithm, Argument, KernelBuilder
 from ..emit.evaluator import Evaluator
 from ..emit.kernel import Lanes, both
 from ..emit.memory import Memory
@@ -22,7 +22,7 @@ from .microkernel import choose_tile
 from .packing import FilterPanels
 
 # With fewer channels than this, finding the pixels of each tap takes as long as the arithmetic.
-_FEWEST_CHANNELS = 16
+_MIN_CHANNELS = 16
 # A task of this many tiles makes up for copying its band, whatever the width of the image.
 _TILES_PER_BAND = 64
 
@@ -48,19 +48,19 @@ def candidates(geometry: Geometry) -> Iterator[Algorithm]:
     elif geometry.taps == 1:
         yield in_place
     else:
-        yield from (banded, in_place) if geometry.inputs < _FEWEST_CHANNELS else (in_place, banded)
+        yield from (banded, in_place) if geometry.inputs < _MIN_CHANNELS else (in_place, banded)
 
 
 def packed_filters(
-    draft: Draft, geometry: Geometry, columns: int, order: tuple[int, ...], segments: int
+    builder: KernelBuilder, geometry: Geometry, columns: int, order: tuple[int, ...], segments: int
 ) -> Argument:
     groups, arithmetic = geometry.problem.groups, geometry.arithmetic
     depth = arithmetic.panel_depth(segments, geometry.taps * geometry.inputs // segments)
     shape = (groups, ceil_div(geometry.outputs, columns), depth, columns)
     weight = geometry.problem.weight
-    if weight in draft.computation.constants:
+    if weight in builder.computation.constants:
         packing = FilterPanels(arithmetic, columns, groups, order, segments)
-        return draft.packed(weight, packing, arithmetic.dtype, shape)
+        return builder.packed(weight, packing, arithmetic.dtype, shape)
 
     def element(group: Scalar, panel: Scalar, *at: Scalar) -> Scalar:
         output = tirx.min(panel * columns + at[-1], int64(geometry.outputs - 1))
@@ -68,7 +68,7 @@ def packed_filters(
         return weight.tensor(group * geometry.outputs + output, *inner)
 
     split = (*shape[:2], *(weight.shape[axis] for axis in order), columns)
-    return replace(packed_in_run(draft, split, element), shape=shape)
+    return replace(packed_in_run(builder, split, element), shape=shape)
 
 
 def _name(geometry: Geometry, blocking: Blocking) -> str:
@@ -76,15 +76,17 @@ def _name(geometry: Geometry, blocking: Blocking) -> str:
     return f"conv{height}x{width}{geometry.arithmetic} {blocking}"
 
 
-def _in_place(geometry: Geometry, whole: Product, draft: Draft) -> None:
-    blocking = choose_blocking(draft.choices, whole, draft.cpu)
+def _in_place(geometry: Geometry, whole: Product, builder: KernelBuilder) -> None:
+    blocking = choose_blocking(builder.choices, whole, builder.cpu)
     problem, (height, width) = geometry.problem, geometry.window.size
     arithmetic, steps = geometry.arithmetic, geometry.arithmetic.steps(geometry.inputs)
-    store_channels_last(draft, geometry.x)
-    filters = packed_filters(draft, geometry, blocking.tile.columns, (1, 2, 3), geometry.taps)
-    with draft.kernel(_name(geometry, blocking), whole.flops, whole.cycles(draft.cpu)) as evaluator:
-        k, finish = evaluator.kernel, draft.epilogue(evaluator)
-        image = PaddedImage(draft, evaluator, geometry)
+    store_channels_last(builder, geometry.x)
+    filters = packed_filters(builder, geometry, blocking.tile.columns, (1, 2, 3), geometry.taps)
+    with builder.kernel(
+        _name(geometry, blocking), whole.flops, whole.cycles(builder.cpu)
+    ) as evaluator:
+        k, finish = evaluator.kernel, builder.epilogue(evaluator)
+        image = PaddedImage(builder, evaluator, geometry)
 
         def read(start: Extent, step: Extent) -> Value:
             return arithmetic.read(k, lambda i, lanes: image.memory.load(start + i, lanes), step)
@@ -106,7 +108,7 @@ def _in_place(geometry: Geometry, whole: Product, draft: Draft) -> None:
             k,
             whole,
             blocking,
-            draft.memory(filters),
+            builder.memory(filters),
             matrix=lambda group: group,
             left=lambda group, first: partial(feed, group),
             finish=store,
@@ -114,13 +116,13 @@ def _in_place(geometry: Geometry, whole: Product, draft: Draft) -> None:
         ).write()
 
 
-def _from_bands(geometry: Geometry, whole: Product, draft: Draft) -> None:
+def _from_bands(geometry: Geometry, whole: Product, builder: KernelBuilder) -> None:
     """For few channels, as in a first layer: each task copies the rows it needs, with padding.
 
     The band keeps the input's own order, channels first or last, so that it is copied as vectors.
     """
-    problem, choices = geometry.problem, draft.choices
-    tile = choose_tile(choices, draft.cpu, geometry.arithmetic, whole.rows, geometry.outputs)
+    problem, choices = geometry.problem, builder.choices
+    tile = choose_tile(choices, builder.cpu, geometry.arithmetic, whole.rows, geometry.outputs)
     tiles = ceil_div(whole.rows, tile.rows)
     most = min(tiles, _TILES_PER_BAND) if isinstance(tiles, int) else _TILES_PER_BAND
     blocking = Blocking(
@@ -130,15 +132,15 @@ def _from_bands(geometry: Geometry, whole: Product, draft: Draft) -> None:
         fetches_results=choices.flag("fetch results", False),
         finishes_in_loop=choices.flag("finish in loop", False),
     )
-    is_planar = draft.strides(problem.x)[2] == 1 or problem.groups > 1
+    is_planar = builder.strides(problem.x)[2] == 1 or problem.groups > 1
     order, lines = ((3, 1, 2), geometry.inputs) if is_planar else ((1, 2, 3), 1)
     filters = packed_filters(
-        draft, geometry, blocking.tile.columns, order, lines * geometry.window.size[0]
+        builder, geometry, blocking.tile.columns, order, lines * geometry.window.size[0]
     )
     batches = (*geometry.pixels[:2], problem.groups)
     name = f"{_name(geometry, blocking)} banded"
-    with draft.kernel(name, whole.flops, whole.cycles(draft.cpu)) as evaluator:
-        finish = draft.epilogue(evaluator)
+    with builder.kernel(name, whole.flops, whole.cycles(builder.cpu)) as evaluator:
+        finish = builder.epilogue(evaluator)
         band = _Band(evaluator, geometry, blocking.tiles * blocking.tile.rows, is_planar)
 
         def store(batch: Extent, x: Extent, column: Extent, sums: Value, lanes: Lanes) -> None:
@@ -149,7 +151,7 @@ def _from_bands(geometry: Geometry, whole: Product, draft: Draft) -> None:
             evaluator.kernel,
             whole,
             blocking,
-            draft.memory(filters),
+            builder.memory(filters),
             matrix=lambda batch: batch % problem.groups,
             left=lambda batch, first: band.fill(unravel(batch, batches), first),
             finish=store,

@@ -7,20 +7,20 @@ from functools import partial
 
 from ...ir.problems import Attention, Computation, Convolution, Matmul, Recurrence, is_empty
 from ...targets.cpu import Cpu
-from ..emit.builder import Algorithm, Draft
+from ..emit.builder import Algorithm, KernelBuilder
 from . import attention, chains, depthwise, direct, extern, generic, matmul, recurrent, winograd
 from .arithmetic import arithmetics
 from .conv_geometry import Geometry
 
 
-def schedule(draft: Draft) -> None:
-    """Write a computation's kernels, by the algorithm that the draft's choices want."""
-    computation = draft.computation
-    if algorithms := list(_algorithms(computation, draft.cpu)):
-        _, write = draft.choices.pick("algorithm", algorithms, lambda algorithm: algorithm[0])
+def schedule(builder: KernelBuilder) -> None:
+    """Write a computation's kernels, by the algorithm that the builder's choices want."""
+    computation = builder.computation
+    if algorithms := list(_algorithms(computation, builder.cpu)):
+        _, write = builder.choices.pick("algorithm", algorithms, lambda algorithm: algorithm[0])
     else:
         write = extern.schedule if extern.accepts(computation) else generic.schedule
-    write(draft)
+    write(builder)
 
 
 def _algorithms(computation: Computation, cpu: Cpu) -> Iterator[Algorithm]:

@@ -16,7 +16,7 @@ from ...ir.problems import Computation
 from ...ir.symbolic import Extent
 from ...ir.te import INDEPENDENT, Scalar, TensorRef, dtype_of, extent_of, held_dtype
 from ...runtime.errors import Error, ReturnCode
-from ..emit.builder import Draft
+from ..emit.builder import KernelBuilder
 from ..emit.evaluator import Evaluator
 from ..emit.kernel import SCALAR, Lanes
 from ..emit.memory import Memory
@@ -27,14 +27,14 @@ def accepts(computation: Computation) -> bool:
     return isinstance(computation.outputs[0].op, te.ExternOp)
 
 
-def schedule(draft: Draft) -> None:
-    op = draft.computation.outputs[0].op
-    with draft.kernel("procedure") as evaluator:
+def schedule(builder: KernelBuilder) -> None:
+    op = builder.computation.outputs[0].op
+    with builder.kernel("procedure") as evaluator:
         writer = _Writer(evaluator)
         for buffer, tensor in zip(op.input_placeholders, op.inputs, strict=True):
             evaluator.buffers[buffer] = partial(evaluator.read, TensorRef(tensor))
-        for tensor, argument in draft.outputs.items():
-            writer.add_array(op.output_placeholders[tensor.index], draft.memory(argument))
+        for tensor, argument in builder.outputs.items():
+            writer.add_array(op.output_placeholders[tensor.index], builder.memory(argument))
         tasks = extent_of(op.body.extent)
         assert tasks is not None, "a procedure's count of tasks is not an extent"
         with evaluator.kernel.tasks(tasks) as task:

@@ -15,7 +15,7 @@ from .blocking import Blocking, Product
 from .microkernel import Sums, Tile, for_height
 
 # Past this depth the epilogue is so small a part that a loop serves, and builds quicker.
-_DEEPEST_UNROLLED_EPILOGUE = 512
+_MAX_K_FOR_UNROLLED_EPILOGUE = 512
 
 
 @dataclass(frozen=True)
@@ -113,7 +113,7 @@ class Multiplication:
         slices = self.blocking.slices
         slot = place.position if slices > 1 else 0
         is_last = k.less(slices - 2, place.slice)
-        is_shallow = estimate(product.steps) <= _DEEPEST_UNROLLED_EPILOGUE
+        is_shallow = estimate(product.steps) <= _MAX_K_FOR_UNROLLED_EPILOGUE
         is_direct = slices == 1 and is_static and is_shallow and not self.blocking.finishes_in_loop
 
         def write(tile: Tile) -> None:

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 
 from ...ir.symbolic import Extent, Shape, estimate, product, unravel
 from ...ir.te import TensorRef
-from ..emit.builder import Argument, Draft
+from ..emit.builder import Argument, KernelBuilder
 from ..emit.evaluator import Evaluator
 from ..emit.kernel import Lanes
 from ..emit.memory import Memory
@@ -22,17 +22,17 @@ _SHORT_ROW = 1 << 15
 _ROW_REGISTERS = 4
 
 
-def schedule(draft: Draft) -> None:
-    _compute(draft, draft.outputs)
+def schedule(builder: KernelBuilder) -> None:
+    _compute(builder, builder.outputs)
 
 
-def materialize(draft: Draft, tensor: TensorRef) -> None:
+def materialize(builder: KernelBuilder, tensor: TensorRef) -> None:
     """Compute a tensor into a temporary, from which later kernels read it."""
-    _compute(draft, {tensor: draft.temporary(tensor.dtype, tensor.shape)})
+    _compute(builder, {tensor: builder.temporary(tensor.dtype, tensor.shape)})
 
 
-def _compute(draft: Draft, targets: dict[TensorRef, Argument]) -> None:
-    found = find_stages(list(targets), draft.stored)
+def _compute(builder: KernelBuilder, targets: dict[TensorRef, Argument]) -> None:
+    found = find_stages(list(targets), builder.stored)
     shapes = [stage.tensor.shape for stage in found.stages]
     # Several vectors at once overlap the long chains of work that functions such as `exp` are.
     is_all_reductions = all(stage.reduces for stage in found.stages)
@@ -43,36 +43,36 @@ def _compute(draft: Draft, targets: dict[TensorRef, Argument]) -> None:
     # They also share the work of looking up a row, which LLVM repeats after every store.
     looks_up = all(stage.looks_up_rows and not stage.reduces for stage in found.stages)
     guess = _ROW_REGISTERS if is_by_rows or looks_up else 1
-    registers = 1 if is_all_reductions else draft.choices.number("registers", guess, (1, 2, 4))
+    registers = 1 if is_all_reductions else builder.choices.number("registers", guess, (1, 2, 4))
     if is_by_rows:
-        _by_rows(draft, found, targets, registers)
-        draft.stored.update(targets)
+        _by_rows(builder, found, targets, registers)
+        builder.stored.update(targets)
         return
     for stage, shape in zip(found.stages, shapes, strict=True):
-        target = targets.get(stage.tensor) or draft.temporary(stage.tensor.dtype, shape)
-        with draft.kernel("reduction" if stage.reduces else "elementwise") as evaluator:
-            body = _body(evaluator, stage, (), draft.memory(target), 0)
+        target = targets.get(stage.tensor) or builder.temporary(stage.tensor.dtype, shape)
+        with builder.kernel("reduction" if stage.reduces else "elementwise") as evaluator:
+            body = _body(evaluator, stage, (), builder.memory(target), 0)
             if stage.reduces:  # each element is costly, so one vector makes a task
-                vectors = draft.choices.number("reduction grain", 1, (4, 16))
+                vectors = builder.choices.number("reduction grain", 1, (4, 16))
             else:
-                vectors = draft.choices.number("grain", VECTORS_PER_TASK, (32, 2048))
+                vectors = builder.choices.number("grain", VECTORS_PER_TASK, (32, 2048))
             _nest(evaluator, stage, shape, body, registers).parallel(body, vectors)
-        draft.stored[stage.tensor] = target
+        builder.stored[stage.tensor] = target
 
 
 def _by_rows(
-    draft: Draft, found: Stages, targets: dict[TensorRef, Argument], registers: int
+    builder: KernelBuilder, found: Stages, targets: dict[TensorRef, Argument], registers: int
 ) -> None:
     """Take each row through all the stages while it is in the nearest cache."""
     axes = found.row_axes
     rows = found.stages[0].tensor.shape[:axes]
-    with draft.kernel("rows") as evaluator, evaluator.kernel.tasks(product(rows)) as task:
+    with builder.kernel("rows") as evaluator, evaluator.kernel.tasks(product(rows)) as task:
         k = evaluator.kernel
         row = unravel(task, rows)
         for stage in found.stages:
             rest = stage.tensor.shape[axes:]
             if stage.tensor in targets:
-                memory, skipped = draft.memory(targets[stage.tensor]), 0
+                memory, skipped = builder.memory(targets[stage.tensor]), 0
             else:
                 memory, skipped = Memory.scratch(k, stage.tensor.dtype, rest), axes
             body = _body(evaluator, stage, row, memory, skipped)

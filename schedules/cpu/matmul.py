@@ -9,7 +9,7 @@ from ...ir.problems import Matmul
 from ...ir.symbolic import Extent, Shape, broadcast_indices, ceil_div, product, ravel, unravel
 from ...ir.te import TensorRef
 from ...targets.cpu import Cpu
-from ..emit.builder import Algorithm, Argument, Draft
+from ..emit.builder import Algorithm, Argument, KernelBuilder
 from ..emit.kernel import Lanes
 from ..emit.values import Value, item_bytes
 from . import generic
@@ -31,21 +31,21 @@ def candidates(problem: Matmul, cpu: Cpu) -> Iterator[Algorithm]:
         yield f"matmul{arithmetic}", partial(_write, problem, whole)
 
 
-def _write(problem: Matmul, whole: Product, draft: Draft) -> None:
-    blocking = choose_blocking(draft.choices, whole, draft.cpu)
+def _write(problem: Matmul, whole: Product, builder: KernelBuilder) -> None:
+    blocking = choose_blocking(builder.choices, whole, builder.cpu)
     arithmetic, b, shape = whole.arithmetic, problem.b, problem.result.shape
     a = arithmetic.left(problem.a, problem.zero, whole_steps=True)
-    panels = packed_panels(draft, b, arithmetic, blocking.tile.columns)
-    stride = draft.strides(a)[-1]
+    panels = packed_panels(builder, b, arithmetic, blocking.tile.columns)
+    stride = builder.strides(a)[-1]
     if stride is None or (stride != 1 and arithmetic.unit > 1):
-        generic.materialize(draft, a)
+        generic.materialize(builder, a)
 
     def position(batch: Extent, row: Extent) -> Shape:
         return unravel(batch * whole.rows + row, shape[:-1])
 
     name = f"matmul{arithmetic} {blocking}"
-    with draft.kernel(name, whole.flops, whole.cycles(draft.cpu)) as evaluator:
-        k, finish = evaluator.kernel, draft.epilogue(evaluator)
+    with builder.kernel(name, whole.flops, whole.cycles(builder.cpu)) as evaluator:
+        k, finish = evaluator.kernel, builder.epilogue(evaluator)
 
         def read(start: Shape, step: Extent) -> Value:
             return arithmetic.read(k, lambda i, lanes: evaluator.read(a, (*start, i), lanes), step)
@@ -64,21 +64,25 @@ def _write(problem: Matmul, whole: Product, draft: Draft) -> None:
             finish((*position(batch, row), column), sums, lanes)
 
         zero = evaluator.read(problem.zero, ()) if problem.zero else None
-        Multiplication(k, whole, blocking, draft.memory(panels), matrix, left, store, zero).write()
+        Multiplication(
+            k, whole, blocking, builder.memory(panels), matrix, left, store, zero
+        ).write()
 
 
-def packed_panels(draft: Draft, b: TensorRef, arithmetic: Arithmetic, columns: int) -> Argument:
+def packed_panels(
+    builder: KernelBuilder, b: TensorRef, arithmetic: Arithmetic, columns: int
+) -> Argument:
     """Pack the right operand: at compile time if it is constant, or else in a kernel."""
     *batch, depth, total = b.shape
     shape = (product(batch), ceil_div(total, columns), arithmetic.panel_depth(1, depth), columns)
-    if b in draft.computation.constants:
-        return draft.packed(b, MatrixPanels(arithmetic, columns), arithmetic.dtype, shape)
-    panels = draft.temporary(b.dtype, shape)
-    with draft.kernel("pack") as evaluator, evaluator.kernel.tasks(shape[0] * shape[1]) as task:
+    if b in builder.computation.constants:
+        return builder.packed(b, MatrixPanels(arithmetic, columns), arithmetic.dtype, shape)
+    panels = builder.temporary(b.dtype, shape)
+    with builder.kernel("pack") as evaluator, evaluator.kernel.tasks(shape[0] * shape[1]) as task:
         matrix, panel = unravel(task, shape[:2])
         at = unravel(matrix, batch)
         pack_panel(
-            draft.memory(panels),
+            builder.memory(panels),
             (matrix, panel),
             panel * columns,
             total,

@@ -20,12 +20,12 @@ _UNROLL = 4
 # A reduction this short is unrolled whole.
 _SHORT_DEPTH = 9
 # More rows than this need more address registers than x86-64 has to spare.
-_MOST_ROWS = 8
+_MAX_ROWS = 8
 # Without FMA, LLVM moves each sum into its product's register, and with more than this it spills.
-_MOST_SUMS_WITHOUT_FMA = 9
+_MAX_SUMS_WITHOUT_FMA = 9
 # Rows a fixed distance apart share an address register, so the tuner may go on to these limits.
-_MOST_TUNED_ROWS = 14
-_MOST_TUNED_VECTORS = 8
+_MAX_TUNED_ROWS = 14
+_MAX_TUNED_VECTORS = 8
 # Tiles that are estimated to be slower than this many others, or by this factor, never win.
 _SUGGESTED_TILES = 8
 _SLOWEST_SUGGESTION = 1.12
@@ -68,7 +68,7 @@ def _step_cycles(rows: int, vectors: int) -> float:
 def register_tiles(cpu: Cpu, arithmetic: Arithmetic, rows: Extent, columns: Extent) -> list[Tile]:
     """Return the tiles that fit in the registers, quickest first for this size of result."""
     width = cpu.vector_bytes // item_bytes(arithmetic.dtype)
-    tiles = [Tile(min(_tallest(cpu, arithmetic, n), _MOST_ROWS), n, width) for n in (2, 3, 4, 1)]
+    tiles = [Tile(min(_tallest(cpu, arithmetic, n), _MAX_ROWS), n, width) for n in (2, 3, 4, 1)]
     return sorted(tiles, key=lambda tile: tile.cycles(estimate(rows), estimate(columns)))
 
 
@@ -78,7 +78,7 @@ def _tallest(cpu: Cpu, arithmetic: Arithmetic, vectors: int) -> int:
     spare = vectors + 1 + max(arithmetic.spare_registers(cpu), 1)
     height = (cpu.vector_registers - spare) // vectors
     if not cpu.has_fma and arithmetic.dtype.startswith("float"):
-        height = min(_MOST_SUMS_WITHOUT_FMA // vectors, height)
+        height = min(_MAX_SUMS_WITHOUT_FMA // vectors, height)
     if cpu.has_indexed_lanes:  # each row holds several steps of the left operand
         height = min((cpu.vector_registers - vectors - 1) // (vectors + 1), height)
     return height
@@ -97,14 +97,14 @@ def choose_tile(
     height, length = estimate(rows), estimate(columns)
     fitting = [
         Tile(r, vectors, guess.width)
-        for vectors in range(1, _MOST_TUNED_VECTORS + 1)
-        for r in range(1, min(_tallest(cpu, arithmetic, vectors), _MOST_TUNED_ROWS) + 1)
+        for vectors in range(1, _MAX_TUNED_VECTORS + 1)
+        for r in range(1, min(_tallest(cpu, arithmetic, vectors), _MAX_TUNED_ROWS) + 1)
     ]
     # Tiles that reach past the result on one side all come to the same code.
     distinct: dict[tuple[int, int], Tile] = {}
     for tile in [guess, *sorted(fitting, key=lambda tile: tile.cycles(height, length))]:
         is_near = tile.cycles(height, length) <= _SLOWEST_SUGGESTION * guess.cycles(height, length)
-        if tile == guess or (is_near and (tile.vectors > 1 or tile.rows <= _MOST_ROWS)):
+        if tile == guess or (is_near and (tile.vectors > 1 or tile.rows <= _MAX_ROWS)):
             distinct.setdefault((min(tile.rows, height), min(tile.columns, length)), tile)
     # The estimate knows nothing of the caches, so each width gets a turn before any gets two.
     tiles = list(distinct.values())[: 2 * _SUGGESTED_TILES]

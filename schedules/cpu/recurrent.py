@@ -11,7 +11,7 @@ from tvm import tirx
 from ...ir.problems import Pass, Recurrence, unit_index
 from ...ir.symbolic import Extent, Shape, ceil_div, minimum
 from ...ir.te import Scalar
-from ..emit.builder import Draft
+from ..emit.builder import KernelBuilder
 from ..emit.evaluator import Evaluator
 from ..emit.kernel import Lanes
 from ..emit.memory import Memory
@@ -24,23 +24,25 @@ from .microkernel import Sums, Tile, choose_tile, for_height
 _STATES = ("hidden", "cell")
 
 
-def schedule(problem: Recurrence, draft: Draft) -> None:
+def schedule(problem: Recurrence, builder: KernelBuilder) -> None:
     steps, batch, _ = problem.gates.shape
     directions, units, columns = problem.operands["weight"].shape
     dtype = problem.gates.dtype
     arithmetic = Arithmetic(dtype, dtype)
-    tile = choose_tile(draft.choices, draft.cpu, arithmetic, batch, columns)
+    tile = choose_tile(builder.choices, builder.cpu, arithmetic, batch, columns)
     if isinstance(batch, int):  # tasks of one size, since there are few to share out
         tile = replace(tile, rows=-(-batch // -(-batch // tile.rows)))
     panels = {
-        sums: packed_panels(draft, problem.operands[weight], arithmetic, tile.columns)
+        sums: packed_panels(builder, problem.operands[weight], arithmetic, tile.columns)
         for _, weight, sums in (each.product for each in problem.passes if each.product)
     }
     width = problem.gates.shape[2] // directions
     work = Product(directions * steps, batch, width, units, arithmetic, True, 0)
-    with draft.kernel(f"{problem.name} {tile}", work.flops, work.cycles(draft.cpu)) as evaluator:
+    with builder.kernel(
+        f"{problem.name} {tile}", work.flops, work.cycles(builder.cpu)
+    ) as evaluator:
         k, grid = evaluator.kernel, (directions, ceil_div(batch, tile.rows))
-        y, *last_states = map(draft.memory, draft.outputs.values())
+        y, *last_states = map(builder.memory, builder.outputs.values())
         widths = dict.fromkeys(_STATES, units)
         widths |= {sums: packed.shape[1] * tile.columns for sums, packed in panels.items()}
         own = {name: Memory.scratch(k, dtype, (tile.rows, n)) for name, n in widths.items()}
@@ -55,7 +57,7 @@ def schedule(problem: Recurrence, draft: Draft) -> None:
                 for each in problem.passes:
                     if each.product:
                         state, _, sums = each.product
-                        operands = own[state], draft.memory(panels[sums]), own[sums]
+                        operands = own[state], builder.memory(panels[sums]), own[sums]
                         multiply = partial(task.multiply, step, *operands)
                         for_height(k, tile, batch, batch - first, multiply)
                     task.apply(step, each)

@@ -15,7 +15,7 @@ from functools import partial
 from ...ir.symbolic import Extent, Shape, ceil_div, estimate, minimum, product, round_up, unravel
 from ...targets.cpu import Cpu
 from ..choices import Choices
-from ..emit.builder import Algorithm, Draft
+from ..emit.builder import Algorithm, KernelBuilder
 from ..emit.evaluator import Evaluator
 from ..emit.kernel import CACHE_LINE, Lanes, both
 from ..emit.memory import Memory
@@ -27,7 +27,7 @@ from .gemm import panel_fetcher
 from .microkernel import Sums, Tile, choose_tile, for_height, register_tiles
 from .winograd_transforms import (
     INTEGER_SCALE,
-    MOST_INTEGER_CHANNELS,
+    MAX_INTEGER_CHANNELS,
     TransformedFilters,
     both_axes,
     input_transform,
@@ -39,9 +39,9 @@ _MEMORY_BYTES_PER_CYCLE = 4
 # Both transforms of one point of one vector of channels, with their loads and stores.
 _TRANSFORM_CYCLES = 3.5
 # With this many blocks, threads can share them out whole and keep their transforms in cache.
-_FEWEST_PRIVATE_BLOCKS = 8
+_MIN_PRIVATE_BLOCKS = 8
 # A panel that is used for this many tiles arrives from the shared cache before they are done.
-_FEWEST_TILES_PER_BLOCK = 12
+_MIN_TILES_PER_BLOCK = 12
 # And one that is used for this many, from main memory.
 _TILES_TO_HIDE_MEMORY = 48
 
@@ -107,7 +107,7 @@ def candidates(geometry: Geometry, cpu: Cpu) -> Iterator[tuple[Algorithm, bool]]
     problem, window = geometry.problem, geometry.window
     is_plain = window.size in ((3, 3), (1, 3), (3, 1)) and window.strides == (1, 1)
     arithmetic, inputs = geometry.arithmetic, geometry.inputs
-    is_words = arithmetic.unit == 2 and inputs % 2 == 0 and inputs <= MOST_INTEGER_CHANNELS
+    is_words = arithmetic.unit == 2 and inputs % 2 == 0 and inputs <= MAX_INTEGER_CHANNELS
     if not is_plain or problem.groups != 1 or not (arithmetic == FLOAT32 or is_words):
         return
     pixels = estimate(product(geometry.pixels))
@@ -126,19 +126,17 @@ def _plan(geometry: Geometry, side: int, cpu: Cpu, choices: Choices) -> _Plan:
     tile = choose_tile(choices, cpu, geometry.arithmetic, plan.tiles, geometry.outputs)
     count = max(-(-estimate(plan.tiles) // tile.rows), 1)
     fitting = cpu.l2_bytes // 2 // (plan.points * plan.steps * 4)
-    most = -(-max(fitting, _FEWEST_TILES_PER_BLOCK) // tile.rows)
+    most = -(-max(fitting, _MIN_TILES_PER_BLOCK) // tile.rows)
     # Filters that half stay in L2 cost little to read again, so blocks can shrink to be private.
     filter_bytes = plan.points * plan.steps * geometry.outputs * 4
-    smaller = count // _FEWEST_PRIVATE_BLOCKS
-    if filter_bytes <= 2 * cpu.l2_bytes and smaller * tile.rows >= _FEWEST_TILES_PER_BLOCK:
+    smaller = count // _MIN_PRIVATE_BLOCKS
+    if filter_bytes <= 2 * cpu.l2_bytes and smaller * tile.rows >= _MIN_TILES_PER_BLOCK:
         most = min(most, smaller)
-    is_private = choices.flag("private", count >= most * _FEWEST_PRIVATE_BLOCKS)
+    is_private = choices.flag("private", count >= most * _MIN_PRIVATE_BLOCKS)
     if not is_private:
         # A block's sums must stay in L2 until they are transformed back, as its inputs stream by.
         with_sums = cpu.l2_bytes // 4 // (plan.points * tile.columns * 4)
-        most = min(
-            most * _FEWEST_PRIVATE_BLOCKS, max(with_sums, _TILES_TO_HIDE_MEMORY) // tile.rows
-        )
+        most = min(most * _MIN_PRIVATE_BLOCKS, max(with_sums, _TILES_TO_HIDE_MEMORY) // tile.rows)
     if isinstance(plan.tiles, int):
         most = -(-count // -(-count // most))
     shares = (-(-count // blocks) for blocks in (1, 2, 4, 8, 16))
@@ -147,23 +145,23 @@ def _plan(geometry: Geometry, side: int, cpu: Cpu, choices: Choices) -> _Plan:
     return _Plan(geometry, side, tile, most * tile.rows, is_private, fetches)
 
 
-def _write(geometry: Geometry, side: int, draft: Draft) -> None:
-    plan = _plan(geometry, side, draft.cpu, draft.choices)
+def _write(geometry: Geometry, side: int, builder: KernelBuilder) -> None:
+    plan = _plan(geometry, side, builder.cpu, builder.choices)
     problem, tile = geometry.problem, plan.tile
     arithmetic = geometry.arithmetic
-    store_channels_last(draft, geometry.x)
+    store_channels_last(builder, geometry.x)
     panels, blocks = ceil_div(geometry.outputs, tile.columns), ceil_div(plan.tiles, plan.block)
     packing = TransformedFilters(arithmetic, plan.sides, tile.columns)
     shape = (panels, plan.points, plan.steps, tile.columns)
-    filters = draft.packed(problem.weight, packing, arithmetic.dtype, shape)
+    filters = builder.packed(problem.weight, packing, arithmetic.dtype, shape)
     name = f"winograd{plan.side}{arithmetic} {tile} block {plan.block}"
     cycles = plan.tiles * (plan.points * plan.steps * geometry.outputs // (2 * tile.width))
 
     if plan.is_private:
-        with draft.kernel(name, geometry.flops, cycles) as evaluator:
-            k, image = evaluator.kernel, PaddedImage(draft, evaluator, geometry)
+        with builder.kernel(name, geometry.flops, cycles) as evaluator:
+            k, image = evaluator.kernel, PaddedImage(builder, evaluator, geometry)
             inputs = Memory.scratch(k, arithmetic.operand, (1, plan.points, plan.point_stride))
-            writer = _Products(plan, evaluator, draft, inputs, draft.memory(filters))
+            writer = _Products(plan, evaluator, builder, inputs, builder.memory(filters))
             with k.tasks(blocks) as block:
                 with k.loop(_tiles_in(plan, block), last=plan.block - 1) as t:
                     _transform_tile(plan, image, block * plan.block + t, inputs, 0, t)
@@ -171,13 +169,15 @@ def _write(geometry: Geometry, side: int, draft: Draft) -> None:
                     writer.write(block, 0, panel)
         return
 
-    shared = draft.temporary(arithmetic.operand, (blocks, plan.points, plan.point_stride))
-    with draft.kernel(f"winograd{plan.side} input") as evaluator:
-        image = PaddedImage(draft, evaluator, geometry)
+    shared = builder.temporary(arithmetic.operand, (blocks, plan.points, plan.point_stride))
+    with builder.kernel(f"winograd{plan.side} input") as evaluator:
+        image = PaddedImage(builder, evaluator, geometry)
         with evaluator.kernel.tasks(plan.tiles) as t:
-            _transform_tile(plan, image, t, draft.memory(shared), t // plan.block, t % plan.block)
-    with draft.kernel(name, geometry.flops, cycles) as evaluator:
-        writer = _Products(plan, evaluator, draft, draft.memory(shared), draft.memory(filters))
+            _transform_tile(plan, image, t, builder.memory(shared), t // plan.block, t % plan.block)
+    with builder.kernel(name, geometry.flops, cycles) as evaluator:
+        writer = _Products(
+            plan, evaluator, builder, builder.memory(shared), builder.memory(filters)
+        )
         with evaluator.kernel.tasks(blocks * panels) as task:
             block, panel = unravel(task, (blocks, panels))
             writer.write(block, block, panel)
@@ -225,11 +225,16 @@ class _Products:
     """Takes a block of transformed tiles through one panel of filters, and on to the output."""
 
     def __init__(
-        self, plan: _Plan, evaluator: Evaluator, draft: Draft, inputs: Memory, filters: Memory
+        self,
+        plan: _Plan,
+        evaluator: Evaluator,
+        builder: KernelBuilder,
+        inputs: Memory,
+        filters: Memory,
     ) -> None:
         self._plan, self._inputs, self._filters = plan, inputs, filters
         self._kernel = k = evaluator.kernel
-        self._finish = draft.epilogue(evaluator)
+        self._finish = builder.epilogue(evaluator)
         # One spare point, so that the tiles of a block fall in different cache sets.
         self._sums = Memory.scratch(
             k, filters.dtype, (plan.block, plan.points + 1, plan.tile.columns)

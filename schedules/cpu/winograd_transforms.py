@@ -18,7 +18,7 @@ from .packing import to_panels
 _A, _B = 2 / 3, 3 / 2
 # On integers only F(2, 3) is exact. Its filters are scaled to whole numbers, and the sums back.
 INTEGER_SCALE = 4
-MOST_INTEGER_CHANNELS = 2**31 // (INTEGER_SCALE * 9 * 255 * 128)
+MAX_INTEGER_CHANNELS = 2**31 // (INTEGER_SCALE * 9 * 255 * 128)
 
 
 def input_transform(d: Sequence[Value]) -> list[Value]:

@@ -32,7 +32,7 @@ class Argument:
     region: Region | None = None
 
 
-class Draft:
+class KernelBuilder:
     def __init__(self, computation: Computation, cpu: Cpu, choices: Choices | None = None) -> None:
         self.computation = computation
         self.cpu = cpu
@@ -137,6 +137,6 @@ class Draft:
         return finish
 
 
-Schedule: TypeAlias = Callable[[Draft], None]
+Schedule: TypeAlias = Callable[[KernelBuilder], None]
 # A schedule under the name that tuning records know it by.
 Algorithm: TypeAlias = tuple[str, Schedule]

@@ -17,7 +17,7 @@ from ...ir.te import TensorRef
 from ...targets.gpu import Gpu
 from ..emit.functions import exp_of_non_positive
 from ..emit.values import Value
-from .builder import GpuDraft
+from .builder import GpuKernelBuilder
 from .evaluator import ThreadEvaluator
 from .memory import QUAD, DeviceMemory
 from .sizes import likely
@@ -65,19 +65,21 @@ def _stride(length: int) -> int:
     return (-(-length // QUAD) | 1) * QUAD
 
 
-def schedule(problem: Attention, draft: GpuDraft) -> None:
-    tile = draft.choices.pick("tile", tiles(problem, draft.gpu))
+def schedule(problem: Attention, builder: GpuKernelBuilder) -> None:
+    tile = builder.choices.pick("tile", tiles(problem, builder.gpu))
     *batch, queries, features = problem.result.shape
     depth, keys = problem.key.shape[-2:]
     flops = 2 * product(batch) * queries * keys * (depth + features)
     grid = (*batch, ceil_div(queries, tile.queries))
-    with draft.launch(f"attention {tile}", product(grid), tile.queries * _TEAM, flops) as evaluator:
+    with builder.launch(
+        f"attention {tile}", product(grid), tile.queries * _TEAM, flops
+    ) as evaluator:
         k = evaluator.kernel
         *at, number = k.unravel(k.block, grid)
         block = _Block(problem, tile, evaluator, tuple(at), number * tile.queries)
         with k.rolled_loop(ceil_div(keys, tile.keys)) as step:
             block.attend(step * tile.keys)
-        block.finish(draft)
+        block.finish(builder)
 
 
 class _Block:
@@ -130,7 +132,7 @@ class _Block:
         self._weigh()
         k.barrier()
 
-    def finish(self, draft: GpuDraft) -> None:
+    def finish(self, builder: GpuKernelBuilder) -> None:
         k, problem, total = self._k, self._problem, self._total.value
         has_no_keys = k.index_value(problem.key.shape[-1]).equals(0)
         is_void = has_no_keys | ~(total > 0) if problem.zero_nans else has_no_keys
@@ -143,7 +145,7 @@ class _Block:
                         values = [
                             is_void.select(0, x.value / total) for x in sums[offset : offset + run]
                         ]
-                        draft.finish(self._evaluator, places, values)
+                        builder.finish(self._evaluator, places, values)
 
     def _read(self, tensor: TensorRef, row: Extent, column: Extent) -> Value:
         return self._evaluator.read(

@@ -9,14 +9,14 @@ from ...ir.problems import Computation, Launch
 from ...ir.symbolic import Extent, Shape
 from ...targets.gpu import Gpu
 from ..choices import Choices
-from ..emit.builder import Argument, Draft
+from ..emit.builder import Argument, KernelBuilder
 from ..emit.values import Value
 from .evaluator import ThreadEvaluator
 from .kernel import ThreadKernel
 from .memory import DeviceMemory
 
 
-class GpuDraft(Draft):
+class GpuKernelBuilder(KernelBuilder):
     def __init__(self, computation: Computation, gpu: Gpu, choices: Choices) -> None:
         super().__init__(computation, gpu.host, choices)
         self.gpu = gpu

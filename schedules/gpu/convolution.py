@@ -16,7 +16,7 @@ from ...ir.symbolic import Extent, Shape, ceil_div, product, unravel
 from ...ir.te import TensorRef
 from ..emit.kernel import Condition, both
 from ..emit.values import Variable
-from .builder import GpuDraft
+from .builder import GpuKernelBuilder
 from .evaluator import ThreadEvaluator
 from .gemm import Fetch, multiply
 from .kernel import ThreadKernel
@@ -30,12 +30,12 @@ _THREADS = 128
 _BUSY_THREADS = 256
 
 
-def schedule(problem: Convolution, draft: GpuDraft) -> None:
+def schedule(problem: Convolution, builder: GpuKernelBuilder) -> None:
     weight = problem.weight
-    if problem.groups > 1 and weight.shape[-1] == 1 and weight in draft.computation.constants:
-        _depthwise(problem, draft)
+    if problem.groups > 1 and weight.shape[-1] == 1 and weight in builder.computation.constants:
+        _depthwise(problem, builder)
     else:
-        multiply(draft, "convolution", _Patches(problem))
+        multiply(builder, "convolution", _Patches(problem))
 
 
 def _corner(k: ThreadKernel, problem: Convolution, pixel: Sequence[Extent]) -> list[Extent]:
@@ -120,17 +120,17 @@ class ChannelsLast:
         return np.moveaxis(weight[..., 0], 0, -1)
 
 
-def _depthwise(problem: Convolution, draft: GpuDraft) -> None:
+def _depthwise(problem: Convolution, builder: GpuKernelBuilder) -> None:
     """A thread computes a run of channels of one pixel. The caches share cells between pixels."""
     result, size = problem.result, problem.window.size
     channels = result.shape[-1]
     multiplier = channels // problem.groups
-    run = draft.choices.pick("channels", runs(result.shape, draft.gpu, _BUSY_THREADS))
-    packed = draft.packed(problem.weight, ChannelsLast(), problem.weight.dtype, (*size, channels))
+    run = builder.choices.pick("channels", runs(result.shape, builder.gpu, _BUSY_THREADS))
+    packed = builder.packed(problem.weight, ChannelsLast(), problem.weight.dtype, (*size, channels))
     grid = (*result.shape[:-1], channels // run)
     blocks, flops = ceil_div(product(grid), _THREADS), 2 * product(result.shape) * product(size)
-    with draft.launch(f"depthwise by {run}", blocks, _THREADS, flops) as evaluator:
-        k, weights = evaluator.kernel, draft.memory(packed)
+    with builder.launch(f"depthwise by {run}", blocks, _THREADS, flops) as evaluator:
+        k, weights = evaluator.kernel, builder.memory(packed)
         with k.below(k.block * _THREADS + k.thread, product(grid)) as index:
             image, *pixel, part = k.unravel(index, grid)
             corner, outputs = _corner(k, problem, pixel), [part * run + i for i in range(run)]
@@ -146,4 +146,4 @@ def _depthwise(problem: Convolution, draft: GpuDraft) -> None:
                     weight = weights.read((*tap, channel)).cast(result.dtype)
                     total.set(register.value.fma(weight, total.value))
             places = [(image, *pixel, channel) for channel in outputs]
-            draft.finish(evaluator, places, [total.value for total in sums])
+            builder.finish(evaluator, places, [total.value for total in sums])

@@ -7,21 +7,21 @@ from ...targets.gpu import Gpu
 from ..choices import Choices
 from ..cpu import extern
 from . import attention, convolution, generic, matmul
-from .builder import GpuDraft
+from .builder import GpuKernelBuilder
 
 
-def write(computation: Computation, gpu: Gpu, choices: Choices) -> GpuDraft | None:
+def write(computation: Computation, gpu: Gpu, choices: Choices) -> GpuKernelBuilder | None:
     """Return a computation's kernels, or None if it must run on the host."""
     if extern.accepts(computation):
         return None
-    draft = GpuDraft(computation, gpu, choices)
+    builder = GpuKernelBuilder(computation, gpu, choices)
     match problem := computation.problem:
         case Matmul() if not is_empty(problem):
-            matmul.schedule(problem, draft)
+            matmul.schedule(problem, builder)
         case Convolution() if not is_empty(problem):
-            convolution.schedule(problem, draft)
+            convolution.schedule(problem, builder)
         case Attention() if not is_empty(problem) and attention.tiles(problem, gpu):
-            attention.schedule(problem, draft)
+            attention.schedule(problem, builder)
         case _:
-            generic.schedule(draft)
-    return None if "float64" in draft.needed_dtypes and not gpu.has_float64 else draft
+            generic.schedule(builder)
+    return None if "float64" in builder.needed_dtypes and not gpu.has_float64 else builder

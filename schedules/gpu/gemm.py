@@ -32,7 +32,7 @@ from ...ir.te import TensorRef
 from ..emit.builder import Argument
 from ..emit.values import Value, Variable, item_bytes
 from .accumulators import TensorSums, ThreadSums
-from .builder import GpuDraft
+from .builder import GpuKernelBuilder
 from .evaluator import ThreadEvaluator
 from .kernel import ThreadKernel
 from .memory import QUAD, DeviceMemory
@@ -97,32 +97,36 @@ class Padded:
             return padded.mT.astype(np.float16, order="C").view(np.float32)
 
 
-def multiply(draft: GpuDraft, name: str, operands: Operands) -> None:
-    whole, computation = operands.whole, draft.computation
+def multiply(builder: GpuKernelBuilder, name: str, operands: Operands) -> None:
+    whole, computation = operands.whole, builder.computation
     is_constant = operands.right in computation.constants
     may_round = computation.options.precision == "float16" and whole.dtype == "float32"
-    uses = _tiles_by_rows(draft, whole, draft.gpu.has_tensor_cores and may_round and is_constant)
-    packed = _pack(draft, operands, list(uses)) if is_constant else None
+    uses = _tiles_by_rows(
+        builder, whole, builder.gpu.has_tensor_cores and may_round and is_constant
+    )
+    packed = _pack(builder, operands, list(uses)) if is_constant else None
     for tile, is_used in uses.items():
         batches, partials = whole.batches * is_used, None
         if tile.parts > 1:
             shape = tile.parts, batches, whole.rows, round_up(whole.columns, QUAD)
-            partials = draft.temporary(whole.dtype, shape)
+            partials = builder.temporary(whole.dtype, shape)
         tiled = ceil_div(whole.rows, tile.rows), tile.parts, ceil_div(whole.columns, tile.columns)
         blocks, flops = batches * product(tiled), whole.flops * is_used
-        with draft.launch(f"{name} {tile}", blocks, tile.threads, flops) as evaluator:
+        with builder.launch(f"{name} {tile}", blocks, tile.threads, flops) as evaluator:
             k = evaluator.kernel
             at = k.unravel(
                 k.let(k.block, whole.batches * product(tiled) - 1), (whole.batches, *tiled)
             )
-            block = _Block(draft, evaluator, operands, tile, at)
+            block = _Block(builder, evaluator, operands, tile, at)
             block.accumulate(ceil_div(whole.depth, tile.depth * tile.parts), packed)
             block.hand_over(partials)
         if partials:
-            _gather(draft, operands, partials)
+            _gather(builder, operands, partials)
 
 
-def _tiles_by_rows(draft: GpuDraft, whole: Product, on_tensor_cores: bool) -> dict[Tile, Extent]:
+def _tiles_by_rows(
+    builder: GpuKernelBuilder, whole: Product, on_tensor_cores: bool
+) -> dict[Tile, Extent]:
     """Choose tiles, each with an extent that is 1 for the shapes that it serves and otherwise 0."""
     fewest = estimate(substitute(whole.rows, dict.fromkeys(symbols(whole.rows), 1)))
     uses: dict[Tile, Extent] = {}
@@ -131,38 +135,46 @@ def _tiles_by_rows(draft: GpuDraft, whole: Product, on_tensor_cores: bool) -> di
         is_beyond = 0 if limit is None else minimum(maximum(whole.rows - limit, 0), 1)
         if is_left != 0 and (limit is None or fewest <= limit):
             typical = replace(whole, rows=fewest if fewest == whole.rows else max(rows, fewest))
-            question, options = f"tile near {rows} rows", tiles(typical, draft.gpu, on_tensor_cores)
-            tile = draft.choices.pick(question, options[:_SUGGESTED], also=options)
-            draft.choices.conditions[question] = is_left - is_beyond
+            question, options = (
+                f"tile near {rows} rows",
+                tiles(typical, builder.gpu, on_tensor_cores),
+            )
+            tile = builder.choices.pick(question, options[:_SUGGESTED], also=options)
+            builder.choices.conditions[question] = is_left - is_beyond
             uses[tile], is_left = uses.get(tile, 0) + is_left - is_beyond, is_beyond
     return uses
 
 
-def _pack(draft: GpuDraft, operands: Operands, used: Sequence[Tile]) -> Argument:
+def _pack(builder: GpuKernelBuilder, operands: Operands, used: Sequence[Tile]) -> Argument:
     whole, right, on_tensor_cores = operands.whole, operands.right, used[0].on_tensor_cores
     depth = estimate(round_up(whole.depth, max(tile.depth * tile.parts for tile in used)))
     columns = estimate(round_up(whole.columns, max(tile.columns for tile in used)))
     count = operands.filter_groups or product(right.shape[:-2])
     shape = (count, columns, depth // 2) if on_tensor_cores else (count, depth, columns)
     packing = Padded(operands.filter_groups, depth, columns, on_tensor_cores)
-    return draft.packed(right, packing, right.dtype, shape)
+    return builder.packed(right, packing, right.dtype, shape)
 
 
 class _Block:
     def __init__(
         self,
-        draft: GpuDraft,
+        builder: GpuKernelBuilder,
         evaluator: ThreadEvaluator,
         operands: Operands,
         tile: Tile,
         at: Sequence[Extent],
     ) -> None:
-        self._draft, self._evaluator, self._operands, self._tile = draft, evaluator, operands, tile
+        self._builder, self._evaluator, self._operands, self._tile = (
+            builder,
+            evaluator,
+            operands,
+            tile,
+        )
         self._k, self._whole = k, whole = evaluator.kernel, operands.whole
         self._batch, row_tile, self._part, column_tile = at
         self._top, self._left = row_tile * tile.rows, column_tile * tile.columns
         self._staged_stride = tile.columns + QUAD
-        capacity = draft.gpu.shared_bytes // item_bytes(whole.dtype)
+        capacity = builder.gpu.shared_bytes // item_bytes(whole.dtype)
         self._staged_rows = tile.rows
         # Shared memory limits how many blocks run at once, so large tiles leave in turns.
         while self._staged_rows > band(tile) and self._staged_words > max(
@@ -230,7 +242,7 @@ class _Block:
             top, left = piece * tile.depth, self._left
             if tile.on_tensor_cores:
                 top, left = left, top // 2
-            memory, matrix = self._draft.memory(packed), operands.right_matrix(self._batch)
+            memory, matrix = self._builder.memory(packed), operands.right_matrix(self._batch)
             start = memory.position((matrix, top + quad // across, left + quad % across * QUAD))
             for register, value in zip(registers, memory.load_quad(start), strict=True):
                 register.set(value.cast(whole.dtype))
@@ -273,13 +285,13 @@ class _Block:
                     [shared.load_quad(start + s * height * stride) for s in range(tile.slices)]
                 )
                 if partials:
-                    memory = self._draft.memory(partials)
+                    memory = self._builder.memory(partials)
                     memory.store_quad(
                         memory.position((self._part, self._batch, row, quad * QUAD)), totals
                     )
                 else:
                     _finish(
-                        self._draft,
+                        self._builder,
                         self._evaluator,
                         self._operands,
                         (self._batch, row, quad),
@@ -289,20 +301,20 @@ class _Block:
                 k.barrier()
 
 
-def _gather(draft: GpuDraft, operands: Operands, partials: Argument) -> None:
+def _gather(builder: GpuKernelBuilder, operands: Operands, partials: Argument) -> None:
     """Add up the parts in a fixed order. With atomic additions, results would vary."""
     parts, *rows, columns = partials.shape
     grid = (*rows, columns // QUAD)
     blocks = ceil_div(product(grid), _GATHERING_THREADS)
-    with draft.launch(f"sum of {parts} parts", blocks, _GATHERING_THREADS) as evaluator:
-        k, memory = evaluator.kernel, draft.memory(partials)
+    with builder.launch(f"sum of {parts} parts", blocks, _GATHERING_THREADS) as evaluator:
+        k, memory = evaluator.kernel, builder.memory(partials)
         with k.below(k.block * k.threads + k.thread, product(grid)) as index:
             batch, row, quad = k.unravel(index, grid)
             starts = [
                 memory.position((part, batch, row, quad * QUAD)) for part in range(estimate(parts))
             ]
             totals = _summed([memory.load_quad(start) for start in starts])
-            _finish(draft, evaluator, operands, (batch, row, quad), totals)
+            _finish(builder, evaluator, operands, (batch, row, quad), totals)
 
 
 def _summed(quads: Sequence[Sequence[Value]]) -> list[Value]:
@@ -310,7 +322,7 @@ def _summed(quads: Sequence[Sequence[Value]]) -> list[Value]:
 
 
 def _finish(
-    draft: GpuDraft,
+    builder: GpuKernelBuilder,
     evaluator: ThreadEvaluator,
     operands: Operands,
     at: Shape,
@@ -322,7 +334,7 @@ def _finish(
     for offset in range(0, QUAD, run):
         with _run_within(evaluator.kernel, quad * QUAD + offset, columns, run) as first:
             places = [operands.result_indices(batch, row, first + i) for i in range(run)]
-            draft.finish(evaluator, places, totals[offset : offset + run])
+            builder.finish(evaluator, places, totals[offset : offset + run])
 
 
 def _fetch_within(

@@ -7,7 +7,7 @@ from ...ir.te import TensorRef
 from ..emit.builder import Argument
 from ..emit.stages import Stage, Stages, find_stages
 from ..emit.values import item_bytes
-from .builder import GpuDraft
+from .builder import GpuKernelBuilder
 from .evaluator import Team, ThreadEvaluator
 from .memory import DeviceMemory
 from .sizes import WARP, likely, runs
@@ -24,30 +24,30 @@ _NEIGHBOURS = 8
 _LONG_ROW = 1 << 14
 
 
-def schedule(draft: GpuDraft) -> None:
-    found = find_stages(list(draft.outputs), draft.stored)
-    if _goes_by_rows(draft, found):
-        _by_rows(draft, found)
+def schedule(builder: GpuKernelBuilder) -> None:
+    found = find_stages(list(builder.outputs), builder.stored)
+    if _goes_by_rows(builder, found):
+        _by_rows(builder, found)
         return
     for number, stage in enumerate(found.stages):
         tensor = stage.tensor
-        target = draft.outputs.get(tensor) or draft.temporary(tensor.dtype, tensor.shape)
+        target = builder.outputs.get(tensor) or builder.temporary(tensor.dtype, tensor.shape)
         if stage.reduces:
-            _reduction(draft, stage, target, f"stage {number}")
+            _reduction(builder, stage, target, f"stage {number}")
         else:
-            _elementwise(draft, tensor, target, f"stage {number}")
-        draft.stored[tensor] = target
+            _elementwise(builder, tensor, target, f"stage {number}")
+        builder.stored[tensor] = target
 
 
 def _power_of_two(at_least: int) -> int:
     return 1 << max(at_least - 1, 0).bit_length()
 
 
-def _elementwise(draft: GpuDraft, tensor: TensorRef, target: Argument, name: str) -> None:
-    run = draft.choices.pick(f"{name} elements", runs(tensor.shape, draft.gpu, _BUSY_THREADS))
+def _elementwise(builder: GpuKernelBuilder, tensor: TensorRef, target: Argument, name: str) -> None:
+    run = builder.choices.pick(f"{name} elements", runs(tensor.shape, builder.gpu, _BUSY_THREADS))
     grid = (*tensor.shape[:-1], tensor.shape[-1] // run) if tensor.shape else ()
-    with draft.launch("elementwise", ceil_div(product(grid), _THREADS), _THREADS) as evaluator:
-        k, memory = evaluator.kernel, draft.memory(target)
+    with builder.launch("elementwise", ceil_div(product(grid), _THREADS), _THREADS) as evaluator:
+        k, memory = evaluator.kernel, builder.memory(target)
         with k.below(k.block * _THREADS + k.thread, product(grid)) as index:
             at = tuple(k.unravel(index, grid))
             places = [(*at[:-1], at[-1] * run + i) for i in range(run)] if at else [()]
@@ -55,9 +55,9 @@ def _elementwise(draft: GpuDraft, tensor: TensorRef, target: Argument, name: str
             memory.store_all([memory.position(place) for place in places], values)
 
 
-def _reduction(draft: GpuDraft, stage: Stage, target: Argument, name: str) -> None:
+def _reduction(builder: GpuKernelBuilder, stage: Stage, target: Argument, name: str) -> None:
     """Give each element a team of threads, as large as it takes to occupy the device."""
-    tensor, gpu = stage.tensor, draft.gpu
+    tensor, gpu = stage.tensor, builder.gpu
     size = product(tensor.shape)
     # Neighbouring threads must read neighbouring elements: along the terms, or else the results.
     is_across = bool(tensor.shape) and likely(tensor.shape[-1]) >= _NEIGHBOURS
@@ -66,9 +66,9 @@ def _reduction(draft: GpuDraft, stage: Stage, target: Argument, name: str) -> No
     useful = estimate(stage.terms) // _TERMS_PER_MEMBER
     best = min(_power_of_two(min(wanted if is_across else max(wanted, WARP), useful)), largest)
     sizes = [best, *(n for n in (best * 2, best // 2, best * 4, best // 4, 1) if 0 < n <= largest)]
-    members = draft.choices.pick(f"{name} team", sizes)
+    members = builder.choices.pick(f"{name} team", sizes)
     teams = max(_THREADS // members, _NEIGHBOURS if is_across else 1)
-    with draft.launch(f"reduction by {members}", ceil_div(size, teams), teams * members) as e:
+    with builder.launch(f"reduction by {members}", ceil_div(size, teams), teams * members) as e:
         k = e.kernel
         if is_across:
             member, number = k.unravel(k.thread, (members, teams))
@@ -80,7 +80,7 @@ def _reduction(draft: GpuDraft, stage: Stage, target: Argument, name: str) -> No
         at = k.unravel(k.let(minimum(index, size - 1), size - 1), tensor.shape)
         value = e.read(tensor, at)
         with k.when(k.less(member, 1)), k.when(k.less(index, size)):
-            draft.memory(target).write(at, value)
+            builder.memory(target).write(at, value)
 
 
 def _row_length(found: Stages) -> int:
@@ -88,53 +88,57 @@ def _row_length(found: Stages) -> int:
     return max(*lengths, *(estimate(stage.terms) for stage in found.stages))
 
 
-def _goes_by_rows(draft: GpuDraft, found: Stages) -> bool:
+def _goes_by_rows(builder: GpuKernelBuilder, found: Stages) -> bool:
     axes, length = found.row_axes, _row_length(found)
     reduced = [product(s.tensor.shape[axes:]) for s in found.stages if s.reduces]
     if len(found.stages) < 2 or not reduced or any(size != 1 for size in reduced):
         return False
     rows = likely(product(found.stages[0].tensor.shape[:axes]))
-    fills_device = rows >= draft.gpu.multiprocessors
+    fills_device = rows >= builder.gpu.multiprocessors
     pays = length >= WARP // 2 if fills_device else length <= _LONG_ROW
-    return draft.choices.pick("by rows", [pays, not pays])
+    return builder.choices.pick("by rows", [pays, not pays])
 
 
-def _by_rows(draft: GpuDraft, found: Stages) -> None:
+def _by_rows(builder: GpuKernelBuilder, found: Stages) -> None:
     """Give each row a block, which takes it through all the stages."""
-    gpu, axes = draft.gpu, found.row_axes
+    gpu, axes = builder.gpu, found.row_axes
     rows = found.stages[0].tensor.shape[:axes]
     wanted = gpu.multiprocessors * _BUSY_THREADS // max(likely(product(rows)), 1)
     length = _row_length(found)
     best = _power_of_two(max(min(wanted, length), length // (4 * _TERMS_PER_MEMBER)))
     sizes = [min(max(n, WARP), gpu.block_threads) for n in (best, best // 2, best * 2, best // 4)]
-    threads = draft.choices.pick("row threads", sizes)
-    with draft.launch(f"rows by {threads}", product(rows), threads) as evaluator:
+    threads = builder.choices.pick("row threads", sizes)
+    with builder.launch(f"rows by {threads}", product(rows), threads) as evaluator:
         k = evaluator.kernel
         evaluator.team = Team(threads, k.thread, 0)
         row = tuple(k.unravel(k.block, rows))
         for stage in found.stages:
-            _row_stage(draft, evaluator, stage.tensor, row, stage is found.stages[-1])
+            _row_stage(builder, evaluator, stage.tensor, row, stage is found.stages[-1])
 
 
 def _row_stage(
-    draft: GpuDraft, evaluator: ThreadEvaluator, tensor: TensorRef, row: Shape, is_last: bool
+    builder: GpuKernelBuilder,
+    evaluator: ThreadEvaluator,
+    tensor: TensorRef,
+    row: Shape,
+    is_last: bool,
 ) -> None:
     k, rest = evaluator.kernel, tensor.shape[len(row) :]
-    size, target = product(rest), draft.outputs.get(tensor)
+    size, target = product(rest), builder.outputs.get(tensor)
     if size == 1:
         at = (*row, *[0] * len(rest))
         value = evaluator.read(tensor, at)
         evaluator.sources[tensor] = lambda *_: value
         if target:
             with k.when(k.less(k.thread, 1)):
-                draft.memory(target).write(at, value)
+                builder.memory(target).write(at, value)
         return
     # Half of the shared memory is left for the reductions.
-    room = draft.gpu.shared_bytes // 2 - k.shared_bytes
+    room = builder.gpu.shared_bytes // 2 - k.shared_bytes
     if target is None and isinstance(size, int) and 0 < size * item_bytes(tensor.dtype) <= room:
         memory, skipped = DeviceMemory.shared(k, tensor.dtype, rest), len(row)
     else:
-        memory, skipped = draft.memory(target or draft.temporary(tensor.dtype, tensor.shape)), 0
+        memory, skipped = builder.memory(target or builder.temporary(tensor.dtype, tensor.shape)), 0
     with k.shared_out(size, k.thread, k.threads) as index:
         at = (*row, *k.unravel(index, rest))
         memory.write(at[skipped:], evaluator.read(tensor, at))

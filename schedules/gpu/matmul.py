@@ -10,15 +10,15 @@ from ...ir.problems import Matmul
 from ...ir.symbolic import Extent, Shape, broadcast_indices, product, ravel, unravel
 from ...ir.te import TensorRef
 from ..emit.values import Value, Variable
-from .builder import GpuDraft
+from .builder import GpuKernelBuilder
 from .evaluator import ThreadEvaluator
 from .gemm import Fetch, multiply
 from .memory import QUAD
 from .tiles import Product
 
 
-def schedule(problem: Matmul, draft: GpuDraft) -> None:
-    multiply(draft, "matmul", _Matrices(problem))
+def schedule(problem: Matmul, builder: GpuKernelBuilder) -> None:
+    multiply(builder, "matmul", _Matrices(problem))
 
 
 def centred(evaluator: ThreadEvaluator, x: Value, zero: TensorRef | None) -> Value:

@@ -71,7 +71,7 @@ class Tile:
 
 
 # Each quad that a thread fetches ahead takes four registers.
-_MOST_FETCHED = 12
+_MAX_FETCHED = 12
 
 # The cost model has the usual figures of one A100 or H100 multiprocessor. It is not fitted.
 # Multiply-adds and reads of shared memory in a cycle: for threads, whose reads are often the same
@@ -105,7 +105,7 @@ def _shapes(gpu: Gpu, word_bytes: int, on_tensor_cores: bool) -> list[Tile]:
             4 * WARP <= tile.threads <= min(gpu.block_threads, 16 * WARP)
             and tile.operand_words * word_bytes <= gpu.shared_bytes
             and tile.slices * (tile.columns + QUAD) * band(tile) * word_bytes <= gpu.shared_bytes
-            and fetched <= _MOST_FETCHED * tile.threads
+            and fetched <= _MAX_FETCHED * tile.threads
         )
 
     return list(filter(fits, _tensor_shapes() if on_tensor_cores else _thread_shapes()))

@@ -25,8 +25,8 @@ def check(c, monkeypatch, *extents):
             placed.add(whole)
 
     monkeypatch.setattr(in_place, "Placement", Noted)
-    monkeypatch.setattr(in_place, "_SMALLEST_PART", 0)
-    monkeypatch.setattr(in_place, "_SHORTEST_RUN", 0)
+    monkeypatch.setattr(in_place, "_MIN_PART_SIZE", 0)
+    monkeypatch.setattr(in_place, "_MIN_RUN_LENGTH", 0)
     c.check(*extents)
     return len(placed)
 

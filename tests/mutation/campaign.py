@@ -20,7 +20,7 @@ from .tflite_mutants import TfliteMutants
 # How many of each 20 cases. The two kinds of model have by far the most to check.
 READERS = {"onnx": 11, "tflite": 5, "library": 2, "records": 1, "cache": 1}
 # A valid model may take any time to run, so one with more elements is only compiled.
-_MOST_ELEMENTS = 1 << 22
+_MAX_ELEMENTS = 1 << 22
 
 
 class Campaign:
@@ -97,7 +97,7 @@ def _is_light(graph):
     tensors = [*graph.inputs.values(), *(y for node in graph.nodes for y in node.outputs)]
     shapes = [*(x.shape for x in tensors), *(window.size * 2 for window in windows)]
     extents = [[n if isinstance(n, int) else DEFAULT_EXTENT for n in shape] for shape in shapes]
-    return all(math.prod(shape) < _MOST_ELEMENTS for shape in extents)
+    return all(math.prod(shape) < _MAX_ELEMENTS for shape in extents)
 
 
 def _run(library):

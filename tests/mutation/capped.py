@@ -19,7 +19,7 @@ CPU_SECONDS = 20
 MEMORY_BYTES = 2 << 30  # beyond what the process starts with
 # The processes that build kernels inherit a limit on CPU time, which rises with each case.
 _CASES_PER_WORKER = 250
-_LONGEST_WAIT = 300  # seconds, even on a busy machine, before a case counts as asleep
+_MAX_WAIT = 300  # seconds, even on a busy machine, before a case counts as asleep
 
 
 @dataclass(frozen=True)
@@ -60,7 +60,7 @@ class _Worker:
 
     def run(self, case):
         self._pipe.send(case)
-        if not self._pipe.poll(_LONGEST_WAIT):
+        if not self._pipe.poll(_MAX_WAIT):
             return Outcome("finding", "a hang")
         try:
             return self._pipe.recv()

@@ -11,7 +11,7 @@ from nnkiln.compiler.frontends.onnx.support import supported_operators
 
 from .damage import TEXTS, changed_array, changed_bytes, changed_list, changed_shape, integer, real
 
-_MOST_BYTES, _MOST_NODES = 100_000, 60
+_MAX_BYTES, _MAX_NODES = 100_000, 60
 _WEIGHTS_FILE = "weights.bin"
 _TYPES = [1, 1, 2, 3, 5, 6, 7, 7, 9, 10, 11, 13, 16]
 
@@ -44,7 +44,7 @@ class OnnxMutants:
 def _is_small(case):
     arrays = case.data_sets[0][0]
     size = case.model.ByteSize() + sum(getattr(array, "nbytes", 0) for array in arrays)
-    return case.is_plain and size < _MOST_BYTES and len(case.model.graph.node) < _MOST_NODES
+    return case.is_plain and size < _MAX_BYTES and len(case.model.graph.node) < _MAX_NODES
 
 
 def _seed(case):

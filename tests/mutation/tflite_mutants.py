@@ -14,7 +14,7 @@ from tflite_files import File, options
 
 from .damage import TEXTS, changed_array, changed_bytes, changed_list, changed_shape, integer, real
 
-_MOST_NODES = 4
+_MAX_NODES = 4
 _DTYPES = {getattr(schema.TensorType, name.upper()): name for name in NUMPY_DTYPES}
 
 
@@ -74,7 +74,7 @@ def _ending_at(f, last):
         if wanted & set(node.outputs):
             nodes.insert(0, node)
             wanted.update(node.inputs, node.outputs)
-    if len(nodes) > _MOST_NODES:
+    if len(nodes) > _MAX_NODES:
         return None
     part, kept = File(), sorted(wanted - {-1})
     places = {-1: -1} | {index: place for place, index in enumerate(kept)}

@@ -21,7 +21,7 @@ OPERATORS = {entry["name"]: entry for entry in SIGNATURES["operators"]}
 DTYPES = list(SIGNATURES["enums"]["data_type"])
 WAYS = ["model", "builder"]
 
-MOST_PER_SIDE = 200  # of a Model's inputs, and of its outputs
+MAX_PER_SIDE = 200  # of a Model's inputs, and of its outputs
 
 
 @dataclass
@@ -154,7 +154,7 @@ def batches(cases):
     for case in cases:
         inputs = 1 + sum(not x.const for each in (*batch, case) for x in each.inputs)
         outputs = sum(len(each.outputs) for each in (*batch, case))
-        if max(inputs, outputs) > MOST_PER_SIDE:
+        if max(inputs, outputs) > MAX_PER_SIDE:
             yield batch
             batch = []
         batch.append(case)

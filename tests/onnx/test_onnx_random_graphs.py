@@ -15,7 +15,7 @@ STEPS = 10
 RUNS = range(3)
 FIXED = 4, 8, 3, 2, 1, 6, 16, 17
 DYNAMIC = (3, 1, 9), (5, 18, 2)
-MOST_ELEMENTS = 20_000
+MAX_ELEMENTS = 20_000
 # With nothing larger on the way, rounding stays well within the tolerance.
 LARGEST, TOLERANCE = 50, 1e-4
 LAST = np.iinfo(np.int64).max
@@ -99,7 +99,7 @@ class Grower:
         extents = zip(*(result.shape for result in results), strict=True)
         self.shapes[y] = [n[0] if len(set(n)) == 1 else n for n in extents]
         return all(
-            0 < r.ndim <= 5 and 0 < r.size <= MOST_ELEMENTS and np.abs(r).max() <= LARGEST
+            0 < r.ndim <= 5 and 0 < r.size <= MAX_ELEMENTS and np.abs(r).max() <= LARGEST
             for r in results
         )
 

@@ -49,7 +49,7 @@ def dying(number):
 
 
 FAULTS = {
-    "ZeroDivisionError": ("schedule", lambda draft: 1 / 0),
+    "ZeroDivisionError": ("schedule", lambda builder: 1 / 0),
     "no such kind": ("generate", lambda *_: tvm.target.Target({"kind": "no such kind"})),
     "(Aborted)\nLLVM ERROR: Cannot select": ("generate", dying(signal.SIGABRT)),
     "Segmentation fault": ("generate", dying(signal.SIGSEGV)),
@@ -220,6 +220,6 @@ def test_a_lock_that_another_thread_holds_does_not_stop_a_worker(site, monkeypat
         site.assert_compiles(5)
     monkeypatch.setattr(workers, "_STUCK_SECONDS", 0.05)
     monkeypatch.setattr(workers, "_PATIENCE_SECONDS", WAIT)
-    monkeypatch.setattr(kernels, "schedule", lambda draft: threading.Event().wait())
+    monkeypatch.setattr(kernels, "schedule", lambda builder: threading.Event().wait())
     with pytest.raises(InternalError, match="its process got stuck"):
         nnkiln.compile(scaling(6), site.library)

@@ -91,7 +91,7 @@ def refusal(made):
 
 def many_nodes():
     made = model("y = Neg(x)")
-    made.graph.MergeFromString(onnx.GraphProto(node=[{}]).SerializeToString() * limits.MOST_NODES)
+    made.graph.MergeFromString(onnx.GraphProto(node=[{}]).SerializeToString() * limits.MAX_NODES)
     return made
 
 
@@ -123,14 +123,14 @@ def built(make, shape=(4,)):
 
 
 def raised(b, x):
-    for _ in range(limits.MOST_RANK):
+    for _ in range(limits.MAX_RANK):
         x = b.expand_dims(x, 0)
     return x
 
 
 def wound(b, x):
     (extent,) = x.shape
-    for modulus in range(1000, 1001 + limits.MOST_EXTENT_DEPTH):
+    for modulus in range(1000, 1001 + limits.MAX_EXTENT_DEPTH):
         extent = (3 * extent + 1) % modulus
     return b.tile(x, [extent])
 
@@ -140,23 +140,23 @@ def dynamic(rank):
 
 
 PAST_LIMITS = {
-    "MOST_NODES": [many_nodes, lambda: calling(60, "t = F(a) b = F(t)"), doubling_attribute],
-    "MOST_PARTS": [
+    "MAX_NODES": [many_nodes, lambda: calling(60, "t = F(a) b = F(t)"), doubling_attribute],
+    "MAX_PARTS": [
         built(lambda b, x: b.split(x, output_num=2**31)[0], ("n",)),
         model("y = Unsqueeze(x, a)", a=np.arange(2**17)),
     ],
-    "MOST_NESTING": [lambda: nested(limits.MOST_NESTING + 1), lambda: nested(1500)],
-    "MOST_CALL_DEPTH": [lambda: calling(limits.MOST_CALL_DEPTH + 1, "b = F(a)")],
-    "MOST_RANK": [
-        model("y = Neg(x)", x=dynamic(limits.MOST_RANK + 1)),
+    "MAX_NESTING": [lambda: nested(limits.MAX_NESTING + 1), lambda: nested(1500)],
+    "MAX_CALL_DEPTH": [lambda: calling(limits.MAX_CALL_DEPTH + 1, "b = F(a)")],
+    "MAX_RANK": [
+        model("y = Neg(x)", x=dynamic(limits.MAX_RANK + 1)),
         model("y = Reshape(x, s)", s=[4] + [1] * 5000),
         model(again(100, "@ = Gather($, $)", "c"), c=[[0]]),
         built(raised),
     ],
-    "MOST_ELEMENTS": [
+    "MAX_ELEMENTS": [
         model(again(100, "@ = Concat<axis=0>($, $)"), x=x) for x in ("float[4]", "float[n]")
     ],
-    "MOST_CONSTANT_ELEMENTS": [
+    "MAX_CONSTANT_ELEMENTS": [
         model("y = ConstantOfShape(s)", s=[2**40]),
         model("c = ConstantOfShape(s) t = ReduceSum(c) y = Add(x, t)", s=[2**20, 2**20]),
         model("y = Range(zero, end, one)", zero=0, end=2**40, one=1),
@@ -164,14 +164,14 @@ PAST_LIMITS = {
         model("y = Tile(c, s)", c=[1.0], s=[2**40]),
         built(lambda b, x: b.tile(b.constant([1.0, 2.0]), [2**40])),
     ],
-    "MOST_MEASURED": [
+    "MAX_RUN_TIME_EXTENTS": [
         model("y = Reshape(x, x)", x="int64[5000]"),
         model("a = Range(zero, end, one) y = Unsqueeze(x, a)", zero=0, end=2**30, one=1),
     ],
-    "MOST_TERMS": [model("y = Pad(x, p)", x=dynamic(40), p=[1] * 80)],
-    "MOST_EXTENT_LENGTH": [model("t=Pad(x, p) y=Flatten<axis=0>(t)", x=dynamic(12), p=[1] * 24)],
-    "MOST_EXTENT_DEPTH": [built(wound, ("n",))],
-    "MOST_DYNAMIC_FACTORS": [
+    "MAX_TERMS": [model("y = Pad(x, p)", x=dynamic(40), p=[1] * 80)],
+    "MAX_EXTENT_LENGTH": [model("t=Pad(x, p) y=Flatten<axis=0>(t)", x=dynamic(12), p=[1] * 24)],
+    "MAX_EXTENT_DEPTH": [built(wound, ("n",))],
+    "MAX_DYNAMIC_FACTORS": [
         model(
             again(40, "u@ = Unsqueeze($, one) m@ = Mul(u@, $) @ = Reshape(m@, rest)"),
             x="float[n]",
@@ -215,7 +215,7 @@ def test_counts_are_held_to_their_limits_in_every_frontend(monkeypatch, tmp_path
         lambda: f.save(tmp_path / "m.tflite"),
         lambda: model(again(3, "@ = Neg($)")),
     )
-    for name in "MOST_NODES", "MOST_OPERATIONS":
+    for name in "MAX_NODES", "MAX_OPERATIONS":
         for make in makers:
             monkeypatch.setattr(limits, name, 2)
             assert "the limit is 2" in refusal(make)
@@ -224,24 +224,24 @@ def test_counts_are_held_to_their_limits_in_every_frontend(monkeypatch, tmp_path
 
 
 def test_loops_that_change_shapes_nest_only_so_deep(monkeypatch, tmp_path):
-    monkeypatch.setattr(limits, "MOST_RESHAPING_LOOPS", 2)
+    monkeypatch.setattr(limits, "MAX_RESHAPING_LOOPS", 2)
     assert "change the shape of a carried value; the limit is 2" in refusal(nested(30, grows=True))
     np.testing.assert_array_equal(run(nested(2, grows=True), tmp_path, X), [-np.tile(X, 3)])
 
 
 def test_the_deepest_nesting_works(tmp_path):
-    onnx.save(nested(limits.MOST_NESTING), tmp_path / "deep.onnx")
+    onnx.save(nested(limits.MAX_NESTING), tmp_path / "deep.onnx")
     np.testing.assert_array_equal(run(tmp_path / "deep.onnx", tmp_path, X, -X), [-X, abs(X)])
 
 
 def test_the_deepest_calls_work(tmp_path):
     np.testing.assert_array_equal(
-        run(calling(limits.MOST_CALL_DEPTH, "b = F(a)"), tmp_path, X), [-X]
+        run(calling(limits.MAX_CALL_DEPTH, "b = F(a)"), tmp_path, X), [-X]
     )
 
 
 def test_the_highest_rank_works(tmp_path):
-    ones = (1,) * (limits.MOST_RANK - 2)
+    ones = (1,) * (limits.MAX_RANK - 2)
     x = np.arange(6, dtype=np.float32).reshape(2, *ones, 3)
     made = model(
         "n = Neg(c) k = Cast<to=1>(n) a = Add(x, k) t = Tile(a, r) u = Transpose(t) "
@@ -339,5 +339,5 @@ def test_the_manual_states_each_limit():
         for value, name in rows
     }
     assert stated == {
-        name: x for name, x in vars(limits).items() if name.startswith(("MOST", "FOLDED"))
+        name: x for name, x in vars(limits).items() if name.startswith(("MAX", "FOLDED"))
     }

@@ -44,7 +44,7 @@ def test_a_shape_signature_leaves_extents_dynamic(tmp_path):
     library = nnkiln.compile(f.save(tmp_path / "MODEL.TFLITE"), tmp_path / "model.so")
     with nnkiln.load(library) as net:
         assert net.inputs[0].shape == ("image_0", "image_1", 4, 3)
-    assert not read_graph(tmp_path / "MODEL.TFLITE").stops
+    assert not read_graph(tmp_path / "MODEL.TFLITE").sync_points
     for shape in (1, 5, 4, 3), (3, 8, 4, 3):
         f.feed[0] = f.draw(shape)
         assert f.differences(library) == []

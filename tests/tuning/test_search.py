@@ -14,7 +14,7 @@ import nnkiln
 from nnkiln.compiler.codegen.records import read_records
 from nnkiln.runtime.description import read_description
 from nnkiln.runtime.trial import Comparison, Entrant, Outcome, Trial, run_trial
-from nnkiln.toolchain.workers import Casualty, Workers
+from nnkiln.toolchain.workers import WorkerFailure, Workers
 from nnkiln.tuning.devices import ThisMachine
 from nnkiln.tuning.strategy import Strategy
 
@@ -189,9 +189,9 @@ def test_a_crash_or_a_hang_costs_one_call():
         answers |= workers.each(["hang"], 0.1)
         answers |= workers.each([4, 8], 60)
     assert answers == {
-        "crash": Casualty("its process died (Killed)"),
-        "hang": Casualty("it did not end within 0.1 s"),
-        0: Casualty("division by zero"),
+        "crash": WorkerFailure("its process died (Killed)"),
+        "hang": WorkerFailure("it did not end within 0.1 s"),
+        0: WorkerFailure("division by zero"),
         2: 0.5,
         4: 0.25,
         8: 0.125,

@@ -47,14 +47,14 @@ class _Trace:
     start: int
     results: Sequence[Tensor]
     checks: Sequence[Check]
-    stops: Sequence[Tensor]
+    sync_points: Sequence[Tensor]
 
 
 def _trace(function: Callable[[], Sequence[Tensor]]) -> _Trace:
     start = Node(extents, (), {}, "").serial
     checks: list[Check] = []
     with recording_body() as record, translating(current_source(), checks):
-        return _Trace(start, function(), checks, record.stops)
+        return _Trace(start, function(), checks, record.sync_points)
 
 
 def choose(
@@ -69,7 +69,11 @@ def choose(
     pairs = list(zip(*(trace.results for trace in traces), strict=True))
     types, differing = [], []
     inner = symbols(
-        *(x for trace in traces for x in Graph({}, {}, stops=tuple(trace.stops)).run_time_extents)
+        *(
+            x
+            for trace in traces
+            for x in Graph({}, {}, sync_points=tuple(trace.sync_points)).run_time_extents
+        )
     )
     for position, (a, b) in enumerate(pairs):
         found = f"output {position} is {a} in one branch and {b} in the other"
@@ -230,10 +234,10 @@ _retraced: ContextVar[int] = ContextVar("retraced", default=0)
 
 @contextmanager
 def _tracing_again() -> Iterator[None]:
-    if _retraced.get() == limits.MOST_RESHAPING_LOOPS:
+    if _retraced.get() == limits.MAX_RESHAPING_LOOPS:
         found = "too many nested loops each change the shape of a carried value"
         remedy = "give the inner ones values of one shape"
-        raise limits.past_limit(found, limits.MOST_RESHAPING_LOOPS, remedy)
+        raise limits.past_limit(found, limits.MAX_RESHAPING_LOOPS, remedy)
     token = _retraced.set(_retraced.get() + 1)
     try:
         yield
@@ -254,18 +258,18 @@ def _closed(trace: _Trace, own: Sequence[Tensor]) -> tuple[Graph, list[Tensor]]:
             new[x] = x if _can_share(x) else captured.setdefault(x, Tensor(x.dtype, x.shape))
         return new[x]
 
-    for node in ancestors([*trace.stops, *trace.results], stop=is_outer):
+    for node in ancestors([*trace.sync_points, *trace.results], stop=is_outer):
         copy = node.applied_to(map(inside, node.inputs))
         new.update(zip(node.outputs, copy.outputs, strict=True))
     outputs = {str(position): inside(x) for position, x in enumerate(trace.results)}
-    tokens = tuple(new[token] for token in trace.stops)
+    tokens = tuple(new[token] for token in trace.sync_points)
     graph = Graph(
         inputs={f"value {i}": x for i, x in enumerate([*own, *captured.values()])},
         outputs=outputs,
         checks=tuple(dict.fromkeys(trace.checks)),
         # A guard on constants must fail only a run that reaches it.
         assertions=assertions_among([*tokens, *outputs.values()]),
-        stops=tokens,
+        sync_points=tokens,
     )
     return graph, list(captured)
 

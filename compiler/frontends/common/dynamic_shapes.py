@@ -15,24 +15,24 @@ from numpy.typing import NDArray
 
 from ....ir import limits
 from ....ir.graph import FLOATS, Node, Tensor, ancestors
-from ....ir.operator import LONGEST_SHAPE_TENSOR, known_value
+from ....ir.operator import MAX_SHAPE_TENSOR_SIZE, known_value
 from ....ir.symbolic import Expr, Extent, Shape, Symbol, as_atom, symbol, symbols
 from ...evaluate import folded_value, is_constant
-from ...ops.control_flow import is_stop, read_extents, set_extents
+from ...ops.control_flow import is_sync_point, read_extents, set_extents
 from ...ops.elementwise import cast, where
 from ...ops.movement import strided_view, take
 
 # NumPy's iterators take no more.
-_MOST_AXES = 32
+_MAX_AXES = 32
 
 
 @dataclass
 class Recording:
-    """The stops of the graph that is being made. A body has one of its own."""
+    """The sync points of the graph that is being made. A body has one of its own."""
 
     names: set[str]  # of all the model's symbols
-    origins: dict[Symbol, Node] = field(default_factory=dict)  # the stop that defines each
-    stops: list[Tensor] = field(default_factory=list)
+    origins: dict[Symbol, Node] = field(default_factory=dict)  # the sync point that defines each
+    sync_points: list[Tensor] = field(default_factory=list)
     measured: ChainMap[Hashable, Shape] = field(default_factory=ChainMap)
     # Tensors that are computed alike have one number, so that their extents are known to be equal.
     numbers: dict[Hashable, int] = field(default_factory=dict)
@@ -40,19 +40,19 @@ class Recording:
 
     def add(self, token: Tensor) -> None:
         assert token.node is not None
-        self.stops.append(token)
+        self.sync_points.append(token)
         self.origins |= dict.fromkeys(symbols(*token.node.attributes["defines"]), token.node)
 
     def number(self, tensor: Tensor) -> int:
         numbers = self.numbers
 
         def of(x: Tensor) -> int:
-            is_small = x.data is not None and x.data.size <= LONGEST_SHAPE_TENSOR
+            is_small = x.data is not None and x.data.size <= MAX_SHAPE_TENSOR_SIZE
             key = (x.dtype, x.shape, x.data.tobytes()) if is_small and x.data is not None else x
             return numbers.setdefault(key, len(numbers))
 
         for node in ancestors([tensor], stop=numbers.__contains__):
-            is_unique = node.operator.is_random or is_stop(node)
+            is_unique = node.operator.is_random or is_sync_point(node)
             recipe = node if is_unique else (node.operator, node.settings)
             for position, output in enumerate(node.outputs):
                 key = (recipe, position, *map(of, node.inputs))
@@ -65,7 +65,7 @@ _recording: ContextVar[Recording] = ContextVar("recording")
 
 @contextmanager
 def recording(inputs: Iterable[Tensor] = ()) -> Iterator[Recording]:
-    """Collect the stops of a model with these inputs, for its `Graph`."""
+    """Collect the sync points of a model with these inputs, for its `Graph`."""
     extents = [extent for tensor in inputs for extent in tensor.shape]
     with continued(Recording({found.name for found in symbols(*extents)})) as record:
         yield record
@@ -75,14 +75,14 @@ def recording(inputs: Iterable[Tensor] = ()) -> Iterator[Recording]:
 def recording_body() -> Iterator[Recording]:
     """What is measured outside is known inside, but not the other way round."""
     outer = current_recording()
-    inner = replace(outer, stops=[], measured=outer.measured.new_child())
+    inner = replace(outer, sync_points=[], measured=outer.measured.new_child())
     with continued(inner):
         yield inner
 
 
 @contextmanager
 def continued(record: Recording) -> Iterator[Recording]:
-    """Add the stops that are made inside to `record`."""
+    """Add the sync points that are made inside to `record`."""
     token = _recording.set(record)
     try:
         yield record
@@ -114,9 +114,9 @@ def measure(x: Tensor, hint: str, *, signed: bool = True) -> Shape:
     if key not in record.measured and (value := folded_value(x)) is not None:
         record.measured[key] = tuple(value.astype(np.int64).ravel().tolist())
     if key not in record.measured:
-        if x.size > limits.MOST_MEASURED:
+        if x.size > limits.MAX_RUN_TIME_EXTENTS:
             found = f"it reads {x.size:,} extents from data"
-            raise limits.past_limit(found, limits.MOST_MEASURED, "make them constants")
+            raise limits.past_limit(found, limits.MAX_RUN_TIME_EXTENTS, "make them constants")
         defines = tuple(new_symbol(hint, signed=signed) for _ in range(x.size))
         record.add(read_extents(cast(x, dtype="int64"), defines=defines)[0])
         record.measured[key] = defines
@@ -215,9 +215,9 @@ def _can_follow(x: Tensor) -> bool:
         return False
     return all(
         y.dtype not in FLOATS
-        and y.rank <= _MOST_AXES
+        and y.rank <= _MAX_AXES
         and all(isinstance(n, int) for n in y.shape)
-        and y.size in range(LONGEST_SHAPE_TENSOR + 1)
+        and y.size in range(MAX_SHAPE_TENSOR_SIZE + 1)
         for y in (x, *node.inputs)
     )
 

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from ....ir.graph import Tensor
-from ....ir.limits import MOST_MEASURED, MOST_PARTS, past_limit
+from ....ir.limits import MAX_PARTS, MAX_RUN_TIME_EXTENTS, past_limit
 
 
 def check_length(operand: Tensor, role: str) -> None:
     """A model can declare any length, and each element becomes a Python object."""
-    most = MOST_MEASURED if operand.data is None else MOST_PARTS
+    most = MAX_RUN_TIME_EXTENTS if operand.data is None else MAX_PARTS
     if isinstance(operand.size, int) and operand.size > most:
         raise past_limit(f"the length of {role} is {operand.size:,}", most, "use fewer numbers")

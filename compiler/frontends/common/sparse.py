@@ -13,7 +13,7 @@ from ....ir import limits
 from ....runtime.errors import Error, ReturnCode
 
 # Pruning keeps at least one weight in a hundred.
-_MOST_ZEROS_PER_VALUE = 1000
+_MAX_ZEROS_PER_VALUE = 1000
 
 
 def zeros_for(values: NDArray[Any], shape: Sequence[int], role: str) -> NDArray[Any]:
@@ -21,7 +21,7 @@ def zeros_for(values: NDArray[Any], shape: Sequence[int], role: str) -> NDArray[
     # NumPy refuses an empty array too, if its other extents are vast.
     size = math.prod(filter(None, shape)) * values.itemsize
     found = f"{role} is sparse, with the shape {list(shape)}, which takes {size:,} bytes"
-    if size > (most := limits.FOLDED_BYTES + _MOST_ZEROS_PER_VALUE * values.nbytes):
+    if size > (most := limits.FOLDED_BYTES + _MAX_ZEROS_PER_VALUE * values.nbytes):
         raise limits.past_limit(found, most, "store it densely, or make it smaller")
     try:
         return np.zeros(shape, values.dtype)

@@ -15,7 +15,7 @@ from .arrays import is_integer
 Member = TypeVar("Member", bound=IntEnum)
 
 # NNRt's limits.
-_LARGEST_RANK = 10
+_MAX_RANK = 10
 _BYTES_LIMIT = 2**32
 
 
@@ -32,8 +32,8 @@ def read_shape(shape: Any, dtype: str, named: bool = False) -> tuple[Any, ...]:
         dynamic = "a name or -1" if named else "-1"
         raise Error(f"the shape is {shape!r}; it must list extents that are positive, or {dynamic}")
     extents = tuple(n if isinstance(n, str) else int(n) for n in shape)
-    if len(extents) > _LARGEST_RANK:
-        raise Error(f"the shape has {len(extents)} extents; it may have at most {_LARGEST_RANK}")
+    if len(extents) > _MAX_RANK:
+        raise Error(f"the shape has {len(extents)} extents; it may have at most {_MAX_RANK}")
     fixed = math.prod(n for n in extents if isinstance(n, int) and n > 0)
     if fixed * np.dtype(dtype).itemsize >= _BYTES_LIMIT:
         raise Error(f"the tensor is {dtype}{format_shape(shape)}; it must stay under 4 GiB")

@@ -31,7 +31,7 @@ from .values import QuantParam, check_quant
 
 Data: TypeAlias = ArrayLike | bytes | bytearray
 
-_MOST_OPERANDS = 200  # NNRt's limit, on each side of an operation or a model
+_MAX_OPERANDS = 200  # NNRt's limit, on each side of an operation or a model
 
 
 @dataclass(frozen=True)
@@ -260,8 +260,8 @@ class Model:
     def _sides(self, inputs: Any, outputs: Any) -> tuple[tuple[int, ...], tuple[int, ...]]:
         inputs, outputs = self._indices(inputs, "inputs"), self._indices(outputs, "outputs")
         for role, side in ("inputs", inputs), ("outputs", outputs):
-            if not 1 <= len(side) <= _MOST_OPERANDS:
-                raise Error(f"got {len(side)} {role}; there must be 1 to {_MOST_OPERANDS}")
+            if not 1 <= len(side) <= _MAX_OPERANDS:
+                raise Error(f"got {len(side)} {role}; there must be 1 to {_MAX_OPERANDS}")
             for index in side:
                 if (kind := self._tensors[index].kind) != TensorType.TENSOR:
                     raise Error(f"tensor {index} is {kind.name}; {role} must be of kind TENSOR")

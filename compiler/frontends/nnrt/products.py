@@ -26,7 +26,7 @@ from .values import QuantParam
 # Given two tensors and, if they are 8-bit, their zero points.
 Multiply: TypeAlias = Callable[[Tensor, Tensor, tuple[Tensor, Tensor] | None], Tensor]
 
-_LARGEST_SUM = 2**31 - 1
+_MAX_SUM = 2**31 - 1
 # Converters store a bias's scale as a float32 product.
 _SCALE_TOLERANCE = 1e-5
 
@@ -124,7 +124,7 @@ def _require_implied_scale(stated: QuantParam | None, scales: NDArray[np.float64
 
 
 def _require_no_overflow(left: Factor, right: Factor, depth: Extent) -> None:
-    allowed = _LARGEST_SUM // left.farthest()
+    allowed = _MAX_SUM // left.farthest()
     if (data := right.tensor.data) is not None and right.axis is not None:
         distances = np.abs(data.astype(np.int16) - right.zeros())
         others = tuple(axis for axis in range(data.ndim) if axis != right.axis)

@@ -131,7 +131,7 @@ class Recipe:
             tuple(dict.fromkeys(checks)),
             ranges,
             assertions_among(value.tensor for value in values.values()),
-            tuple(record.stops),
+            tuple(record.sync_points),
         )
 
     def _replacements(self, shapes: Shapes) -> dict[Symbol, Extent]:

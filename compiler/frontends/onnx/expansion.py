@@ -13,7 +13,7 @@ from typing import TypeAlias
 import onnx
 from onnx.checker import MAXIMUM_PROTOBUF
 
-from ....ir.limits import MOST_CALL_DEPTH, MOST_NESTING, check_nodes, past_limit
+from ....ir.limits import MAX_CALL_DEPTH, MAX_NESTING, check_nodes, past_limit
 from ....runtime.errors import Error, ReturnCode
 from ..common.cycles import cycle_text, depth_first
 
@@ -73,17 +73,17 @@ def called_functions(model: onnx.ModelProto) -> list[onnx.FunctionProto]:
 def _check(size: _Size, whole: str) -> None:
     check_nodes(size.nodes, " or more, with those of its subgraphs and of each call of a function")
     _check_nesting(size.nesting, whole)
-    if size.calls > MOST_CALL_DEPTH:
-        raise past_limit(f"{whole} nests {size.calls} calls", MOST_CALL_DEPTH, "inline some")
+    if size.calls > MAX_CALL_DEPTH:
+        raise past_limit(f"{whole} nests {size.calls} calls", MAX_CALL_DEPTH, "inline some")
     if size.bytes > MAXIMUM_PROTOBUF:
         found = f"{whole} would have {size.bytes:,} bytes with its calls inlined"
         raise past_limit(found, MAXIMUM_PROTOBUF, "pass large constants to functions as inputs")
 
 
 def _check_nesting(nesting: int, whole: str) -> None:
-    if nesting > MOST_NESTING:
+    if nesting > MAX_NESTING:
         found = f"{whole} nests graphs {nesting} deep or more"
-        raise past_limit(found, MOST_NESTING, "move some branches or loops out of the others")
+        raise past_limit(found, MAX_NESTING, "move some branches or loops out of the others")
 
 
 def _callee(node: onnx.NodeProto) -> _Name:

@@ -73,7 +73,9 @@ def import_onnx(
             error.name_inputs(inputs)
             raise
     results = {label: values[name] for label, name in output_labels(outputs).items()}
-    return Graph(inputs, results, tuple(dict.fromkeys(checks)), stops=tuple(record.stops))
+    return Graph(
+        inputs, results, tuple(dict.fromkeys(checks)), sync_points=tuple(record.sync_points)
+    )
 
 
 def _weights(

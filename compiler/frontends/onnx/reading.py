@@ -52,7 +52,7 @@ def read_model(path: Path) -> onnx.ModelProto:
     except DecodeError:
         raise damaged(
             f"{path} ({size} bytes) is cut short or is not an ONNX model, or it nests graphs over "
-            f"{limits.MOST_NESTING} deep"
+            f"{limits.MAX_NESTING} deep"
         ) from None
     if not model.HasField("graph"):
         raise damaged(f"{path} ({size} bytes) holds no ONNX graph")

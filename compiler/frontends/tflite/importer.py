@@ -46,7 +46,9 @@ def import_tflite(
             with translating(str(operation), checks):
                 _translate(operation, values)
     results = {name: values[entry].tensor for name, entry in outputs.items()}
-    return Graph(inputs, results, tuple(dict.fromkeys(checks)), stops=tuple(record.stops))
+    return Graph(
+        inputs, results, tuple(dict.fromkeys(checks)), sync_points=tuple(record.sync_points)
+    )
 
 
 class _Values(dict[Entry, Value]):

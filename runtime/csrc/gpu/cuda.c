@@ -13,8 +13,8 @@
 
 enum {
   /* Covers the lengths that a text model commonly meets. A graph takes some KB for each kernel. */
-  MOST_GRAPHS = 128,
-  MOST_BLOCKS = INT32_MAX
+  MAX_GRAPHS = 128,
+  MAX_BLOCKS = INT32_MAX
 };
 
 #define MEMBER(name, ...) cu_result (*name)(__VA_ARGS__);
@@ -343,7 +343,7 @@ static nnkiln_status put_steps(nnkiln_context *context, kiln_queue *queue, int32
       continue;
     }
     nnkiln_status status =
-        tasks > MOST_BLOCKS
+        tasks > MAX_BLOCKS
             ? kiln_fail(context, NNKILN_INVALID_PARAMETER,
                         "the inputs are too large: CUDA cannot launch %" PRId64 " blocks", tasks)
             : check(context, put_kernel(context, queue, step, sink), NNKILN_FAILED,
@@ -378,7 +378,7 @@ static Replay *find_replay(const nnkiln_context *context, Replay **list, bool is
       replay->next = *list;
       return *list = replay;
     }
-    if (count == MOST_GRAPHS) {
+    if (count == MAX_GRAPHS) {
       forget(link);
       break;
     }

@@ -6,14 +6,14 @@
 
 #include "opencl_driver.h"
 
-enum { MOST_PLATFORMS = 16, MOST_DEVICES = 64 };
+enum { MAX_PLATFORMS = 16, MAX_DEVICES = 64 };
 
 #define MEMBER(name, result, ...) result (*name)(__VA_ARGS__);
 static struct { OPENCL_FUNCTIONS(MEMBER) } driver;
 
 /* The devices of all platforms, in the driver's order. */
-static cl_device_id devices[MOST_DEVICES];
-static cl_platform_id platform_of[MOST_DEVICES];
+static cl_device_id devices[MAX_DEVICES];
+static cl_platform_id platform_of[MAX_DEVICES];
 
 struct kiln_device {
   cl_device_id id;
@@ -64,14 +64,14 @@ static uint64_t property(cl_device_id id, uint32_t name) {
 }
 
 static int32_t list_devices(void) {
-  cl_platform_id platforms[MOST_PLATFORMS];
+  cl_platform_id platforms[MAX_PLATFORMS];
   uint32_t platform_count, count = 0;
-  if (driver.clGetPlatformIDs(MOST_PLATFORMS, platforms, &platform_count)) return 0;
-  for (uint32_t i = 0; i < platform_count && i < MOST_PLATFORMS && count < MOST_DEVICES; i++) {
-    uint32_t found, room = MOST_DEVICES - count;
+  if (driver.clGetPlatformIDs(MAX_PLATFORMS, platforms, &platform_count)) return 0;
+  for (uint32_t i = 0; i < platform_count && i < MAX_PLATFORMS && count < MAX_DEVICES; i++) {
+    uint32_t found, room = MAX_DEVICES - count;
     if (driver.clGetDeviceIDs(platforms[i], CL_DEVICE_TYPE_ALL, room, devices + count, &found))
       continue;
-    for (; found && count < MOST_DEVICES; found--) platform_of[count++] = platforms[i];
+    for (; found && count < MAX_DEVICES; found--) platform_of[count++] = platforms[i];
   }
   return (int32_t)count;
 }

@@ -23,7 +23,7 @@ from ..operands import known_shape, require_choice
 from ..registry import converter, unsupported
 
 # A stride or a pad is multiplied by extents, and the product must fit in 64 bits.
-_LARGEST_STEP = 2**31 - 1
+_MAX_STEP = 2**31 - 1
 
 
 def to_core(x: Tensor) -> Tensor:
@@ -49,8 +49,8 @@ def read_window(
         if len(values) != length or min(values) < least:
             wanted = f"{length} numbers of at least {least}"
             raise Error(f"{name} is {list(values)}; for an input of {x} it must be {wanted}")
-        if max(values) > _LARGEST_STEP:
-            raise past_limit(f"{name} is {list(values)}", _LARGEST_STEP, "make it smaller")
+        if max(values) > _MAX_STEP:
+            raise past_limit(f"{name} is {list(values)}", _MAX_STEP, "make it smaller")
         return tuple(values)
 
     padding = listed("pads", pads or [0] * 2 * count, 2 * count, 0)

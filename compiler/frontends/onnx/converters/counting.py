@@ -20,7 +20,7 @@ from ..operands import require_choice
 from ..registry import converter, unsupported
 
 # Each is a pass over the sequence, with a kernel of its own.
-_MOST_SKIPS = 256
+_MAX_SKIPS = 256
 
 
 @converter("TfIdfVectorizer")
@@ -52,8 +52,8 @@ def count_grams(
         )
     if isinstance(tokens.shape[-1], int):  # a longer skip leaves the sequence
         max_skip_count = min(max_skip_count, tokens.shape[-1])
-    if max_skip_count > _MOST_SKIPS:
-        raise past_limit(f"max_skip_count is {max_skip_count}", _MOST_SKIPS, "skip fewer")
+    if max_skip_count > _MAX_SKIPS:
+        raise past_limit(f"max_skip_count is {max_skip_count}", _MAX_SKIPS, "skip fewer")
     wide, batch = e.cast(tokens, dtype="int64"), tokens.shape[:-1]
     counts = []
     for length, grams in enumerate(pools, 1):

@@ -26,7 +26,7 @@ from ..registry import converter
 from .convolution import from_core, read_window, to_core
 
 # Up to this many channels, LRN's sum is written out and fused. Real models sum 3 to 11.
-_MOST_TAPS = 32
+_MAX_TAPS = 32
 
 
 def _rounded(x: Tensor, window: Window, ceil_mode: int, auto_pad: str) -> Window:
@@ -187,9 +187,9 @@ def local_response(
 def _sum_nearby_channels(x: Tensor, size: int) -> Tensor:
     channels, sides = x.shape[1], [(size - 1) // 2, size // 2]
     # Beyond the number of channels, a wider window adds only zeros.
-    margins = [n if size <= _MOST_TAPS else minimum(n, channels) for n in sides]
+    margins = [n if size <= _MAX_TAPS else minimum(n, channels) for n in sides]
     before, after = (replaced((0,) * x.rank, 1, n) for n in margins)
     padded = pad(x, before=before, after=after, mode="constant", value=0)
-    if size <= _MOST_TAPS:
+    if size <= _MAX_TAPS:
         return fold(e.add, (narrow(padded, 1, i, channels) for i in range(size)))
     return from_core(sliding_sum(to_core(padded), length=sum(margins) + 1))

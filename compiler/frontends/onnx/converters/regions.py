@@ -22,7 +22,7 @@ from ..registry import converter
 from .convolution import from_core, to_core
 
 # Along one side of a bin. No image is so large, and a wild region would run for hours.
-_MOST_SAMPLES = 4096
+_MAX_SAMPLES = 4096
 
 
 def _check(x: Tensor, rois: Tensor, columns: int, bins: Sequence[int]) -> None:
@@ -61,8 +61,8 @@ def roi_align(
     _check(x, rois, 4, bins)
     require_shape(batch_indices, rois.shape[:1], "batch_indices")
     require_at_most(1, x.shape[2] * x.shape[3], "the image is empty; it needs a cell to sample")
-    if not 0 <= sampling_ratio <= _MOST_SAMPLES:
-        raise Error(f"sampling_ratio is {sampling_ratio}; it must be from 0 to {_MOST_SAMPLES}")
+    if not 0 <= sampling_ratio <= _MAX_SAMPLES:
+        raise Error(f"sampling_ratio is {sampling_ratio}; it must be from 0 to {_MAX_SAMPLES}")
     corners = affine(widened(rois), spatial_scale, -0.5 if transform == "half_pixel" else 0)
     starts, ends = (narrow(corners, 1, row, 2, -1) for row in (1, 3))
     lengths = e.subtract(ends, starts)
@@ -73,7 +73,7 @@ def roi_align(
         counts = broadcast_to(number(sampling_ratio, "int64"), shape=sides.shape)
     else:
         counts = _whole(e.ceil(sides), 0, number(2**62, sides.dtype))
-        counts = within(counts, _MOST_SAMPLES, "the side of a region's bin")
+        counts = within(counts, _MAX_SAMPLES, "the side of a region's bin")
     operands = to_core(widened(x)), _images(batch_indices, x), starts, sides, counts
     pooled = regions.sample_boxes(*operands, bins=bins, averages=mode.lower() == "avg")
     return from_core(e.cast(pooled, dtype=x.dtype))

@@ -42,7 +42,7 @@ _TRANSFORMS = (
 )
 # A scale on a dynamic extent must act as a fraction on every extent up to the first of these, and
 # is tried up to the second.
-_USUAL_EXTENT, _LONGEST_TRIED = 1 << 12, 1 << 20
+_USUAL_EXTENT, _MAX_TRIED = 1 << 12, 1 << 20
 
 
 @dataclass(frozen=True)
@@ -107,10 +107,10 @@ def _scaled(extent: Extent, scale: float) -> Extent | None:
     if isinstance(extent, int):
         return int(np.float32(extent) * np.float32(scale))
     ratio = Fraction(scale).limit_denominator(_USUAL_EXTENT)
-    tried = np.arange(_LONGEST_TRIED + 1)
+    tried = np.arange(_MAX_TRIED + 1)
     products = (tried.astype(np.float32) * np.float32(scale)).astype(np.int64)
     misses = np.flatnonzero(products != tried * ratio.numerator // ratio.denominator)
-    longest = int(misses[0]) - 1 if misses.size else _LONGEST_TRIED
+    longest = int(misses[0]) - 1 if misses.size else _MAX_TRIED
     if longest < _USUAL_EXTENT:
         return None
     found = ("a scaled axis has ", extent, " cells")

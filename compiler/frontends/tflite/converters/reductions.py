@@ -29,7 +29,7 @@ _REDUCERS: dict[str, reduction.Reducer | None] = {
     "REDUCE_ANY": "any",
 }
 _EXACT: dict[str | None, Callable[..., Any]] = {"sum": np.sum, "product": np.prod}
-_LEAST_NORM = 1e-6  # LiteRT's
+_MIN_NORM = 1e-6  # LiteRT's
 
 
 def _register_reduction(kind: str, reducer: reduction.Reducer | None) -> None:
@@ -60,7 +60,7 @@ def log_softmax(x: Tensor) -> Sequence[Tensor]:
 @converter("L2_NORMALIZATION")
 def l2_normalization(x: Tensor) -> Tensor:
     norm = e.sqrt(reduction.sum_of_squares(x, (normalize_axis(-1, x.rank),)))
-    return e.quotient(x, e.maximum(norm, number(_LEAST_NORM, norm.dtype)))
+    return e.quotient(x, e.maximum(norm, number(_MIN_NORM, norm.dtype)))
 
 
 @converter("LOCAL_RESPONSE_NORMALIZATION")
