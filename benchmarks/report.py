@@ -54,9 +54,8 @@ def markdown(results: Record) -> str:
         parts.append(_startup(results["startup"]))
     if scaling := results.get("scaling"):
         cells = [[r["model"], r["threads"], r["factor"], f"{r['time_ratio']:.1f}"] for r in scaling]
-        parts.append(
-            markdown_table(["Model", "Threads", "Times the batch", "Times the time"], cells)
-        )
+        titles = ["Model", "Threads", "Batch multiple", "Latency multiple"]
+        parts.append(markdown_table(titles, cells))
     if untimed := [row for row in results["speed"] if row["reason"]]:
         parts.append("\n".join(f"- {summary(row)}" for row in untimed))
     return "\n\n".join(parts) + "\n"
