@@ -1,4 +1,4 @@
-"""Checks nnkiln's answers, then times it, ONNX Runtime and OpenVINO in turn.
+"""Checks nnkiln's answers, then times it, ONNX Runtime and OpenVINO, interleaved.
 
 The speed-up is the faster peer's median time over nnkiln's. The exit status is 1 if an answer is
 wrong or a measurement fails. A model that nnkiln refuses is only reported.

@@ -23,7 +23,7 @@ import nnkiln
 from nnkiln.runtime.arrays import Array
 from nnkiln.tools.inputs import Feed, read_arrays
 from nnkiln.tools.peers import onnxruntime_session
-from nnkiln.tools.timing import time_in_turn
+from nnkiln.tools.timing import time_interleaved
 
 from .suite import BUILD, Model, build_missing
 
@@ -49,7 +49,7 @@ def generate(engine: Engine, prompt: Feed) -> list[int]:
 
 def report(engines: dict[str, Engine], prompt: Feed, pasts: Sequence[int], seconds: float) -> None:
     def line(case: str, calls: dict[str, Callable[[], object]], tokens: int = 1) -> None:
-        ours, theirs = (t.median_ms / tokens for t in time_in_turn(calls, seconds).values())
+        ours, theirs = (t.median_ms / tokens for t in time_interleaved(calls, seconds).values())
         print(
             f"  {case}: {ours:.2f} ms a token, ONNX Runtime {theirs:.2f} ms, {theirs / ours:.2f}x",
             flush=True,

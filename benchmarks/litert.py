@@ -1,4 +1,4 @@
-"""Checks TFLite models against LiteRT, and times them in turn with it and XNNPACK.
+"""Checks TFLite models against LiteRT, and times them interleaved with it and XNNPACK.
 
 pip download --no-deps mediapipe==0.10.14
 python -m benchmarks.litert mediapipe-0.10.14-*.whl [MODEL.tflite ...]
@@ -73,9 +73,8 @@ def main() -> int:
                 cells += [f"{ours:.2f}", f"{theirs:.2f}", f"{theirs / ours:.2f}"]
             print(f"| {' | '.join(cells)} |", flush=True)
     means = [statistics.geometric_mean(found) for found in speedups.values() if found]
-    print(
-        f"| Geometric mean | |{''.join(f' | | {mean:.2f} |' for mean in means)}", *notes, sep="\n\n"
-    )
+    columns = "".join(f" | | {mean:.2f} |" for mean in means)
+    print(f"| Geometric mean | |{columns}", *notes, sep="\n\n")
     return int(has_failed or min(means, default=0) < 1)
 
 

@@ -1,4 +1,4 @@
-"""Checks a Piper voice against ONNX Runtime at several text lengths, and times the two in turn.
+"""Checks a Piper voice against ONNX Runtime at several text lengths, and times both, interleaved.
 
 hf download rhasspy/piper-voices en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx --local-dir .
 python -m benchmarks.piper en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx
@@ -18,7 +18,7 @@ import nnkiln
 from nnkiln.tools.inputs import Feed
 from nnkiln.tools.machine import cpu_model
 from nnkiln.tools.peers import onnxruntime_session
-from nnkiln.tools.timing import time_in_turn
+from nnkiln.tools.timing import time_interleaved
 
 # The phonemes in each text of a batch.
 BATCHES = ((1,), (12,), (60,), (200,), (30, 17))
@@ -50,7 +50,7 @@ def compare(voice: Path, library: Path, threads: int, seconds: float) -> bool:
             if found.shape == expected.shape:
                 error = np.abs(found - expected).max() / np.abs(expected).max()
             agrees &= bool(error <= _TOLERANCE)
-            timings = time_in_turn({"ours": ours, "theirs": theirs}, seconds, blocks=3)
+            timings = time_interleaved({"ours": ours, "theirs": theirs}, seconds, blocks=3)
             a, b = (timing.median_ms for timing in timings.values())
             label = "+".join(map(str, lengths))
             print(f"{label:>8} {found.size:9} {error:9.1e} {a:10.1f} {b:16.1f} {b / a:5.2f}x")

@@ -30,7 +30,7 @@ class Scaling:
 def measure_scaling(
     model: Model, folder: Path, scratch: Path, threads: int, seconds: float
 ) -> Scaling:
-    """Time `FACTOR` single runs and one run of them all in turn, and take the median ratio."""
+    """Alternate `FACTOR` single runs with one batched run, and take the median ratio of times."""
     sample = read_arrays(model.sample(folder))
     batched = {name: np.concatenate([x] * FACTOR) for name, x in sample.items()}
     library = nnkiln.compile(_with_dynamic_batch(model.file(folder)), scratch / "batched.so")

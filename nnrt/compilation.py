@@ -168,9 +168,8 @@ class Compilation:
         precision = "float16" if self._float16 and device.has_tensor_cores else "float32"
         with work_folder() as folder:
             path = folder / "model.so"
-            return compile(
-                self._model, path, target=device.target, precision=precision
-            ).read_bytes()
+            compile(self._model, path, target=device.target, precision=precision)
+            return path.read_bytes()
 
 
 def _open(entry: cache.Entry, device: Device, origin: str) -> Image:

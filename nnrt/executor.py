@@ -21,7 +21,7 @@ _ANY_EXTENT = (0, 2**63 - 1)
 
 
 class Executor:
-    """Tensors are NumPy arrays, given in order or by name. Runs on one executor take turns."""
+    """Tensors are NumPy arrays, given in order or by name. An executor's runs are serialised."""
 
     def __init__(self, compilation: Compilation, *, threads: int | None = None) -> None:
         if not isinstance(compilation, Compilation):
@@ -55,7 +55,7 @@ class Executor:
         is large enough. Each result is then a view of the start of its array.
         """
         network, buffers = self._open(), self._buffers(outputs)
-        with self._turn:
+        with self._lock:
             if buffers is None or any(-1 in output.shape for output in self.outputs):
                 return self._deliver(network.run(inputs), buffers)
             return network.run(inputs, self._fronts(buffers, self._shapes))
@@ -85,7 +85,7 @@ class Executor:
         arrays = list(map(dense_input, in_order(inputs, network.inputs, "input"), network.inputs))
 
         def compute() -> list[Array]:
-            with self._turn:
+            with self._lock:
                 return network.run(arrays)
 
         pending = PendingRun(on_done, user_data, timeout_ms)
@@ -103,7 +103,7 @@ class Executor:
         self.close()
 
     def _start_queue(self) -> None:
-        self._process, self._turn = os.getpid(), threading.Lock()
+        self._process, self._lock = os.getpid(), threading.Lock()
         self._worker = ThreadPoolExecutor(1, "nnkiln-executor")  # whose thread starts on first use
 
     def _open(self) -> Network:

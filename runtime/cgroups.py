@@ -1,4 +1,4 @@
-"""The limits that cgroups put on this process. csrc/allowance.c has the same rules."""
+"""The limits that cgroups put on this process. csrc/resource_limits.c has the same rules."""
 
 from __future__ import annotations
 

@@ -108,12 +108,12 @@ class _SizedContext(Context):
 
     inputs: list[tuple[int, str, Shape, dtype[Any]]] | None = None
     outputs: list[tuple[int, Shape, dtype[Any], int]]
-    unforeseen: list[int]  # the outputs left out of that list, whose shapes depend on data
+    data_dependent: list[int]  # the outputs left out of that list, whose shapes depend on data
     recycler: Recycler
 
     def resize(self, description: Description, arrays: list[Array]) -> None:
         self.inputs = None
-        inputs, self.outputs, self.unforeseen = [], [], []
+        inputs, self.outputs, self.data_dependent = [], [], []
         for index, (tensor, array) in enumerate(zip(description.inputs, arrays, strict=True)):
             self.set_input_shape(index, array.shape)
             self.table[2 * index + 1] = array.nbytes
@@ -121,7 +121,7 @@ class _SizedContext(Context):
         for index, tensor in enumerate(description.outputs):
             shape = self.output_shape(index, len(tensor.shape))
             if -1 in shape:
-                self.unforeseen.append(index)
+                self.data_dependent.append(index)
                 continue
             place, size = 2 * (len(arrays) + index), byte_count(shape, tensor.dtype, tensor.name)
             self.table[place + 1] = size
@@ -155,7 +155,7 @@ class _SizedContext(Context):
     ) -> None:
         """Put among `arrays` the results that the last run left in the context."""
         given = None if outputs is None else in_order(outputs, description.outputs, "output")
-        for index in self.unforeseen:
+        for index in self.data_dependent:
             tensor = description.outputs[index]
             shape = self.output_shape(index, len(tensor.shape))
             if given is None:
@@ -236,7 +236,7 @@ class Network:
 
             if status := context.run(*context.arguments):
                 raise context.error(status)
-            if context.unforeseen:
+            if context.data_dependent:
                 context.collect(self.description, outputs, results)
             return results
         finally:
@@ -246,7 +246,7 @@ class Network:
         """Run once, and return each step's start and end in nanoseconds since the run began.
 
         The steps are those of `description.steps`. One that a loop repeats lasts as long as all its
-        turns, and one that did not run has two zeros.
+        iterations, and one that did not run has two zeros.
         """
         with self._bound(inputs) as context:
             return context.run_timed()

@@ -55,6 +55,6 @@ class Recycler:
         return aligned_empty((roomy,), _BYTE, roomy)
 
 
-def _give_back(home: weakref.ref[deque[Array]], block: Array) -> None:
-    if (spare := home()) is not None:
+def _give_back(owner: weakref.ref[deque[Array]], block: Array) -> None:
+    if (spare := owner()) is not None:
         spare.append(block)

@@ -13,7 +13,7 @@ from .inputs import Inputs, Shapes, make_feed, shapes_of
 from .libraries import File, is_library, library_of, require_library, target_for
 from .machine import cpu_model
 from .peers import peer_call, require_readable
-from .timing import Call, Progress, Timing, check_seconds, silent, time_in_turn
+from .timing import Call, Progress, Timing, check_seconds, silent, time_interleaved
 
 OURS = "nnkiln"
 
@@ -67,7 +67,7 @@ def bench(
         for done, peer in enumerate(against):
             progress(f"starting {peer}", done, len(against))
             calls[peer] = peer_call(peer, Path(model), feed, net.threads)
-        timings = time_in_turn(calls, seconds, progress=progress)
+        timings = time_interleaved(calls, seconds, progress=progress)
     ratios = [timings[peer].median_ms / timings[OURS].median_ms for peer in against]
     speedup = min(ratios, default=None)
     return Benchmark(cpu_model(), net.threads, shapes_of(feed), timings, speedup, net.device_name)

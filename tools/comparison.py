@@ -78,10 +78,9 @@ def compare(
         return Comparison(name, difference, None)
     if not is_float(expected.dtype) and not slack:
         return Comparison(name, difference, _at(found, expected, int(unequal.argmax())))
-    problem = (
-        None if difference <= tolerance and not slack else _at(found, expected, int(gaps.argmax()))
-    )
-    return Comparison(name, difference, problem)
+    if difference <= tolerance and not slack:
+        return Comparison(name, difference, None)
+    return Comparison(name, difference, _at(found, expected, int(gaps.argmax())))
 
 
 def _at(found: Array, expected: Array, position: int) -> str:

@@ -15,7 +15,7 @@ from ..runtime.arrays import Array
 from ..runtime.errors import Error, ReturnCode
 from ..runtime.formats import is_tflite
 from .inputs import Feed
-from .timing import Call, time_in_turn
+from .timing import Call, time_interleaved
 
 _EXTRAS = {"onnxruntime": "verify", "openvino": "bench", "litert": "litert"}
 _MODULES = {"litert": "ai_edge_litert.interpreter"}
@@ -121,7 +121,7 @@ def peer_call(name: str, model: Path, feed: Feed, threads: int) -> Call:
             call()
     if len(variants) == 1:
         return variants.popitem()[1]
-    trial = time_in_turn(variants, _TRIAL_SECONDS, _TRIAL_BLOCKS)
+    trial = time_interleaved(variants, _TRIAL_SECONDS, _TRIAL_BLOCKS)
     return variants[min(trial, key=lambda variant: trial[variant].median_ms)]
 
 

@@ -15,7 +15,7 @@ from ..runtime.loader import Network, load
 from .inputs import Feed, Inputs, Shapes, make_feed, shapes_of
 from .libraries import File, check_not_among, library_of, target_for
 from .machine import cpu_model
-from .timing import Progress, check_seconds, silent, time_in_turn
+from .timing import Progress, check_seconds, silent, time_interleaved
 from .trace import Span, write_trace
 
 _MIN_RUNS = 3
@@ -70,7 +70,8 @@ def profile(
     compiled = library_of(model, shapes, output_names, progress, chosen, records, threads)
     with compiled as path, load(path, threads) as net:
         feed = make_feed(net.description, inputs, shapes, seed)
-        latency = time_in_turn({"run": partial(net.run, feed)}, seconds, progress=progress)["run"]
+        calls = {"run": partial(net.run, feed)}
+        latency = time_interleaved(calls, seconds, progress=progress)["run"]
         progress("profiling", 0, 1)
         runs, symbols = _profiled_runs(net, feed, seconds), net.extents(feed)
     peak = None if net.description.device else _peak(net.threads, progress)
@@ -79,8 +80,8 @@ def profile(
         runs.sort(key=lambda spans: max((end for _, end in spans), default=0))
         write_trace(Path(trace), kernels, runs[len(runs) // 2])
     kernels.sort(key=lambda kernel: -kernel.median_ms)
-    timing = latency.median_ms, peak, len(runs), kernels
-    return Profile(cpu_model(), net.threads, shapes_of(feed), *timing, net.device_name)
+    cpu, sizes, device = cpu_model(), shapes_of(feed), net.device_name
+    return Profile(cpu, net.threads, sizes, latency.median_ms, peak, len(runs), kernels, device)
 
 
 def _peak(threads: int, progress: Progress) -> float:

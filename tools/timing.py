@@ -48,10 +48,10 @@ def check_seconds(seconds: float) -> None:
         raise Error(f"seconds is {seconds}; give a finite number above 0")
 
 
-def time_in_turn(
+def time_interleaved(
     calls: Mapping[str, Call], seconds: float, blocks: int = BLOCKS, progress: Progress = silent
 ) -> dict[str, Timing]:
-    """Time each call for `seconds` in all, in short blocks that take turns, so all share the noise.
+    """Time each call for `seconds` in all, in short interleaved blocks, so all share the noise.
 
     Each block starts with a rest and a warm-up, and each round with a different engine.
     """
@@ -59,24 +59,24 @@ def time_in_turn(
     names = list(calls)
     samples: dict[str, list[int]] = {name: [] for name in names}
     for round_ in range(blocks):
-        for turn in range(len(names)):
-            progress("timing", round_ * len(names) + turn, blocks * len(names))
-            name = names[(round_ + turn) % len(names)]
+        for position in range(len(names)):
+            progress("timing", round_ * len(names) + position, blocks * len(names))
+            name = names[(round_ + position) % len(names)]
             if len(names) > 1:
                 time.sleep(_REST_SECONDS)
-            _block(calls[name], seconds / blocks * _WARM_UP_SHARE, 1)
+            _block(calls[name], seconds / blocks * _WARM_UP_SHARE, min_calls=1)
             samples[name] += _block(calls[name], seconds / blocks, _MIN_CALLS)
     return {name: Timing.of(found) for name, found in samples.items()}
 
 
-def _block(call: Call, seconds: float, fewest: int) -> list[int]:
+def _block(call: Call, seconds: float, min_calls: int) -> list[int]:
     clock, collecting = time.perf_counter_ns, gc.isenabled()
     samples: list[int] = []
     gc.disable()
     try:
         end = clock()
         deadline = end + seconds * 1e9
-        while end < deadline or len(samples) < fewest:
+        while end < deadline or len(samples) < min_calls:
             start = clock()
             call()
             end = clock()

@@ -16,6 +16,7 @@ Span: TypeAlias = tuple[int, int]  # start and end, in nanoseconds
 
 
 def write_trace(path: Path, kernels: Sequence[KernelTime], spans: Sequence[Span]) -> None:
+    kernel_spans = [spans[kernel.step] for kernel in kernels]
     events = [
         {
             "name": kernel.schedule,
@@ -32,8 +33,7 @@ def write_trace(path: Path, kernels: Sequence[KernelTime], spans: Sequence[Span]
                 "flops": kernel.flops,
             },
         }
-        for kernel in kernels
-        for start, end in [spans[kernel.step]]
+        for kernel, (start, end) in zip(kernels, kernel_spans, strict=True)
     ]
     try:
         path.write_text(json.dumps({"traceEvents": events, "displayTimeUnit": "ns"}))

@@ -15,7 +15,7 @@ import nnkiln
 from nnkiln.runtime.arrays import Array
 from nnkiln.tools.comparison import compare
 from nnkiln.tools.inputs import Feed
-from nnkiln.tools.timing import Call, time_in_turn
+from nnkiln.tools.timing import Call, time_interleaved
 
 _SECONDS_A_TURN = 0.2
 _REST_SECONDS = 0.1  # an idle thread pool spins, on the cores that the next entrant needs
@@ -55,7 +55,7 @@ def race(
                     check(name, net.run(feed), expected)
                     call = partial(net.run, feed)
                 time.sleep(_REST_SECONDS)
-                timing = time_in_turn({name: call}, _SECONDS_A_TURN, blocks=1)[name]
+                timing = time_interleaved({name: call}, _SECONDS_A_TURN, blocks=1)[name]
             turns[name].append(timing.median_ms)
         order = [*order[1:], order[0]]
     return Race(turns)

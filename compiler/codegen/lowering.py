@@ -22,7 +22,7 @@ class Lowering:
     symbols: tuple[Symbol, ...]
     options: Options
     placements: Mapping[Tensor, Placement]
-    choices: Mapping[str, str] = field(default_factory=dict)  # wanted of the schedule
+    choices: Mapping[str, str] = field(default_factory=dict)  # values for the schedule's knobs
     on_host: bool = False  # even if the target is a GPU
 
     @cached_property
@@ -35,11 +35,11 @@ class Lowering:
         for node in self.group.nodes:
             for index, tensor in enumerate(node.inputs):
                 has_problem = node is self.group.anchor or node.operator.problem is not None
-                is_anchors = has_problem and tensor.rank > 0
-                if tensor in inside or (_is_immediate(tensor) and not is_anchors):
+                is_main_operand = has_problem and tensor.rank > 0
+                if tensor in inside or (_is_immediate(tensor) and not is_main_operand):
                     continue
                 # The anchor's constants may be packed, so nothing else can share them.
-                key = (node, index) if is_anchors and tensor.data is not None else tensor
+                key = (node, index) if is_main_operand and tensor.data is not None else tensor
                 if key not in positions:
                     positions[key] = len(tensors)
                     tensors.append(tensor)
@@ -120,12 +120,12 @@ class Lowering:
     def _place(self, indices: Shape) -> Shape:
         assert self.group.anchor is not None
         shape = self.group.anchor.output.shape
-        for move in self.group.moves:
-            if move.operator is transpose:
-                indices = tuple(indices[axis] for axis in move.attributes["order"])
+        for view in self.group.epilogue_views:
+            if view.operator is transpose:
+                indices = tuple(indices[axis] for axis in view.attributes["order"])
             else:
-                indices = unravel(ravel(indices, shape), move.output.shape)
-            shape = move.output.shape
+                indices = unravel(ravel(indices, shape), view.output.shape)
+            shape = view.output.shape
         return indices
 
 

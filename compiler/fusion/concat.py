@@ -1,4 +1,4 @@
-"""Makes a concatenation free: each part is computed straight into its place in the whole."""
+"""Concatenation in place: each part is computed straight into its region of the result."""
 
 from __future__ import annotations
 
@@ -32,17 +32,18 @@ def fuse_in_place(
     """As `fuse`, and say which tensors are stored inside others."""
     groups = fuse(graph, stored)
     counts = _part_counts(graph)
-    joins = [x.root for x in groups if x.root in counts and _is_worthwhile(x.root, counts[x.root])]
-    if not joins:
+    roots = (group.root for group in groups)
+    in_place = [x for x in roots if x in counts and _is_worthwhile(x, counts[x])]
+    if not in_place:
         return groups, {}
     placements: dict[Tensor, Placement] = {}
     copies: dict[Node, list[Node]] = {}
-    for node in reversed(joins):  # so that a whole has its own place before its parts
+    for node in reversed(in_place):  # so that a whole has its own place before its parts
         axis, whole, copies[node] = node.attributes["axis"], node.output, []
         outer = placements.get(whole, Placement(whole, Region(whole.shape, (0,) * whole.rank)))
         start: Extent = outer.region.start[axis]
         for part in node.inputs:
-            if part in placements or part in stored or not _can_move(graph, part, node):
+            if part in placements or part in stored or not _can_be_strided(graph, part, node):
                 with translating(node.source):
                     part = copy(part)
                 assert part.node is not None
@@ -50,7 +51,7 @@ def fuse_in_place(
             region = Region(outer.region.whole, replaced(outer.region.start, axis, start))
             placements[part] = Placement(outer.whole, region)
             start += part.shape[axis]
-    parts = {part for node in joins for part in (node.output, *node.inputs) if part.node}
+    parts = {part for node in in_place for part in (node.output, *node.inputs) if part.node}
     groups = []
     for group in fuse(graph, stored | parts):
         if group.root in copies:
@@ -61,7 +62,7 @@ def fuse_in_place(
 
 
 def _part_counts(graph: Graph) -> dict[Node, int]:
-    """A concatenation that is done in rounds has the parts of them all."""
+    """A concatenation that was split into a tree counts all of its leaves."""
     counts: dict[Node, int] = {}
     for node in graph.nodes:
         if node.operator is concat:
@@ -78,11 +79,11 @@ def _is_worthwhile(node: Node, parts: int) -> bool:
     return is_large and max(runs) >= _MIN_RUN_LENGTH
 
 
-def _can_move(graph: Graph, part: Tensor, join: Node) -> bool:
+def _can_be_strided(graph: Graph, part: Tensor, concatenation: Node) -> bool:
     """Say whether all that writes and reads a tensor can follow any strides."""
     if part.node is None or len(part.node.outputs) > 1:
         return False
-    if graph.stages[part.node] != graph.stages[join]:  # the whole has no size yet
+    if graph.stages[part.node] != graph.stages[concatenation]:  # the whole has no size yet
         return False
     needs_dense = any(
         node.operator.kind is Kind.OPAQUE or node.operator is guard

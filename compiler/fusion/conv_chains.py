@@ -1,8 +1,9 @@
-"""Joins a depthwise convolution with the pointwise ones around it, to be computed row by row."""
+"""Fuses a depthwise convolution with the pointwise ones around it, to be computed row by row."""
 
 from __future__ import annotations
 
 from collections.abc import Collection
+from dataclasses import replace
 
 from ...ir.graph import Graph, Tensor
 from ...ir.problems import POINTWISE
@@ -14,26 +15,26 @@ from .groups import Group
 def chain_convolutions(
     graph: Graph, groups: list[Group], stored: Collection[Tensor], cache_bytes: int
 ) -> list[Group]:
-    """Join where the image between two would overflow the cache, and rows and weights will not."""
-    makers = {group.root.outputs[0]: group for group in groups}
-    joined: dict[Group, Group | None] = {}
+    """Fuse where the feature map between two would overflow the cache, but rows and weights fit."""
+    producers = {group.root.outputs[0]: group for group in groups}
+    fused: dict[Group, Group | None] = {}
     for group in groups:
         if not (_is_depthwise(group) or _is_pointwise(group)):
             continue
         assert group.anchor is not None
         between = group.anchor.inputs[0]
-        first = makers.get(between)
-        if first is None or first.moves or between in stored or not graph.used_once(between):
+        first = producers.get(between)
+        if not first or first.epilogue_views or between in stored or not graph.used_once(between):
             continue
         follows = _is_depthwise(first) if _is_pointwise(group) else _is_pointwise(first)
-        earlier = joined.get(first) or first
+        earlier = fused.get(first) or first
         # A pointwise convolution belongs to one depthwise only.
         if not follows or (_is_depthwise(group) and earlier is not first):
             continue
-        whole = Group(list(dict.fromkeys(earlier.nodes + group.nodes)), group.anchor, group.moves)
+        whole = replace(group, nodes=list(dict.fromkeys(earlier.nodes + group.nodes)))
         if _bytes(between) > cache_bytes // 2 and _working_bytes(whole) <= cache_bytes // 2:
-            joined[first], joined[group] = None, whole
-    return [found for group in groups if (found := joined.get(group, group))]
+            fused[first], fused[group] = None, whole
+    return [found for group in groups if (found := fused.get(group, group))]
 
 
 def _is_convolution(group: Group) -> bool:
@@ -41,13 +42,13 @@ def _is_convolution(group: Group) -> bool:
     if node is None or node.operator is not correlate or node.inputs[1].data is None:
         return False
     x, result = node.inputs[0], node.output
-    is_fixed = all(isinstance(n, int) and n > 0 for n in (*x.shape[1:], *result.shape[1:]))
-    return x.rank == 4 and x.dtype == "float32" and is_fixed
+    is_static = all(isinstance(n, int) and n > 0 for n in (*x.shape[1:], *result.shape[1:]))
+    return x.rank == 4 and x.dtype == "float32" and is_static
 
 
 def _is_pointwise(group: Group) -> bool:
-    settings = group.anchor.attributes if group.anchor else {}
-    return _is_convolution(group) and settings == {"window": POINTWISE, "groups": 1}
+    attributes = group.anchor.attributes if group.anchor else {}
+    return _is_convolution(group) and attributes == {"window": POINTWISE, "groups": 1}
 
 
 def _is_depthwise(group: Group) -> bool:
@@ -67,6 +68,7 @@ def _working_bytes(group: Group) -> int:
     total = 0
     for node in group.nodes:
         if node.operator is correlate:
-            (*_, width, channels), span = node.inputs[0].shape, node.attributes["window"].spans[0]
+            *_, width, channels = node.inputs[0].shape
+            span = node.attributes["window"].spans[0]
             total += _bytes(node.inputs[1]) + estimate(width * channels) * span * 4
     return total

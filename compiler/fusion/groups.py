@@ -1,7 +1,7 @@
-"""Divides a graph into groups, each of which is computed without storing what is inside it.
+"""Operator fusion: divides a graph into groups, whose intermediate tensors are never stored.
 
-A group grows backwards from the tensor that it stores. A node joins when nothing else reads its
-result and joining repeats no work. A view joins every group that reads it.
+A group grows backwards from the tensor that it stores. A node is fused when nothing else reads its
+result and no work is recomputed. A view is fused into every group that reads it.
 """
 
 from __future__ import annotations
@@ -43,7 +43,7 @@ class Group:
     nodes: list[Node]
     anchor: Node | None = None
     # The reshapes and transposes between the anchor and the stored tensor, in order.
-    moves: list[Node] = field(default_factory=list)
+    epilogue_views: list[Node] = field(default_factory=list)
 
     @property
     def root(self) -> Node:
@@ -58,7 +58,7 @@ class Group:
 @dataclass(frozen=True)
 class _Use:
     access: _Access
-    moves: tuple[Node, ...] = ()  # what changes the indices, from the tensor to the stored one
+    index_maps: tuple[Node, ...] = ()  # the nodes that reindex it on its way to the stored tensor
     is_full: bool = True  # whether it has as many elements as the stored tensor
 
 
@@ -74,8 +74,8 @@ def fuse(graph: Graph, stored: set[Tensor]) -> list[Group]:
         if not readers and not is_stored:
             continue
         # Beside an anchor's arithmetic, the loads of an epilogue cost nothing.
-        is_anchors = node in epilogues and not reducing.isdisjoint(readers)
-        if is_stored or is_anchors or not _can_join(node, readers, reducing):
+        is_epilogue = node in epilogues and not reducing.isdisjoint(readers)
+        if is_stored or is_epilogue or not _can_fuse(node, readers, reducing):
             groups.append(Group([]))
             readers = {groups[-1]: _Use(_Access.ALIGNED)}
         for group, use in readers.items():
@@ -83,7 +83,7 @@ def fuse(graph: Graph, stored: set[Tensor]) -> list[Group]:
             if node.operator.kind is Kind.REDUCTION:
                 reducing.add(group)
             if node.operator.kind is Kind.ANCHOR:
-                group.anchor, group.moves = node, list(use.moves)
+                group.anchor, group.epilogue_views = node, list(use.index_maps)
             for position, tensor in enumerate(node.inputs):
                 new = _use_of_input(node, position, use)
                 uses[tensor][group] = _merged(uses[tensor].get(group, new), new)
@@ -102,7 +102,7 @@ def _epilogues(graph: Graph) -> set[Node]:
     return {node for node in found if node.operator is not reshape}
 
 
-def _can_join(node: Node, readers: dict[Group, _Use], reducing: set[Group]) -> bool:
+def _can_fuse(node: Node, readers: dict[Group, _Use], reducing: set[Group]) -> bool:
     kind = node.operator.kind
     if len(node.outputs) > 1 or kind is Kind.OPAQUE or node.operator is guard:
         return False
@@ -113,7 +113,7 @@ def _can_join(node: Node, readers: dict[Group, _Use], reducing: set[Group]) -> b
     ):
         return False
     if node.operator is reshape and any(
-        sum(move.operator is reshape for move in use.moves) >= _MAX_RESHAPES
+        sum(x.operator is reshape for x in use.index_maps) >= _MAX_RESHAPES
         for use in readers.values()
     ):
         return False
@@ -129,12 +129,12 @@ def _can_join(node: Node, readers: dict[Group, _Use], reducing: set[Group]) -> b
         return is_free and use.access <= _Access.PLACED and use.is_full
     if kind is Kind.REDUCTION:
         return use.access is _Access.ALIGNED and group.anchor is None
-    if node.operator is resample and any(map(_moves_last_axis, group.nodes)):
+    if node.operator is resample and any(map(_permutes_last_axis, group.nodes)):
         return False  # each of its several loads would become a gather
     return use.access <= _Access.ONCE
 
 
-def _moves_last_axis(node: Node) -> bool:
+def _permutes_last_axis(node: Node) -> bool:
     return node.operator is transpose and node.attributes["order"][-1] != node.output.rank - 1
 
 
@@ -150,27 +150,27 @@ def _use_of_input(node: Node, position: int, use: _Use) -> _Use:
         return _Use(use.access, is_full=False)
     if operator.kind is Kind.ELEMENTWISE or operator is broadcast_to:
         if x.size == node.output.size:
-            return use if x.rank == node.output.rank else _moved(node, use)
+            return use if x.rank == node.output.rank else _through_view(node, use)
         # What is the same all along the innermost loop is computed outside it.
         is_hoisted = x.rank == 0 or x.shape[-1] == 1
         return _Use(use.access if is_hoisted else _Access.REPEATED, is_full=False)
     if operator is reshape:
-        return _moved(node, use)
-    if operator is transpose and not _moves_last_axis(node):
-        return _moved(node, use)
+        return _through_view(node, use)
+    if operator is transpose and not _permutes_last_axis(node):
+        return _through_view(node, use)
     is_lookup = operator in (take, resample)
     is_repeated = operator.kind is Kind.INDEX and (is_lookup or len(node.inputs) == 1)
     access = _Access.REPEATED if is_repeated or node.inputs.count(x) > 1 else _Access.ONCE
-    return _Use(max(use.access, access), (node, *use.moves))
+    return _Use(max(use.access, access), (node, *use.index_maps))
 
 
-def _moved(node: Node, use: _Use) -> _Use:
-    return _Use(max(use.access, _Access.PLACED), (node, *use.moves), use.is_full)
+def _through_view(node: Node, use: _Use) -> _Use:
+    return _Use(max(use.access, _Access.PLACED), (node, *use.index_maps), use.is_full)
 
 
 def _merged(a: _Use, b: _Use) -> _Use:
     access = max(a.access, b.access)
-    if a.moves != b.moves:
-        # It would be computed once for each way, and layers of that double the kernel each time.
+    if a.index_maps != b.index_maps:
+        # It would be computed once for each path, and layers of that double the kernel each time.
         access = max(access, _Access.REPEATED)
-    return _Use(access, a.moves, a.is_full and b.is_full)
+    return _Use(access, a.index_maps, a.is_full and b.is_full)

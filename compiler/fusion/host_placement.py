@@ -19,15 +19,15 @@ def checks_of_inputs(graph: Graph, groups: Sequence[Group]) -> list[Group]:
     Checking token ids takes several tiny kernels. They need nothing of the others, so can go first.
     """
     guarded = set(ancestors(group.root.output for group in groups if group.root.operator is guard))
-    at_hand, found = set(graph.inputs.values()), []
+    on_host, found = set(graph.inputs.values()), []
     for group in groups:
         made = {output for node in group.nodes for output in node.outputs}
         read = {x for node in group.nodes for x in node.inputs if x.data is None} - made
-        is_light = all(
+        is_small = all(
             x.dtype not in FLOATS and estimate(x.size) <= _MAX_ELEMENTS for x in (*read, *made)
         )
         is_first = graph.stages.get(group.root) == 0
-        if group.root in guarded and is_light and is_first and read <= at_hand:
-            at_hand.update(group.root.outputs)
+        if group.root in guarded and is_small and is_first and read <= on_host:
+            on_host.update(group.root.outputs)
             found.append(group)
     return found

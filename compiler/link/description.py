@@ -10,14 +10,14 @@ from ...ir.symbolic import Atom, Expr, Extent, Symbol
 from ...runtime.description import FORMAT_VERSION, PLAIN_FORMAT_VERSION, Formula, Place
 from ...targets.gpu import Gpu, Target, host_of
 from ..program.arena import Arena
-from ..program.memory_plan import Layout
+from ..program.memory_plan import MemoryPlan
 from ..program.program import COPY, Action, Buffer, Program, Step
 
 
-def describe(program: Program, target: Target, layout: Layout) -> str:
+def describe(program: Program, target: Target, layout: MemoryPlan) -> str:
     repeated = program.repeated_steps
     document = {
-        "format": FORMAT_VERSION if program.segments else PLAIN_FORMAT_VERSION,
+        "format": FORMAT_VERSION if program.blocks else PLAIN_FORMAT_VERSION,
         "nnkiln": __version__,
         "target": target.name,
         "features": host_of(target).features,
@@ -28,7 +28,7 @@ def describe(program: Program, target: Target, layout: Layout) -> str:
         "arena_bytes": _fixed(layout.arenas),
         "steps": [_step(step, i in repeated) for i, step in enumerate(program.steps)],
     }
-    if program.segments:
+    if program.blocks:
         document["symbols"] = [symbol.name for symbol in program.symbols]
     if isinstance(target, Gpu) and layout.device:
         document["device"] = {

@@ -17,8 +17,8 @@ from ...toolchain.errors import attempting
 from ...toolchain.folders import temporary_root, work_folder
 from ...toolchain.publishing import publish
 from ..codegen.device_code import NO_CODE, DeviceCode
-from ..program.liveness import with_kept_buffers
-from ..program.memory_plan import Layout
+from ..program.liveness import with_heap_buffers
+from ..program.memory_plan import MemoryPlan
 from ..program.program import Program
 from ..program.transfers import with_transfers
 from .c_text import model_function
@@ -129,10 +129,10 @@ def write_model_files(
     program: Program, target: Target, function: str, folder: Path, code: DeviceCode = NO_CODE
 ) -> tuple[Path, Path]:
     """Write and return all that is particular to a model, kernels aside: its C and its data."""
-    program = with_kept_buffers(program)
+    program = with_heap_buffers(program)
     if isinstance(target, Gpu):
         program = with_transfers(program, target.alignment)
-    layout, cpu = Layout(program), host_of(target)
+    layout, cpu = MemoryPlan(program), host_of(target)
     if isinstance(target, Gpu):
         layout.add_device(code, target.alignment)
     source, data = folder / "entry.c", folder / "data.o"

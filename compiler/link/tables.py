@@ -18,9 +18,9 @@ from ...targets.cpu import Cpu
 from ...targets.features import PROBES
 from ..program.arena import named_buffers
 from ..program.formulas import INT64_MAX, Value
-from ..program.liveness import moved_buffers
-from ..program.memory_plan import DeviceLayout, Layout
-from ..program.program import Action, Buffer, Move, Program, Read, Segment, Set, Step, Storage, Swap
+from ..program.liveness import assigned_buffers
+from ..program.memory_plan import DeviceMemoryPlan, MemoryPlan
+from ..program.program import Action, Assignment, Buffer, Program, Read, Set, Step, Storage, Swap
 from .c_text import c_string
 
 _TABLE_TYPES = {
@@ -34,30 +34,30 @@ _TABLE_TYPES = {
     "kernels": "kiln_kernel *const",
     "steps": "const kiln_step",
     "failures": "const kiln_failure",
-    "moves": "const kiln_move",
-    "segments": "const kiln_segment",
+    "assignments": "const kiln_assignment",
+    "blocks": "const kiln_block",
     "features": "const kiln_feature",
 }
 _DEVICE_TABLE_TYPES = {"images": "const kiln_image", "device_kernels": "const kiln_device_kernel"}
-_COUNTED = ("constant", "input", "output", "argument", "step", "segment", "feature")
+_COUNTED = ("constant", "input", "output", "argument", "step", "block", "feature")
 _RELATIONS = {"==": "KILN_EQUAL", "<=": "KILN_AT_MOST"}
 
 
-def entry_source(program: Program, target: Cpu, layout: Layout, function: str) -> str:
-    """Return the entry's C. The layout's formulas are added to."""
+def entry_source(program: Program, target: Cpu, plan: MemoryPlan, function: str) -> str:
+    """Return the entry's C. The plan's formulas are added to."""
     _check_symbols(program)
-    formulas = layout.formulas
-    tables = _Tables(program, layout)
+    formulas = plan.formulas
+    tables = _Tables(program, plan)
     rows = tables.rows
     rows["features"] = _feature_rows(target)
-    tables.add_segments()
+    tables.add_blocks()
     fields = {
         "symbol_count": str(formulas.symbol_count),
         "formula_count": str(len(formulas.rows)),
-        "kept_count": str(len(tables.kept)),
+        "heap_count": str(len(tables.heap_buffers)),
         "weights": "kiln_weights",
     }
-    offload = tables.offload(layout.device) if layout.device else {}
+    offload = tables.offload(plan.device) if plan.device else {}
     tables.finish()
     fields |= {f"{name}_count": str(len(rows[f"{name}s"])) for name in _COUNTED}
     fields |= {name: name for name in _TABLE_TYPES}
@@ -73,7 +73,8 @@ def entry_source(program: Program, target: Cpu, layout: Layout, function: str) -
     ]
     for name, kind in (_TABLE_TYPES | (_DEVICE_TABLE_TYPES if offload else {})).items():
         body = "".join(f"  {row},\n" for row in rows[name])
-        lines.append(f"static {kind} {name}" + (f"[] = {{\n{body}}};" if body else "[1];"))
+        definition = f"[] = {{\n{body}}};" if body else "[1];"  # C has no empty arrays
+        lines.append(f"static {kind} {name}{definition}")
     if offload:
         lines += _structure("static const kiln_offload offload", offload)
         fields["offload"] = "&offload"
@@ -88,17 +89,18 @@ def entry_source(program: Program, target: Cpu, layout: Layout, function: str) -
 
 
 class _Tables:
-    def __init__(self, program: Program, layout: Layout) -> None:
+    def __init__(self, program: Program, plan: MemoryPlan) -> None:
         self.rows: dict[str, list[str]] = {name: [] for name in _TABLE_TYPES}
         self.kernels: dict[str, int] = {}
-        self.kept: dict[Buffer, int] = {}
+        self.heap_buffers: dict[Buffer, int] = {}
         self._launched: dict[str, tuple[int, Step]] = {}  # each kernel's number, and a step of it
-        self._program, self._layout = program, layout
-        self._formulas, self._offsets = layout.formulas, layout.offsets
+        self._program, self._plan = program, plan
+        self._blocks = list(program.steps_by_block())
+        self._formulas, self._offsets = plan.formulas, plan.offsets
         self._symbols = {symbol: slot for slot, symbol in enumerate(program.symbols)}
         self._run_time = program.run_time_symbols
-        self._used: set[Value] = set()  # by the present segment
-        self._born: set[Buffer] = set()
+        self._used: set[Value] = set()  # by the current block
+        self._allocated: set[Buffer] = set()
         self._constants: dict[int, int] = {}
         self._ports = {
             buffer: index
@@ -113,61 +115,58 @@ class _Tables:
         row = value.number - self._formulas.symbol_count
         return f"RESULT({row})" if row >= 0 else str(value.number)
 
-    def add_segments(self) -> None:
-        """The first segment evaluates all that the input shapes decide, and the last the rest."""
-        program, divided = self._program, list(self._program.divided())
+    def add_blocks(self) -> None:
+        """The entry block evaluates all that the input shapes decide, and the last the rest."""
+        program = self._program
         self.rows["inputs"] = [self._port(buffer) for buffer in program.inputs]
         self.rows["outputs"] = [self._port(buffer) for buffer in program.outputs]
         outputs = [x for buffer in program.outputs for x in (*buffer.shape, buffer.bytes)]
-        early = [x for x in outputs if self._is_foreseen(x)]
+        early = [x for x in outputs if self._is_known_before_run(x)]
         early += [buffer.bytes for buffer in program.inputs]
-        for number, (segment, steps) in enumerate(divided):
-            sizes = (early if number == 0 else []) + (outputs if number == len(divided) - 1 else [])
-            checks = (*program.checks, *segment.checks) if number == 0 else segment.checks
-            self._add_segment(number, segment, steps, checks, sizes)
+        self._add_block(0, early + outputs if len(self._blocks) == 1 else early)
+        for number in range(1, len(self._blocks)):
+            self._add_block(number, outputs if number == len(self._blocks) - 1 else [])
 
-    def _add_segment(
-        self,
-        number: int,
-        segment: Segment,
-        steps: Sequence[Step],
-        checks: Sequence[Check],
-        sizes: Sequence[Extent],
-    ) -> None:
-        formulas, device = self._formulas, self._layout.device
+    def _add_block(self, number: int, sizes: Sequence[Extent]) -> None:
+        block, steps = self._blocks[number]
+        formulas, device = self._formulas, self._plan.device
         self._used = set()
         named = dict.fromkeys(buffer for step in steps for buffer in named_buffers(step))
-        first_birth = len(self.rows["arguments"])
+        first_allocation = len(self.rows["arguments"])
         for buffer in named:
-            is_late = buffer.storage is Storage.OUTPUT and not self._is_foreseen(*buffer.shape)
-            if (is_late or buffer.storage is Storage.KEPT) and buffer not in self._born:
+            if self._is_allocated_late(buffer) and buffer not in self._allocated:
                 self._add_argument(buffer, sized=True)
-        births = _row(first_birth, len(self.rows["arguments"]))
-        self._born.update(named, *map(moved_buffers, segment.moves))
+        allocations = _row(first_allocation, len(self.rows["arguments"]))
+        self._allocated.update(named, *map(assigned_buffers, block.assignments))
 
-        tables = ("formulas", "checks", "steps", "arguments", "moves")
+        tables = ("formulas", "checks", "steps", "arguments", "assignments")
         starts = [len(self.rows[table]) for table in tables]
-        self._add_checks(checks)
+        self._add_checks((*self._program.checks, *block.checks) if number == 0 else block.checks)
         for step in steps:
             self._add_step(step)
-        for move in segment.moves:
-            self._add_move(move)
+        for assignment in block.assignments:
+            self._add_assignment(assignment)
         scratch = dict.fromkeys(formulas.value(step.scratch_bytes) for step in steps)
         extents = dict.fromkeys([*sizes, *(extent for buffer in named for extent in buffer.shape)])
         values = (
-            self._layout.arenas[number].bytes,
+            self._plan.arenas[number].bytes,
             device.arenas[number].bytes if device else 0,
             formulas.combine("max", scratch, 0),
             formulas.combine("min", map(formulas.value, extents), 0),
-            formulas.value(segment.condition),
+            formulas.value(block.condition),
         )
         slots = list(map(self.slot, values))
         for function, *operands in formulas.needed_for(self._used):
             self._add("formulas", f"KILN_{function.upper()}", *map(self.slot, operands))
         ranges = [_row(a, len(self.rows[table])) for a, table in zip(starts, tables, strict=True)]
-        self._add("segments", *ranges, births, *slots, segment.otherwise)
+        self._add("blocks", *ranges, allocations, *slots, block.otherwise)
 
-    def _is_foreseen(self, *extents: Extent) -> bool:
+    def _is_allocated_late(self, buffer: Buffer) -> bool:
+        if buffer.storage is Storage.OUTPUT:
+            return not self._is_known_before_run(*buffer.shape)
+        return buffer.storage is Storage.HEAP
+
+    def _is_known_before_run(self, *extents: Extent) -> bool:
         return symbols(*extents).isdisjoint(self._run_time)
 
     def _port(self, buffer: Buffer) -> str:
@@ -184,15 +183,9 @@ class _Tables:
             _array("int64_t", (high for _, high in bounds)),
         )
         extents = _array("kiln_slot", map(self._extent, shape))
-        foreseen = _array(
-            "kiln_slot", (self._extent(e if self._is_foreseen(e) else -1) for e in shape)
-        )
-        return _row(
-            tensor,
-            extents,
-            0 if self._is_foreseen(*shape) else foreseen,
-            self._extent(buffer.bytes),
-        )
+        known = [self._extent(e if self._is_known_before_run(e) else -1) for e in shape]
+        before_run = 0 if self._is_known_before_run(*shape) else _array("kiln_slot", known)
+        return _row(tensor, extents, before_run, self._extent(buffer.bytes))
 
     def _add_checks(self, checks: Sequence[Check]) -> None:
         seen = set()
@@ -208,34 +201,37 @@ class _Tables:
         size = self._extent(buffer.bytes) if sized else "KILN_NONE"
         return self._add("arguments", f"KILN_{buffer.storage.name}", self._position(buffer), size)
 
-    def _add_move(self, move: Move) -> None:
-        if isinstance(move, Set):
-            # A formula holds on to the value, even if an earlier move changes a symbol in it.
-            value = self.slot(self._formulas.apply("add", self._formulas.value(move.value), 0))
-            self._add("moves", "KILN_SET", self._symbols[move.symbol], value, 0)
-        elif isinstance(move, Read):
-            symbol = self._symbols[move.symbol]
-            source, offset = self._add_argument(move.source, sized=False), 8 * move.position
-            self._add("moves", "KILN_READ", symbol, source, self.slot(offset))
-        elif isinstance(move, Swap):
-            self._add("moves", "KILN_SWAP", *map(self._position, (move.target, move.source)), 0)
-        else:
-            target, source = (
-                self._position(move.target),
-                self._add_argument(move.source, sized=True),
+    def _add_assignment(self, assignment: Assignment) -> None:
+        source: int | str
+        if isinstance(assignment, Set):
+            # A formula holds the value, even if an earlier assignment changes a symbol in it.
+            value = self._formulas.apply("add", self._formulas.value(assignment.value), 0)
+            symbol = self._symbols[assignment.symbol]
+            self._add("assignments", "KILN_SET", symbol, self.slot(value), 0)
+        elif isinstance(assignment, Read):
+            symbol = self._symbols[assignment.symbol]
+            source = self._add_argument(assignment.source, sized=False)
+            self._add(
+                "assignments", "KILN_READ", symbol, source, self.slot(8 * assignment.position)
             )
-            self._add("moves", "KILN_STORE", target, source, self._extent(move.offset))
+        elif isinstance(assignment, Swap):
+            target, source = self._position(assignment.target), self._position(assignment.source)
+            self._add("assignments", "KILN_SWAP", target, source, 0)
+        else:
+            target = self._position(assignment.target)
+            source = self._add_argument(assignment.source, sized=True)
+            self._add("assignments", "KILN_STORE", target, source, self._extent(assignment.offset))
 
     def _add_step(self, step: Step) -> None:
         if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", step.kernel):
             raise InternalError(f"the kernel name {step.kernel!r} is not a C identifier")
         first = len(self.rows["arguments"])
         for buffer in named_buffers(step):
-            is_remote = buffer.storage in (Storage.DEVICE_ARENA, Storage.DEVICE_WEIGHT)
+            is_on_device = buffer.storage in (Storage.DEVICE_ARENA, Storage.DEVICE_WEIGHT)
             if buffer.storage in (Storage.INPUT, Storage.OUTPUT) and buffer not in self._ports:
                 kind = buffer.storage.value
                 raise InternalError(f"kernel {step.kernel} uses an {kind} that the program lacks")
-            self._add_argument(buffer, sized=is_remote)
+            self._add_argument(buffer, sized=is_on_device)
         failure: int | str = "KILN_NONE"
         if step.failure:
             flag, evidence = first + len(step.buffers), step.failure.evidence
@@ -249,7 +245,7 @@ class _Tables:
         tasks, cycles = self._extent(step.tasks), self._extent(step.cycles)
         self._add("steps", f"KILN_{step.action.name}", kernel, first, tasks, cycles, failure)
 
-    def offload(self, device: DeviceLayout) -> dict[str, object]:
+    def offload(self, device: DeviceMemoryPlan) -> dict[str, object]:
         """Fill in the device's tables, after the steps, and return the fields that list them."""
         images = device.code.images
         self.rows["images"] = [
@@ -296,8 +292,8 @@ class _Tables:
         return max(low, 0), min(high, INT64_MAX)
 
     def _position(self, buffer: Buffer) -> int | str:
-        if buffer.storage is Storage.KEPT:
-            return self.kept.setdefault(buffer, len(self.kept))
+        if buffer.storage is Storage.HEAP:
+            return self.heap_buffers.setdefault(buffer, len(self.heap_buffers))
         return self._ports[buffer] if buffer in self._ports else self.slot(self._offsets[buffer])
 
     def _message(self, message: Message) -> int:
@@ -324,12 +320,12 @@ def _feature_rows(target: Cpu) -> list[str]:
     probes = PROBES[target.architecture]
     if unknown := [name for name in target.features if name not in probes]:
         raise InternalError(f"target {target.name} has features with no probe: {unknown}")
-    complaint = (
+    message = (
         "this CPU lacks {}, which the library's target ({}) needs; "
         "compile the model on this machine, or for a more basic target"
     )
     return [
-        _row(*probe[1:], c_string(complaint.format(name, target.name)))
+        _row(*probe[1:], c_string(message.format(name, target.name)))
         for name, probe in probes.items()
         if name in target.features
     ]

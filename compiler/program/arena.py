@@ -1,6 +1,6 @@
-"""Places intermediate tensors in one block of memory, reusing the space of those that are dead.
+"""Places intermediate tensors in one allocation, reusing the space of those that are dead.
 
-The tensors are packed once, at plausible sizes. Only who lies above whom is kept from that: each
+Live ranges are packed once, at estimated sizes. Only their order in memory is taken from that: each
 offset is then the highest end among the tensors below, which is right for any sizes.
 """
 
@@ -53,26 +53,26 @@ def plan_arena(
                 last[whole] = time
 
     @cache
-    def measure(dtype: str, shape: Shape) -> tuple[Value, int]:
+    def size_of(dtype: str, shape: Shape) -> tuple[Value, int]:
         size: Extent = round_up(product(shape) * np.dtype(dtype).itemsize, alignment)
         return formulas.value(size), min(max(estimate(size), alignment), _MAX_ESTIMATE)
 
     buffers = list(first)
-    sizes = [measure(buffer.dtype, buffer.shape) for buffer in buffers]
-    births, deaths = list(first.values()), list(last.values())
-    heights = _pack([estimated for _, estimated in sizes], births, deaths)
-    supports = _supports(heights, births, deaths)
+    sizes = [size_of(buffer.dtype, buffer.shape) for buffer in buffers]
+    first_uses, last_uses = list(first.values()), list(last.values())
+    packed = _pack([estimated for _, estimated in sizes], first_uses, last_uses)
+    below = _tensors_below(packed, first_uses, last_uses)
 
     offsets: dict[Buffer, Value] = {}
     ends: dict[int, Value] = {}
-    for index in sorted(range(len(buffers)), key=heights.__getitem__):
-        offset = _highest(formulas, [ends[below] for below in supports[index]])
+    for index in sorted(range(len(buffers)), key=packed.__getitem__):
+        offset = _highest(formulas, [ends[other] for other in below[index]])
         offsets[buffers[index]] = offset
         ends[index] = formulas.apply("add", offset, sizes[index][0])
     for buffer, part in inside.items():
-        if (start := offsets.get(part.whole)) is not None:  # or else it is another segment's
+        if (start := offsets.get(part.whole)) is not None:  # or else it is another block's
             offsets[buffer] = formulas.apply("add", start, formulas.value(part.offset))
-    covered = {below for below_one in supports for below in below_one}
+    covered = {index for indices in below for index in indices}
     return Arena(offsets, _highest(formulas, [ends[i] for i in ends if i not in covered]))
 
 
@@ -80,46 +80,46 @@ def _highest(formulas: Formulas, ends: list[Value]) -> Value:
     return formulas.combine("max", dict.fromkeys(ends), 0)
 
 
-def _pack(sizes: list[int], births: list[int], deaths: list[int]) -> list[int]:
-    """Return offsets: largest first, each in the lowest gap that is free for its whole life.
+def _pack(sizes: list[int], first_uses: list[int], last_uses: list[int]) -> list[int]:
+    """Return offsets: largest first, each in the lowest gap that is free for its whole live range.
 
     Preferring low gaps makes successive steps reuse the same memory, which is still in cache.
     """
-    born, dead = np.array(births, np.int32), np.array(deaths, np.int32)
-    # Births are in order, so only this window of tensors can be alive with a given one.
-    window_starts = np.searchsorted(np.maximum.accumulate(dead), born).tolist()
-    window_ends = np.searchsorted(born, dead, side="right").tolist()
+    firsts, lasts = np.array(first_uses, np.int32), np.array(last_uses, np.int32)
+    # First uses are in order, so only this window of tensors can be live with a given one.
+    window_starts = np.searchsorted(np.maximum.accumulate(lasts), firsts).tolist()
+    window_ends = np.searchsorted(firsts, lasts, side="right").tolist()
     placed_until = np.full(len(sizes), -1, np.int32)
     starts, ends = np.zeros((2, len(sizes)), np.int64)
     for index in sorted(range(len(sizes)), key=lambda index: -sizes[index]):
         window = slice(window_starts[index], window_ends[index])
-        rivals = placed_until[window] >= births[index]
-        # Sorted apart, the k-th end and the next start still bound every gap.
-        floors = np.concatenate(([0], np.sort(ends[window][rivals])))
-        fits = np.sort(starts[window][rivals]) - floors[:-1] >= sizes[index]
-        starts[index] = floors[fits.argmax() if fits.any() else -1]
+        overlapping = placed_until[window] >= first_uses[index]
+        # Sorted separately, the k-th end and the next start still bound every gap.
+        gap_starts = np.concatenate(([0], np.sort(ends[window][overlapping])))
+        fits = np.sort(starts[window][overlapping]) - gap_starts[:-1] >= sizes[index]
+        starts[index] = gap_starts[fits.argmax() if fits.any() else -1]
         ends[index] = starts[index] + sizes[index]
-        placed_until[index] = deaths[index]
+        placed_until[index] = last_uses[index]
     return [int(start) for start in starts]
 
 
-def _supports(heights: list[int], births: list[int], deaths: list[int]) -> list[list[int]]:
+def _tensors_below(offsets: list[int], firsts: list[int], lasts: list[int]) -> list[list[int]]:
     """Return the tensors that each must lie above.
 
-    A newborn tensor is tied only to its two neighbours among the living. The order of all other
-    pairs follows from such ties, so there are at most twice as many as tensors.
+    At its first use a tensor is ordered only against its two live neighbours. The order of all
+    other pairs follows by transitivity, so there are at most two edges for each tensor.
     """
-    supports: list[list[int]] = [[] for _ in heights]
-    by_death = sorted(range(len(heights)), key=deaths.__getitem__, reverse=True)
-    living: list[tuple[int, int]] = []
-    for index, height in enumerate(heights):
-        while deaths[by_death[-1]] < births[index]:
-            dying = by_death.pop()
-            del living[bisect.bisect_left(living, (heights[dying], dying))]
-        position = bisect.bisect_left(living, (height, index))
+    below: list[list[int]] = [[] for _ in offsets]
+    by_last_use = sorted(range(len(offsets)), key=lasts.__getitem__, reverse=True)
+    live: list[tuple[int, int]] = []
+    for index, offset in enumerate(offsets):
+        while lasts[by_last_use[-1]] < firsts[index]:
+            dead = by_last_use.pop()
+            del live[bisect.bisect_left(live, (offsets[dead], dead))]
+        position = bisect.bisect_left(live, (offset, index))
         if position > 0:
-            supports[index].append(living[position - 1][1])
-        if position < len(living):
-            supports[living[position][1]].append(index)
-        living.insert(position, (height, index))
-    return supports
+            below[index].append(live[position - 1][1])
+        if position < len(live):
+            below[live[position][1]].append(index)
+        live.insert(position, (offset, index))
+    return below

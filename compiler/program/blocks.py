@@ -1,4 +1,4 @@
-"""Emits a program's basic blocks, and those that a sync point becomes."""
+"""Emits a program's basic blocks, and lowers each sync point to blocks and jumps."""
 
 from __future__ import annotations
 
@@ -11,14 +11,15 @@ from ...ir.checks import Check
 from ...ir.graph import Node
 from ...ir.symbolic import Expr, Extent, Symbol, symbols
 from ..ops import control_flow
-from .program import Buffer, Move, Read, Segment, Set, Step, Store, Swap
+from .program import Assignment, BasicBlock, Buffer, Read, Set, Step, Store, Swap
 
-# Writes a body that reads the given buffers, and returns those of its outputs.
-BodyWriter: TypeAlias = Callable[[Sequence[Buffer]], list[Buffer]]
+Buffers: TypeAlias = Sequence[Buffer]
+# Emits a body that reads the given buffers, and returns those of its outputs.
+BodyEmitter: TypeAlias = Callable[[Buffers], list[Buffer]]
 
 
-class WaitingChecks:
-    """A graph's checks, each of which waits until the sync points have given its symbols values."""
+class PendingChecks:
+    """A graph's checks, each deferred until sync points have defined all of its symbols."""
 
     def __init__(self, checks: Sequence[Check], unknown: Sequence[Extent]) -> None:
         """`unknown` is in the order in which the sync points come."""
@@ -33,92 +34,78 @@ class WaitingChecks:
     def ready(self, defined: Iterable[Extent] = ()) -> list[Check]:
         """Take, in order, those that can be made once the next sync point has `defined` these."""
         ranks = [-1, *(self._ranks[found] for found in symbols(*defined))]
-        return [check for _, check in sorted(x for r in ranks for x in self._by_last.pop(r, ()))]
+        numbered = [x for rank in ranks for x in self._by_last.pop(rank, ())]
+        return [check for _, check in sorted(numbered)]
 
 
-class Script:
+class ProgramBuilder:
     def __init__(self) -> None:
         self.steps: list[Step] = []
-        self.segments: list[Segment] = []
+        self.blocks: list[BasicBlock] = []
         self._checks: list[Check] = []
         self._first_step = 0
 
-    def begin_with(self, checks: Iterable[Check]) -> None:
-        """Add checks to the present segment."""
+    def add_checks(self, checks: Iterable[Check]) -> None:
         self._checks += checks
 
-    def end_segment(self, moves: Iterable[Move] = (), condition: Extent = 1) -> int:
-        """Return its number. Unless its condition always holds, it needs a `jump`."""
-        count, self._first_step = len(self.steps) - self._first_step, len(self.steps)
-        self.segments.append(Segment(count, tuple(self._checks), tuple(moves), condition))
-        self._checks = []
-        return len(self.segments) - 1
+    def end_block(self, assignments: Iterable[Assignment] = (), condition: Extent = 1) -> int:
+        """Return its number. Unless its condition always holds, it needs a `_jump`."""
+        count = len(self.steps) - self._first_step
+        self.blocks.append(BasicBlock(count, tuple(self._checks), tuple(assignments), condition))
+        self._checks, self._first_step = [], len(self.steps)
+        return len(self.blocks) - 1
 
-    def jump(self, origin: int, destination: int | None = None) -> None:
-        """Say where to go if a segment's condition fails: by default, to the present one."""
-        otherwise = len(self.segments) if destination is None else destination
-        self.segments[origin] = replace(self.segments[origin], otherwise=otherwise)
+    def _jump(self, origin: int, destination: int | None = None) -> None:
+        """Say where to go if a block's condition fails: by default, to the current one."""
+        otherwise = len(self.blocks) if destination is None else destination
+        self.blocks[origin] = replace(self.blocks[origin], otherwise=otherwise)
 
+    def emit_sync_point(
+        self, node: Node, operands: Buffers, results: Buffers, emitters: Sequence[BodyEmitter]
+    ) -> None:
+        """End the current block with a sync point, after which a new one begins."""
+        defines = node.attributes["defines"]
+        if node.operator is control_flow.read_extents:
+            self.end_block(Read(_symbol(x), operands[0], i) for i, x in enumerate(defines))
+        elif node.operator is control_flow.set_extents:
+            self.end_block(_sets(zip(defines, node.attributes["values"], strict=True)))
+        elif node.operator is control_flow.branch:
+            self._emit_branch(node, operands, results, emitters)
+        else:
+            self._emit_loop(node, operands, results, emitters[0])
 
-def write_sync_point(
-    script: Script,
-    node: Node,
-    operands: Sequence[Buffer],
-    results: Sequence[Buffer],
-    writers: Sequence[BodyWriter],
-) -> None:
-    """End the present segment with a sync point, after which a new one begins."""
-    defines = node.attributes["defines"]
-    if node.operator is control_flow.read_extents:
-        script.end_segment(Read(_symbol(x), operands[0], i) for i, x in enumerate(defines))
-    elif node.operator is control_flow.set_extents:
-        script.end_segment(_sets(zip(defines, node.attributes["values"], strict=True)))
-    elif node.operator is control_flow.branch:
-        _write_branch(script, node, operands, results, writers)
-    else:
-        _write_loop(script, node, operands, results, writers[0])
+    def _emit_branch(
+        self, node: Node, operands: Buffers, results: Buffers, emitters: Sequence[BodyEmitter]
+    ) -> None:
+        then, otherwise = node.attributes["bodies"]
+        count = len(then.graph.inputs)
+        fork = self.end_block(condition=node.attributes["condition"])
+        swaps = map(Swap, results, emitters[0](operands[:count]))
+        skip = self.end_block([*swaps, *_sets(then.assignments)], condition=0)
+        self._jump(fork)
+        swaps = map(Swap, results, emitters[1](operands[count:]))
+        self.end_block([*swaps, *_sets(otherwise.assignments)])
+        self._jump(skip)
 
-
-def _write_branch(
-    script: Script,
-    node: Node,
-    operands: Sequence[Buffer],
-    results: Sequence[Buffer],
-    writers: Sequence[BodyWriter],
-) -> None:
-    then, otherwise = node.attributes["bodies"]
-    count = len(then.graph.inputs)
-    fork = script.end_segment(condition=node.attributes["condition"])
-    swaps = map(Swap, results, writers[0](operands[:count]))
-    skip = script.end_segment([*swaps, *_sets(then.assignments)], condition=0)
-    script.jump(fork)
-    swaps = map(Swap, results, writers[1](operands[count:]))
-    script.end_segment([*swaps, *_sets(otherwise.assignments)])
-    script.jump(skip)
-
-
-def _write_loop(
-    script: Script,
-    node: Node,
-    operands: Sequence[Buffer],
-    results: Sequence[Buffer],
-    write: BodyWriter,
-) -> None:
-    (body,), carried, count = (node.attributes[name] for name in ("bodies", "carried", "count"))
-    stores = map(Store, results[:carried], operands[:carried])
-    script.end_segment([*stores, *_sets(node.attributes["start"])])
-    head = script.end_segment(
-        _sets([(node.attributes["turn"], count)]), node.attributes["condition"]
-    )
-    outputs = write([*results[:carried], *operands[carried:]])
-    pairs = list(zip(results, outputs, strict=True))
-    moves: list[Move] = [Store(stack, row, count * row.bytes) for stack, row in pairs[carried:]]
-    moves += [Swap(*pair) for pair in pairs[:carried]]
-    script.jump(script.end_segment([*moves, *_sets(body.assignments)], condition=0), head)
-    script.jump(head)
+    def _emit_loop(
+        self, node: Node, operands: Buffers, results: Buffers, emit_body: BodyEmitter
+    ) -> None:
+        (body,) = node.attributes["bodies"]
+        carried, count = node.attributes["carried"], node.attributes["count"]
+        stores = map(Store, results[:carried], operands[:carried])
+        self.end_block([*stores, *_sets(node.attributes["start"])])
+        iteration = Set(_symbol(node.attributes["turn"]), count)
+        header = self.end_block([iteration], node.attributes["condition"])
+        outputs = emit_body([*results[:carried], *operands[carried:]])
+        pairs = list(zip(results, outputs, strict=True))
+        appends = [Store(stack, row, count * row.bytes) for stack, row in pairs[carried:]]
+        swaps = [Swap(*pair) for pair in pairs[:carried]]
+        latch = self.end_block([*appends, *swaps, *_sets(body.assignments)], condition=0)
+        self._jump(latch, header)
+        self._jump(header)
 
 
-def _sets(assignments: Iterable[tuple[Expr, Extent]]) -> list[Move]:
+def _sets(assignments: Iterable[tuple[Expr, Extent]]) -> list[Assignment]:
     return [Set(_symbol(name), value) for name, value in assignments]
 
 

@@ -16,7 +16,7 @@ from ..codegen.kernels import Built
 from ..codegen.lowering import Lowering
 from ..fusion.concat import Placement
 from ..ops.guards import guard
-from .blocks import Script, WaitingChecks, write_sync_point
+from .blocks import PendingChecks, ProgramBuilder
 from .program import Action, Buffer, Failure, Program, Step, Storage
 
 
@@ -28,10 +28,10 @@ class SyncPoint:
 
 @dataclass(frozen=True)
 class Lowered:
-    """A graph as groups and sync points, in order. Each of `homes` is stored as the output so named."""
+    """A graph as groups and sync points, in order."""
 
     graph: Graph
-    homes: dict[Tensor, str]
+    output_buffers: dict[Tensor, str]  # the output in whose buffer each of these is computed
     placements: Mapping[Tensor, Placement]
     items: Sequence[Lowering | SyncPoint]
 
@@ -47,20 +47,20 @@ class Lowered:
         return found
 
     def program(self, kernels: Sequence[Built]) -> Program:
-        graph, script = self.graph, Script()
+        graph, builder = self.graph, ProgramBuilder()
         inputs = [Buffer(Storage.INPUT, x.dtype, x.shape, n) for n, x in graph.inputs.items()]
         outputs = [Buffer(Storage.OUTPUT, x.dtype, x.shape, n) for n, x in graph.outputs.items()]
-        _Assembler(self, script, iter(kernels), inputs, outputs).write()
-        script.end_segment()
-        is_plain = not graph.sync_points
+        _GraphEmitter(self, builder, iter(kernels), inputs, outputs).emit()
+        builder.end_block()
+        is_one_block = not graph.sync_points
         return Program(
             inputs=tuple(inputs),
             outputs=tuple(outputs),
             symbols=graph.symbols,
-            checks=graph.checks if is_plain else (),
-            steps=tuple(script.steps),
+            checks=graph.checks if is_one_block else (),
+            steps=tuple(builder.steps),
             ranges=graph.ranges,
-            segments=() if is_plain else tuple(script.segments),
+            blocks=() if is_one_block else tuple(builder.blocks),
         )
 
 
@@ -71,47 +71,48 @@ def _temporary(wanted: Temporary) -> Buffer:
     return Buffer(Storage.WEIGHT, wanted.dtype, wanted.shape, data=data)
 
 
-def _launched(step: Step, grid: Grid) -> Step:
+def _on_device(step: Step, grid: Grid) -> Step:
     buffers = tuple(step.buffers[position] for position in (*grid.reads, *grid.writes))
     writes = tuple(range(len(grid.reads), len(buffers)))
     return replace(step, action=Action.LAUNCH, grid=grid, buffers=buffers, writes=writes)
 
 
-class _Assembler:
-    """Writes one graph into a script. It takes a kernel from `kernels` for each group."""
+class _GraphEmitter:
+    """Emits one graph into a program. It takes a kernel from `kernels` for each group."""
 
     def __init__(
         self,
         lowered: Lowered,
-        script: Script,
+        builder: ProgramBuilder,
         kernels: Iterator[Built],
         inputs: Sequence[Buffer],
         outputs: Sequence[Buffer],
     ) -> None:
-        self._lowered, self._script, self._kernels = lowered, script, kernels
+        self._lowered, self._builder, self._kernels = lowered, builder, kernels
         self._placements = lowered.placements
         self._buffers = dict(zip(lowered.graph.inputs.values(), inputs, strict=True))
         by_name = dict(zip(lowered.graph.outputs, outputs, strict=True))
-        self._buffers.update({tensor: by_name[name] for tensor, name in lowered.homes.items()})
+        self._buffers |= {x: by_name[name] for x, name in lowered.output_buffers.items()}
         self._weights: dict[tuple[Tensor, Packing | None], Buffer] = {}
 
-    def write(self) -> None:
-        graph, script = self._lowered.graph, self._script
-        waiting = WaitingChecks(graph.checks, graph.run_time_extents)
-        script.begin_with(waiting.ready())
+    def emit(self) -> None:
+        graph, builder = self._lowered.graph, self._builder
+        pending = PendingChecks(graph.checks, graph.run_time_extents)
+        builder.add_checks(pending.ready())
         for item in self._lowered.items:
             if isinstance(item, Lowering):
-                script.steps += self._steps(item, next(self._kernels))
+                builder.steps += self._steps(item, next(self._kernels))
                 continue
             node = item.node
-            operands, results = (list(map(self._buffer, x)) for x in (node.inputs, node.outputs))
-            writers = [partial(self._write_body, body) for body in item.bodies]
-            write_sync_point(script, node, operands, results[1:], writers)
-            script.begin_with(waiting.ready(node.attributes["defines"]))
+            operands = [self._buffer(x) for x in node.inputs]
+            results = [self._buffer(x) for x in node.outputs[1:]]
+            emitters = [partial(self._emit_body, body) for body in item.bodies]
+            builder.emit_sync_point(node, operands, results, emitters)
+            builder.add_checks(pending.ready(node.attributes["defines"]))
 
-    def _write_body(self, body: Lowered, inputs: Sequence[Buffer]) -> list[Buffer]:
+    def _emit_body(self, body: Lowered, inputs: Sequence[Buffer]) -> list[Buffer]:
         outputs = [Buffer(Storage.ARENA, x.dtype, x.shape) for x in body.graph.outputs.values()]
-        _Assembler(body, self._script, self._kernels, inputs, outputs).write()
+        _GraphEmitter(body, self._builder, self._kernels, inputs, outputs).emit()
         return outputs
 
     def _steps(self, lowering: Lowering, built: Built) -> list[Step]:
@@ -119,8 +120,9 @@ class _Assembler:
         buffers = [self._buffer(t, plan.packings.get(i)) for i, t in enumerate(lowering.inputs)]
         buffers += map(self._buffer, group.root.outputs)
         buffers += map(_temporary, plan.temporaries)
-        steps = [
-            Step(
+        steps: list[Step] = []
+        for name, launch in zip(built.names, plan.launches, strict=True):
+            step = Step(
                 kernel=name,
                 buffers=tuple(buffers),
                 tasks=launch.tasks,
@@ -132,12 +134,7 @@ class _Assembler:
                 shape=group.root.outputs[0].shape,
                 flops=launch.flops,
             )
-            for name, launch in zip(built.names, plan.launches, strict=True)
-        ]
-        steps = [
-            _launched(step, launch.grid) if launch.grid else step
-            for step, launch in zip(steps, plan.launches, strict=True)
-        ]
+            steps.append(_on_device(step, launch.grid) if launch.grid else step)
         if group.root.operator is guard:
             steps[-1] = replace(steps[-1], failure=self._failure(group.root))
         return steps
@@ -148,8 +145,8 @@ class _Assembler:
         needed, allowed = minimum(node.output.size, 1), node.attributes.get("allowed", 1)
         if at_most(needed, allowed):
             return Failure(flag, message, evidence)
-        complaint = (f"{node.source}: an index is out of range, since its axis is empty",)
-        return Failure(flag, message, evidence, Check(needed, "<=", allowed, complaint))
+        reason = (f"{node.source}: an index is out of range, since its axis is empty",)
+        return Failure(flag, message, evidence, Check(needed, "<=", allowed, reason))
 
     def _buffer(self, tensor: Tensor, packing: Packing | None = None) -> Buffer:
         if tensor in self._placements:

@@ -1,4 +1,4 @@
-"""Where all of a program's buffers lie, on the host and on the device."""
+"""The memory plan: where all of a program's buffers lie, on the host and on the device."""
 
 from __future__ import annotations
 
@@ -7,24 +7,24 @@ from dataclasses import dataclass
 from ..codegen.device_code import DeviceCode
 from .arena import ALIGNMENT, Arena, plan_arena
 from .formulas import Formulas, Value
-from .liveness import moved_buffers
-from .program import COPY, Buffer, Move, Program, Step, Storage
+from .liveness import assigned_buffers
+from .program import COPY, Buffer, Program, Step, Storage
 from .weights import lay_out_weights
 
 
 @dataclass(frozen=True)
-class DeviceLayout:
+class DeviceMemoryPlan:
     """Offsets of its weights and images count from the start of the library's data."""
 
     code: DeviceCode
     alignment: int
-    arenas: tuple[Arena, ...]  # one for each segment
+    arenas: tuple[Arena, ...]  # one for each block
     weight_offset: int
     weight_bytes: int
     image_offsets: tuple[int, ...]
 
 
-class Layout:
+class MemoryPlan:
     """`chunks` are the library's data: the host's weights, the device's, and then its code."""
 
     def __init__(self, program: Program) -> None:
@@ -32,11 +32,13 @@ class Layout:
         self.formulas = Formulas(program.symbols)
         self.offsets: dict[Buffer, Value] = {}
         self.arenas = self._plan_arenas(Storage.ARENA, ALIGNMENT)
-        moves = [move for segment in program.segments for move in segment.moves]
-        weights = lay_out_weights([*program.steps, *map(_naming, moves)])
+        # An assignment may read a weight too, so each stands here as a step.
+        assignments = [x for block in program.blocks for x in block.assignments]
+        copies = [Step(COPY, assigned_buffers(x), tasks=0, cycles=0) for x in assignments]
+        weights = lay_out_weights([*program.steps, *copies])
         self.offsets |= weights.offsets
         self.chunks, self.weight_bytes = weights.chunks, weights.bytes
-        self.device: DeviceLayout | None = None
+        self.device: DeviceMemoryPlan | None = None
 
     @property
     def data_bytes(self) -> int:
@@ -54,12 +56,12 @@ class Layout:
             self._append(memoryview(x.content + bytes(ALIGNMENT - len(x.content) % ALIGNMENT)))
             for x in code.images
         ]
-        self.device = DeviceLayout(code, alignment, arenas, start, size, tuple(offsets))
+        self.device = DeviceMemoryPlan(code, alignment, arenas, start, size, tuple(offsets))
 
     def _plan_arenas(self, storage: Storage, alignment: int) -> tuple[Arena, ...]:
         arenas = tuple(
             plan_arena(steps, self.formulas, storage, alignment, self._program.parts)
-            for _, steps in self._program.divided()
+            for _, steps in self._program.steps_by_block()
         )
         for arena in arenas:
             self.offsets |= arena.offsets
@@ -69,8 +71,3 @@ class Layout:
         offset = self.data_bytes
         self.chunks += chunks
         return offset
-
-
-def _naming(move: Move) -> Step:
-    """Return a step that stands for a move, whose source may be a weight."""
-    return Step(COPY, moved_buffers(move), 0, 0)

@@ -12,7 +12,7 @@ The int64 before `scratch` is 1 if this thread's last call was of this launch an
 A step may instead launch a kernel on a GPU, as `Grid` says. It names the same buffers as any other,
 until `transfers.py` gives it those of the device.
 
-Where extents or the choice of steps depend on data, the steps are divided into `Segment`s.
+Where extents or the choice of steps depend on data, the steps are divided into `BasicBlock`s.
 """
 
 from __future__ import annotations
@@ -46,7 +46,7 @@ class Storage(Enum):
     OUTPUT = "output"
     WEIGHT = "weight"
     ARENA = "arena"
-    KEPT = "kept"  # in memory of its own, which outlasts a segment
+    HEAP = "heap"  # live across basic blocks, so allocated outside the arena
     DEVICE_WEIGHT = "device weight"
     DEVICE_ARENA = "device arena"
 
@@ -110,7 +110,7 @@ class Step:
 
 @dataclass(frozen=True)
 class Set:
-    """Gives a symbol the value that `value` had when the segment began."""
+    """Gives a symbol the value that `value` had when the block began."""
 
     symbol: Symbol
     value: Extent
@@ -127,7 +127,7 @@ class Read:
 
 @dataclass(frozen=True)
 class Store:
-    """Copies a buffer into a kept one, after the first `offset` bytes, which that retains."""
+    """Copies a buffer into a heap buffer at `offset`, preserving the bytes before that."""
 
     target: Buffer
     source: Buffer
@@ -136,25 +136,25 @@ class Store:
 
 @dataclass(frozen=True)
 class Swap:
-    """Exchanges the memory of two kept buffers."""
+    """Exchanges the memory of two heap buffers."""
 
     target: Buffer
     source: Buffer
 
 
-Move: TypeAlias = Set | Read | Store | Swap
+Assignment: TypeAlias = Set | Read | Store | Swap
 
 
 @dataclass(frozen=True)
-class Segment:
-    """Checks, then steps, then moves, of which only the last change the values of symbols.
+class BasicBlock:
+    """Checks, then steps, then assignments. Only the assignments change the values of symbols.
 
-    The next segment follows if `condition` is above 0, and else the one numbered `otherwise`.
+    The next block follows if `condition` is above 0, and else the one numbered `otherwise`.
     """
 
     step_count: int
     checks: tuple[Check, ...] = ()
-    moves: tuple[Move, ...] = ()
+    assignments: tuple[Assignment, ...] = ()
     condition: Extent = 1
     otherwise: int = 0
 
@@ -164,8 +164,8 @@ class Program:
     """An arena buffer is live from the first step that names it to the last.
 
     Each extent of an input is an int or a lone symbol, and each symbol is in some input's shape or
-    is given its value by a move. Each output has a buffer of its own, which later steps may read.
-    `checks` need only the input shapes, as does all of the first segment.
+    is assigned at the end of a block. Each output has its own buffer, which later steps may read.
+    `checks` need only the input shapes, as does all of the entry block.
     """
 
     inputs: tuple[Buffer, ...]
@@ -175,26 +175,26 @@ class Program:
     steps: tuple[Step, ...]
     ranges: Mapping[str, tuple[int, int]] = field(default_factory=dict)  # by symbol, inclusive
     parts: Mapping[Buffer, Part] = field(default_factory=dict)
-    segments: tuple[Segment, ...] = ()  # none is the same as one with all the steps
+    blocks: tuple[BasicBlock, ...] = ()  # none is the same as one with all the steps
 
-    def divided(self) -> Iterator[tuple[Segment, tuple[Step, ...]]]:
+    def steps_by_block(self) -> Iterator[tuple[BasicBlock, tuple[Step, ...]]]:
         start = 0
-        for segment in self.segments or (Segment(len(self.steps)),):
-            yield segment, self.steps[start : start + segment.step_count]
-            start += segment.step_count
+        for block in self.blocks or (BasicBlock(len(self.steps)),):
+            yield block, self.steps[start : start + block.step_count]
+            start += block.step_count
 
     @property
     def repeated_steps(self) -> set[int]:
         """The positions of the steps that are inside a loop."""
-        starts = [0, *accumulate(segment.step_count for segment in self.segments)]
+        starts = [0, *accumulate(block.step_count for block in self.blocks)]
         return {
             position
-            for number, segment in enumerate(self.segments)
-            if segment.condition != 1
-            for position in range(starts[segment.otherwise], starts[number + 1])
+            for number, block in enumerate(self.blocks)
+            if block.condition != 1
+            for position in range(starts[block.otherwise], starts[number + 1])
         }
 
     @property
     def run_time_symbols(self) -> frozenset[Symbol]:
-        moves = (move for segment in self.segments for move in segment.moves)
-        return frozenset(move.symbol for move in moves if isinstance(move, Set | Read))
+        assignments = (x for block in self.blocks for x in block.assignments)
+        return frozenset(x.symbol for x in assignments if isinstance(x, Set | Read))

@@ -30,8 +30,8 @@ static bool prepare(nnkiln_context *context) {
       !KILN_ALLOCATE(context->arguments, program->argument_count) ||
       !KILN_ALLOCATE(context->caller_arguments, program->argument_count) ||
       !KILN_ALLOCATE(context->launches, program->step_count) ||
-      !KILN_ALLOCATE(context->kept, program->kept_count) ||
-      !KILN_ALLOCATE(context->turn_times, 2 * program->step_count) ||
+      !KILN_ALLOCATE(context->heap_buffers, program->heap_count) ||
+      !KILN_ALLOCATE(context->block_times, 2 * program->step_count) ||
       !KILN_ALLOCATE(context->results, program->output_count))
     return false;
   memcpy(context->values + program->symbol_count, program->constants,
@@ -63,8 +63,8 @@ nnkiln_status kiln_create_on_device(int32_t device, const nnkiln_executor *execu
   if (!executor || !executor->parallel_for || executor->threads < 1)
     return kiln_fail_without_context(NNKILN_INVALID_PARAMETER,
                                      "an executor needs a parallel_for and at least 1 thread");
-  const char *complaint = kiln_missing_feature();
-  if (complaint) return kiln_fail_without_context(NNKILN_UNSUPPORTED, complaint);
+  const char *message = kiln_missing_feature();
+  if (message) return kiln_fail_without_context(NNKILN_UNSUPPORTED, message);
   nnkiln_context *context = calloc(1, sizeof *context);
   if (!context || !prepare(context)) {
     kiln_destroy(context);
@@ -85,14 +85,14 @@ nnkiln_status kiln_create_with_executor(const nnkiln_executor *executor, nnkiln_
   return kiln_create_on_device(NNKILN_DEFAULT_DEVICE, executor, result);
 }
 
-nnkiln_status kiln_hold(nnkiln_context *context) {
+nnkiln_status kiln_try_lock(nnkiln_context *context) {
   if (!context) return kiln_fail_without_context(NNKILN_INVALID_PARAMETER, "the context is null");
   if (!atomic_exchange_explicit(&context->in_use, true, memory_order_acquire)) return NNKILN_SUCCESS;
   atomic_store(&context->was_contended, true);
   return NNKILN_OPERATION_FORBIDDEN;
 }
 
-nnkiln_status kiln_let_go(nnkiln_context *context, nnkiln_status status) {
+nnkiln_status kiln_unlock(nnkiln_context *context, nnkiln_status status) {
   if (status) atomic_store(&context->was_contended, false);
   atomic_store_explicit(&context->in_use, false, memory_order_release);
   return status;
@@ -125,10 +125,11 @@ void kiln_destroy(nnkiln_context *context) {
     free(context->input_shapes[i]);
   for (int32_t i = 0; context->results && i < kiln_tables.output_count; i++)
     kiln_release(&context->results[i].owned);
-  for (int32_t i = 0; context->kept && i < kiln_tables.kept_count; i++) free(context->kept[i].data);
+  for (int32_t i = 0; context->heap_buffers && i < kiln_tables.heap_count; i++)
+    free(context->heap_buffers[i].data);
   kiln_release(&context->arena);
-  free(context->kept);
-  free(context->turn_times);
+  free(context->heap_buffers);
+  free(context->block_times);
   free(context->values);
   free(context->input_shapes);
   free(context->arguments);

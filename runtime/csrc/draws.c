@@ -6,7 +6,7 @@
 /* Kernels call this with their scratch, and scramble the result. A seeded operator gets the count
  * of such draws in its context, so that each new context gives the same sequence. */
 __attribute__((visibility("hidden"))) uint64_t kiln_draw(char *scratch, int64_t is_seeded) {
-  nnkiln_context *context = ((kiln_trail *)scratch - 1)->context;
+  nnkiln_context *context = KILN_LAST_CALL(scratch)->context;
   if (is_seeded) return context->seeded_draws++;
   struct timespec now;
   clock_gettime(CLOCK_REALTIME, &now);

@@ -97,15 +97,15 @@ nnkiln_status kiln_fail_without_context(nnkiln_status status, const char *consta
 }
 
 /* Keeps the error of a context that could not be made. */
-nnkiln_status kiln_fail_after_context(nnkiln_status status, const nnkiln_context *doomed) {
-  static char kept[sizeof doomed->error];
+nnkiln_status kiln_fail_after_context(nnkiln_status status, const nnkiln_context *failed) {
+  static char saved[sizeof failed->error];
   static atomic_flag busy = ATOMIC_FLAG_INIT;
   if (!atomic_flag_test_and_set(&busy)) {
     /* Threads that fail alike may be reading it. */
-    if (strcmp(kept, doomed->error)) strcpy(kept, doomed->error);
+    if (strcmp(saved, failed->error)) strcpy(saved, failed->error);
     atomic_flag_clear(&busy);
   }
-  return kiln_fail_without_context(status, kept);
+  return kiln_fail_without_context(status, saved);
 }
 
 nnkiln_status kiln_fail_for_memory(nnkiln_context *context) {

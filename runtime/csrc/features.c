@@ -49,15 +49,15 @@ static bool is_present(const kiln_feature *feature) {
 
 #include <pthread.h>
 
-static const char *complaint;
+static const char *message;
 
 static void find_missing_feature(void) {
-  for (int32_t i = 0; i < kiln_tables.feature_count && !complaint; i++)
-    if (!is_present(&kiln_tables.features[i])) complaint = kiln_tables.features[i].complaint;
+  for (int32_t i = 0; i < kiln_tables.feature_count && !message; i++)
+    if (!is_present(&kiln_tables.features[i])) message = kiln_tables.features[i].message;
 }
 
 const char *kiln_missing_feature(void) {
   static pthread_once_t once = PTHREAD_ONCE_INIT;
   pthread_once(&once, find_missing_feature);
-  return complaint;
+  return message;
 }

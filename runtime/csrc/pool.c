@@ -1,8 +1,8 @@
-/* The thread pool.
+/* The work-stealing thread pool.
  *
  * A launch cuts its tasks into units, and gives each thread a contiguous share of them. A thread
- * claims half of what is left of its share at a time, from the front, and then halves of the
- * others' from the back. The caller is thread 0, and waits only for units that were claimed: a
+ * claims half of what is left of its share at a time, from the front, and then steals halves
+ * of the others' from the back. The caller is thread 0, and waits only for claimed units: a
  * worker that is asleep, was never started or was lost in a fork costs speed and nothing else.
  */
 #include "runtime.h"
@@ -52,10 +52,10 @@ typedef struct Pool Pool;
 typedef struct {
   /* The size of the team, then the end and the start of the unclaimed units. With the team in the
    * same word, a thread that is still looking for work cannot join a later, smaller team. */
-  _Alignas(KILN_APART) _Atomic uint64_t share;
+  _Alignas(KILN_PADDING) _Atomic uint64_t share;
   Launch launch; /* may be read only while holding a claim on this share */
 
-  _Alignas(KILN_APART) _Atomic uint32_t sleep;
+  _Alignas(KILN_PADDING) _Atomic uint32_t sleep;
   Pool *pool;
   pthread_t thread;
   bool steered;
@@ -64,14 +64,14 @@ typedef struct {
 
 /* All zeros is a pool without workers, which is what the child of a fork finds. */
 struct Pool {
-  _Alignas(KILN_APART) _Atomic bool busy;
+  _Alignas(KILN_PADDING) _Atomic bool busy;
   int32_t worker_count;
   pid_t process;
   uint64_t awaited; /* what `finished` will be when the launch is over */
 
-  _Alignas(KILN_APART) _Atomic uint64_t finished; /* units that workers have ever done */
+  _Alignas(KILN_PADDING) _Atomic uint64_t finished; /* units that workers have ever done */
 
-  _Alignas(KILN_APART) _Atomic int caller_cpu;
+  _Alignas(KILN_PADDING) _Atomic int caller_cpu;
   _Atomic bool stopping;
 
   Member members[KILN_MAX_THREADS];
@@ -200,7 +200,7 @@ static void *serve(void *argument) {
     for (int32_t other = 1; other < team && !has_work(member);) {
       uint64_t units = take(pool, self, (self + other) % team);
       report(pool, units);
-      other += !units;
+      if (!units) other++;
     }
     share = atomic_load_explicit(&member->share, memory_order_relaxed);
     if (share_begin(share) < share_end(share)) share = 0;

@@ -34,7 +34,7 @@ typedef struct {
 typedef struct {
   nnkiln_tensor tensor;
   const kiln_slot *extents;
-  const kiln_slot *foreseen; /* the same, but -1 where only the run can tell; null if nowhere */
+  const kiln_slot *before_run; /* the same, but -1 where data decides; null if it decides none */
   kiln_slot bytes;
 } kiln_port;
 
@@ -44,11 +44,11 @@ typedef struct {
     KILN_OUTPUT,
     KILN_WEIGHT,
     KILN_ARENA,
-    KILN_KEPT, /* outlasts its segment, in memory of its own */
+    KILN_HEAP, /* live across basic blocks, so outside the arena */
     KILN_DEVICE_WEIGHT,
     KILN_DEVICE_ARENA
   } storage;
-  int32_t position; /* an input's, output's or kept tensor's index; else an offset's slot */
+  int32_t position; /* an input's, output's or heap buffer's index; else an offset's slot */
   kiln_slot bytes;  /* KILN_NONE for a step on the host */
 } kiln_argument;
 
@@ -59,8 +59,8 @@ typedef struct {
   kiln_slot evidence_count;
 } kiln_failure;
 
-/* A call's `kernel` is among the program's, and a launch's among the device's, with a block for
- * each task. The others copy a byte for each task, from their first argument to their second.
+/* A call's `kernel` is among the program's, and a launch's among the device's, with a thread block
+ * for each task. The others copy a byte for each task, from their first argument to their second.
  */
 typedef struct {
   enum { KILN_CALL, KILN_LAUNCH, KILN_UPLOAD, KILN_DOWNLOAD } action;
@@ -74,35 +74,35 @@ typedef struct {
   enum {
     KILN_SET,   /* the symbol `target` to the value in the slot `source` */
     KILN_READ,  /* the symbol `target` from the int64 at `offset` in the argument `source` */
-    KILN_STORE, /* the argument `source` at `offset` in the kept tensor `target`, which grows */
-    KILN_SWAP   /* the memory of the kept tensors `target` and `source` */
+    KILN_STORE, /* the argument `source` at `offset` in the heap buffer `target`, which grows */
+    KILN_SWAP   /* the memory of the heap buffers `target` and `source` */
   } action;
   int32_t target, source;
   kiln_slot offset; /* in bytes */
-} kiln_move;
+} kiln_assignment;
 
 typedef struct {
   int32_t first, end;
 } kiln_range;
 
-/* Steps that run with one set of extents, and then moves, which may change those. The first
- * segment needs only the input shapes, and is the only one unless something depends on data.
+/* A basic block: steps that run with one set of extents, then assignments, which may change those.
+ * The entry block needs only the input shapes, and is the only one unless data decides something.
  */
 typedef struct {
-  kiln_range formulas, checks, steps, arguments, moves;
-  kiln_range births; /* arguments: the kept tensors and unforeseen outputs that its steps make */
+  kiln_range formulas, checks, steps, arguments, assignments;
+  kiln_range allocations; /* arguments: the heap buffers and data-dependent outputs it makes */
   kiln_slot arena_bytes, device_arena_bytes, scratch_bytes;
-  kiln_slot least_size; /* negative if the extents leave some tensor no valid size */
-  kiln_slot condition;  /* unless it is above 0, `otherwise` follows in place of the next segment */
+  kiln_slot min_extent; /* negative if the extents leave some tensor no valid size */
+  kiln_slot condition;  /* unless it is above 0, `otherwise` follows in place of the next block */
   int32_t otherwise;
-} kiln_segment;
+} kiln_block;
 
 /* On x86-64, a bit of CPUID's register `word` that needs `saved_state` in XCR0.
  * Elsewhere, a bit of the auxiliary vector's entry `leaf`.
  */
 typedef struct {
   uint32_t leaf, subleaf, word, bit, saved_state;
-  const char *complaint;
+  const char *message;
 } kiln_feature;
 
 typedef struct {
@@ -142,7 +142,7 @@ typedef struct {
 } kiln_offload;
 
 typedef struct {
-  int32_t symbol_count, constant_count, formula_count, kept_count, segment_count;
+  int32_t symbol_count, constant_count, formula_count, heap_count, block_count;
   int32_t input_count, output_count, argument_count, step_count, feature_count;
   const int64_t *constants;
   const kiln_formula *formulas;
@@ -153,8 +153,8 @@ typedef struct {
   kiln_kernel *const *kernels;
   const kiln_step *steps;
   const kiln_failure *failures;
-  const kiln_move *moves;
-  const kiln_segment *segments;
+  const kiln_assignment *assignments;
+  const kiln_block *blocks;
   const kiln_feature *features;
   const char *weights; /* a pointer, as they may lie beyond the reach of relative addresses */
   const kiln_offload *offload; /* null in a library for a CPU */

@@ -3,7 +3,8 @@
 
 enum {
   /* A launch costs only about 400 cycles, but with less work than this for each thread, moving
-   * the step's data between cores costs more than sharing the work saves. */
+   * the step's data between cores costs more than sharing the work saves. The schedules'
+   * `_THREADED_CYCLES` is twice this. */
   CYCLES_PER_THREAD = 5000,
   /* Claiming a range that another core has looked at takes about a tenth of this. */
   CYCLES_PER_GRAIN = 2500
@@ -59,8 +60,8 @@ static nnkiln_status set_input_shape(nnkiln_context *context, int32_t index, con
 
 nnkiln_status kiln_set_input_shape(nnkiln_context *context, int32_t index, const int64_t *shape,
                                    int32_t rank) {
-  nnkiln_status status = kiln_hold(context);
-  return status ? status : kiln_let_go(context, set_input_shape(context, index, shape, rank));
+  nnkiln_status status = kiln_try_lock(context);
+  return status ? status : kiln_unlock(context, set_input_shape(context, index, shape, rank));
 }
 
 static int32_t first_input_with(kiln_slot symbol) {
@@ -124,35 +125,35 @@ static nnkiln_status blame_shapes(nnkiln_context *context, nnkiln_status status)
   return status;
 }
 
-static nnkiln_status compute_values(nnkiln_context *context, const kiln_segment *segment) {
+static nnkiln_status compute_values(nnkiln_context *context, const kiln_block *block) {
   const kiln_program *program = &kiln_tables;
-  /* After the first segment it is data that is at fault, as with an index out of range. */
-  nnkiln_status refusal = segment == program->segments ? NNKILN_INVALID_PARAMETER : NNKILN_FAILED;
+  /* After the entry block it is data that is at fault, as with an index out of range. */
+  nnkiln_status refusal = block == program->blocks ? NNKILN_INVALID_PARAMETER : NNKILN_FAILED;
   int64_t *values = context->values;
-  for (int32_t i = segment->formulas.first; i < segment->formulas.end; i++)
+  for (int32_t i = block->formulas.first; i < block->formulas.end; i++)
     if (!apply(&program->formulas[i], values, &values[program->formulas[i].result]))
       return blame_shapes(context,
                           kiln_fail(context, refusal, "a tensor's size overflows 64 bits"));
-  for (int32_t i = segment->checks.first; i < segment->checks.end; i++) {
+  for (int32_t i = block->checks.first; i < block->checks.end; i++) {
     const kiln_check *check = &program->checks[i];
     int64_t left = values[check->left], right = values[check->right];
     if (check->relation == KILN_EQUAL ? left != right : left > right)
       return kiln_fail_with_message(context, refusal, check->message);
   }
-  if (values[segment->least_size] < 0)
+  if (values[block->min_extent] < 0)
     return blame_shapes(
         context, kiln_fail(context, refusal, "the inputs are too small: an extent is negative"));
   return NNKILN_SUCCESS;
 }
 
-static size_t keep_apart(int64_t bytes) {
-  return ((size_t)bytes + KILN_APART - 1) / KILN_APART * KILN_APART;
+static size_t padded(int64_t bytes) {
+  return ((size_t)bytes + KILN_PADDING - 1) / KILN_PADDING * KILN_PADDING;
 }
 
-static nnkiln_status reserve_arena(nnkiln_context *context, const kiln_segment *segment) {
+static nnkiln_status reserve_arena(nnkiln_context *context, const kiln_block *block) {
   const kiln_program *program = &kiln_tables;
-  size_t tensor_bytes = keep_apart(context->values[segment->arena_bytes]), bytes;
-  context->scratch_stride = keep_apart(context->values[segment->scratch_bytes]) + KILN_APART;
+  size_t tensor_bytes = padded(context->values[block->arena_bytes]), bytes;
+  context->scratch_stride = padded(context->values[block->scratch_bytes]) + KILN_PADDING;
   nnkiln_status status = NNKILN_SUCCESS;
   if (__builtin_mul_overflow(context->scratch_stride, (size_t)context->executor.threads, &bytes) ||
       __builtin_add_overflow(bytes, tensor_bytes, &bytes) ||
@@ -163,34 +164,34 @@ static nnkiln_status reserve_arena(nnkiln_context *context, const kiln_segment *
   else if (program->offload)
     status = program->offload->launcher->reserve(context, bytes);
   if (status) return blame_shapes(context, status);
-  context->scratch = context->arena.data + tensor_bytes + KILN_APART;
+  context->scratch = context->arena.data + tensor_bytes + KILN_PADDING;
   for (int32_t i = 0; i < context->executor.threads; i++)
-    ((kiln_trail *)(context->scratch + (size_t)i * context->scratch_stride))[-1] = (kiln_trail){0};
+    *KILN_LAST_CALL(context->scratch + (size_t)i * context->scratch_stride) = (kiln_last_call){0};
   return NNKILN_SUCCESS;
 }
 
-static nnkiln_status place_tensors(nnkiln_context *context, const kiln_segment *segment) {
+static nnkiln_status place_tensors(nnkiln_context *context, const kiln_block *block) {
   const kiln_program *program = &kiln_tables;
-  for (int32_t i = segment->births.first; i < segment->births.end; i++) {
-    const kiln_argument *born = &program->arguments[i];
-    if (born->storage != KILN_KEPT) continue;
-    nnkiln_status status = kiln_keep(context, born->position, context->values[born->bytes], 0);
+  for (int32_t i = block->allocations.first; i < block->allocations.end; i++) {
+    const kiln_argument *late = &program->arguments[i];
+    if (late->storage != KILN_HEAP) continue;
+    nnkiln_status status = kiln_grow(context, late->position, context->values[late->bytes], 0);
     if (status) return status;
   }
-  for (int32_t i = segment->arguments.first; i < segment->arguments.end; i++) {
+  for (int32_t i = block->arguments.first; i < block->arguments.end; i++) {
     const kiln_argument *argument = &program->arguments[i];
     if (argument->storage == KILN_ARENA)
       context->arguments[i] = context->arena.data + context->values[argument->position];
-    else if (argument->storage == KILN_KEPT)
-      context->arguments[i] = context->kept[argument->position].data;
+    else if (argument->storage == KILN_HEAP)
+      context->arguments[i] = context->heap_buffers[argument->position].data;
     else if (argument->storage == KILN_WEIGHT)
       context->arguments[i] = (char *)program->weights + context->values[argument->position];
   }
   return NNKILN_SUCCESS;
 }
 
-static void plan_launches(nnkiln_context *context, const kiln_segment *segment) {
-  for (int32_t i = segment->steps.first; i < segment->steps.end; i++) {
+static void plan_launches(nnkiln_context *context, const kiln_block *block) {
+  for (int32_t i = block->steps.first; i < block->steps.end; i++) {
     const kiln_step *step = &kiln_tables.steps[i];
     if (step->action != KILN_CALL) continue;
     int64_t tasks = context->values[step->tasks], cycles = context->values[step->cycles];
@@ -206,14 +207,14 @@ static void plan_launches(nnkiln_context *context, const kiln_segment *segment) 
   }
 }
 
-nnkiln_status kiln_enter(nnkiln_context *context, const kiln_segment *segment) {
-  bool has_steps = segment->steps.first < segment->steps.end;
-  context->segment = segment;
-  nnkiln_status status = compute_values(context, segment);
-  if (!status && has_steps) status = reserve_arena(context, segment);
-  if (!status) status = place_tensors(context, segment);
-  if (status) context->segment = NULL;
-  else plan_launches(context, segment);
+nnkiln_status kiln_enter_block(nnkiln_context *context, const kiln_block *block) {
+  bool has_steps = block->steps.first < block->steps.end;
+  context->block = block;
+  nnkiln_status status = compute_values(context, block);
+  if (!status && has_steps) status = reserve_arena(context, block);
+  if (!status) status = place_tensors(context, block);
+  if (status) context->block = NULL;
+  else plan_launches(context, block);
   return status;
 }
 
@@ -222,7 +223,7 @@ nnkiln_status kiln_resize(nnkiln_context *context) {
   nnkiln_status status = offload ? offload->launcher->admit(context) : NNKILN_SUCCESS;
   if (status || context->resized) return status;
   status = bind_symbols(context);
-  if (!status) status = kiln_enter(context, kiln_tables.segments);
+  if (!status) status = kiln_enter_block(context, kiln_tables.blocks);
   context->resized = !status;
   return status;
 }
@@ -237,13 +238,14 @@ static nnkiln_status get_output_shape(nnkiln_context *context, int32_t index, in
                      "output \"%s\" has %d extents, but there is room for %d", port->tensor.name,
                      port->tensor.rank, shape ? rank : 0);
   status = kiln_resize(context);
-  const kiln_slot *extents = port->foreseen && !context->has_shapes ? port->foreseen : port->extents;
+  bool is_early = port->before_run && !context->has_shapes;
+  const kiln_slot *extents = is_early ? port->before_run : port->extents;
   for (int32_t axis = 0; axis < rank && !status; axis++) shape[axis] = context->values[extents[axis]];
   return status;
 }
 
 nnkiln_status kiln_get_output_shape(nnkiln_context *context, int32_t index, int64_t *shape,
                                     int32_t rank) {
-  nnkiln_status status = kiln_hold(context);
-  return status ? status : kiln_let_go(context, get_output_shape(context, index, shape, rank));
+  nnkiln_status status = kiln_try_lock(context);
+  return status ? status : kiln_unlock(context, get_output_shape(context, index, shape, rank));
 }

@@ -29,8 +29,8 @@ static bool overlaps(nnkiln_output output, const void *data, size_t bytes) {
 /* Kernels assume that what they write is no other tensor's memory. */
 static nnkiln_status check_overlap(nnkiln_context *context, const nnkiln_input *inputs,
                                    int32_t index, nnkiln_output output) {
-  /* The outputs that were foreseen get their memory in order, and before the others. */
-  int32_t bound = kiln_tables.outputs[index].foreseen ? kiln_tables.output_count : index;
+  /* Outputs whose shapes are known before the run are bound in order, and before the others. */
+  int32_t bound = kiln_tables.outputs[index].before_run ? kiln_tables.output_count : index;
   const char *format = "output \"%s\" overlaps %s \"%s\"; it needs memory of its own";
   const char *name = kiln_tables.outputs[index].tensor.name;
   for (int32_t i = 0; i < kiln_tables.input_count; i++) {
@@ -71,7 +71,7 @@ static nnkiln_status bind_output(nnkiln_context *context, const nnkiln_input *in
   latest->data = outputs ? outputs[index].data : NULL;
   latest->bytes = (size_t)context->values[port->bytes];
   /* The run goes on without a buffer that is too small, so that every shape becomes known. */
-  if (port->foreseen && latest->data && outputs[index].bytes < latest->bytes) latest->data = NULL;
+  if (port->before_run && latest->data && outputs[index].bytes < latest->bytes) latest->data = NULL;
   nnkiln_status status =
       latest->data ? check_memory(context, "output", port, latest->data, outputs[index].bytes)
                    : hold_result(context, inputs, index);
@@ -88,7 +88,7 @@ static nnkiln_status bind_memory(nnkiln_context *context, const nnkiln_input *in
   for (int32_t i = 0; i < program->input_count && !status; i++)
     status = check_memory(context, "input", &program->inputs[i], inputs[i].data, inputs[i].bytes);
   for (int32_t i = 0; i < program->output_count && !status; i++)
-    if (program->outputs[i].foreseen) context->results[i].latest = (nnkiln_output){0};
+    if (program->outputs[i].before_run) context->results[i].latest = (nnkiln_output){0};
     else status = bind_output(context, inputs, outputs, i);
   for (int32_t i = 0; i < context->caller_argument_count && !status; i++) {
     int32_t index = context->caller_arguments[i];
@@ -104,11 +104,11 @@ static void call_kernel(void *job, int32_t worker, int64_t begin, int64_t end) {
   const kiln_launch *launch = job;
   nnkiln_context *context = launch->context;
   char *scratch = context->scratch + (size_t)worker * context->scratch_stride;
-  kiln_trail *trail = (kiln_trail *)scratch - 1;
-  trail->follows_on = begin > 0 && trail->serial == launch->serial && trail->end == begin;
-  trail->serial = launch->serial;
-  trail->end = end;
-  trail->context = context;
+  kiln_last_call *last = KILN_LAST_CALL(scratch);
+  last->follows_on = begin > 0 && last->serial == launch->serial && last->end == begin;
+  last->serial = launch->serial;
+  last->end = end;
+  last->context = context;
   uint64_t float_state = kiln_float_state();
   bool switches = !kiln_is_in_float_mode(float_state, context->float_mode);
   if (switches) kiln_set_float_state(context->float_mode);
@@ -158,42 +158,42 @@ static nnkiln_status run_steps(nnkiln_context *context, int32_t first, int32_t e
 }
 
 /* Gives memory to the outputs whose sizes have just become known. */
-static nnkiln_status bind_births(nnkiln_context *context, const kiln_segment *segment,
-                                 const nnkiln_input *inputs, const nnkiln_output *outputs) {
+static nnkiln_status bind_late_outputs(nnkiln_context *context, const kiln_block *block,
+                                       const nnkiln_input *inputs, const nnkiln_output *outputs) {
   const kiln_argument *arguments = kiln_tables.arguments;
   nnkiln_status status = NNKILN_SUCCESS;
-  for (int32_t i = segment->births.first; i < segment->births.end && !status; i++)
+  for (int32_t i = block->allocations.first; i < block->allocations.end && !status; i++)
     if (arguments[i].storage == KILN_OUTPUT)
       status = bind_output(context, inputs, outputs, arguments[i].position);
-  for (int32_t i = segment->arguments.first; i < segment->arguments.end; i++)
+  for (int32_t i = block->arguments.first; i < block->arguments.end; i++)
     if (arguments[i].storage == KILN_OUTPUT)
       context->arguments[i] = context->results[arguments[i].position].latest.data;
   return status;
 }
 
-/* A step that runs many times is reported from its first start, for as long as all its turns. */
-static void add_turn(const int64_t *turn, kiln_range steps, int64_t *times) {
+/* A step that runs many times is reported from its first start, for its total time. */
+static void add_times(const int64_t *latest, kiln_range steps, int64_t *times) {
   for (int32_t i = 2 * steps.first; i < 2 * steps.end; i += 2) {
-    if (!times[i + 1]) times[i] = times[i + 1] = turn[i];
-    times[i + 1] += turn[i + 1] - turn[i];
+    if (!times[i + 1]) times[i] = times[i + 1] = latest[i];
+    times[i + 1] += latest[i + 1] - latest[i];
   }
 }
 
-static nnkiln_status run_segments(nnkiln_context *context, const nnkiln_input *inputs,
-                                  const nnkiln_output *outputs, int64_t *times, int64_t origin) {
+static nnkiln_status run_blocks(nnkiln_context *context, const nnkiln_input *inputs,
+                                const nnkiln_output *outputs, int64_t *times, int64_t origin) {
   const kiln_program *program = &kiln_tables;
-  int64_t *turn = times ? context->turn_times : NULL;
+  int64_t *latest = times ? context->block_times : NULL;
   if (times) memset(times, 0, 2 * (size_t)program->step_count * sizeof *times);
   nnkiln_status status = NNKILN_SUCCESS;
-  for (int32_t i = 0; i < program->segment_count;) {
-    const kiln_segment *segment = &program->segments[i];
-    if (context->segment != segment || i) status = kiln_enter(context, segment);
-    if (!status) status = bind_births(context, segment, inputs, outputs);
-    if (!status) status = run_steps(context, segment->steps.first, segment->steps.end, turn, origin);
+  for (int32_t i = 0; i < program->block_count;) {
+    const kiln_block *block = &program->blocks[i];
+    if (context->block != block || i) status = kiln_enter_block(context, block);
+    if (!status) status = bind_late_outputs(context, block, inputs, outputs);
+    if (!status) status = run_steps(context, block->steps.first, block->steps.end, latest, origin);
     if (status) return status;
-    if (times) add_turn(turn, segment->steps, times);
-    i = context->values[segment->condition] > 0 ? i + 1 : segment->otherwise;
-    if ((status = kiln_make_moves(context, segment))) return status;
+    if (times) add_times(latest, block->steps, times);
+    i = context->values[block->condition] > 0 ? i + 1 : block->otherwise;
+    if ((status = kiln_assign(context, block))) return status;
   }
   context->has_shapes = true;
   for (int32_t i = 0; outputs && i < program->output_count && !status; i++)
@@ -205,7 +205,7 @@ static nnkiln_status run_segments(nnkiln_context *context, const nnkiln_input *i
 
 nnkiln_status kiln_run_timed(nnkiln_context *context, const nnkiln_input *inputs,
                              const nnkiln_output *outputs, int64_t *times) {
-  nnkiln_status status = kiln_hold(context);
+  nnkiln_status status = kiln_try_lock(context);
   if (status) return status;
   int64_t origin = times ? kiln_nanoseconds() : 0;
   uint64_t float_mode = kiln_kernel_float_mode();
@@ -214,11 +214,11 @@ nnkiln_status kiln_run_timed(nnkiln_context *context, const nnkiln_input *inputs
   status = kiln_resize(context);
   if (!status) status = bind_memory(context, inputs, outputs);
   if (!status)
-    status = kiln_tables.segment_count == 1
+    status = kiln_tables.block_count == 1
                  ? run_steps(context, 0, kiln_tables.step_count, times, origin)
-                 : run_segments(context, inputs, outputs, times, origin);
+                 : run_blocks(context, inputs, outputs, times, origin);
   context->has_results = !status;
-  return kiln_let_go(context, status);
+  return kiln_unlock(context, status);
 }
 
 nnkiln_status kiln_run(nnkiln_context *context, const nnkiln_input *inputs,
@@ -239,6 +239,6 @@ static nnkiln_status get_output(nnkiln_context *context, int32_t index, nnkiln_o
 }
 
 nnkiln_status kiln_get_output(nnkiln_context *context, int32_t index, nnkiln_output *output) {
-  nnkiln_status status = kiln_hold(context);
-  return status ? status : kiln_let_go(context, get_output(context, index, output));
+  nnkiln_status status = kiln_try_lock(context);
+  return status ? status : kiln_unlock(context, get_output(context, index, output));
 }

@@ -14,8 +14,8 @@
 
 enum {
   KILN_MAX_THREADS = 256,
-  /* Two cache lines, since processors fetch them in pairs. */
-  KILN_APART = 128
+  /* Against false sharing: two cache lines, since processors fetch them in pairs. */
+  KILN_PADDING = 128
 };
 
 /* Memory that only grows. */
@@ -40,7 +40,7 @@ typedef struct {
   int64_t end, unused[4];
   nnkiln_context *context;
   int64_t follows_on; /* read by kernels */
-} kiln_trail;
+} kiln_last_call;
 
 typedef struct {
   kiln_region owned; /* for a caller who gives no buffer */
@@ -57,22 +57,22 @@ struct nnkiln_context {
   size_t scratch_stride;
   uint64_t float_mode;
   _Atomic int32_t kernel_status;
-  char apart[KILN_APART];
+  char padding[KILN_PADDING];
 
   _Atomic bool in_use;
   _Atomic bool was_contended; /* the last failure, which could not write `error` */
   nnkiln_executor executor;
   bool owns_pool, resized, has_results;
   bool has_shapes;             /* whether a run with these input shapes reached its end */
-  const kiln_segment *segment; /* the one that the arena is laid out for */
+  const kiln_block *block;     /* the one that the arena is laid out for */
   int64_t **input_shapes; /* an extent that has not been set is -1 */
   void **arguments;
   int32_t *caller_arguments, caller_argument_count; /* those that are inputs or outputs */
   kiln_launch *launches;
   kiln_result *results;
   kiln_region arena;
-  kiln_region *kept; /* from the C library's heap */
-  int64_t *turn_times;
+  kiln_region *heap_buffers;
+  int64_t *block_times;
   kiln_session *session;
   const char *device_name;
   char error[2048];
@@ -90,20 +90,20 @@ void kiln_append_shape(nnkiln_context *context, const int64_t *shape, const char
 void kiln_append_elements(nnkiln_context *context, const void *data, int32_t dtype, int64_t count);
 nnkiln_status kiln_fail_with_message(nnkiln_context *context, nnkiln_status status, int32_t phrase);
 nnkiln_status kiln_fail_without_context(nnkiln_status status, const char *constant_text);
-nnkiln_status kiln_fail_after_context(nnkiln_status status, const nnkiln_context *doomed);
+nnkiln_status kiln_fail_after_context(nnkiln_status status, const nnkiln_context *failed);
 nnkiln_status kiln_fail_for_memory(nnkiln_context *context);
 nnkiln_status kiln_check_index(nnkiln_context *context, const char *kind, int32_t index,
                                int32_t count);
 
-/* context.c: a call that uses a context's state holds it, so that a second thread is refused. */
-nnkiln_status kiln_hold(nnkiln_context *context);
-nnkiln_status kiln_let_go(nnkiln_context *context, nnkiln_status status);
+/* context.c: a call that uses a context's state locks it, so that a second thread is refused. */
+nnkiln_status kiln_try_lock(nnkiln_context *context);
+nnkiln_status kiln_unlock(nnkiln_context *context, nnkiln_status status);
 
-/* allowance.c: Linux grants more memory than it has, and kills the process that touches it. */
+/* resource_limits.c: Linux overcommits memory, and kills the process that touches too much. */
 int32_t kiln_usable_cores(void);
 bool kiln_could_fill(size_t bytes);
 
-/* features.c: the complaint about the first feature that this CPU lacks, or null. */
+/* features.c: the message for the first feature that this CPU lacks, or null. */
 const char *kiln_missing_feature(void);
 
 /* region.c: growing discards the contents; a failure leaves the region as it was. Of `bytes`,
@@ -113,15 +113,17 @@ void kiln_release(kiln_region *region);
 
 /* resize.c */
 nnkiln_status kiln_resize(nnkiln_context *context);
-/* Evaluates and checks a segment's extents, and makes its steps ready but for the caller's memory. */
-nnkiln_status kiln_enter(nnkiln_context *context, const kiln_segment *segment);
+/* Evaluates and checks a block's extents, and readies its steps, but for the caller's memory. */
+nnkiln_status kiln_enter_block(nnkiln_context *context, const kiln_block *block);
 
-/* kept.c: `kiln_keep` makes room for `bytes` in a kept tensor, and saves the first `saved`. */
-nnkiln_status kiln_keep(nnkiln_context *context, int32_t index, int64_t bytes, int64_t saved);
-nnkiln_status kiln_make_moves(nnkiln_context *context, const kiln_segment *segment);
+/* assignments.c: makes room for `bytes` in a heap buffer, and preserves the first `saved`. */
+nnkiln_status kiln_grow(nnkiln_context *context, int32_t index, int64_t bytes, int64_t saved);
+nnkiln_status kiln_assign(nnkiln_context *context, const kiln_block *block);
 
 /* One more than is asked for, since calloc may answer null to a request for nothing. */
 #define KILN_ALLOCATE(array, count) ((array) = calloc((size_t)(count) + 1, sizeof *(array)))
+
+#define KILN_LAST_CALL(scratch) ((kiln_last_call *)(scratch) - 1)
 
 static inline int64_t kiln_min(int64_t a, int64_t b) { return a < b ? a : b; }
 static inline int64_t kiln_max(int64_t a, int64_t b) { return a > b ? a : b; }

@@ -20,7 +20,7 @@ def test_engines_take_turns_and_each_block_follows_a_rest(monkeypatch):
     events = []
     monkeypatch.setattr(timing.time, "sleep", lambda seconds: events.append("."))
     calls = {name: lambda name=name: events.append(name) for name in "abc"}
-    timings = timing.time_in_turn(calls, 1e-9, blocks=2)
+    timings = timing.time_interleaved(calls, 1e-9, blocks=2)
     assert "".join(event for event, _ in groupby(events)) == ".a.b.c.b.c.a"
     assert 4 <= timings["a"].calls <= events.count("a") - 2  # a warm-up is not counted
 

@@ -24,7 +24,7 @@ def np_attention(q, k, v, scale):
 
 
 @pytest.mark.parametrize(
-    ("sources", "biased", "variant", "products"),
+    ("sources", "biased", "variant", "matmuls"),
     [
         ("xxx", (1, 0, 1), "scaled", 1),
         ("xyy", (0, 0, 0), "", 2),
@@ -32,7 +32,7 @@ def np_attention(q, k, v, scale):
         ("xxx", (0, 1, 1), "the value is an output", 2),
     ],
 )
-def test_projections(tmp_path, sources, biased, variant, products):
+def test_projections(tmp_path, sources, biased, variant, matmuls):
     c = Cases(tmp_path / "m.so")
     with c.case("layer", "attention"):
         x, y = c.input(2, 3, 5), c.input(2, 4, 5)
@@ -59,13 +59,13 @@ def test_projections(tmp_path, sources, biased, variant, products):
             c.expect(v, lambda *xs: projected(*xs)[2], *operands)
     c.check()
     kernels = [step.schedule.split()[0] for step in read_description(c.path).steps]
-    assert kernels == ["matmul"] * products + ["attention"]
+    assert kernels == ["matmul"] * matmuls + ["attention"]
 
 
-@pytest.mark.parametrize("is_product", [False, True])
-def test_a_transpose_does_not_sink_into_a_product(is_product):
+@pytest.mark.parametrize("is_matmul", [False, True])
+def test_a_transpose_does_not_sink_into_a_matmul(is_matmul):
     x = Tensor("float32", (4, 6))
     y = e.relu(transpose(x, order=(1, 0)))
-    y = matmul(y, constant(np.ones((4, 3), "f"))) if is_product else e.tanh(y)
+    y = matmul(y, constant(np.ones((4, 3), "f"))) if is_matmul else e.tanh(y)
     operators = [node.operator for node in simplify(Graph({"x": x}, {"y": y})).nodes]
-    assert operators.index(transpose) == (0 if is_product else 2)
+    assert operators.index(transpose) == (0 if is_matmul else 2)

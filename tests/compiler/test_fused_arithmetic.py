@@ -82,7 +82,7 @@ def test_without_winograd_a_nan_stays_in_its_windows(tmp_path):
     c.check()
 
 
-def test_constants_that_cancel_after_a_product_are_not_merged(tmp_path):
+def test_constants_that_cancel_after_a_matmul_are_not_merged(tmp_path):
     """Adding and taking away 1.5 * 2**23 is a usual way to round."""
     c = Cases(tmp_path / "m.so")
     with c.case("rounding"):

@@ -176,7 +176,7 @@ class RandomGraph:
         if self.rng.random() < 0.3:
             return self.apply(
                 lambda x: max_pool(x, window=w),
-                lambda x: np.max([cells for _, cells in taps(x, w, -np.inf)], 0),
+                lambda x: np.max([elements for _, elements in taps(x, w, -np.inf)], 0),
                 x,
             )
         groups, filters = self.rng.choice([(1, self.rng.choice(EXTENTS)), (shape[-1],) * 2])

@@ -30,7 +30,7 @@ from nnkiln.targets.catalog import resolve
 
 
 class ChosenCases(Cases):
-    """Answers every question of a schedule at random."""
+    """Sets every knob of a schedule at random."""
 
     def build(self):
         rng = random.Random(int(os.environ.get("NNKILN_TEST_SEED", 0)))
@@ -38,12 +38,12 @@ class ChosenCases(Cases):
         graph = simplify(Graph(self._inputs, outputs, tuple(self._checks)))
         lowered, lowerings = lower(graph, self.cpu, self.options), []
         for lowering in lowered.lowerings:
-            asked = Choices()
-            dispatch.write(lowering.computation(), self.cpu, asked)
-            # The answer to this one decides which others are asked.
-            asked.offered.pop("by rows", None)
-            answers = {question: rng.choice(labels) for question, labels in asked.offered.items()}
-            lowerings.append(replace(lowering, choices=answers))
+            declared = Choices()
+            dispatch.write(lowering.computation(), self.cpu, declared)
+            # This knob's value decides which others are declared.
+            declared.offered.pop("by rows", None)
+            config = {knob: rng.choice(labels) for knob, labels in declared.offered.items()}
+            lowerings.append(replace(lowering, choices=config))
         kernels = build_kernels(lowerings, self.cpu, lambda *_: None)
         return link_program(lowered.program(kernels), kernels, self.path, self.cpu)
 
@@ -75,7 +75,7 @@ def convolution(c, schedule, image, filters, shape, groups=1, make_weight=None, 
         )
 
 
-def test_products(c):
+def test_matmuls(c):
     product(c, (37, 2100), (2100, 50), c.constant)
     product(c, (2, 1, 7, 12), (3, 12, 9), c.constant)
     product(c, (2, 9, "k"), (2, "k", "n"), c.input)
@@ -184,5 +184,5 @@ def test_only_the_tile_for_the_tuned_rows_matters(tmp_path):
     (lowering,), choices = lower(graph, c.cpu, c.options).lowerings, Choices()
     dispatch.write(lowering.computation(), c.cpu, choices)
     for rows, near in (1, 16), (48, 16), (49, 128), (3072, 1024), (10**6, 16384):
-        asked = [q for q in choices.offered if choices.matters(q, {graph.symbols[0]: rows})]
-        assert asked == [f"tile near {near} rows"]
+        declared = [q for q in choices.offered if choices.matters(q, {graph.symbols[0]: rows})]
+        assert declared == [f"tile near {near} rows"]

@@ -17,7 +17,7 @@ SENTENCES = [
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("make", "feeds"), [(cnn, IMAGES), (transformer_layer, SENTENCES)])
-def test_a_network_agrees_with_its_products_on_the_device(make, feeds, opencl, tmp_path):
+def test_a_network_agrees_with_its_matmuls_on_the_device(make, feeds, opencl, tmp_path):
     model = make()
     oracle = onnxruntime.InferenceSession(model.SerializeToString())
     with nnkiln.load(nnkiln.compile(model, tmp_path / "m.so", target="opencl")) as net:

@@ -70,17 +70,17 @@ def holdings():
     }
 
 
-def assert_no_leak(before, after, most_bytes):
-    # Allocators keep a little. One object, or the smallest block, in each turn would be far more.
-    allowed = {"threads": 0, "descriptors": 0, "mappings": 8, "objects": 300, "bytes": most_bytes}
+def assert_no_leak(before, after, max_bytes):
+    # Allocators keep a little. One object, or the smallest block, per iteration would be far more.
+    allowed = {"threads": 0, "descriptors": 0, "mappings": 8, "objects": 300, "bytes": max_bytes}
     assert all(after[kind] - before[kind] <= allowed[kind] for kind in allowed), (before, after)
 
 
 @scenario
 def eight_threads_get_right_answers():
     def call(seed):
-        for turn in range(40):
-            check(net, (seed * 131 + turn // 2 * 37) % 600, seed + turn)
+        for iteration in range(40):
+            check(net, (seed * 131 + iteration // 2 * 37) % 600, seed + iteration)
 
     with nnkiln.load("mlp.so", 3) as net, ThreadPoolExecutor(8) as callers:
         list(callers.map(call, range(8)))
@@ -141,9 +141,9 @@ def a_child_forked_in_the_midst_of_runs_can_run_and_load():
 @scenario
 def a_hundred_thousand_runs_leak_nothing():
     def runs(count):
-        for turn in range(count):
-            net.run(forms[turn // 8 % len(forms)])
-            if turn % 50 == 0:
+        for iteration in range(count):
+            net.run(forms[iteration // 8 % len(forms)])
+            if iteration % 50 == 0:
                 net.run([large])
                 refusal(lambda: net.run([large[:, :3]]))
 
@@ -153,7 +153,7 @@ def a_hundred_thousand_runs_leak_nothing():
         runs(2000)
         before = holdings()
         runs(100_000)
-        assert_no_leak(before, holdings(), most_bytes=400_000)
+        assert_no_leak(before, holdings(), max_bytes=400_000)
         check(net, 7)
 
 
@@ -169,7 +169,7 @@ def a_thousand_loads_leak_nothing():
     cycles(200)
     before = holdings()
     cycles(1000)
-    assert_no_leak(before, holdings(), most_bytes=200_000)
+    assert_no_leak(before, holdings(), max_bytes=200_000)
     maps = Path("/proc/self/maps").read_text()
     assert "mlp.so" not in maps and "memfd:nnkiln" not in maps
     assert not {"tvm", "onnx", "nnkiln.compiler"} & set(sys.modules)

@@ -46,7 +46,7 @@ static void check_float_modes(void) {
   for (int i = 0; i < COUNT; i++) x[i] = 1e-40f;
   for (int flushes = 1; flushes >= 0; flushes--) {
     __builtin_ia32_ldmxcsr(flushes ? 0x9fc0 : 0x1f80);
-    for (int turn = 0; turn < 20; turn++) {
+    for (int iteration = 0; iteration < 20; iteration++) {
       run(team, found);
       for (int i = 0; i < COUNT; i++) assert((found[i] == 0) == flushes);
     }
@@ -57,7 +57,7 @@ static void check_float_modes(void) {
 }
 
 /* Prints the default thread count, and the status of holding a result of 128 MiB. */
-static void show_allowance(void) {
+static void show_limits(void) {
   nnkiln_executor pool;
   nnkiln_context *context;
   int64_t shape[] = {8 << 20, 4};
@@ -70,7 +70,7 @@ static void show_allowance(void) {
 
 int main(void) {
   model = nnkiln_get_model();
-  if (getenv("MOCK_ROOT")) show_allowance();
+  if (getenv("MOCK_ROOT")) show_limits();
   else check_float_modes();
   return 0;
 }

@@ -112,9 +112,9 @@ static void check_own_executor(void) {
 static void *call_often(void *executor) {
   nnkiln_context *context;
   assert(!model->create_with_executor(executor, &context));
-  for (int turn = 0; turn < 600; turn++) {
-    check_run(context, turn * 37 % 300);
-    if (turn % 100 == 0) usleep(3000); /* for the workers to fall asleep */
+  for (int iteration = 0; iteration < 600; iteration++) {
+    check_run(context, iteration * 37 % 300);
+    if (iteration % 100 == 0) usleep(3000); /* for the workers to fall asleep */
   }
   model->destroy(context);
   return NULL;

@@ -78,8 +78,8 @@ static nnkiln_status check(nnkiln_context *context, int number, int alone) {
 static void *use_own_context(void *pool) {
   nnkiln_context *context;
   assert(!model->create_with_executor(pool, &context));
-  for (int turn = 0; turn < 2 * CASES; turn++) {
-    assert(!check(context, turn % CASES, 1));
+  for (int iteration = 0; iteration < 2 * CASES; iteration++) {
+    assert(!check(context, iteration % CASES, 1));
     assert(run(context, 3, -1000, NULL) == NNKILN_FAILED && *model->last_error(context));
   }
   model->destroy(context);
@@ -87,7 +87,7 @@ static void *use_own_context(void *pool) {
 }
 
 static void *misuse_one_context(void *context) {
-  for (int turn = 0; turn < 20; turn++) {
+  for (int iteration = 0; iteration < 20; iteration++) {
     nnkiln_status status = check(context, CASES - 1, 0);
     assert(!status || status == NNKILN_OPERATION_FORBIDDEN);
   }

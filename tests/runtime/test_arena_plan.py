@@ -34,25 +34,25 @@ def evaluator(formulas, symbol_values):
 @pytest.mark.parametrize("seed", range(25))
 def test_live_tensors_never_overlap_at_any_size(seed):
     rng = random.Random(seed)
-    lives = {}
+    ranges = {}
     for _ in range(40):
         shape = tuple(rng.choices([0, 1, 3, 100, 777, A, B, A + 5, B // 3], k=rng.randint(0, 2)))
-        birth = rng.randrange(30)
-        lives[temporary(shape)] = (birth, birth + rng.choice([0, 1, 1, 2, 5, 20]))
-    steps = steps_on([b for b, life in lives.items() if time in life] for time in range(50))
+        first = rng.randrange(30)
+        ranges[temporary(shape)] = (first, first + rng.choice([0, 1, 1, 2, 5, 20]))
+    steps = steps_on([b for b, ends in ranges.items() if time in ends] for time in range(50))
     formulas = Formulas(SYMBOLS)
     arena = plan_arena(steps, formulas)
 
     for sizes in itertools.product([0, 1, 128, 5000], repeat=2):
         value, known = evaluator(formulas, sizes), dict(zip(SYMBOLS, sizes, strict=True))
         spans = {}
-        for buffer in lives:
+        for buffer in ranges:
             start = value(arena.offsets[buffer])
             end = start + 4 * math.prod(substitute(extent, known) for extent in buffer.shape)
             assert start % 64 == 0 and 0 <= start <= end <= value(arena.bytes)
             spans[buffer] = (start, end)
         for time in range(50):
-            live = sorted(spans[b] for b, (birth, death) in lives.items() if birth <= time <= death)
+            live = sorted(spans[b] for b, (first, last) in ranges.items() if first <= time <= last)
             assert all(low[1] <= high[0] for low, high in itertools.pairwise(live))
 
 

@@ -76,9 +76,9 @@ def test_every_call_and_refusal(cc, options, baseline, tmp_path):
 
 def test_loops_guards_and_shapes_from_data(strain):
     text = """g (float[n, 16] x, int64[n] ids) => (float[n, 16] y, int64[1, k] at, float[3, n] all)
-    <int64 turns = {3}, bool go = {1}, float zero = {0}, int64[1] last = {1}> {
+    <int64 iterations = {3}, bool go = {1}, float zero = {0}, int64[1] last = {1}> {
         rows = Gather(table, ids)
-        y, all = Loop(turns, go, rows) <body = b (int64 i, bool c, float[n, 16] v)
+        y, all = Loop(iterations, go, rows) <body = b (int64 i, bool c, float[n, 16] v)
                                         => (bool d, float[n, 16] u, float[n] top) {
             d = Identity(c)  p = MatMul(x, w)  u = Add(v, p)  top = ReduceSum<keepdims = 0>(u, last)
         }>
@@ -90,8 +90,8 @@ def test_loops_guards_and_shapes_from_data(strain):
     expected = []
     for n in SIZES:
         ids = counting(n, dtype="int64")
-        turns = np.stack([table[ids] + turn * (counting(n, 16) @ w) for turn in (1, 2, 3)])
-        expected += [turns[-1], np.flatnonzero(ids), turns.sum(2)]
+        rows = np.stack([table[ids] + i * (counting(n, 16) @ w) for i in (1, 2, 3)])
+        expected += [rows[-1], np.flatnonzero(ids), rows.sum(2)]
     assert found == [array.tobytes() for array in expected]
 
 

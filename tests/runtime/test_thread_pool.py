@@ -101,13 +101,13 @@ def test_concurrent_callers_get_right_answers_until_close(layer_library):
     net = nnkiln.load(layer_library, 2)
 
     def call(seed):
-        for turn in range(10**6):
-            inputs = layer_inputs(1 + (seed * 131 + turn // 2 * 37) % 900, seed + turn)
+        for iteration in range(10**6):
+            inputs = layer_inputs(1 + (seed * 131 + iteration // 2 * 37) % 900, seed + iteration)
             try:
                 assert_layer(net.run(inputs), inputs)
             except nnkiln.Error as error:
                 return error.code
-            if turn == 40:
+            if iteration == 40:
                 net.close()
         return None
 

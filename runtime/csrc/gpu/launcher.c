@@ -8,21 +8,21 @@
 #include <unistd.h>
 
 /* A device, for as long as some context is on it. */
-typedef struct Tenancy {
-  struct Tenancy *next;
+typedef struct SharedDevice {
+  struct SharedDevice *next;
   kiln_device *device;
   int32_t number, contexts;
   char name[KILN_DEVICE_NAME_BYTES];
-} Tenancy;
+} SharedDevice;
 
 struct kiln_session {
-  Tenancy *tenancy;
+  SharedDevice *shared;
   kiln_queue *queue;
   size_t device_bytes;
 };
 
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
-static Tenancy *tenancies;
+static SharedDevice *shared_devices;
 static _Atomic pid_t process; /* the one that opened the driver */
 
 nnkiln_status kiln_open_driver(nnkiln_context *context, const char *api, const char *const *files,
@@ -85,33 +85,33 @@ static nnkiln_status choose_device(nnkiln_context *context, int32_t *number) {
   return NNKILN_SUCCESS;
 }
 
-static nnkiln_status move_in(nnkiln_context *context, int32_t number) {
-  Tenancy *tenancy = tenancies;
-  while (tenancy && tenancy->number != number) tenancy = tenancy->next;
-  if (!tenancy) {
-    if (!(tenancy = calloc(1, sizeof *tenancy))) return kiln_fail_for_memory(context);
-    nnkiln_status status = kiln_open_device(context, number, tenancy->name, &tenancy->device);
+static nnkiln_status acquire_device(nnkiln_context *context, int32_t number) {
+  SharedDevice *shared = shared_devices;
+  while (shared && shared->number != number) shared = shared->next;
+  if (!shared) {
+    if (!(shared = calloc(1, sizeof *shared))) return kiln_fail_for_memory(context);
+    nnkiln_status status = kiln_open_device(context, number, shared->name, &shared->device);
     if (status) {
-      if (tenancy->device) kiln_close_device(tenancy->device);
-      free(tenancy);
+      if (shared->device) kiln_close_device(shared->device);
+      free(shared);
       return status;
     }
-    tenancy->number = number;
-    tenancy->next = tenancies;
-    tenancies = tenancy;
+    shared->number = number;
+    shared->next = shared_devices;
+    shared_devices = shared;
   }
-  tenancy->contexts++;
-  context->session->tenancy = tenancy;
+  shared->contexts++;
+  context->session->shared = shared;
   return NNKILN_SUCCESS;
 }
 
-static void move_out(Tenancy *tenancy) {
-  if (--tenancy->contexts) return;
-  Tenancy **link = &tenancies;
-  while (*link != tenancy) link = &(*link)->next;
-  *link = tenancy->next;
-  kiln_close_device(tenancy->device);
-  free(tenancy);
+static void release_device(SharedDevice *shared) {
+  if (--shared->contexts) return;
+  SharedDevice **link = &shared_devices;
+  while (*link != shared) link = &(*link)->next;
+  *link = shared->next;
+  kiln_close_device(shared->device);
+  free(shared);
 }
 
 static nnkiln_status attach(nnkiln_context *context, int32_t number) {
@@ -121,20 +121,20 @@ static nnkiln_status attach(nnkiln_context *context, int32_t number) {
   if (!session) return kiln_fail_for_memory(context);
   pthread_mutex_lock(&lock);
   status = choose_device(context, &number);
-  if (!status) status = move_in(context, number);
+  if (!status) status = acquire_device(context, number);
   pthread_mutex_unlock(&lock);
   if (status) return status;
-  context->device_name = session->tenancy->name;
-  return kiln_open_queue(context, session->tenancy->device, &session->queue);
+  context->device_name = session->shared->name;
+  return kiln_open_queue(context, session->shared->device, &session->queue);
 }
 
 static void detach(nnkiln_context *context) {
   kiln_session *session = context->session;
   context->arena = (kiln_region){0}; /* it is the queue's */
-  if (session && session->tenancy && !is_forked()) {
+  if (session && session->shared && !is_forked()) {
     if (session->queue) kiln_close_queue(session->queue);
     pthread_mutex_lock(&lock);
-    move_out(session->tenancy);
+    release_device(session->shared);
     pthread_mutex_unlock(&lock);
   }
   free(session);
@@ -171,7 +171,7 @@ static nnkiln_status reserve_device(nnkiln_context *context, size_t needed) {
 
 static nnkiln_status reserve(nnkiln_context *context, size_t host_bytes) {
   /* An empty tensor at the very end still needs an address inside the arena. */
-  size_t device_bytes = (size_t)context->values[context->segment->device_arena_bytes] +
+  size_t device_bytes = (size_t)context->values[context->block->device_arena_bytes] +
                         (size_t)kiln_tables.offload->alignment;
   nnkiln_status status = reserve_device(context, device_bytes);
   return status ? status : reserve_host(context, host_bytes);

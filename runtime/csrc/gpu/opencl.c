@@ -20,7 +20,7 @@ struct kiln_device {
   cl_context context;
   cl_program *programs; /* by unit */
   cl_mem weights;
-  uint64_t largest_buffer, most_threads;
+  uint64_t max_buffer_bytes, max_threads;
 };
 
 typedef struct {
@@ -130,13 +130,13 @@ static nnkiln_status allocate(nnkiln_context *context, const kiln_device *device
   int32_t result = CL_INVALID_BUFFER_SIZE;
   uint64_t flags = content ? CL_MEM_READ_ONLY | CL_MEM_COPY_HOST_PTR : CL_MEM_READ_WRITE;
   /* Some drivers accept any size, and fail only at the first use. */
-  *memory = bytes > device->largest_buffer
+  *memory = bytes > device->max_buffer_bytes
                 ? NULL
                 : driver.clCreateBuffer(device->context, flags, bytes, (void *)content, &result);
   nnkiln_status status = check(context, result, NNKILN_MEMORY_ERROR, "allocate device memory");
   if (status)
     kiln_append(context, "; its largest buffer is %" PRIu64 " bytes, and %s %zu",
-                device->largest_buffer, purpose, bytes);
+                device->max_buffer_bytes, purpose, bytes);
   return status;
 }
 
@@ -155,8 +155,8 @@ nnkiln_status kiln_open_device(nnkiln_context *context, int32_t number, char *na
   if (!device || !KILN_ALLOCATE(device->programs, offload->unit_count))
     return kiln_fail_for_memory(context);
   device->id = id;
-  device->largest_buffer = property(id, CL_DEVICE_MAX_MEM_ALLOC_SIZE);
-  device->most_threads = property(id, CL_DEVICE_ADDRESS_BITS) < 64 ? UINT32_MAX : INT64_MAX;
+  device->max_buffer_bytes = property(id, CL_DEVICE_MAX_MEM_ALLOC_SIZE);
+  device->max_threads = property(id, CL_DEVICE_ADDRESS_BITS) < 64 ? UINT32_MAX : INT64_MAX;
   int32_t result;
   intptr_t properties[] = {CL_CONTEXT_PLATFORM, (intptr_t)platform_of[number], 0};
   device->context = driver.clCreateContext(properties, 1, &id, NULL, NULL, &result);
@@ -256,7 +256,7 @@ static nnkiln_status put_kernel(nnkiln_context *context, kiln_queue *queue, int3
   const kiln_device_kernel *kernel = &kiln_tables.offload->kernels[step->kernel];
   cl_kernel handle = queue->kernels[index];
   size_t blocks = (size_t)context->values[step->tasks], threads = (size_t)kernel->threads;
-  if (blocks > queue->device->most_threads / threads)
+  if (blocks > queue->device->max_threads / threads)
     return kiln_fail(context, NNKILN_INVALID_PARAMETER,
                      "the inputs are too large: the device cannot launch %zu work-groups", blocks);
   uint32_t position = 0;

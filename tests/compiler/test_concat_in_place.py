@@ -16,7 +16,7 @@ SAME = window((3, 3), before=1)
 
 
 def check(c, monkeypatch, *extents):
-    """Run the cases, with small parts in place too. Return how many joins were in place."""
+    """Run the cases, with small parts in place too. Return how many results were in place."""
     placed = set()
 
     class Noted(in_place.Placement):
@@ -91,7 +91,7 @@ def test_parts_that_others_read(tmp_path, monkeypatch):
     assert check(c, monkeypatch) == 1
 
 
-def test_parts_that_cannot_move_on_each_axis(tmp_path, monkeypatch):
+def test_parts_that_cannot_be_strided_on_each_axis(tmp_path, monkeypatch):
     c = Cases(tmp_path / "m.so")
     for axis in range(3):
         with c.case(f"axis {axis}"):
@@ -113,7 +113,7 @@ def test_parts_that_cannot_move_on_each_axis(tmp_path, monkeypatch):
     assert check(c, monkeypatch, {"n": 0}, {"n": 1}, {"n": 11}) == 3
 
 
-def test_wholes_within_wholes(tmp_path, monkeypatch):
+def test_nested_concatenations(tmp_path, monkeypatch):
     c = Cases(tmp_path / "m.so")
     with c.case("across another axis, and twice over"):
         x, w = c.input("n", 6), c.constant(6, 7)
