@@ -49,7 +49,7 @@ def tuning(report: Report) -> None:
     if report.race:
         say(report.verdict, "green" if report.race.is_gain else "")
     else:
-        say("Stopped early. The same command goes on from here, and ends with the race.", "yellow")
+        say("Stopped early. The same command goes on from here, and ends with the A/B.", "yellow")
 
 
 def tuning_so_far(report: Report) -> Group:

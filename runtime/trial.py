@@ -29,9 +29,9 @@ FORMAT_VERSION = 1
 # The same code, loaded twice, can differ by this much through where its memory happens to lie.
 MIN_GAIN = 0.01
 _MIN_SAMPLES = 4
-# A turn is long enough to outlast the clock's jitter, and short enough to share the machine's.
-_TURN_SECONDS = 0.001
-_MAX_RUNS_IN_TURN = 8
+# A sample is long enough to outlast the clock's jitter, and short enough to share the machine's.
+_SAMPLE_SECONDS = 0.001
+_MAX_RUNS_IN_SAMPLE = 8
 # A run this long gains next to nothing from what the one before left in the caches.
 _WARM_NANOSECONDS = 15_000_000
 # A candidate that seems to win is timed afresh for this many times as long.
@@ -44,8 +44,8 @@ _PAGE = 4096
 
 
 @dataclass(frozen=True)
-class Entrant:
-    """A library. `weights` are inputs of its own, and only the steps in `timed` count."""
+class Executable:
+    """A library to time. `weights` are inputs of its own, and only the steps in `timed` count."""
 
     library: bytes = field(repr=False)
     weights: Mapping[str, Array] = field(default_factory=dict, repr=False)
@@ -61,9 +61,9 @@ class Trial:
     over after `limit_seconds` has hung.
     """
 
-    default: Entrant
-    incumbent: Entrant
-    candidate: Entrant
+    default: Executable
+    incumbent: Executable
+    candidate: Executable
     inputs: Mapping[str, Array] = field(repr=False)
     threads: int
     seconds: float
@@ -76,7 +76,7 @@ class Trial:
 
 @dataclass(frozen=True)
 class Outcome:
-    """For each entrant, the milliseconds of each step in each turn. Turns pair up by position.
+    """For each library, the milliseconds of each step in each sample. Samples pair up by position.
 
     A `failure` is the candidate's fault, unless `is_lost`: then the device went away.
     """
@@ -101,7 +101,9 @@ class Comparison:
     @classmethod
     def of(cls, first: Sequence[Sequence[float]], second: Sequence[Sequence[float]]) -> Comparison:
         # A step with no tasks may take no time that the clock can see.
-        a, b = (np.maximum([sum(turn) for turn in turns], 1e-6) for turns in (first, second))
+        a, b = (
+            np.maximum([sum(sample) for sample in samples], 1e-6) for samples in (first, second)
+        )
         low, middle, high = np.percentile(np.log(a / b), [25, 50, 75])
         # The median's standard error is 0.93 of the interquartile range over the root of the count.
         noise = 2 * 0.93 * float(high - low) / math.sqrt(len(a))
@@ -131,37 +133,36 @@ def run_trial(trial: Trial) -> Outcome:
 
 
 def _run(trial: Trial, folder: Path) -> Outcome:
-    entrants = (trial.default, trial.incumbent, trial.candidate)
-    paths = {id(entrant): folder / f"{i}.so" for i, entrant in enumerate(entrants)}
-    for entrant in {id(entrant): entrant for entrant in entrants}.values():
-        paths[id(entrant)].write_bytes(entrant.library)
+    executables = (trial.default, trial.incumbent, trial.candidate)
+    paths = {id(executable): folder / f"{i}.so" for i, executable in enumerate(executables)}
+    for executable in {id(executable): executable for executable in executables}.values():
+        paths[id(executable)].write_bytes(executable.library)
     inputs = {name: _aligned(array) for name, array in trial.inputs.items()}
 
-    def timed(chosen: Sequence[Entrant], seconds: float) -> list[list[list[float]]]:
+    def timed(chosen: Sequence[Executable], seconds: float) -> list[list[list[float]]]:
         """Load the libraries anew, so that a second timing does not inherit the first's luck."""
-        distinct = {id(entrant): entrant for entrant in chosen}
+        distinct = {id(executable): executable for executable in chosen}
         with ExitStack() as stack:
             nets = [stack.enter_context(load(paths[key], trial.threads)) for key in distinct]
-            found = _in_turn(nets, list(distinct.values()), inputs, trial.cold_bytes, seconds)
-        return [found[list(distinct).index(id(entrant))] for entrant in chosen]
+            found = _interleaved(nets, list(distinct.values()), inputs, trial.cold_bytes, seconds)
+        return [found[list(distinct).index(id(executable))] for executable in chosen]
 
     if trial.candidate is not trial.default:
         expected, found = (
-            _results(paths[id(entrant)], {**inputs, **entrant.weights}, trial.threads)
-            for entrant in (trial.default, trial.candidate)
+            _results(paths[id(executable)], {**inputs, **executable.weights}, trial.threads)
+            for executable in (trial.default, trial.candidate)
         )
         for wanted, got in zip(expected, found, strict=True):
             if not _agrees(wanted, got, trial.tolerance):
                 return Outcome(failure="its output differs from the default's")
     if trial.screens:
-        incumbent, candidate = timed(entrants[1:], trial.seconds)
+        incumbent, candidate = timed(executables[1:], trial.seconds)
         if Comparison.of(incumbent, candidate).speedup < 1 + MIN_GAIN:
             return Outcome((), incumbent, candidate)
     seconds = trial.seconds * (_CONFIRMATION if trial.screens else 1)
-    default, incumbent, candidate = timed(entrants, seconds)
-    extents = (
-        _extents(paths[id(trial.default)], inputs) if trial.candidate is trial.default else None
-    )
+    default, incumbent, candidate = timed(executables, seconds)
+    is_profile = trial.candidate is trial.default
+    extents = _extents(paths[id(trial.default)], inputs) if is_profile else None
     return Outcome(default, incumbent, candidate, extents=extents)
 
 
@@ -199,28 +200,28 @@ def _agrees(expected: Array, found: Array, tolerance: float | None) -> bool:
     return error <= allowed * float(np.abs(expected).max(initial=0))
 
 
-def _in_turn(
+def _interleaved(
     nets: Sequence[Network],
-    entrants: Sequence[Entrant],
+    executables: Sequence[Executable],
     inputs: Mapping[str, Array],
     cold_bytes: int,
     seconds: float,
 ) -> list[list[list[float]]]:
-    feeds = _cold_feeds(entrants, inputs, cold_bytes)
-    turns: list[list[list[float]]] = [[] for _ in nets]
+    feeds = _cold_feeds(executables, inputs, cold_bytes)
+    samples: list[list[list[float]]] = [[] for _ in nets]
     order = list(range(len(nets)))
     for net, feed in zip(nets, feeds, strict=True):
         net.profile(next(feed))  # touches the pages
     deadline = time.perf_counter() + seconds
-    while len(turns[0]) < _MIN_SAMPLES or time.perf_counter() < deadline:
+    while len(samples[0]) < _MIN_SAMPLES or time.perf_counter() < deadline:
         for i in order:
-            turns[i].append(_turn(nets[i], feeds[i], slice(*entrants[i].timed)))
+            samples[i].append(_sample(nets[i], feeds[i], slice(*executables[i].timed)))
         order = [*order[1:], order[0]]
-    return turns
+    return samples
 
 
-def _turn(net: Network, feeds: Iterator[Mapping[str, Array]], timed: slice) -> list[float]:
-    """Return each step's median. A short first run only takes the caches from the last entrant."""
+def _sample(net: Network, feeds: Iterator[Mapping[str, Array]], timed: slice) -> list[float]:
+    """Return each step's median. A short first run only takes the caches from the last library."""
 
     def run() -> list[int]:
         spans = net.profile(next(feeds))
@@ -230,29 +231,31 @@ def _turn(net: Network, feeds: Iterator[Mapping[str, Array]], timed: slice) -> l
 
     ends = [run()]
     if ends[0][-1] < _WARM_NANOSECONDS:
-        deadline = time.perf_counter() + _TURN_SECONDS
+        deadline = time.perf_counter() + _SAMPLE_SECONDS
         ends = [run()]
-        while len(ends) < _MAX_RUNS_IN_TURN and time.perf_counter() < deadline:
+        while len(ends) < _MAX_RUNS_IN_SAMPLE and time.perf_counter() < deadline:
             ends.append(run())
     steps: list[float] = (np.median(np.diff(ends)[:, timed], axis=0) / 1e6).tolist()
     return steps
 
 
 def _cold_feeds(
-    entrants: Sequence[Entrant], inputs: Mapping[str, Array], cold_bytes: int
+    executables: Sequence[Executable], inputs: Mapping[str, Array], cold_bytes: int
 ) -> list[Iterator[Mapping[str, Array]]]:
-    """Give each run the oldest of many copies of the weights. Flushing would chill the rest too."""
-    sizes = [_padded(array.nbytes) for entrant in entrants for array in entrant.weights.values()]
+    """Give each run the oldest of many copies of the weights. A flush would evict the rest too."""
+    sizes = [
+        _padded(array.nbytes) for executable in executables for array in executable.weights.values()
+    ]
     if not sum(sizes):
-        return [cycle([{**inputs, **entrant.weights}]) for entrant in entrants]
+        return [cycle([{**inputs, **executable.weights}]) for executable in executables]
     copies = min(max(-(-cold_bytes // sum(sizes)), 1), _MAX_COPIES)
     memory = _memory(1 << (max(copies * sum(sizes), cold_bytes) - 1).bit_length())
-    feeds: list[list[Mapping[str, Array]]] = [[] for _ in entrants]
+    feeds: list[list[Mapping[str, Array]]] = [[] for _ in executables]
     offset = 0
     for _ in range(copies):
-        for entrant, own in zip(entrants, feeds, strict=True):
+        for executable, own in zip(executables, feeds, strict=True):
             feed = dict(inputs)
-            for name, array in entrant.weights.items():
+            for name, array in executable.weights.items():
                 feed[name] = np.ndarray(array.shape, array.dtype, memory, offset)
                 feed[name][...] = array
                 offset += _padded(array.nbytes)

@@ -1,4 +1,4 @@
-"""The decisions that a schedule leaves open to the tuner."""
+"""Tuning knobs: the decisions that a schedule leaves to the autotuner."""
 
 from __future__ import annotations
 
@@ -11,62 +11,56 @@ from ..ir.symbolic import Extent, Symbol, substitute
 T = TypeVar("T")
 
 
-class StaleChoiceError(LookupError):
-    """A wanted option is not one that the schedule offers."""
-
-
 class Choices:
-    """Answers a schedule's questions: with the wanted option, or else with its best guess.
+    """A config: each knob that a schedule declares takes its wanted value, or else its default.
 
-    Options are known by labels, so that a set of answers is plain data. Which questions are asked
-    may depend on earlier answers; `offered` and `taken` hold those of this one writing. If
-    `is_lenient`, the best guess also stands in for a wanted option that is not offered.
+    Values are known by labels, so that a config is plain data. Which knobs exist may depend on
+    earlier values; `offered` and `taken` hold those of this one emission.
     """
 
-    def __init__(self, wanted: Mapping[str, str] | None = None, is_lenient: bool = False) -> None:
-        self.wanted, self._is_lenient = dict(wanted or {}), is_lenient
+    def __init__(self, wanted: Mapping[str, str] | None = None) -> None:
+        self.wanted = dict(wanted or {})
         self.offered: dict[str, tuple[str, ...]] = {}
         self.taken: dict[str, str] = {}
-        self.conditions: dict[str, Extent] = {}  # 0 for the shapes that an answer has no effect on
+        self.conditions: dict[str, Extent] = {}  # 0 for the shapes that a knob has no effect on
 
-    def matters(self, question: str, extents: Mapping[Symbol, int]) -> bool:
-        return substitute(self.conditions.get(question, 1), extents) != 0
+    def matters(self, knob: str, extents: Mapping[Symbol, int]) -> bool:
+        return substitute(self.conditions.get(knob, 1), extents) != 0
 
     @property
     def changes(self) -> dict[str, str]:
-        """The answers that are not the best guess."""
-        return {q: answer for q, answer in self.taken.items() if answer != self.offered[q][0]}
+        """The knobs that are not at their default."""
+        return {knob: value for knob, value in self.taken.items() if value != self.offered[knob][0]}
 
     def pick(
         self,
-        question: str,
+        knob: str,
         options: Iterable[T],
         label: Callable[[T], str] = str,
         also: Iterable[T] = (),
     ) -> T:
-        """Return one of `options`: the best guess, and then the others, most promising first.
+        """Declare a knob and return its value. `options` are the default, then the most promising.
 
-        `also` are valid but not worth suggesting, as a record from another size may want.
+        `also` are valid but not worth searching, as a record from another size may want.
         """
         by_label: dict[str, T] = {}
         for option in options:
             by_label.setdefault(label(option), option)
-        answer = self.wanted.get(question, next(iter(by_label)))
-        for option in also if answer not in by_label else ():
-            if label(option) == answer:
-                by_label[answer] = option
-                break
-        if answer not in by_label:
-            if not self._is_lenient:
-                raise StaleChoiceError(f"{question} cannot be {answer!r}")
-            answer = next(iter(by_label))
-        self.offered[question], self.taken[question] = tuple(by_label), answer
-        return by_label[answer]
+        default = next(iter(by_label))
+        value = self.wanted.get(knob, default)
+        if value not in by_label:
+            by_label |= {label(option): option for option in also if label(option) == value}
+        if value not in by_label:
+            value = default
+        self.offered[knob], self.taken[knob] = tuple(by_label), value
+        return by_label[value]
 
-    def number(self, question: str, guess: int, others: Iterable[int], most: int = 0) -> int:
-        """Pick a size, suggesting those nearest to `guess` first. Any up to `most` is valid."""
-        nearest = sorted({n for n in others if n > 0}, key=lambda n: (abs(math.log(n / guess)), n))
-        return self.pick(question, [guess, *nearest], also=range(1, most + 1))
+    def number(self, knob: str, default: int, others: Iterable[int], most: int = 0) -> int:
+        """Pick a size, suggesting those nearest to `default` first. Any up to `most` is valid."""
+        nearest = sorted(
+            {n for n in others if n > 0}, key=lambda n: (abs(math.log(n / default)), n)
+        )
+        return self.pick(knob, [default, *nearest], also=range(1, most + 1))
 
-    def flag(self, question: str, guess: bool) -> bool:
-        return self.pick(question, [guess, not guess], lambda flag: "yes" if flag else "no")
+    def flag(self, knob: str, default: bool) -> bool:
+        return self.pick(knob, [default, not default], lambda flag: "yes" if flag else "no")

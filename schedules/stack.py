@@ -6,22 +6,18 @@ import contextvars
 import sys
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from typing import ParamSpec, TypeVar
+from typing import TypeVar
 
-Parameters = ParamSpec("Parameters")
-Result = TypeVar("Result")
+T = TypeVar("T")
 
 
-def call_with_room(
-    function: Callable[Parameters, Result], *args: Parameters.args, **kwargs: Parameters.kwargs
-) -> Result:
+def call_with_room(function: Callable[..., T], *args: object) -> T:
     """Call `function`, on a new thread with an empty stack if half of this one's is used."""
     try:
         sys._getframe(sys.getrecursionlimit() // 2)
     except ValueError:
         pass
     else:
-        context = contextvars.copy_context()
         with ThreadPoolExecutor(1) as thread:
-            return thread.submit(lambda: context.run(function, *args, **kwargs)).result()
-    return function(*args, **kwargs)
+            return thread.submit(contextvars.copy_context().run, function, *args).result()
+    return function(*args)

@@ -1,1 +1,1 @@
-"""Finds quicker kernels by measuring them, and keeps what it finds as records."""
+"""Autotuning: finds quicker kernels by measuring them, and keeps what it finds as records."""

@@ -57,10 +57,10 @@ class _Child:
         with suppress(BrokenPipeError):
             self._process.stdin.write(trial)
             self._process.stdin.flush()
-        answer = self._process.stdout.readline().decode()
-        return answer if answer.endswith("\n") else _failure(self._cause_of_death())
+        reply = self._process.stdout.readline().decode()
+        return reply if reply.endswith("\n") else _failure(self._exit_reason())
 
-    def _cause_of_death(self) -> str:
+    def _exit_reason(self) -> str:
         status = self._process.wait()
         if status == -signal.SIGALRM:
             return "it did not end within its time limit"
@@ -75,44 +75,44 @@ class _Child:
             self._folder.cleanup()
 
 
-class _Station:
+class _Agent:
     def __init__(self) -> None:
-        self._turn = threading.Lock()
+        self._lock = threading.Lock()
         self._child: _Child | None = None
         self._idle: threading.Timer | None = None
 
     def run(self, trial: bytes, loader: bytes, folder: str) -> str:
-        with self._turn:
+        with self._lock:
             if self._idle:
                 self._idle.cancel()
             if self._child and not self._child.is_alive:
-                self._dismiss()
+                self._stop_child()
             try:
                 self._child = self._child or _Child(loader, folder)
             except OSError as error:
                 return _failure(f"it cannot start a process: {error}", is_lost=True)
-            answer = self._child.ask(trial)
-            self._idle = threading.Timer(_IDLE_SECONDS, self._rest)
+            reply = self._child.ask(trial)
+            self._idle = threading.Timer(_IDLE_SECONDS, self._on_idle)
             self._idle.daemon = True
             self._idle.start()
-            return answer
+            return reply
 
-    def _rest(self) -> None:
-        with self._turn:
-            self._dismiss()
+    def _on_idle(self) -> None:
+        with self._lock:
+            self._stop_child()
 
-    def _dismiss(self) -> None:
+    def _stop_child(self) -> None:
         if self._child:
             self._child.stop()
             self._child = None
 
 
-_STATION = _Station()
+_AGENT = _Agent()
 
 
 async def run(trial: bytes, loader: bytes, dask_worker: Any) -> str:
     """Return, as JSON, the outcome of a pickled trial. The worker keeps up its heartbeat."""
-    return await asyncio.to_thread(_STATION.run, trial, loader, dask_worker.local_directory)
+    return await asyncio.to_thread(_AGENT.run, trial, loader, dask_worker.local_directory)
 
 
 def _failure(reason: str, is_lost: bool = False) -> str:
@@ -123,7 +123,7 @@ def _serve() -> None:
     from ..runtime.cores import usable_cores
     from ..runtime.trial import run_trial
 
-    answers = os.fdopen(os.dup(1), "w")
+    replies = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)  # a GPU's driver may print
     # The alarm ends a hang even if the worker is gone, or the hang is in C.
     signal.signal(signal.SIGALRM, signal.SIG_DFL)
@@ -138,7 +138,7 @@ def _serve() -> None:
         outcome = dataclasses.asdict(run_trial(trial))
         signal.setitimer(signal.ITIMER_REAL, 0)
         del trial
-        print(json.dumps({"outcome": outcome, "device": device}), file=answers, flush=True)
+        print(json.dumps({"outcome": outcome, "device": device}), file=replies, flush=True)
 
 
 if __name__ == "__main__":

@@ -19,7 +19,7 @@ from ..ir.symbolic import Shape, Symbol, estimate, substitute, symbol
 from ..runtime.arrays import Array
 from ..runtime.description import read_description
 from ..runtime.dtypes import is_float
-from ..runtime.trial import Entrant
+from ..runtime.trial import Executable
 from ..schedules.choices import Choices
 from ..targets.cpu import Cpu
 from ..targets.gpu import Target
@@ -31,22 +31,22 @@ _MIN_COLD_WEIGHT = 1024
 
 @dataclass(frozen=True)
 class Variant:
-    """A group's kernels as one set of answers makes them."""
+    """A group's kernels under one config."""
 
     choices: Choices
     schedule: str
-    entrant: Entrant
+    executable: Executable
 
 
 @dataclass(frozen=True)
-class Workshop:
+class CandidateBuilder:
     """Makes trial libraries for a target. They keep `extents` dynamic, and run at these values."""
 
     target: Target
     extents: Mapping[Symbol, int]
 
     @property
-    def chills_weights(self) -> bool:
+    def has_cold_weights(self) -> bool:
         """Weights that a trial passes in would have to be sent to an accelerator for each run."""
         return isinstance(self.target, Cpu)
 
@@ -59,7 +59,7 @@ class Workshop:
 
         def copying(source: Tensor, destination: Tensor) -> Lowering:
             node = Node(copy, (source,), {}, "", (destination,))
-            # No schedule asks this. It keeps their names apart from a group's that only copies.
+            # No schedule has this knob. It keeps their names apart from a group's that only copies.
             return replace(lowering, group=Group([node]), choices={"neighbour": "yes"})
 
         before = list(map(copying, inputs.values(), sources.values()))
@@ -70,8 +70,8 @@ class Workshop:
         # An empty input, whose shape tells the library the dynamic extents.
         carrier = Tensor("bool", (0, *(symbol(s.name, s.last, s.signed) for s in lowering.symbols)))
         graph = Graph({"extents": carrier, **inputs}, outputs)
-        homes = {tensor: name for name, tensor in outputs.items()}
-        lowered = Lowered(graph, homes, lowering.placements, [*before, lowering, *after])
+        output_names = {tensor: name for name, tensor in outputs.items()}
+        lowered = Lowered(graph, output_names, lowering.placements, [*before, lowering, *after])
         first = sum(len(kernel.names) for kernel in kernels[: len(before)])
         program = lowered.program(kernels)
         operands = program.steps[first].buffers[: len(lowering.inputs)]
@@ -80,8 +80,8 @@ class Workshop:
             path = link_program(program, kernels, folder / "trial.so", self.target)
             library, steps = path.read_bytes(), read_description(path).steps
         own = [i for i, step in enumerate(steps) if step.kernel in built.names]
-        entrant = Entrant(library, weights, (own[0], own[-1] + 1))
-        return Variant(built.choices, built.plan.launches[-1].schedule, entrant)
+        executable = Executable(library, weights, (own[0], own[-1] + 1))
+        return Variant(built.choices, built.plan.launches[-1].schedule, executable)
 
     def inputs(self, lowering: Lowering) -> dict[str, Array]:
         """Return seeded values for the inputs that all of a group's variants share."""
@@ -111,7 +111,7 @@ class Workshop:
         for position, buffer in enumerate(operands):
             data = buffer.data
             is_large = data is not None and data.nbytes >= _MIN_COLD_WEIGHT
-            if self.chills_weights and data is not None and is_large and buffer not in changed:
+            if self.has_cold_weights and data is not None and is_large and buffer not in changed:
                 weights[name := f"weight {position}"] = data
                 changed[buffer] = Buffer(Storage.INPUT, buffer.dtype, data.shape, name)
         steps = tuple(

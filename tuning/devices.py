@@ -46,10 +46,10 @@ class ThisMachine:
         self._workers = Workers(run_trial, 1)
 
     def submit(self, trial: Trial) -> Future[Outcome]:
-        ((_, answer),) = self._workers.each([trial], trial.limit_seconds)
+        ((_, result),) = self._workers.each([trial], trial.limit_seconds)
         future: Future[Outcome] = Future()
         future.set_result(
-            Outcome(failure=answer.reason) if isinstance(answer, WorkerFailure) else answer
+            Outcome(failure=result.reason) if isinstance(result, WorkerFailure) else result
         )
         return future
 

@@ -1,4 +1,4 @@
-"""The whole model: where its time goes, and whether the records make it quicker."""
+"""End-to-end timing: where a model's time goes, and an A/B of the tuned against the untuned."""
 
 from __future__ import annotations
 
@@ -16,14 +16,14 @@ from ..compiler.program.builder import Lowered
 from ..runtime.arrays import Array
 from ..runtime.description import Description, read_description
 from ..runtime.errors import Error, ReturnCode
-from ..runtime.trial import Comparison, Entrant, Outcome, Trial
+from ..runtime.trial import Comparison, Executable, Outcome, Trial
 from ..targets.gpu import Target
 from ..toolchain.folders import work_folder
 from .devices import Devices
 from .kernels import Journal, Kernel
 from .report import Race
 
-Turns: TypeAlias = Sequence[Sequence[float]]
+Samples: TypeAlias = Sequence[Sequence[float]]
 
 # Each kernel was checked closely by itself. Through a quantised model one rounding grows this far.
 _MODEL_TOLERANCE = 2e-2
@@ -37,7 +37,7 @@ class Build:
 
     kernels: Sequence[Built]
     used: Sequence[Record | None]
-    entrant: Entrant
+    executable: Executable
     description: Description
     link_seconds: float
 
@@ -47,17 +47,17 @@ class Build:
         began = time.monotonic()
         with work_folder() as folder:
             path = link_program(lowered.program(kernels), kernels, folder / "model.so", target)
-            entrant, description = Entrant(path.read_bytes()), read_description(path)
-        return cls(kernels, used, entrant, description, time.monotonic() - began)
+            executable, description = Executable(path.read_bytes()), read_description(path)
+        return cls(kernels, used, executable, description, time.monotonic() - began)
 
     def steps(self, uses: Sequence[int]) -> list[int]:
         """Return the steps that compute some groups."""
         names = {name for use in uses for name in self.kernels[use].names}
         return [i for i, step in enumerate(self.description.steps) if step.kernel in names]
 
-    def share(self, turns: Turns, uses: Sequence[int]) -> Turns:
+    def share(self, samples: Samples, uses: Sequence[int]) -> Samples:
         steps = self.steps(uses)
-        return [[turn[step] for step in steps] for turn in turns]
+        return [[sample[step] for step in steps] for sample in samples]
 
 
 def recorded_kernels(
@@ -68,8 +68,8 @@ def recorded_kernels(
 
 
 @dataclass(frozen=True)
-class Course:
-    """Runs whole models on `feed`, each against the untuned one."""
+class ModelBenchmark:
+    """Times whole models on `feed`, each against the untuned one."""
 
     lowered: Lowered
     target: Target
@@ -88,10 +88,10 @@ class Course:
             )
         return outcome
 
-    def race(self, kernels: Sequence[Kernel], seconds: float) -> tuple[Race | None, set[Kernel]]:
-        """Race the model as `compile` would build it, and retract the records that do not help.
+    def compare(self, kernels: Sequence[Kernel], seconds: float) -> tuple[Race | None, set[Kernel]]:
+        """A/B the model as `compile` would build it, and retract the records that do not help.
 
-        Return the last race, unless no record is left, and the kernels whose record was retracted.
+        Return the last A/B, unless no record is left, and the kernels whose record was retracted.
         """
         retracted: set[Kernel] = set()
         tuned, outcome = None, Outcome()
@@ -101,7 +101,7 @@ class Course:
                 break
             tuned = tuned or Build.of(self.lowered, self.target, records)
             followers = {k: record for k in kernels if (record := tuned.used[k.uses[0]])}
-            outcome = self._race_on(tuned, seconds, outcome)
+            outcome = self._sample_more(tuned, seconds, outcome)
             whole = None if outcome.failure else Comparison.of(outcome.default, outcome.candidate)
             if whole and not is_last:
                 if losers := self._losers(followers, tuned, outcome):
@@ -125,11 +125,11 @@ class Course:
             return Race(*numbers, whole.is_gain), retracted
         return None, retracted
 
-    def _race_on(self, tuned: Build, seconds: float, earlier: Outcome) -> Outcome:
-        """Add to the turns of an earlier race of the same library."""
+    def _sample_more(self, tuned: Build, seconds: float, earlier: Outcome) -> Outcome:
+        """Add to the samples of an earlier A/B of the same library."""
         found = self._run(tuned, seconds)
         if found.is_lost:
-            message = f"the last race could not run: {found.failure}; tune again to resume"
+            message = f"the end-to-end A/B could not run: {found.failure}; tune again to resume"
             raise Error(message, ReturnCode.UNAVAILABLE_DEVICE)
         default = [*earlier.default, *found.default]
         return Outcome(default, default, [*earlier.candidate, *found.candidate], found.failure)
@@ -142,7 +142,8 @@ class Course:
         for kernel in kernels:
             before = self.untuned.share(found.default, kernel.uses)
             inside = Comparison.of(before, tuned.share(found.candidate, kernel.uses))
-            if inside.speedup < 1 if _is_new(kernel) else inside.is_loss:
+            has_lost = inside.speedup < 1 if _is_new(kernel) else inside.is_loss
+            if has_lost:
                 losers.append(kernel)
         return losers
 
@@ -168,9 +169,9 @@ class Course:
 
     def _run(self, build: Build, seconds: float) -> Outcome:
         trial = Trial(
-            default=self.untuned.entrant,
-            incumbent=self.untuned.entrant,
-            candidate=build.entrant,
+            default=self.untuned.executable,
+            incumbent=self.untuned.executable,
+            candidate=build.executable,
             inputs=self.feed,
             threads=self.journal.threads,
             seconds=seconds,

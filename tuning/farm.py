@@ -31,7 +31,7 @@ from ..compiler.driver import read_graph
 from ..compiler.frontends.nnrt.builder import Builder
 from ..compiler.passes.pipeline import simplify
 from ..runtime.errors import Error, ReturnCode
-from ..runtime.trial import Entrant, Outcome, Trial
+from ..runtime.trial import Executable, Outcome, Trial
 from ..targets.gpu import Target
 from ..toolchain.folders import work_folder
 from . import agent
@@ -41,7 +41,7 @@ T = TypeVar("T")
 # How long a scheduler may take to answer, and a first or a restarted worker to appear.
 PATIENCE_SECONDS = 10.0
 SILENCE_SECONDS = 20.0  # after which a worker counts as lost
-_ROLL_CALL_SECONDS = 0.25
+_WORKER_POLL_SECONDS = 0.25
 _POLL_SECONDS = 0.01
 # A slow board must import NumPy, and a GPU's driver must start.
 _PROBE_SECONDS = 30.0
@@ -90,7 +90,7 @@ class Farm:
         self.slots, self.cores, self.is_this_machine = 1, 0, False
         self._address, self._target = address, target.name
         self._probe, self._loader = _probe(target), _loader()
-        self._module = f"nnkiln_station_{hashlib.sha256(self._loader).hexdigest()[:16]}"
+        self._module = f"nnkiln_agent_{hashlib.sha256(self._loader).hexdigest()[:16]}"
         self._client: Any = None
         self._heartbeats: dict[tuple[str, float], float] = {}  # each latest, and when we saw it
         self._listed: set[str] = set()
@@ -136,8 +136,8 @@ class Farm:
             await self._client
         except Exception as error:  # Dask has many ways to refuse an address or a certificate
             raise self._unreachable(error) from None
-        await self._call_roll()
-        self._watch = asyncio.create_task(self._keep_roll())
+        await self._poll_workers()
+        self._watch = asyncio.create_task(self._watch_workers())
         await self._await_workers()
         if self._examining:
             await asyncio.wait(self._examining.values(), timeout=PATIENCE_SECONDS / 2)
@@ -154,12 +154,12 @@ class Farm:
         if tasks:
             await asyncio.wait(tasks, timeout=1)
 
-    async def _keep_roll(self) -> Error:
+    async def _watch_workers(self) -> Error:
         """Return only when the scheduler is gone."""
         while True:
-            await asyncio.sleep(_ROLL_CALL_SECONDS)
+            await asyncio.sleep(_WORKER_POLL_SECONDS)
             try:
-                await self._call_roll()
+                await self._poll_workers()
             except Error as error:
                 return error
 
@@ -169,7 +169,7 @@ class Farm:
         if self._client.status != "running":
             raise self._unreachable(ConnectionError("it has closed the connection"))
 
-    async def _call_roll(self) -> None:
+    async def _poll_workers(self) -> None:
         try:
             # A whole model on its way through the scheduler can hold up the answer.
             asking = self._client.scheduler.identity(n_workers=-1)
@@ -198,15 +198,15 @@ class Farm:
         names = {"name": self._module, "source": Path(agent.__file__).read_text()}
         try:
             await self._call(worker, PATIENCE_SECONDS, exec, _INSTALL, names)
-            answer = await self._send(worker, self._probe)
+            reply = await self._send(worker, self._probe)
         except (ConnectionError, Error) as error:
             self._refused[worker] = str(error)
             # It may only have been slow, or busy for someone else.
             self._loop.call_later(PATIENCE_SECONDS, lambda: self._refused.pop(worker, None))
         else:
-            if failure := answer["outcome"]["failure"]:
+            if failure := reply["outcome"]["failure"]:
                 self._refused[worker] = re.sub(r"^cannot use \S+: |; .*", "", failure)
-            elif (device := _Device(**answer["device"])).cores < self.cores:
+            elif (device := _Device(**reply["device"])).cores < self.cores:
                 self._refused[worker] = f"it has {device.cores} cores, not {self.cores}"
             else:
                 self._admitted[worker] = device
@@ -261,7 +261,7 @@ class Farm:
                     raise ConnectionError("it has left, or gone silent")
                 if time.monotonic() > deadline:
                     raise ConnectionError(f"it did not answer within {seconds:.0f} s")
-                await asyncio.wait([call], timeout=_ROLL_CALL_SECONDS)
+                await asyncio.wait([call], timeout=_WORKER_POLL_SECONDS)
         finally:
             call.cancel()
         if error := call.exception():
@@ -295,8 +295,17 @@ def _probe(target: Target) -> Trial:
     builder.output(builder.relu(builder.input("x", "float32", x.shape)), name="y")
     with work_folder() as folder:
         library = build_library(simplify(read_graph(builder)), target, folder / "probe.so")
-        entrant = Entrant(library.read_bytes())
-    return Trial(entrant, entrant, entrant, {"x": x}, 1, 0, _PROBE_SECONDS, screens=False)
+        executable = Executable(library.read_bytes())
+    return Trial(
+        executable,
+        executable,
+        executable,
+        {"x": x},
+        threads=1,
+        seconds=0,
+        limit_seconds=_PROBE_SECONDS,
+        screens=False,
+    )
 
 
 def _loader() -> bytes:

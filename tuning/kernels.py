@@ -12,7 +12,7 @@ from ..compiler.codegen.records import Record, Verdict, append_records, standing
 from ..schedules.choices import Choices
 from .candidates import Variant
 from .report import KernelReport
-from .strategy import Climb
+from .strategy import SearchState
 
 
 @dataclass(eq=False)
@@ -24,7 +24,7 @@ class Kernel:
     shape: tuple[int, ...]
     uses: Sequence[int]  # positions among the model's groups
     schedule: str
-    climb: Climb
+    state: SearchState
     inherited: Record | None = None  # the winner that this run began with
     winner: Record | None = None
     default: Variant | None = None  # these two are built when a trial first needs them
@@ -33,18 +33,18 @@ class Kernel:
     failures: int = 0
 
     def report(self) -> KernelReport:
-        climb, count = self.climb, len(self.uses)
+        state, count = self.state, len(self.uses)
         sources = (node.source for node in self.lowering.group.nodes if node.source)
         return KernelReport(
             problem=self.problem,
             sources=tuple(dict.fromkeys(sources)),
             shape=self.shape,
             count=count,
-            default_ms=climb.default_ms / count,
-            best_ms=climb.ms / count,
-            speedup=climb.best.speedup,
+            default_ms=state.default_ms / count,
+            best_ms=state.ms / count,
+            speedup=state.best.speedup,
             schedule=self.schedule,
-            choices=climb.best.choices.changes,
+            choices=state.best.choices.changes,
             trials=self.trials,
             failures=self.failures,
         )
@@ -69,7 +69,7 @@ class Journal:
     def entry(
         self, problem: str, choices: Choices | Mapping[str, str], verdict: Verdict, speedup: float
     ) -> Record:
-        """Describe a trial. Plain answers are those of a candidate that could not be built."""
+        """Describe a trial. A plain mapping is the config of a candidate that failed to build."""
         if isinstance(choices, Choices):
             taken, changed = choices.taken, tuple(choices.changes)
         else:

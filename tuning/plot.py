@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 FORMATS = (".png", ".svg", ".pdf")
-_ESTIMATE, _RACE = "#2f6690", "#c2571a"
+_ESTIMATE, _MEASURED = "#2f6690", "#c2571a"
 # The axis spans at least this share of the latency, so that noise does not look like a gain.
 _MIN_SPAN = 0.1
 
@@ -52,19 +52,19 @@ def draw(report: Report) -> Figure:
     axes.axhline(untuned, color="grey", linewidth=1, linestyle="--", label="Untuned")
     axes.step(times, latencies, where="post", color=_ESTIMATE, label="Estimated from the trials")
     if race := report.race:
-        # The machine's speed drifts, so only the race's ratio is comparable with the rest.
-        raced = untuned / race.speedup
+        # The machine's speed drifts, so only the A/B's ratio is comparable with the rest.
+        tuned = untuned / race.speedup
         gain = f"{race.speedup:.3f} times as fast" if race.is_gain else "no gain"
-        label = f"Whole model: {gain}"
+        label, noise = f"Whole model: {gain}", tuned * race.noise
         axes.errorbar(
-            report.seconds, raced, raced * race.noise, fmt="o", color=_RACE, capsize=3, label=label
+            report.seconds, tuned, noise, fmt="o", color=_MEASURED, capsize=3, label=label
         )
     low, high = axes.get_ylim()
     axes.set_ylim(min(low, untuned * (1 - _MIN_SPAN)), max(high, untuned * 1.01))
     axes.set_xlim(left=0)
     axes.set_xlabel("Tuning time (s)")
     axes.set_ylabel("Latency (ms)")
-    threads = f"{report.threads} thread{'s' * (report.threads > 1)}"
+    threads = "1 thread" if report.threads == 1 else f"{report.threads} threads"
     title = f"{Path(report.records).name}: {report.target}, {threads}, {report.trials} trials"
     axes.set_title(title, loc="left", parse_math=False)
     axes.spines[["top", "right"]].set_visible(False)

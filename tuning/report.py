@@ -35,11 +35,11 @@ class Point:
 
 @dataclass(frozen=True)
 class Race:
-    """The whole model, compiled without and with the records, timed in turn."""
+    """The end-to-end A/B: the model without and with the records, timed alternately."""
 
     untuned_ms: float
     tuned_ms: float
-    speedup: float  # the median of the turns' ratios
+    speedup: float  # the median ratio of paired samples
     noise: float  # a speedup within this of 1 means nothing
     is_gain: bool
 
@@ -66,7 +66,7 @@ class Report:
     @property
     def verdict(self) -> str:
         if self.race is None:
-            return "The tuned model has not raced the untuned one yet."
+            return "The tuned model has not been benchmarked against the untuned one yet."
         race = self.race
         if not race.is_gain:
             return f"Nothing was gained beyond the noise: a run takes {race.untuned_ms:.4g} ms."

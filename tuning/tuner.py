@@ -29,18 +29,18 @@ from ..runtime.feeds import Inputs, Shapes, make_feed, shapes_of
 from ..runtime.loader import check_threads
 from ..targets.gpu import Target
 from ..toolchain.errors import stage
-from .candidates import Workshop
+from .candidates import CandidateBuilder
 from .devices import Devices, ThisMachine
-from .end_to_end import Build, Course, Turns, recorded_kernels
+from .end_to_end import Build, ModelBenchmark, Samples, recorded_kernels
 from .farm import Farm
 from .kernels import Journal, Kernel
 from .report import Point, Progress, Race, Report
 from .search import Search
-from .strategy import Climb, Move, Spot
+from .strategy import Config, Move, SearchState
 
-# Of the budget, and at most in seconds: for the profile, and for each of the last two races.
+# Of the budget, and at most in seconds: for the profile, and for each of the two end-to-end A/Bs.
 _PROFILE_SHARE, _MAX_PROFILE = 0.01, 2.0
-_RACE_SHARE, _MAX_RACE = 0.035, 20.0
+_AB_SHARE, _MAX_AB = 0.035, 20.0
 _GRACE_SECONDS = 5.0
 # More than any cache holds, so that more would make the weights no colder.
 _MAX_COLD_BYTES = 64 << 20
@@ -74,11 +74,11 @@ def tune(
             `output_names`, `winograd` and `precision`. Records found with extents fixed also serve
             where they are dynamic.
         records: A run resumes from what this file holds. Give it to `compile`.
-        seconds: For everything, the first build and the last race included.
+        seconds: For everything, the first build and the end-to-end A/B included.
         threads: The count to tune for; by default, the cores of the device.
         at: By input, the shape at which to time the extents that stay dynamic.
         inputs: Arrays or an `.npz` file to run the whole model on, in place of random values.
-        start: Answers to the schedules' questions, such as `{"tile": "4x16"}`, from which to
+        start: Values of the schedules' knobs, such as `{"tile": "4x16"}`, from which to
             search in place of the default. Only what beats the default is ever compiled in.
         scheduler: The address of a Dask scheduler, on whose workers to measure.
         devices: Where trials run with no scheduler; by default, in a worker process here.
@@ -113,8 +113,8 @@ def tune(
             seconds,
             progress,
         )
-        answers = {question: str(answer) for question, answer in (start or {}).items()}
-        return run.complete(devices, inputs, at, answers)
+        config = {knob: str(value) for knob, value in (start or {}).items()}
+        return run.complete(devices, inputs, at, config)
 
 
 def _check_records(path: Path) -> None:
@@ -155,30 +155,30 @@ class _Run:
         untuned = Build.of(lowered, self._target, ())
         feed = make_feed(untuned.description, inputs, at)
         self._shapes = shapes_of(feed)
-        course = Course(lowered, self._target, untuned, feed, devices, journal)
+        benchmark = ModelBenchmark(lowered, self._target, untuned, feed, devices, journal)
 
         self._report("profiling")
         profile_seconds = min(budget * _PROFILE_SHARE, _MAX_PROFILE)
         profile_began = self._elapsed()
-        profile = course.profile(profile_seconds)
-        turns = profile.default
+        profile = benchmark.profile(profile_seconds)
+        samples = profile.default
         values = profile.extents or untuned.description.symbol_values(list(self._shapes.values()))
-        # A loop's own count, which alone has a bound, is timed at its first turn.
+        # A loop's index, which alone has a bound, is timed at its first iteration.
         extents = {s: values[s.name] if s.last is None else 0 for s in lowered.graph.symbols}
-        workshop = Workshop(self._target, extents)
-        race_seconds = min(budget * _RACE_SHARE, _MAX_RACE)
+        builder = CandidateBuilder(self._target, extents)
+        ab_seconds = min(budget * _AB_SHARE, _MAX_AB)
         overhead = untuned.link_seconds + self._elapsed() - profile_began - profile_seconds
-        reserve = 2 * (race_seconds + overhead)
+        reserve = 2 * (ab_seconds + overhead)
         # Rather a little late than no search at all.
         reserve = max(min(reserve, budget / 3), reserve - _GRACE_SECONDS)
-        self._untuned_ms = statistics.median(map(sum, turns))
-        self._kernels = self._distinct_kernels(untuned, turns, workshop, values)
+        self._untuned_ms = statistics.median(map(sum, samples))
+        self._kernels = self._distinct_kernels(untuned, samples, builder, values)
         self._resume()
 
         traffic = untuned.description.weight_bytes + (untuned.description.arena_bytes or 0)
-        tunable = [k for k in self._kernels if self._can_try(k, untuned, turns, workshop)]
+        tunable = [k for k in self._kernels if self._can_try(k, untuned, samples, builder)]
         cold_bytes = min(traffic, _MAX_COLD_BYTES)
-        search = Search(tunable, workshop, devices, journal, cold_bytes, self._searching)
+        search = Search(tunable, builder, devices, journal, cold_bytes, self._searching)
 
         def seconds_left() -> float:
             winners = sum(kernel.winner is not kernel.inherited for kernel in tunable)
@@ -187,13 +187,15 @@ class _Run:
         self._searching()
         search.run(start, seconds_left)
         self._report("racing")
-        race, retracted = course.race(self._kernels, race_seconds)
+        race, retracted = benchmark.compare(self._kernels, ab_seconds)
         if retracted:
             self._follow_records()
-        no_gain = Race(self._untuned_ms, self._untuned_ms, 1.0, 0.0, False)
+        no_gain = Race(self._untuned_ms, self._untuned_ms, speedup=1.0, noise=0.0, is_gain=False)
         return self._report("done", race or no_gain, len(retracted))
 
-    def _can_try(self, kernel: Kernel, untuned: Build, turns: Turns, workshop: Workshop) -> bool:
+    def _can_try(
+        self, kernel: Kernel, untuned: Build, samples: Samples, builder: CandidateBuilder
+    ) -> bool:
         """A kernel is safe to run alone only with extents that it has had in the model."""
         if kernel.lowering.group.root.operator is guard:
             return False
@@ -204,26 +206,28 @@ class _Run:
             changing = symbols(*changing_extents(self._lowered.graph))
             if any(s in changing and s.last is None for s in used):
                 return False
-        has_run = any(turns[0][step] for step in steps)
-        return has_run and all(workshop.extents[s] >= 0 for s in used)
+        has_run = any(samples[0][step] for step in steps)
+        return has_run and all(builder.extents[s] >= 0 for s in used)
 
     def _distinct_kernels(
-        self, untuned: Build, turns: Turns, workshop: Workshop, values: Mapping[str, int]
+        self, untuned: Build, samples: Samples, builder: CandidateBuilder, values: Mapping[str, int]
     ) -> list[Kernel]:
         lowerings, steps = self._lowered.lowerings, untuned.description.steps
         by_problem: dict[str, list[int]] = defaultdict(list)
         for position, lowering in enumerate(lowerings):
-            by_problem[problem_key(lowering, workshop.extents)].append(position)
+            by_problem[problem_key(lowering, builder.extents)].append(position)
         kernels = []
         for problem, uses in by_problem.items():
             lowering, built = lowerings[uses[0]], untuned.kernels[uses[0]]
-            ms = max(statistics.median(map(sum, untuned.share(turns, uses))), 1e-6)
+            ms = max(statistics.median(map(sum, untuned.share(samples, uses))), 1e-6)
             flops = sum(evaluate(steps[step].flops, values) for step in untuned.steps(uses))
-            climb = Climb(ms, flops, Spot(built.choices, 1.0), {frozenset()})
-            shape = workshop.concrete(lowering.group.root.outputs[0].shape)
+            state = SearchState(
+                ms, flops, best=Config(built.choices, speedup=1.0), tried={frozenset()}
+            )
+            shape = builder.concrete(lowering.group.root.outputs[0].shape)
             schedule = built.plan.launches[-1].schedule
-            kernels.append(Kernel(problem, lowering, shape, uses, schedule, climb))
-        return sorted(kernels, key=lambda kernel: -kernel.climb.default_ms)
+            kernels.append(Kernel(problem, lowering, shape, uses, schedule, state))
+        return sorted(kernels, key=lambda kernel: -kernel.state.default_ms)
 
     def _resume(self) -> None:
         """Never repeat a trial, and try first what won at other extents or was left unproven."""
@@ -233,16 +237,15 @@ class _Run:
         for kernel in self._kernels:
             key = problem_key(kernel.lowering)
             for record in by_outline[outline(key)]:
-                changes, is_own = (
-                    frozenset(record.changes.items()),
-                    record.problem == kernel.problem,
-                )
-                self._resumed += is_own
+                changes = frozenset(record.changes.items())
+                is_own = record.problem == kernel.problem
+                if is_own:
+                    self._resumed += 1
                 if is_own and record.verdict != "unproven":
-                    kernel.climb.tried.add(changes)
+                    kernel.state.tried.add(changes)
                 elif record.verdict in ("won", "unproven"):
                     share = 1 if matches(key, record.problem) else 0.25
-                    kernel.climb.hints.append(Move(changes, share * (record.speedup - 1)))
+                    kernel.state.hints.append(Move(changes, share * (record.speedup - 1)))
         self._follow_records()
 
     def _follow_records(self) -> None:
@@ -252,7 +255,7 @@ class _Run:
             record, found = used[kernel.uses[0]], built[kernel.uses[0]]
             if record is None or record.problem == kernel.problem:
                 kernel.winner = kernel.inherited = record
-                kernel.climb.best = Spot(found.choices, record.speedup if record else 1.0)
+                kernel.state.best = Config(found.choices, record.speedup if record else 1.0)
                 kernel.schedule = found.plan.launches[-1].schedule
 
     def _elapsed(self) -> float:
@@ -264,10 +267,9 @@ class _Run:
     def _report(self, stage: str, race: Race | None = None, withdrawn: int = 0) -> Report:
         kernels, seconds = self._kernels, self._elapsed()
         trials = sum(kernel.trials for kernel in kernels)
-        estimate = self._untuned_ms + sum(k.climb.ms - k.climb.default_ms for k in kernels)
-        if self._untuned_ms and not (
-            stage == "searching" and self._history and self._history[-1].latency_ms == estimate
-        ):
+        estimate = self._untuned_ms + sum(k.state.ms - k.state.default_ms for k in kernels)
+        is_unchanged = bool(self._history) and self._history[-1].latency_ms == estimate
+        if self._untuned_ms and not (stage == "searching" and is_unchanged):
             self._history.append(Point(seconds, trials, estimate))
         report = Report(
             stage=stage,

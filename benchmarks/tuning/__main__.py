@@ -1,6 +1,6 @@
-"""Tunes from an empty cache and no records, then races the result, and prints a Markdown table.
+"""Tunes from an empty cache and no records, then times the result, and prints a Markdown table.
 
-A speed is the median of the turns' ratios, with their quartiles. Every answer is checked first.
+A speed is the median ratio of paired samples, with its quartiles. Every output is checked first.
 """
 
 from __future__ import annotations
@@ -36,7 +36,12 @@ def main() -> None:
     add("experiment", choices=EXPERIMENTS)
     add("subjects", nargs="*", help=f"names in --models-dir, or else of {', '.join(LAYERS)}")
     add("--seconds", type=float, help="of tuning for each; default: 300, 20, 60 and 300")
-    add("--race-seconds", type=float, default=5, help="for each entrant; default: %(default)s")
+    add(
+        "--ab-seconds",
+        type=float,
+        default=5,
+        help="for each library; default: %(default)s",
+    )
     add("--threads", type=int, default=usable_cores(), help="default: %(default)s")
     add("--models-dir", type=Path, default=BUILD / "models", help="missing models are built here")
     add("--exporter-python", type=Path, help="builds them; default: a new environment's")
@@ -58,7 +63,7 @@ def main() -> None:
         folder.mkdir(parents=True)
         with tempfile.TemporaryDirectory(prefix="nnkiln-") as scratch:
             os.environ["NNKILN_CACHE_DIR"] = f"{scratch}/cache"
-            effort = seconds, options.race_seconds, options.threads
+            effort = seconds, options.ab_seconds, options.threads
             try:
                 rows.append(experiment(subject, Setting(*effort, models, folder, Path(scratch))))
             except nnkiln.Error as error:

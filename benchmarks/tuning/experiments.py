@@ -22,8 +22,8 @@ from nnkiln.tools.inputs import shapes_of
 from nnkiln.tools.peers import onnxruntime_session
 
 from ..suite import HERE, Model
+from .comparison import Comparison, check, time_libraries
 from .layers import LAYERS, Layer
-from .racing import Race, check, race
 
 Row: TypeAlias = dict[str, object]
 
@@ -33,7 +33,7 @@ _TOKENS = 128
 @dataclass(frozen=True)
 class Setting:
     seconds: float
-    race_seconds: float
+    ab_seconds: float
     threads: int
     models: Path
     folder: Path  # empty, and kept: for the records, the report and the plot
@@ -62,7 +62,7 @@ def whole_model(name: str, setting: Setting) -> Row:
     report = json.loads(done.stdout)
     libraries = _libraries(file, setting)
     expected = onnxruntime_session(file, 1, optimise=False).run(None, feed)
-    result = race(libraries, feed, expected, threads, setting.race_seconds)
+    result = time_libraries(libraries, feed, expected, threads, setting.ab_seconds)
     improved = sum(bool(kernel["choices"]) for kernel in report["kernels"])
     return {
         "Model": case,
@@ -73,7 +73,7 @@ def whole_model(name: str, setting: Setting) -> Row:
         "Untuned (ms)": result.time("untuned"),
         "Tuned (ms)": result.time("tuned"),
         "Speed-up": result.speed("tuned", "untuned"),
-        "In the tuner's race": f"{report['race']['speedup']:.3f}",
+        "In the tuner's A/B": f"{report['race']['speedup']:.3f}",
     }
 
 
@@ -88,19 +88,19 @@ def rate(name: str, setting: Setting) -> Row:
 
 
 def recovery(name: str, setting: Setting) -> Row:
-    """Make the first answer to every question of the schedules a bad one, and tune from there."""
+    """Make the default of every knob a bad value, and tune from there."""
     layer, pick = LAYERS[name], Choices.pick
 
     def pick_badly(
         self: Choices,
-        question: str,
+        knob: str,
         options: Iterable[Any],
         label: Callable[[Any], str] = str,
         also: Iterable[Any] = (),
     ) -> Any:
         # The smallest size that is valid, such as a tile of one register, or else the last resort.
         options, also = list(options), list(also)
-        return pick(self, question, [also[0] if also else options[-1], *options], label, also)
+        return pick(self, knob, [also[0] if also else options[-1], *options], label, also)
 
     with (
         mock.patch.object(Choices, "pick", pick_badly),
@@ -109,7 +109,7 @@ def recovery(name: str, setting: Setting) -> Row:
         wall, trials = _tune(layer, setting)
         libraries = _libraries(layer.model(), setting)
     libraries["default"] = nnkiln.compile(layer.model(), setting.scratch / "default.so")
-    result = _race_layer(layer, libraries, setting)
+    result = _compare_layer(layer, libraries, setting)
     return {
         "Layer": layer,
         "Wall time (s)": f"{wall:.0f}",
@@ -145,7 +145,7 @@ def metaschedule(name: str, setting: Setting) -> Row:
     )  # TVM's pool pins its caller, and later tuning would inherit that
     check("MetaSchedule", [y.numpy()], [expected])
     libraries = _libraries(layer.model(), setting)
-    result = _race_layer(layer, libraries, setting, stock=partial(timed["main"], x, packed, y))
+    result = _compare_layer(layer, libraries, setting, stock=partial(timed["main"], x, packed, y))
     return {
         "Layer": layer,
         "MetaSchedule's effort": f"{stock['trials']} trials in {stock['seconds']:.0f} s",
@@ -172,10 +172,10 @@ def _libraries(model: Path | nnkiln.Builder, setting: Setting) -> dict[str, Path
     }
 
 
-def _race_layer(
+def _compare_layer(
     layer: Layer, libraries: dict[str, Path], setting: Setting, **others: Callable[[], object]
-) -> Race:
+) -> Comparison:
     feed = {"x": layer.operands()[0]}
-    return race(
-        libraries, feed, [layer.expected()], setting.threads, setting.race_seconds, **others
+    return time_libraries(
+        libraries, feed, [layer.expected()], setting.threads, setting.ab_seconds, **others
     )

@@ -25,17 +25,19 @@ def build_as_recorded(
     queues = [_winners(key, by_outline[outline(key)]) for key in keys]
     kernels: dict[int, Built] = {}
     stale: list[Record] = []
-    # Only writing a kernel shows whether its schedule still offers a record's answers.
+    # Only emitting a kernel shows whether its schedule still offers a record's values.
     while pending := [i for i in range(len(lowerings)) if i not in kernels]:
-        wanted = [_answers(keys[i], queues[i]) for i in pending]
+        wanted = [_config(keys[i], queues[i]) for i in pending]
         asked = [replace(lowerings[i], choices=w) for i, w in zip(pending, wanted, strict=True)]
-        for i, answers, built in zip(pending, wanted, build(asked), strict=True):
+        for i, config, built in zip(pending, wanted, build(asked), strict=True):
             taken, is_own = built.choices.taken.items(), _is_own(keys[i], queues[i])
-            if answers.items() <= taken or not (is_own or taken.isdisjoint(answers.items())):
+            is_partly_taken = not taken.isdisjoint(config.items())
+            if config.items() <= taken or (is_partly_taken and not is_own):
                 kernels[i] = built
-            else:
-                stale += queues[i][:is_own]
-                del queues[i][0]
+                continue
+            rejected = queues[i].pop(0)
+            if is_own:
+                stale.append(rejected)
     used = [queue[0] if queue else None for queue in queues]
     if problems := sorted({record.problem for record in stale if record not in used}):
         warn(
@@ -65,7 +67,7 @@ def _is_own(key: str, queue: Sequence[Record]) -> bool:
     return bool(queue) and is_same_kernel(key, queue[0].problem)
 
 
-def _answers(key: str, queue: Sequence[Record]) -> dict[str, str]:
+def _config(key: str, queue: Sequence[Record]) -> dict[str, str]:
     """A kernel with other extents fixed has its own defaults, and takes what changes it can."""
     if not queue:
         return {}

@@ -53,7 +53,10 @@ def build_device_code(sources: Mapping[str, str], preamble: str, gpu: Gpu) -> De
     if gpu.api == "cuda":
         images = _cuda_images(joined, gpu)
     else:
-        images = [Image(unit, 0, True, text.encode()) for unit, text in enumerate(joined)]
+        images = [
+            Image(unit, capability=0, is_text=True, content=text.encode())
+            for unit, text in enumerate(joined)
+        ]
     return DeviceCode(tuple(images), {kernel: units[text] for kernel, text in sources.items()})
 
 
@@ -88,8 +91,9 @@ def _cuda_images(units: Sequence[str], gpu: Gpu) -> list[Image]:
     with ThreadPoolExecutor(usable_cores()) as pool:
         for unit, compiled in enumerate(pool.map(build, units)):
             cubins = zip(capabilities, compiled.cubins, strict=True)
-            images += [Image(unit, capability, False, cubin) for capability, cubin in cubins]
-            images.append(Image(unit, capabilities[0], True, compiled.ptx))
+            for capability, cubin in cubins:
+                images.append(Image(unit, capability, is_text=False, content=cubin))
+            images.append(Image(unit, capabilities[0], is_text=True, content=compiled.ptx))
     return images
 
 

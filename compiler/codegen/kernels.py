@@ -99,11 +99,11 @@ class _Job:
 
     def _build(self) -> Built:
         computation = self.lowering.computation()
-        choices = Choices(self.lowering.choices, is_lenient=True)
+        choices = Choices(self.lowering.choices)
         if isinstance(self.target, Gpu) and not self.lowering.on_host:
-            if on_device := gpu_selection.write(computation, self.target, choices):
+            if on_device := gpu_selection.emit(computation, self.target, choices):
                 return self._source(on_device, self.target, choices)
-            choices = Choices(self.lowering.choices, is_lenient=True)
+            choices = Choices(self.lowering.choices)
         builder = KernelBuilder(computation, host_of(self.target), choices)
         schedule(builder)
         return self._object(builder, choices)

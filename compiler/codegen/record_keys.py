@@ -30,7 +30,8 @@ def problem_key(lowering: Lowering, extents: Mapping[Symbol, int] | None = None)
         if isinstance(value, Expr):
             return "?" if extents is None else f"~{substitute(value, extents)}"
         if isinstance(value, Tensor):
-            return f"{'constant ' * (value.data is not None)}{value.dtype}{text(value.shape)}"
+            prefix = "" if value.data is None else "constant "
+            return f"{prefix}{value.dtype}{text(value.shape)}"
         if isinstance(value, tuple):
             return f"[{','.join(map(text, value))}]"
         if is_dataclass(value):

@@ -1,4 +1,4 @@
-"""Tuning records: a JSON Lines file of answers to the schedules' questions, and how each fared."""
+"""Tuning records: a JSON Lines file of the configs that were tried, and how each fared."""
 
 from __future__ import annotations
 
@@ -32,9 +32,9 @@ class RecordWarning(UserWarning):
 
 @dataclass(frozen=True)
 class Record:
-    """One trial. Of those with the same answers, the latest stands.
+    """One trial. Of those with the same config, the latest stands.
 
-    `choices` has every answer, so that a kernel stays what was measured when a default changes.
+    `choices` has every knob, so that a kernel stays what was measured when a default changes.
     `changed` names those that were not the default's. `speedup` is over the default.
     """
 
@@ -49,7 +49,7 @@ class Record:
 
     @property
     def changes(self) -> dict[str, str]:
-        return {question: self.choices[question] for question in self.changed}
+        return {knob: self.choices[knob] for knob in self.changed}
 
 
 def target_key(target: Cpu | Gpu) -> str:
@@ -74,14 +74,16 @@ def read_records(path: str | os.PathLike[str]) -> list[Record]:
         joined = line.decode(errors="replace").replace("\ufeff", "")
         for text in joined.replace("}{", "}\n{").split("\n"):
             try:
-                records += [_parse(text)] if text.strip() else []
+                if text.strip():
+                    records.append(_parse(text))
             except _BadLineError as error:
                 skipped[error.kind].append((number, str(error)))
     for lines in skipped.values():
         numbers, reason = [number for number, _ in lines], lines[0][1]
         named = ", ".join(map(str, numbers[:_LINES_NAMED]))
-        more = f" and {len(numbers) - _LINES_NAMED} more" * (len(numbers) > _LINES_NAMED)
-        warn(f"{path}: skipped line{'s' * (len(numbers) > 1)} {named}{more}: {reason}")
+        if len(numbers) > _LINES_NAMED:
+            named += f" and {len(numbers) - _LINES_NAMED} more"
+        warn(f"{path}: skipped {'lines' if len(numbers) > 1 else 'line'} {named}: {reason}")
     return records
 
 
@@ -141,7 +143,7 @@ def _parse(text: str) -> Record:
 
 def _shown(value: object) -> str:
     text = json.dumps(value)
-    return text[:_CHARACTERS_SHOWN] + "..." * (len(text) > _CHARACTERS_SHOWN)
+    return text if len(text) <= _CHARACTERS_SHOWN else f"{text[:_CHARACTERS_SHOWN]}..."
 
 
 def append_records(path: Path, records: Iterable[Record]) -> None:
@@ -151,14 +153,14 @@ def append_records(path: Path, records: Iterable[Record]) -> None:
         with path.open("a+b") as file:
             file.seek(max(file.tell() - 1, 0))
             is_torn = file.read(1) not in (b"", b"\n")
-            file.write(b"\n" * is_torn + lines.encode())
+            file.write((f"\n{lines}" if is_torn else lines).encode())
     except (OSError, ValueError) as error:
         reason = getattr(error, "strerror", error)
         raise Error(f"cannot write the records {path}: {reason}", ReturnCode.INVALID_PATH) from None
 
 
 def standing(records: Iterable[Record]) -> list[Record]:
-    """Return the latest record of each set of answers, whatever order files were joined in."""
+    """Return the latest record of each config, whatever order files were joined in."""
     latest = {
         (record.problem, record.target, record.threads, frozenset(record.choices.items())): record
         for record in sorted(records, key=lambda record: record.time)

@@ -1,4 +1,4 @@
-"""How a register tile multiplies: floats one by one, or small integers several to a lane."""
+"""The microkernel's multiply-add: floats one by one, or small integers several to a lane."""
 
 from __future__ import annotations
 
@@ -40,13 +40,13 @@ _NARROW_BYTES = {
 
 @dataclass(frozen=True)
 class Arithmetic:
-    """Each step of a reduction takes `unit` elements of the left operand, stored as `operand`.
+    """Each step along K takes `unit` elements of the left operand, stored as `operand`.
 
     Words have their zero point taken off beforehand. Bytes cannot, so the last row of each panel
     holds the sums of its columns, and the zero point's share is taken off the result.
     """
 
-    dtype: str  # of the sums
+    dtype: str  # of the accumulators
     operand: str
     intrinsics: tuple[str, ...] = ()  # with none, the same is computed from plain operations
 
@@ -74,8 +74,9 @@ class Arithmetic:
     def steps(self, length: Extent) -> Extent:
         return ceil_div(length, self.unit)
 
-    def panel_depth(self, segments: int, length: Extent) -> Extent:
-        return segments * self.steps(length) + self.is_bytes
+    def panel_k_size(self, k_ranges: int, length: Extent) -> Extent:
+        column_sums = 1 if self.is_bytes else 0
+        return k_ranges * self.steps(length) + column_sums
 
     def left(self, x: TensorRef, zero: TensorRef | None, whole_steps: bool = False) -> TensorRef:
         """Return the left operand as tiles read it, with its last axis padded if that is asked."""
@@ -104,41 +105,41 @@ class Arithmetic:
         value = read((step - steps.index) * self.unit + lanes.index, lanes).broadcast(lanes.width)
         return value.reinterpret(self.dtype) if self.unit > 1 else value
 
-    def multiply_add(self, left: Value, right: Value, sums: Value) -> Value:
-        if sums.is_float:
-            return left.fma(right, sums)
-        result = self._integer_multiply_add(left, right, sums)
+    def multiply_add(self, left: Value, right: Value, acc: Value) -> Value:
+        if acc.is_float:
+            return left.fma(right, acc)
+        result = self._integer_multiply_add(left, right, acc)
         if self.dtype != "int32":
             return result
         # LLVM would regroup the additions of unrolled steps, and run out of registers.
         return result.reinterpret("float32").intrinsic("llvm.arithmetic.fence").reinterpret("int32")
 
-    def _integer_multiply_add(self, left: Value, right: Value, sums: Value) -> Value:
+    def _integer_multiply_add(self, left: Value, right: Value, acc: Value) -> Value:
         if self.unit == 1:
-            return left.fma(right, sums)
+            return left.fma(right, acc)
         a = left.broadcast(right.width).reinterpret(self.operand)
         b = right.reinterpret(self.operand.removeprefix("u"))
         if not self.intrinsics:
             products = a.cast(self.dtype) * b.cast(self.dtype)
             parts = [products.shuffle(range(i, a.width, self.unit)) for i in range(self.unit)]
-            return sum(parts, sums)
-        k, (name, *others) = sums.kernel, self.intrinsics
+            return sum(parts, acc)
+        k, (name, *others) = acc.kernel, self.intrinsics
 
         def call(name: str, dtype: str, *operands: Value) -> Value:
-            width = sums.width * 4 // item_bytes(dtype)
+            width = acc.width * 4 // item_bytes(dtype)
             expr = intrinsic_call(name, vector_type(dtype, width), [x.expr for x in operands])
             return k.hold(expr, dtype, width)
 
         if self.is_one_instruction:
             # `sdot` can take a lane only of its last operand, and the unsigned bytes go first.
-            return call(name, "int32", sums, *((b, a) if self.operand == "int8" else (a, b)))
+            return call(name, "int32", acc, *((b, a) if self.operand == "int8" else (a, b)))
         if others:
             a = call(name, "int16", a, b)
             b, name = a.like(1).broadcast(a.width), others[0]
-        return sums + call(name, "int32", a, b)
+        return acc + call(name, "int32", a, b)
 
     def rows(self, weights: NDArray[Any]) -> NDArray[Any]:
-        """Make `[..., segments, length, n]` into the `[..., panel depth, n]` that tiles read."""
+        """Make `[..., K ranges, length, n]` into the `[..., panel K, n]` that tiles read."""
         *batch, _, length, n = weights.shape
         if self.unit == 1:
             return weights.reshape(*batch, -1, n).astype(self.dtype, copy=False)
@@ -156,13 +157,15 @@ FLOAT32 = Arithmetic("float32", "float32")
 
 
 def arithmetics(cpu: Cpu, problem: Matmul | Convolution) -> list[Arithmetic]:
-    """Return the ways to compute a problem's sums, quickest first."""
+    """Return the ways to multiply and accumulate a problem, quickest first."""
     if problem.zero is None:
         dtype = problem.result.dtype
         return [Arithmetic(dtype, dtype)] if item_bytes(dtype) >= 4 else []
     tables: list[tuple[str, Mapping[tuple[str, int], tuple[str, ...]]]]
     tables = [("uint8", _UNSIGNED_BYTES), ("int8", _SIGNED_BYTES)]
-    tables += [("uint8", _NARROW_BYTES)] * problem.is_narrow + [("int16", _WORDS)]
+    if problem.is_narrow:
+        tables.append(("uint8", _NARROW_BYTES))
+    tables.append(("int16", _WORDS))
     found = [
         Arithmetic("int32", operand, intrinsics)
         for operand, table in tables

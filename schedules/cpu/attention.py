@@ -26,31 +26,31 @@ from ..emit.kernel import Lanes
 from ..emit.memory import Memory
 from ..emit.values import Value
 from .arithmetic import FLOAT32
-from .microkernel import Sums, Tile, choose_tile
+from .microkernel import Accumulators, Tile, choose_tile
 from .packing import pack_panel
 
 # Each task packs its head's keys and values. With this many queries that is 5% of its work.
 _QUERIES_PER_TASK = 256
-# An exponential is one long chain of work. This many at once keep the CPU busy.
+# An exponential is one long dependency chain. This many at once keep the CPU busy.
 _ROW_VECTORS = 4
-# Sums of a lone query: enough to hide the latency of a multiply-add, within sixteen registers.
+# Accumulators of a lone query: enough to hide a multiply-add's latency, within sixteen registers.
 _VALUE_VECTORS = 8
 
 
 def candidates(problem: Attention) -> Iterator[Algorithm]:
     if problem.result.dtype == "float32" and isinstance(problem.result.shape[-1], int):
-        yield "attention", partial(_write, problem)
+        yield "attention", partial(_emit, problem)
 
 
-def _write(problem: Attention, builder: KernelBuilder) -> None:
+def _emit(problem: Attention, builder: KernelBuilder) -> None:
     *batch, queries, features = problem.result.shape
     choices = builder.choices
     tile = choose_tile(choices, builder.cpu, FLOAT32, queries, features)
     fewer = [n for n in (128, 64, 32) if n < estimate(queries)]
     size = choices.number("queries", _QUERIES_PER_TASK, fewer, _QUERIES_PER_TASK)
     row_vectors = choices.number("row vectors", _ROW_VECTORS, (2, 8))
-    depth, keys = problem.key.shape[-2:]
-    flops = 2 * product(batch) * queries * keys * (depth + features)
+    head_size, keys = problem.key.shape[-2:]
+    flops = 2 * product(batch) * queries * keys * (head_size + features)
     grid = (*batch, ceil_div(queries, size))
     with builder.kernel(f"attention {tile}", flops, flops // (2 * tile.width)) as evaluator:
         k = evaluator.kernel
@@ -75,12 +75,12 @@ class _Head:
     ) -> None:
         self._problem, self._tile, self._evaluator, self._finish = problem, tile, evaluator, finish
         self._kernel = evaluator.kernel
-        depth, self._keys = problem.key.shape[-2:]
+        head_size, self._keys = problem.key.shape[-2:]
         self._row_width = row_vectors * tile.width
         scratch = partial(Memory.scratch, self._kernel, "float32")
         key_panels = ceil_div(self._keys, tile.columns)
         value_panels = ceil_div(problem.result.shape[-1], tile.columns)
-        self._packed_keys = scratch((key_panels, depth, tile.columns))
+        self._packed_keys = scratch((key_panels, head_size, tile.columns))
         self._packed_values = scratch((value_panels, self._keys, tile.columns))
         self._scores = scratch((tile.rows, key_panels * tile.columns + self._row_width))
         self._results = scratch((tile.rows, value_panels * tile.columns))
@@ -105,12 +105,12 @@ class _Head:
         def key(step: Extent, column: Extent, lanes: Lanes) -> Value:
             return self._read(problem.key, (*at, step, column), lanes)
 
-        # The keys may need turning, which a single panel does without leaving L1.
+        # The keys may need transposing, which a single panel does without leaving L1.
         with k.loop(keys.shape[0]) as panel:
             pack_panel(keys, (0,), panel * tile.columns, self._keys, key)
-            sums = Sums(k, FLOAT32, tile)
-            sums.add(keys.shape[1], query, lambda i, j, lanes: keys.read((0, i, j), lanes))
-            sums.store(self._scores, lambda r, column: (r, panel * tile.columns + column))
+            acc = Accumulators(k, FLOAT32, tile)
+            acc.add(keys.shape[1], query, lambda i, j, lanes: keys.read((0, i, j), lanes))
+            acc.store(self._scores, lambda r, column: (r, panel * tile.columns + column))
         self._exponentiate(at, 0, 0)
 
         def weigh(column: Extent, lanes: Lanes) -> None:
@@ -125,19 +125,15 @@ class _Head:
         k.vectors(features, width, weigh)
 
     def _pack(self, at: Shape) -> None:
-        problem = self._problem
-        for tensor, panels in (
-            (problem.key, self._packed_keys),
-            (problem.value, self._packed_values),
-        ):
-
-            def read(
-                step: Extent, column: Extent, lanes: Lanes, tensor: TensorRef = tensor
-            ) -> Value:
+        def pack(tensor: TensorRef, panels: Memory) -> None:
+            def read(step: Extent, column: Extent, lanes: Lanes) -> Value:
                 return self._read(tensor, (*at, step, column), lanes)
 
             with self._kernel.loop(panels.shape[0]) as panel:
                 pack_panel(panels, (panel,), panel * self._tile.columns, tensor.shape[-1], read)
+
+        pack(self._problem.key, self._packed_keys)
+        pack(self._problem.value, self._packed_values)
 
     def _attend_tile(self, at: Shape, first: Extent, height: Extent) -> None:
         """A short tile repeats its last query, and ignores the extra results."""
@@ -177,12 +173,12 @@ class _Head:
             return FLOAT32.read(k, lambda i, lanes: read(r, i, lanes), step)
 
         with k.loop(panels.shape[0]) as panel:
-            sums = Sums(k, FLOAT32, tile)
-            sums.add(panels.shape[1], left, lambda i, j, lanes: panels.read((panel, i, j), lanes))
-            sums.store(into, lambda r, column: (r, panel * tile.columns + column))
+            acc = Accumulators(k, FLOAT32, tile)
+            acc.add(panels.shape[1], left, lambda i, j, lanes: panels.read((panel, i, j), lanes))
+            acc.store(into, lambda r, column: (r, panel * tile.columns + column))
 
     def _exponentiate(self, at: Shape, query: Extent, r: Extent) -> None:
-        """Turn a row of products into powers, and note the reciprocal of their sum."""
+        """Replace a row of scores by their exponentials, and note the reciprocal of their sum."""
         k, problem, width = self._kernel, self._problem, self._row_width
         largest, total = (k.variable("float32", width, x) for x in (-math.inf, 0))
 

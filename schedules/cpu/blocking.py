@@ -1,4 +1,4 @@
-"""How a product is cut into tasks that suit the caches."""
+"""Cache blocking: how a GEMM is cut into tasks."""
 
 from __future__ import annotations
 
@@ -17,22 +17,22 @@ _MIN_TASKS = 16
 _ROWS_TO_HIDE_MEMORY = 48
 # Even rows of 4,096 floats then take only 4 MB of the cache that the cores share.
 _ROWS_IN_SHARED_CACHE = 256
-# A thinner slice spends more on saving and restoring its sums than any cache gives back.
-_THINNEST_SLICE = 64
+# A thinner K slice spends more on spilling its accumulators than any cache gives back.
+_MIN_K_SLICE = 64
 _MAX_TILES_IN_BLOCK = 4096
 
 
 @dataclass(frozen=True)
-class Product:
-    """`batches` results of `rows` by `columns`, each element a sum of `depth` terms."""
+class Gemm:
+    """The size of a batched GEMM: M is `rows`, N is `columns` and K is `k_size`."""
 
     batches: Extent
     rows: Extent
     columns: Extent
-    depth: Extent
+    k_size: Extent
     arithmetic: Arithmetic
-    is_one_segment: bool
-    row_bytes: Extent  # how much of the left operand each further row brings into the cache
+    row_bytes: Extent = 0  # how much of the left operand each further row brings into the cache
+    is_one_k_range: bool = True
 
     @property
     def dtype(self) -> str:
@@ -40,11 +40,11 @@ class Product:
 
     @property
     def steps(self) -> Extent:
-        return self.arithmetic.steps(self.depth)
+        return self.arithmetic.steps(self.k_size)
 
     @property
     def flops(self) -> Extent:
-        return 2 * self.batches * self.rows * self.columns * self.depth
+        return 2 * self.batches * self.rows * self.columns * self.k_size
 
     def cycles(self, cpu: Cpu) -> Extent:
         """With few rows, reading the weights takes as long as two more."""
@@ -59,10 +59,10 @@ class Blocking:
     tile: Tile
     tiles: int
     all_panels: bool
-    slices: int = 1  # of the depth. All the tiles of a task go over one before the next.
+    slices: int = 1  # of K. All the tiles of a task go over one before the next.
     is_panel_major: bool = False  # whether threads share out the panels, not the blocks of rows
     fetches_panels: bool = False  # the next one, during the present one
-    fetches_results: bool = False  # what a tile's epilogue will touch, during its sums
+    fetches_results: bool = False  # what a tile's epilogue will touch, during its K loop
     lookahead: int = 0  # how many steps ahead the panel is fetched into L1, if at all
     finishes_in_loop: bool = False  # even where the epilogue could work on the registers
 
@@ -70,23 +70,23 @@ class Blocking:
         return f"{self.tile} block {self.tiles * self.tile.rows}x{'all' if self.all_panels else 1}"
 
 
-def choose_blocking(choices: Choices, product: Product, cpu: Cpu) -> Blocking:
+def choose_blocking(choices: Choices, gemm: Gemm, cpu: Cpu) -> Blocking:
     """Keep the weights in L2 and stream the rows if they fit, or else the other way round."""
-    tile = choose_tile(choices, cpu, product.arithmetic, product.rows, product.columns)
-    count = max(-(-estimate(product.rows) // tile.rows), 1)
-    weight_bytes = estimate(product.columns * product.steps) * item_bytes(product.dtype)
-    fits = weight_bytes <= cpu.l2_bytes // 2 and count * estimate(product.batches) >= _MIN_TASKS
+    tile = choose_tile(choices, cpu, gemm.arithmetic, gemm.rows, gemm.columns)
+    count = max(-(-estimate(gemm.rows) // tile.rows), 1)
+    weight_bytes = estimate(gemm.columns * gemm.steps) * item_bytes(gemm.dtype)
+    fits = weight_bytes <= cpu.l2_bytes // 2 and count * estimate(gemm.batches) >= _MIN_TASKS
     all_panels = choices.flag("all panels", fits)
     if all_panels:
         tiles = choose_block(choices, 1, [n for n in (2, 4, 8, 16) if n < count])
     else:
         shares = [-(-count // blocks) for blocks in (1, 2, 4, 8, 16)]
-        tiles = choose_block(choices, _tiles_in_cache(product, tile, count, cpu), shares)
-    slices, depth = 1 if all_panels else _slices(product, tile, cpu), product.steps
-    if product.is_one_segment and isinstance(depth, int):
-        even = [n for n in (2, 3, 4, 6, 8) if depth % n == 0 and depth // n >= _THINNEST_SLICE]
+        tiles = choose_block(choices, _tiles_in_cache(gemm, tile, count, cpu), shares)
+    slices, k_size = 1 if all_panels else _slices(gemm, tile, cpu), gemm.steps
+    if gemm.is_one_k_range and isinstance(k_size, int):
+        even = [n for n in (2, 3, 4, 6, 8) if k_size % n == 0 and k_size // n >= _MIN_K_SLICE]
         slices = choices.number("slices", slices, [1, *even])
-    has_blocks = not all_panels and (count > tiles or not isinstance(product.rows, int))
+    has_blocks = not all_panels and (count > tiles or not isinstance(gemm.rows, int))
     return Blocking(
         tile,
         tiles,
@@ -101,22 +101,22 @@ def choose_blocking(choices: Choices, product: Product, cpu: Cpu) -> Blocking:
     )
 
 
-def choose_block(choices: Choices, guess: int, others: list[int]) -> int:
-    """Ask how many tiles of rows make a block."""
-    return choices.number("block", guess, others, _MAX_TILES_IN_BLOCK)
+def choose_block(choices: Choices, default: int, others: list[int]) -> int:
+    """Declare the knob for how many tiles of rows make a block."""
+    return choices.number("block", default, others, _MAX_TILES_IN_BLOCK)
 
 
-def _tiles_in_cache(product: Product, tile: Tile, count: int, cpu: Cpu) -> int:
-    fitting = cpu.l2_bytes // 2 // max(estimate(product.row_bytes), 1)
+def _tiles_in_cache(gemm: Gemm, tile: Tile, count: int, cpu: Cpu) -> int:
+    fitting = cpu.l2_bytes // 2 // max(estimate(gemm.row_bytes), 1)
     # If too few rows fit in L2 they come from the shared cache anyway, and more is better.
     most = (fitting if fitting >= _ROWS_TO_HIDE_MEMORY else _ROWS_IN_SHARED_CACHE) // tile.rows
-    return -(-count // -(-count // most)) if isinstance(product.rows, int) else most
+    return -(-count // -(-count // most)) if isinstance(gemm.rows, int) else most
 
 
-def _slices(product: Product, tile: Tile, cpu: Cpu) -> int:
-    """Cut a deep panel into equal slices, such that one and the next stay in L2 beside the rows."""
-    depth = product.steps
-    if not product.is_one_segment or not isinstance(depth, int):
+def _slices(gemm: Gemm, tile: Tile, cpu: Cpu) -> int:
+    """Cut K into equal slices, such that one and the next stay in L2 beside the rows."""
+    k_size = gemm.steps
+    if not gemm.is_one_k_range or not isinstance(k_size, int):
         return 1
-    fewest = -(-depth * tile.columns * item_bytes(product.dtype) * 8 // cpu.l2_bytes)
-    return next((n for n in range(fewest, 2 * fewest) if depth % n == 0), 1)
+    fewest = -(-k_size * tile.columns * item_bytes(gemm.dtype) * 8 // cpu.l2_bytes)
+    return next((n for n in range(fewest, 2 * fewest) if k_size % n == 0), 1)

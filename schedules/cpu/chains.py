@@ -1,6 +1,6 @@
 """A depthwise convolution with its pointwise neighbours, one row of the result at a time.
 
-The wide images between them never exist: each is a ring of the few rows that the next one needs.
+The wide feature maps between them never exist: each is a ring buffer of the few rows in use.
 """
 
 from __future__ import annotations
@@ -18,14 +18,14 @@ from ..emit.memory import Memory
 from ..emit.values import Value
 from . import depthwise
 from .arithmetic import FLOAT32
-from .blocking import Blocking, Product
+from .blocking import Blocking, Gemm
 from .conv_geometry import Geometry
 from .direct import packed_filters
-from .gemm import Multiplication, Segment
+from .gemm import GemmEmitter, KRange
 from .microkernel import choose_tile
 
 _Finish: TypeAlias = Callable[[Shape, Value, Lanes], None]
-_RowWriter: TypeAlias = Callable[[Extent, Extent], None]
+_RowEmitter: TypeAlias = Callable[[Extent, Extent], None]
 
 
 def schedule(builder: KernelBuilder) -> None:
@@ -33,9 +33,7 @@ def schedule(builder: KernelBuilder) -> None:
     assert isinstance(computation.problem, Convolution)
     links = [Geometry.of(p, FLOAT32) for p in (*computation.feeders, computation.problem)]
     blockings = [
-        None
-        if _is_depthwise(link)
-        else _choose_blocking(builder, link, "project " if i else "expand ")
+        None if _is_depthwise(link) else _choose_blocking(builder, link, is_first=i == 0)
         for i, link in enumerate(links)
     ]
     weights = [
@@ -49,37 +47,35 @@ def schedule(builder: KernelBuilder) -> None:
     cycles = ceil_div(flops, builder.cpu.vector_bytes)
     with builder.kernel(f"chain {' '.join(names)}", flops, cycles) as evaluator:
         k, finish = evaluator.kernel, builder.epilogue(evaluator)
-        writers: list[_RowWriter] = []
+        emitters: list[_RowEmitter] = []
         for i in reversed(range(len(links))):
-            writer = _row_writer(builder, evaluator, links[i], blockings[i], weights[i], finish)
-            writers.insert(0, writer)
+            emitter = _row_emitter(builder, evaluator, links[i], blockings[i], weights[i], finish)
+            emitters.insert(0, emitter)
             if i:
                 finish = _through_ring(evaluator, links[i - 1].problem, links[i])
-        images, rows, _ = links[-1].pixels
-        with k.tasks(images * rows) as task:
-            image, y = k.unravel(task, (images, rows))
+        samples, rows, _ = links[-1].pixels
+        with k.tasks(samples * rows) as task:
+            sample, y = k.unravel(task, (samples, rows))
             if not _is_depthwise(links[0]):
-                _refill(evaluator, links[1], task, y, partial(writers.pop(0), image))
-            for write in writers:
-                write(image, y)
+                _refill(evaluator, links[1], task, y, partial(emitters.pop(0), sample))
+            for emit in emitters:
+                emit(sample, y)
 
 
 def _is_depthwise(link: Geometry) -> bool:
     return link.window != POINTWISE or link.problem.groups > 1
 
 
-def _choose_blocking(builder: KernelBuilder, link: Geometry, prefix: str) -> Blocking:
+def _choose_blocking(builder: KernelBuilder, link: Geometry, is_first: bool) -> Blocking:
     choices, width = builder.choices, link.pixels[2]
+    prefix = "expand " if is_first else "project "
     assert isinstance(width, int)
     tile = choose_tile(choices, builder.cpu, FLOAT32, width, link.outputs, prefix)
     has_panels = link.outputs > tile.columns
     is_whole_row = has_panels and choices.flag(f"{prefix}whole row", False)
-    return Blocking(
-        tile,
-        -(-width // tile.rows) if is_whole_row else 1,
-        True,
-        finishes_in_loop=choices.flag(f"{prefix}finish in loop", False),
-    )
+    tiles = -(-width // tile.rows) if is_whole_row else 1
+    in_loop = choices.flag(f"{prefix}finish in loop", False)
+    return Blocking(tile, tiles, all_panels=True, finishes_in_loop=in_loop)
 
 
 def _through_ring(evaluator: Evaluator, maker: Convolution, reader: Geometry) -> _Finish:
@@ -89,61 +85,62 @@ def _through_ring(evaluator: Evaluator, maker: Convolution, reader: Geometry) ->
     computing = Evaluator(evaluator.kernel, evaluator.sources)
     evaluator.sources[x] = lambda at, lanes: ring.read((at[1] % span, *at[2:]), lanes)
 
-    def finish(at: Shape, sums: Value, lanes: Lanes) -> None:
-        with computing.substituting(maker.result, lambda *_: sums):
+    def finish(at: Shape, acc: Value, lanes: Lanes) -> None:
+        with computing.substituting(maker.result, lambda *_: acc):
             ring.write((at[1] % span, *at[2:]), computing.read(x, at, lanes), lanes)
 
     return finish
 
 
 def _refill(
-    evaluator: Evaluator, reader: Geometry, task: Extent, y: Extent, write: Callable[[Extent], None]
+    evaluator: Evaluator, reader: Geometry, task: Extent, y: Extent, emit: Callable[[Extent], None]
 ) -> None:
     """Compute the rows under the window of row `y`, but not those that the row before left."""
     k, window, height = evaluator.kernel, reader.window, reader.problem.x.shape[1]
-    top = reader.cell(0, y, 0)
+    top = reader.input_index(0, y, 0)
     kept = k.variable("int64", 1, 0)
     with k.when(both(k.follows_on(task), k.less(0, y))):
         kept.set(max(window.spans[0] - window.strides[0], 0))
     first = k.let(maximum(top + k.let(kept.value), 0))
     with k.loop(minimum(top + window.spans[0], height), first, last=height - 1) as row:
-        write(row)
+        emit(row)
 
 
-def _row_writer(
+def _row_emitter(
     builder: KernelBuilder,
     evaluator: Evaluator,
     link: Geometry,
     blocking: Blocking | None,
     weights: Argument,
     finish: _Finish,
-) -> _RowWriter:
+) -> _RowEmitter:
     if blocking is None:
         run, vectors = depthwise.choose_run(builder.choices, link)
-        return depthwise.Row(evaluator, link, builder.memory(weights), run, vectors, finish).write
+        return depthwise.Row(evaluator, link, builder.memory(weights), run, vectors, finish).emit
     width = link.pixels[2]
-    product = Product(1, width, link.outputs, link.inputs, FLOAT32, True, 0)
+    gemm = Gemm(1, width, link.outputs, link.inputs, FLOAT32)
 
-    def write(image: Extent, y: Extent) -> None:
-        def feed(columns: Sequence[Extent]) -> Iterator[Segment]:
+    def emit(sample: Extent, y: Extent) -> None:
+        def feed(columns: Sequence[Extent]) -> Iterator[KRange]:
             def read(r: int, channel: Extent) -> Value:
-                return evaluator.read(link.problem.x, (image, y, columns[r], channel))
+                return evaluator.read(link.problem.x, (sample, y, columns[r], channel))
 
-            yield Segment(0, link.inputs, read)
+            yield KRange(0, link.inputs, read)
 
-        multiplication = Multiplication(
+        def store(batch: Extent, x: Extent, channel: Extent, acc: Value, lanes: Lanes) -> None:
+            finish((sample, y, x, channel), acc, lanes)
+
+        emitter = GemmEmitter(
             evaluator.kernel,
-            product,
+            gemm,
             blocking,
             builder.memory(weights),
             matrix=lambda batch: 0,
             left=lambda batch, first: feed,
-            finish=lambda batch, x, channel, sums, lanes: finish(
-                (image, y, x, channel), sums, lanes
-            ),
+            finish=store,
             zero=None,
         )
         with evaluator.kernel.loop(ceil_div(width, blocking.tile.rows * blocking.tiles)) as block:
-            multiplication.write_task(0, block, 0)
+            emitter.emit_task(0, block, 0)
 
-    return write
+    return emit

@@ -1,4 +1,4 @@
-"""What the convolution schedules share: the sizes of a problem, and reading a padded image."""
+"""What the convolution schedules share: the sizes of a problem, and reading a padded input."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ class Geometry:
     problem: Convolution
     arithmetic: Arithmetic
     window: Window
-    pixels: Shape  # of the result: images, rows, columns
+    pixels: Shape  # of the result: batch, rows, columns
     inputs: int
     outputs: int
 
@@ -39,12 +39,12 @@ class Geometry:
 
     @cached_property
     def x(self) -> TensorRef:
-        """The image as the arithmetic reads it."""
+        """The input feature map as the arithmetic reads it."""
         return self.arithmetic.left(self.problem.x, self.problem.zero)
 
     @property
     def padding(self) -> int | None:
-        """What `x` holds outside the image, or None if that is known only at run time."""
+        """What `x` holds in the padding, or None if that is known only at run time."""
         if not self.arithmetic.is_bytes:
             return 0
         assert self.problem.zero is not None
@@ -57,36 +57,35 @@ class Geometry:
 
     @property
     def flops(self) -> Extent:
-        return (
-            2 * product(self.pixels) * self.taps * self.problem.groups * self.inputs * self.outputs
-        )
+        channels = self.problem.groups * self.inputs * self.outputs
+        return 2 * product(self.pixels) * self.taps * channels
 
-    def cell(self, axis: int, position: Extent, tap: Extent) -> Extent:
+    def input_index(self, axis: int, position: Extent, tap: Extent) -> Extent:
         """Return the input index that a tap of an output position reads, along axis 0 or 1."""
         window = self.window
         return position * window.strides[axis] + tap * window.dilations[axis] - window.before[axis]
 
-    def is_inside(self, kernel: Kernel, axis: int, cell: Extent) -> Condition:
+    def is_inside(self, kernel: Kernel, axis: int, index: Extent) -> Condition:
         extent = self.problem.x.shape[axis + 1]
-        above = self.window.before[axis] == 0 or kernel.less(-1, cell)
-        return both(above, self.window.after[axis] == 0 or kernel.less(cell, extent))
+        above = self.window.before[axis] == 0 or kernel.less(-1, index)
+        return both(above, self.window.after[axis] == 0 or kernel.less(index, extent))
 
 
 def store_channels_last(builder: KernelBuilder, x: TensorRef) -> None:
-    """See to it that an image is in memory, with the channels of each pixel together."""
+    """See to it that a feature map is in memory, with the channels of each pixel together."""
     if builder.strides(x)[-1] != (0 if x.shape[-1] == 1 else 1) and x not in builder.stored:
         generic.materialize(builder, x)
 
 
 def packed_in_run(builder: KernelBuilder, shape: Shape, element: Callable[..., Scalar]) -> Argument:
-    """Write a kernel that rearranges weights which are not constant."""
+    """Emit a kernel that packs weights which are not constant."""
     packed = TensorRef(te.compute([*map(to_tir, shape)], lambda *at: element(*at)))
     generic.materialize(builder, packed)
     return builder.stored[packed]
 
 
-class PaddedImage:
-    """Finds the channels of a pixel. A pixel outside the image is a row of padding elsewhere."""
+class PaddedInput:
+    """Finds the channels of a pixel. One outside the feature map is a row of padding elsewhere."""
 
     def __init__(self, builder: KernelBuilder, evaluator: Evaluator, geometry: Geometry) -> None:
         self._evaluator, self._x = evaluator, geometry.x

@@ -23,12 +23,12 @@ from ..emit.memory import Memory
 from ..emit.values import Value, Variable, item_bytes
 from .conv_geometry import Geometry, packed_in_run, store_channels_last
 
-# Pixels in a run. Eight sums keep the multiply-adds busy; seven divides the usual image sides.
+# Pixels in a run. Eight accumulators keep the FMA units busy; seven divides the usual widths.
 _RUNS = (8, 7, 6, 4)
 # For the tuner: longer runs load less, and shorter ones leave registers for a wide window.
 _OTHER_RUNS = (14, 10, 5, 3)
 _MAX_RUN_LENGTH = 16
-# The taps of a row are written out, and so is each run that touches the padding. Real models stay
+# The taps of a row are unrolled, and so is each run that touches the padding. Real models stay
 # well within these; past them, a kernel would take minutes to build.
 _MAX_WINDOW_WIDTH = 256
 _MAX_EDGE_RUNS = 16
@@ -51,17 +51,17 @@ def candidates(geometry: Geometry, cpu: Cpu) -> Iterator[Algorithm]:
     if not (is_within_vector and is_grouped) or geometry.arithmetic.unit != 1:
         return
     if geometry.window.size[1] <= _MAX_WINDOW_WIDTH:
-        yield f"depthwise{geometry.arithmetic}", partial(_write, geometry)
+        yield f"depthwise{geometry.arithmetic}", partial(_emit, geometry)
 
 
 def choose_run(choices: Choices, geometry: Geometry) -> tuple[int, int]:
-    """Ask for the pixels in a run, and for how many vectors of channels it takes at once."""
+    """Declare the knobs for the pixels in a run, and the vectors of channels it takes at once."""
     width, runs = geometry.pixels[2], [*_RUNS, *_OTHER_RUNS]
     if isinstance(width, int):
         # Those that cover a row in the fewest and fullest runs.
-        guess = min(_RUNS, key=lambda run: (-(-width // run), -width % run))
-        others = (run for run in runs if min(run, width) != min(guess, width) and run <= width)
-        runs = [guess, *sorted(others, key=lambda run: -width % run)]
+        default = min(_RUNS, key=lambda run: (-(-width // run), -width % run))
+        others = (run for run in runs if min(run, width) != min(default, width) and run <= width)
+        runs = [default, *sorted(others, key=lambda run: -width % run)]
     run = choices.pick("run", runs, also=range(1, _MAX_RUN_LENGTH + 1))
     return run, choices.pick("run vectors", (1, 2))
 
@@ -74,25 +74,24 @@ def packed_taps(builder: KernelBuilder, geometry: Geometry) -> Argument:
     return builder.packed(weight, TapsFirst(result.dtype), result.dtype, shape)
 
 
-def _write(geometry: Geometry, builder: KernelBuilder) -> None:
+def _emit(geometry: Geometry, builder: KernelBuilder) -> None:
     run, vectors = choose_run(builder.choices, geometry)
     height, width = geometry.window.size
     store_channels_last(builder, geometry.problem.x)
     weights = packed_taps(builder, geometry)
-    images, rows, _ = geometry.pixels
+    samples, rows, _ = geometry.pixels
     cycles = ceil_div(geometry.flops, builder.cpu.vector_bytes // 2)
-    with builder.kernel(
-        f"depthwise{height}x{width} run {run}", geometry.flops, cycles
-    ) as evaluator:
+    name = f"depthwise{height}x{width} run {run}"
+    with builder.kernel(name, geometry.flops, cycles) as evaluator:
         memory = builder.memory(weights)
         row = Row(evaluator, geometry, memory, run, vectors, builder.epilogue(evaluator))
-        with evaluator.kernel.tasks(images * rows) as task:
-            row.write(*unravel(task, (images, rows)))
+        with evaluator.kernel.tasks(samples * rows) as task:
+            row.emit(*unravel(task, (samples, rows)))
 
 
 @dataclass(frozen=True)
 class Row:
-    """Writes the code for one row of the result."""
+    """Emits the code for one row of the result."""
 
     evaluator: Evaluator
     geometry: Geometry
@@ -101,7 +100,7 @@ class Row:
     vectors: int
     finish: Callable[[Shape, Value, Lanes], None]
 
-    def write(self, image: Extent, y: Extent) -> None:
+    def emit(self, sample: Extent, y: Extent) -> None:
         """Runs that touch the padding get code of their own, so that the rest test nothing."""
         k, geometry, run = self.evaluator.kernel, self.geometry, self.run
         window, total = geometry.window, geometry.pixels[2]
@@ -114,28 +113,28 @@ class Row:
         if not is_fixed or not at_most(first_inner + count - end_inner, _MAX_EDGE_RUNS):
             with k.loop(count) as i:
                 is_inner = both(k.less(first_inner - 1, i), k.less(i, end_inner))
-                write = partial(self._run, image, y, i * run, run)
-                k.branch(is_inner, lambda: write(True), lambda: write(False))
+                emit = partial(self._run, sample, y, i * run, run)
+                k.branch(is_inner, partial(emit, is_inner=True), partial(emit, is_inner=False))
             return
         assert isinstance(first_inner, int) and isinstance(end_inner, int)
         assert isinstance(total, int)
         for x in range(0, first_inner * run, run):
-            self._run(image, y, x, min(run, total - x), False)
+            self._run(sample, y, x, min(run, total - x), is_inner=False)
         if end_inner > first_inner:
             with k.loop(end_inner, first_inner) as i:
-                self._run(image, y, i * run, run, True)
+                self._run(sample, y, i * run, run, is_inner=True)
         for x in range(end_inner * run, total, run):
-            self._run(image, y, x, min(run, total - x), False)
+            self._run(sample, y, x, min(run, total - x), is_inner=False)
 
-    def _run(self, image: Extent, y: Extent, x: Extent, count: int, is_inner: bool) -> None:
+    def _run(self, sample: Extent, y: Extent, x: Extent, count: int, is_inner: bool) -> None:
         k, geometry = self.evaluator.kernel, self.geometry
         problem, window = geometry.problem, geometry.window
         dtype, (_, rows, columns, _) = problem.result.dtype, problem.x.shape
         group = geometry.inputs
-        top, dilation = geometry.cell(0, y, 0), window.dilations[0]
+        top, dilation = geometry.input_index(0, y, 0), window.dilations[0]
         first_tap = k.let(maximum(ceil_div(-top, dilation), 0))
         end_tap = k.let(minimum(ceil_div(rows - top, dilation), window.size[0]), signed=True)
-        # For each cell under the run, the pixels that use it and the taps with which they do.
+        # For each input column under the run, the pixels that use it and with which taps.
         users: dict[int, list[tuple[int, int]]] = {}
         for pixel in range(count):
             for tap in range(window.size[1]):
@@ -143,28 +142,28 @@ class Row:
                 users.setdefault(offset, []).append((pixel, tap))
 
         def accumulate(
-            sums: list[Variable], p: Extent, channel: Extent, lanes: Lanes, j: int
+            acc: list[Variable], p: Extent, channel: Extent, lanes: Lanes, j: int
         ) -> None:
             weights = [self.weights.read((p, q, j, channel), lanes) for q in range(window.size[1])]
             for offset in sorted(users):
-                cell = geometry.cell(1, x, 0) + offset
-                with k.when(is_inner or both(k.less(-1, cell), k.less(cell, columns))):
-                    at = (image, top + p * dilation, cell, channel)
+                column = geometry.input_index(1, x, 0) + offset
+                with k.when(is_inner or both(k.less(-1, column), k.less(column, columns))):
+                    at = (sample, top + p * dilation, column, channel)
                     value = self.evaluator.read(geometry.x, at, lanes)
                     if group > 1:
                         value = value.shuffle([i - i % group + j for i in range(lanes.width)])
                     for pixel, tap in users[offset]:
-                        sums[pixel].set(value.fma(weights[tap], sums[pixel].value))
+                        acc[pixel].set(value.fma(weights[tap], acc[pixel].value))
 
         def finish(total: Variable, pixel: int, channel: Extent, lanes: Lanes) -> None:
             with k.when(is_inner or k.less(x + pixel, geometry.pixels[2])):
-                self.finish((image, y, x + pixel, channel), total.value, lanes)
+                self.finish((sample, y, x + pixel, channel), total.value, lanes)
 
         def channels(channel: Extent, lanes: Lanes) -> None:
-            sums = [k.variable(dtype, lanes.width, 0) for _ in range(count)]
+            acc = [k.variable(dtype, lanes.width, 0) for _ in range(count)]
             with k.loop(end_tap, first_tap, last=window.size[0] - 1) as p:
                 for j in range(group):
-                    accumulate(sums, p, channel, lanes, j)
-            k.interleave([partial(finish, s, i, channel, lanes) for i, s in enumerate(sums)])
+                    accumulate(acc, p, channel, lanes, j)
+            k.interleave([partial(finish, s, i, channel, lanes) for i, s in enumerate(acc)])
 
         k.vectors(problem.result.shape[-1], k.width(dtype) * self.vectors, channels)

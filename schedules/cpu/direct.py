@@ -1,4 +1,4 @@
-"""Direct convolution: a matrix product whose rows are pixels, read in place from the image."""
+"""Direct convolution: an implicit GEMM whose rows are pixels, read in place from the input."""
 
 from __future__ import annotations
 
@@ -15,34 +15,34 @@ from ..emit.evaluator import Evaluator
 from ..emit.kernel import Lanes, both
 from ..emit.memory import Memory
 from ..emit.values import Value, item_bytes
-from .blocking import Blocking, Product, choose_block, choose_blocking
-from .conv_geometry import Geometry, PaddedImage, packed_in_run, store_channels_last
-from .gemm import Feed, Multiplication, Segment
+from .blocking import Blocking, Gemm, choose_block, choose_blocking
+from .conv_geometry import Geometry, PaddedInput, packed_in_run, store_channels_last
+from .gemm import Feed, GemmEmitter, KRange
 from .microkernel import choose_tile
 from .packing import FilterPanels
 
 # With fewer channels than this, finding the pixels of each tap takes as long as the arithmetic.
 _MIN_CHANNELS = 16
-# A task of this many tiles makes up for copying its band, whatever the width of the image.
+# A task of this many tiles makes up for copying its band, whatever the width of the input.
 _TILES_PER_BAND = 64
 
 
 def candidates(geometry: Geometry) -> Iterator[Algorithm]:
     problem, window, arithmetic = geometry.problem, geometry.window, geometry.arithmetic
     advance = geometry.inputs * min(geometry.taps, window.strides[0] * window.strides[1])
-    whole = Product(
+    gemm = Gemm(
         batches=problem.groups,
         rows=product(geometry.pixels),
         columns=geometry.outputs,
-        depth=geometry.taps * geometry.inputs,
+        k_size=geometry.taps * geometry.inputs,
         arithmetic=arithmetic,
-        is_one_segment=geometry.taps == 1,
+        is_one_k_range=geometry.taps == 1,
         row_bytes=advance * item_bytes(arithmetic.operand),
     )
-    images, rows, columns = geometry.pixels
-    by_row = replace(whole, batches=images * rows * problem.groups, rows=columns)
+    samples, rows, columns = geometry.pixels
+    by_row = replace(gemm, batches=samples * rows * problem.groups, rows=columns)
     banded = f"banded{arithmetic}", partial(_from_bands, geometry, by_row)
-    in_place = f"direct{arithmetic}", partial(_in_place, geometry, whole)
+    in_place = f"direct{arithmetic}", partial(_in_place, geometry, gemm)
     if geometry.inputs % arithmetic.unit != 0:
         yield banded
     elif geometry.taps == 1:
@@ -52,14 +52,14 @@ def candidates(geometry: Geometry) -> Iterator[Algorithm]:
 
 
 def packed_filters(
-    builder: KernelBuilder, geometry: Geometry, columns: int, order: tuple[int, ...], segments: int
+    builder: KernelBuilder, geometry: Geometry, columns: int, order: tuple[int, ...], k_ranges: int
 ) -> Argument:
     groups, arithmetic = geometry.problem.groups, geometry.arithmetic
-    depth = arithmetic.panel_depth(segments, geometry.taps * geometry.inputs // segments)
-    shape = (groups, ceil_div(geometry.outputs, columns), depth, columns)
+    channels = arithmetic.panel_k_size(k_ranges, geometry.taps * geometry.inputs // k_ranges)
+    shape = (groups, ceil_div(geometry.outputs, columns), channels, columns)
     weight = geometry.problem.weight
     if weight in builder.computation.constants:
-        packing = FilterPanels(arithmetic, columns, groups, order, segments)
+        packing = FilterPanels(arithmetic, columns, groups, order, k_ranges)
         return builder.packed(weight, packing, arithmetic.dtype, shape)
 
     def element(group: Scalar, panel: Scalar, *at: Scalar) -> Scalar:
@@ -76,145 +76,141 @@ def _name(geometry: Geometry, blocking: Blocking) -> str:
     return f"conv{height}x{width}{geometry.arithmetic} {blocking}"
 
 
-def _in_place(geometry: Geometry, whole: Product, builder: KernelBuilder) -> None:
-    blocking = choose_blocking(builder.choices, whole, builder.cpu)
+def _in_place(geometry: Geometry, gemm: Gemm, builder: KernelBuilder) -> None:
+    blocking = choose_blocking(builder.choices, gemm, builder.cpu)
     problem, (height, width) = geometry.problem, geometry.window.size
     arithmetic, steps = geometry.arithmetic, geometry.arithmetic.steps(geometry.inputs)
     store_channels_last(builder, geometry.x)
     filters = packed_filters(builder, geometry, blocking.tile.columns, (1, 2, 3), geometry.taps)
-    with builder.kernel(
-        _name(geometry, blocking), whole.flops, whole.cycles(builder.cpu)
-    ) as evaluator:
+    name = _name(geometry, blocking)
+    with builder.kernel(name, gemm.flops, gemm.cycles(builder.cpu)) as evaluator:
         k, finish = evaluator.kernel, builder.epilogue(evaluator)
-        image = PaddedImage(builder, evaluator, geometry)
+        padded = PaddedInput(builder, evaluator, geometry)
 
         def read(start: Extent, step: Extent) -> Value:
-            return arithmetic.read(k, lambda i, lanes: image.memory.load(start + i, lanes), step)
+            return arithmetic.read(k, lambda i, lanes: padded.memory.load(start + i, lanes), step)
 
-        def feed(group: Extent, rows: Sequence[Extent]) -> Iterator[Segment]:
+        def feed(group: Extent, rows: Sequence[Extent]) -> Iterator[KRange]:
             pixels = [unravel(row, geometry.pixels) for row in rows]
             with k.loop(height) as p, k.loop(width) as q:
                 starts = []
                 for n, row, column in pixels:
-                    y, x = geometry.cell(0, row, p), geometry.cell(1, column, q)
+                    y, x = geometry.input_index(0, row, p), geometry.input_index(1, column, q)
                     inside = both(geometry.is_inside(k, 0, y), geometry.is_inside(k, 1, x))
-                    starts.append(image.start((n, y, x), inside) + group * geometry.inputs)
-                yield Segment((p * width + q) * steps, steps, lambda r, i: read(starts[r], i))
+                    starts.append(padded.start((n, y, x), inside) + group * geometry.inputs)
+                yield KRange((p * width + q) * steps, steps, lambda r, i: read(starts[r], i))
 
-        def store(group: Extent, row: Extent, column: Extent, sums: Value, lanes: Lanes) -> None:
-            finish((*unravel(row, geometry.pixels), group * geometry.outputs + column), sums, lanes)
+        def store(group: Extent, row: Extent, column: Extent, acc: Value, lanes: Lanes) -> None:
+            finish((*unravel(row, geometry.pixels), group * geometry.outputs + column), acc, lanes)
 
-        Multiplication(
+        GemmEmitter(
             k,
-            whole,
+            gemm,
             blocking,
             builder.memory(filters),
             matrix=lambda group: group,
             left=lambda group, first: partial(feed, group),
             finish=store,
             zero=evaluator.read(problem.zero, ()) if problem.zero else None,
-        ).write()
+        ).emit()
 
 
-def _from_bands(geometry: Geometry, whole: Product, builder: KernelBuilder) -> None:
+def _from_bands(geometry: Geometry, gemm: Gemm, builder: KernelBuilder) -> None:
     """For few channels, as in a first layer: each task copies the rows it needs, with padding.
 
     The band keeps the input's own order, channels first or last, so that it is copied as vectors.
     """
     problem, choices = geometry.problem, builder.choices
-    tile = choose_tile(choices, builder.cpu, geometry.arithmetic, whole.rows, geometry.outputs)
-    tiles = ceil_div(whole.rows, tile.rows)
+    tile = choose_tile(choices, builder.cpu, geometry.arithmetic, gemm.rows, geometry.outputs)
+    tiles = ceil_div(gemm.rows, tile.rows)
     most = min(tiles, _TILES_PER_BAND) if isinstance(tiles, int) else _TILES_PER_BAND
     blocking = Blocking(
         tile,
         choose_block(choices, most, [-(-most // 2)]),
-        True,
+        all_panels=True,
         fetches_results=choices.flag("fetch results", False),
         finishes_in_loop=choices.flag("finish in loop", False),
     )
     is_planar = builder.strides(problem.x)[2] == 1 or problem.groups > 1
     order, lines = ((3, 1, 2), geometry.inputs) if is_planar else ((1, 2, 3), 1)
-    filters = packed_filters(
-        builder, geometry, blocking.tile.columns, order, lines * geometry.window.size[0]
-    )
+    k_ranges = lines * geometry.window.size[0]
+    filters = packed_filters(builder, geometry, blocking.tile.columns, order, k_ranges)
     batches = (*geometry.pixels[:2], problem.groups)
     name = f"{_name(geometry, blocking)} banded"
-    with builder.kernel(name, whole.flops, whole.cycles(builder.cpu)) as evaluator:
+    with builder.kernel(name, gemm.flops, gemm.cycles(builder.cpu)) as evaluator:
         finish = builder.epilogue(evaluator)
         band = _Band(evaluator, geometry, blocking.tiles * blocking.tile.rows, is_planar)
 
-        def store(batch: Extent, x: Extent, column: Extent, sums: Value, lanes: Lanes) -> None:
+        def store(batch: Extent, x: Extent, column: Extent, acc: Value, lanes: Lanes) -> None:
             n, y, group = unravel(batch, batches)
-            finish((n, y, x, group * geometry.outputs + column), sums, lanes)
+            finish((n, y, x, group * geometry.outputs + column), acc, lanes)
 
-        Multiplication(
+        GemmEmitter(
             evaluator.kernel,
-            whole,
+            gemm,
             blocking,
             builder.memory(filters),
             matrix=lambda batch: batch % problem.groups,
             left=lambda batch, first: band.fill(unravel(batch, batches), first),
             finish=store,
             zero=evaluator.read(problem.zero, ()) if problem.zero else None,
-        ).write()
+        ).emit()
 
 
 class _Band:
-    """The input under `length` outputs of one row, as lines of cells."""
+    """The input under `length` outputs of one row, as lines of pixels."""
 
     def __init__(self, evaluator: Evaluator, geometry: Geometry, length: int, is_planar: bool):
         window, self._evaluator, self._geometry = geometry.window, evaluator, geometry
-        self._cells = (length - 1) * window.strides[1] + window.spans[1]
-        self._planes, self._depth = (geometry.inputs, 1) if is_planar else (1, geometry.inputs)
+        self._pixels = (length - 1) * window.strides[1] + window.spans[1]
+        self._planes, self._channels = (geometry.inputs, 1) if is_planar else (1, geometry.inputs)
         # A step may read on past the last line; its weights there are zero.
-        shape = (
-            self._planes * window.size[0] + geometry.arithmetic.unit - 1,
-            self._cells * self._depth,
-        )
+        lines = self._planes * window.size[0] + geometry.arithmetic.unit - 1
+        shape = (lines, self._pixels * self._channels)
         self._memory = Memory.scratch(evaluator.kernel, geometry.x.dtype, shape)
 
     def fill(self, batch: Shape, first: Extent) -> Feed:
-        k, geometry, depth = self._evaluator.kernel, self._geometry, self._depth
+        k, geometry, channels = self._evaluator.kernel, self._geometry, self._channels
         (n, row, group), x, window = batch, geometry.x, geometry.window
-        left = geometry.cell(1, first, 0)
-        start = k.let(minimum(maximum(-left, 0), self._cells), self._cells)
-        stop = k.let(minimum(maximum(x.shape[2] - left, start), self._cells), self._cells)
+        left = geometry.input_index(1, first, 0)
+        start = k.let(minimum(maximum(-left, 0), self._pixels), self._pixels)
+        stop = k.let(minimum(maximum(x.shape[2] - left, start), self._pixels), self._pixels)
         origin = k.let(maximum(left, 0))
         width, padding = k.width(x.dtype), k.constant(geometry.padding or 0, x.dtype)
         with k.loop(self._planes * window.size[0]) as line:
-            plane, y = line // window.size[0], geometry.cell(0, row, line % window.size[0])
+            plane, y = line // window.size[0], geometry.input_index(0, row, line % window.size[0])
 
             def clear(begin: Extent, end: Extent) -> None:
-                with k.loop(end * depth, begin * depth) as i:
+                with k.loop(end * channels, begin * channels) as i:
                     self._memory.write((line, i), padding)
 
             def copy_element(i: Extent, lanes: Lanes) -> None:
-                channel = group * geometry.inputs + plane + i % depth
-                value = self._evaluator.read(x, (n, y, origin + i // depth, channel), lanes)
-                self._memory.write((line, start * depth + i), value, lanes)
+                channel = group * geometry.inputs + plane + i % channels
+                value = self._evaluator.read(x, (n, y, origin + i // channels, channel), lanes)
+                self._memory.write((line, start * channels + i), value, lanes)
 
             def copy() -> None:
                 clear(0, start)
-                k.vectors(k.let((stop - start) * depth), width, copy_element)
-                clear(stop, self._cells)
+                k.vectors(k.let((stop - start) * channels), width, copy_element)
+                clear(stop, self._pixels)
 
-            k.branch(geometry.is_inside(k, 0, y), copy, lambda: clear(0, self._cells))
+            k.branch(geometry.is_inside(k, 0, y), copy, lambda: clear(0, self._pixels))
         return partial(self._feed, first)
 
-    def _feed(self, first: Extent, columns: Sequence[Extent]) -> Iterator[Segment]:
-        geometry, depth, window = self._geometry, self._depth, self._geometry.window
-        k, steps = self._evaluator.kernel, geometry.arithmetic.steps(window.size[1] * depth)
+    def _feed(self, first: Extent, columns: Sequence[Extent]) -> Iterator[KRange]:
+        geometry, channels, window = self._geometry, self._channels, self._geometry.window
+        k, steps = self._evaluator.kernel, geometry.arithmetic.steps(window.size[1] * channels)
 
-        # Neighbouring pixels read the same cells, which LLVM would keep in registers we lack.
+        # Neighbouring outputs read the same inputs, which LLVM would keep in registers we lack.
         offsets = [k.hidden(r * window.strides[1]) for r in range(len(columns))]
         starts = [(columns[0] - first) * window.strides[1] + offset for offset in offsets]
 
         def read(line: Extent, r: int, step: Extent) -> Value:
             def elements(i: Extent, lanes: Lanes) -> Value:
-                cell = starts[r] + i // depth * window.dilations[1]
-                return self._memory.read((line, cell * depth + i % depth), lanes)
+                pixel = starts[r] + i // channels * window.dilations[1]
+                return self._memory.read((line, pixel * channels + i % channels), lanes)
 
             return geometry.arithmetic.read(k, elements, step)
 
         with k.loop(self._planes * window.size[0]) as line:
-            yield Segment(line * steps, steps, partial(read, line))
+            yield KRange(line * steps, steps, partial(read, line))

@@ -1,4 +1,4 @@
-"""Which schedules can compute what, best guess first."""
+"""Which schedules can compute what, the default first."""
 
 from __future__ import annotations
 
@@ -14,13 +14,13 @@ from .conv_geometry import Geometry
 
 
 def schedule(builder: KernelBuilder) -> None:
-    """Write a computation's kernels, by the algorithm that the builder's choices want."""
+    """Emit a computation's kernels, by the algorithm that the builder's config names."""
     computation = builder.computation
     if algorithms := list(_algorithms(computation, builder.cpu)):
-        _, write = builder.choices.pick("algorithm", algorithms, lambda algorithm: algorithm[0])
+        _, emit = builder.choices.pick("algorithm", algorithms, lambda algorithm: algorithm[0])
     else:
-        write = extern.schedule if extern.accepts(computation) else generic.schedule
-    write(builder)
+        emit = extern.schedule if extern.accepts(computation) else generic.schedule
+    emit(builder)
 
 
 def _algorithms(computation: Computation, cpu: Cpu) -> Iterator[Algorithm]:
@@ -50,7 +50,7 @@ def _convolutions(problem: Convolution, computation: Computation, cpu: Cpu) -> I
     in_lanes = [found for geometry in geometries for found in depthwise.candidates(geometry, cpu)]
     yield from in_lanes
     if in_lanes and problem.groups > 1:
-        return  # a product for each small group would leave most lanes empty
+        return  # a GEMM for each small group would leave most lanes empty
     # On integers Winograd's algorithm is exact, but it needs words, which a byte instruction beats.
     has_byte_instruction = directs and directs[0].arithmetic.is_one_instruction
     winograds: list[tuple[Algorithm, bool]] = []

@@ -1,6 +1,6 @@
 """The schedule for a `te.extern` whose body is one parallel loop, which becomes the tasks.
 
-Its statements are written out as they are. Expressions go through the evaluator, and so keep their
+Its statements are emitted as they are. Expressions go through the evaluator, and so keep their
 IEEE meaning. Its variables become registers, and its arrays lie in scratch.
 """
 
@@ -30,18 +30,18 @@ def accepts(computation: Computation) -> bool:
 def schedule(builder: KernelBuilder) -> None:
     op = builder.computation.outputs[0].op
     with builder.kernel("procedure") as evaluator:
-        writer = _Writer(evaluator)
+        emitter = _StatementEmitter(evaluator)
         for buffer, tensor in zip(op.input_placeholders, op.inputs, strict=True):
             evaluator.buffers[buffer] = partial(evaluator.read, TensorRef(tensor))
         for tensor, argument in builder.outputs.items():
-            writer.add_array(op.output_placeholders[tensor.index], builder.memory(argument))
+            emitter.add_array(op.output_placeholders[tensor.index], builder.memory(argument))
         tasks = extent_of(op.body.extent)
         assert tasks is not None, "a procedure's count of tasks is not an extent"
         with evaluator.kernel.tasks(tasks) as task:
-            writer.write(op.body.body, {op.body.loop_var: task}, SCALAR)
+            emitter.emit(op.body.body, {op.body.loop_var: task}, SCALAR)
 
 
-class _Writer:
+class _StatementEmitter:
     def __init__(self, evaluator: Evaluator) -> None:
         self._evaluator, self._kernel = evaluator, evaluator.kernel
         self._places: dict[Any, Memory | Variable] = {}
@@ -49,11 +49,11 @@ class _Writer:
     def add_array(self, buffer: Any, memory: Memory) -> None:
         self._places[buffer], self._evaluator.buffers[buffer] = memory, memory.read
 
-    def write(self, statement: Any, indices: Mapping[Scalar, Extent], lanes: Lanes) -> None:
+    def emit(self, statement: Any, indices: Mapping[Scalar, Extent], lanes: Lanes) -> None:
         k, evaluator = self._kernel, self._evaluator
         if isinstance(statement, tirx.SeqStmt):
             for part in statement.seq:
-                self.write(part, indices, lanes)
+                self.emit(part, indices, lanes)
         elif isinstance(statement, tirx.AllocBuffer):
             self._allocate(statement.buffer)
         elif isinstance(statement, tirx.BufferStore):
@@ -68,10 +68,10 @@ class _Writer:
             self._loop(statement, indices)
         elif isinstance(statement, tirx.IfThenElse) and statement.else_case is None:
             with k.when(evaluator.value(statement.condition, indices)):
-                self.write(statement.then_case, indices, lanes)
+                self.emit(statement.then_case, indices, lanes)
         elif isinstance(statement, tirx.While):
             with k.repeat_while(lambda: evaluator.value(statement.condition, indices)):
-                self.write(statement.body, indices, lanes)
+                self.emit(statement.body, indices, lanes)
         else:
             kind = type(statement).__name__
             raise Error(f"the CPU has no code for this {kind} statement", ReturnCode.UNSUPPORTED)
@@ -88,7 +88,7 @@ class _Writer:
         k, count = self._kernel, self._evaluator.index(loop.extent, indices)
 
         def body(index: Extent, lanes: Lanes) -> None:
-            self.write(loop.body, {**indices, loop.loop_var: index}, lanes)
+            self.emit(loop.body, {**indices, loop.loop_var: index}, lanes)
 
         if INDEPENDENT in loop.annotations and count != 1:
             store = loop.body.seq[0] if isinstance(loop.body, tirx.SeqStmt) else loop.body

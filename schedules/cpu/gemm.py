@@ -1,7 +1,8 @@
-"""The loops around the register tile, shared by matrix products and direct convolutions."""
+"""The loops around the microkernel, shared by matmuls and direct convolutions."""
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -11,37 +12,37 @@ from ...ir.symbolic import Extent, ceil_div, estimate, minimum
 from ..emit.kernel import CACHE_LINE, Kernel, Lanes
 from ..emit.memory import Memory
 from ..emit.values import Value, item_bytes
-from .blocking import Blocking, Product
-from .microkernel import Sums, Tile, for_height
+from .blocking import Blocking, Gemm
+from .microkernel import Accumulators, Tile, for_height
 
-# Past this depth the epilogue is so small a part that a loop serves, and builds quicker.
+# Past this K the epilogue is so small a part that a loop serves, and builds quicker.
 _MAX_K_FOR_UNROLLED_EPILOGUE = 512
 
 
 @dataclass(frozen=True)
-class Segment:
-    """A stretch of the reduction over which `read(row of the tile, step)` is a plain load."""
+class KRange:
+    """A range of K over which `read(row of the tile, step)` is a plain load."""
 
     start: Extent
-    depth: Extent
+    k_size: Extent
     read: Callable[[int, Extent], Value]
 
 
-# Given the rows of a tile, yields each segment from inside the loops that repeat it.
-Feed: TypeAlias = Callable[[Sequence[Extent]], Iterator[Segment]]
+# Given the rows of a tile, yields each range of K from inside the loops that repeat it.
+Feed: TypeAlias = Callable[[Sequence[Extent]], Iterator[KRange]]
 
 
 @dataclass(frozen=True)
-class Multiplication:
-    """Writes a product's tasks.
+class GemmEmitter:
+    """Emits a GEMM's tasks.
 
-    `panels` is `[matrices, panels, depth, columns]`, and `matrix(batch)` says which a batch uses.
-    `left(batch, first row)` readies a task's rows. `finish(batch, row, column, sums, lanes)`
+    `panels` is `[matrices, panels, K, columns]`, and `matrix(batch)` says which a batch uses.
+    `left(batch, first row)` readies a task's rows. `finish(batch, row, column, acc, lanes)`
     takes the results.
     """
 
     kernel: Kernel
-    product: Product
+    gemm: Gemm
     blocking: Blocking
     panels: Memory
     matrix: Callable[[Extent], Extent]
@@ -49,22 +50,22 @@ class Multiplication:
     finish: Callable[[Extent, Extent, Extent, Value, Lanes], None]
     zero: Value | None  # the left operand's zero point
 
-    def write(self) -> None:
+    def emit(self) -> None:
         k, blocking = self.kernel, self.blocking
-        blocks = ceil_div(self.product.rows, blocking.tile.rows * blocking.tiles)
-        grid = (self.product.batches, blocks, 1 if blocking.all_panels else self.panels.shape[1])
+        blocks = ceil_div(self.gemm.rows, blocking.tile.rows * blocking.tiles)
+        grid = (self.gemm.batches, blocks, 1 if blocking.all_panels else self.panels.shape[1])
         with k.tasks(grid[0] * grid[1] * grid[2]) as task:
             if blocking.is_panel_major:
                 batch, panel, block = k.unravel(task, (grid[0], grid[2], grid[1]))
             else:
                 batch, block, panel = k.unravel(task, grid)
-            self.write_task(batch, block, panel)
+            self.emit_task(batch, block, panel)
 
-    def write_task(self, batch: Extent, block: Extent, chosen: Extent) -> None:
-        k, product, blocking, tile = self.kernel, self.product, self.blocking, self.blocking.tile
+    def emit_task(self, batch: Extent, block: Extent, chosen: Extent) -> None:
+        k, gemm, blocking, tile = self.kernel, self.gemm, self.blocking, self.blocking.tile
         kept = blocking.tiles if blocking.slices > 1 else 1
-        spill = Memory.scratch(k, product.dtype, (kept, tile.rows, tile.columns))
-        tiles, first = ceil_div(product.rows, tile.rows), block * blocking.tiles
+        spill = Memory.scratch(k, gemm.dtype, (kept, tile.rows, tile.columns))
+        tiles, first = ceil_div(gemm.rows, tile.rows), block * blocking.tiles
         count: Extent = blocking.tiles
         if tiles % blocking.tiles != 0:
             count = k.let(minimum(tiles - first, blocking.tiles), blocking.tiles)
@@ -81,7 +82,7 @@ class Multiplication:
             self._one_panel(chosen, columns)
 
     def _all_panels(self, columns: Callable[[Extent, Extent], None]) -> None:
-        k, total, size = self.kernel, self.product.columns, self.blocking.tile.columns
+        k, total, size = self.kernel, self.gemm.columns, self.blocking.tile.columns
         if not isinstance(total, int):
             with k.loop(ceil_div(total, size)) as panel:
                 self._one_panel(panel, columns)
@@ -93,7 +94,7 @@ class Multiplication:
             columns(total // size, total % size)
 
     def _one_panel(self, panel: Extent, columns: Callable[[Extent, Extent], None]) -> None:
-        k, total, size = self.kernel, self.product.columns, self.blocking.tile.columns
+        k, total, size = self.kernel, self.gemm.columns, self.blocking.tile.columns
         if not isinstance(total, int):
             columns(panel, k.let(minimum(total - panel * size, size), size))
             return
@@ -105,68 +106,66 @@ class Multiplication:
 
     def _rows(self, place: _Place, feed: Feed, spill: Memory) -> None:
         """Compute one tile, with code of its own for each height that the last one may have."""
-        k, product, tile = self.kernel, self.product, self.blocking.tile
-        rows, first = product.rows, place.tile * tile.rows
+        k, gemm, tile = self.kernel, self.gemm, self.blocking.tile
+        rows, first = gemm.rows, place.tile * tile.rows
         if isinstance(place.width, int):
             tile = replace(tile, vectors=-(-place.width // tile.width))
         is_static = isinstance(rows, int) and isinstance(place.width, int)
         slices = self.blocking.slices
         slot = place.position if slices > 1 else 0
         is_last = k.less(slices - 2, place.slice)
-        is_shallow = estimate(product.steps) <= _MAX_K_FOR_UNROLLED_EPILOGUE
-        is_direct = slices == 1 and is_static and is_shallow and not self.blocking.finishes_in_loop
+        is_short_k = estimate(gemm.steps) <= _MAX_K_FOR_UNROLLED_EPILOGUE
+        is_direct = slices == 1 and is_static and is_short_k and not self.blocking.finishes_in_loop
 
-        def write(tile: Tile) -> None:
+        def emit(tile: Tile) -> None:
             start = k.let(first, rows - tile.rows)
             indices = [start + r for r in range(tile.rows)]
             with k.when(is_last):
                 self._fetch_results(place, indices)
-            sums = self._sums(place, tile, feed(indices))
+            acc = self._accumulate(place, tile, feed(indices))
             with k.when(k.less(0, place.slice)):
-                sums.add_tile(lambda r, column, lanes: spill.read((slot, r, column), lanes))
+                acc.add_tile(lambda r, column, lanes: spill.read((slot, r, column), lanes))
             if not is_direct:
-                sums.store(spill, lambda r, column: (slot, r, column))
+                acc.store(spill, lambda r, column: (slot, r, column))
                 return
-            readers = [partial(_vector_at, vectors) for vectors in sums.totals()]
+            readers = [partial(_vector_at, vectors) for vectors in acc.totals()]
             self._finish_rows(place, indices, readers)
 
-        for_height(k, tile, rows, rows - first, write)
+        for_height(k, tile, rows, rows - first, emit)
         if is_direct:
             return
         # Narrow rows go in pairs, to have enough to interleave. An odd last row is done twice.
         together = 2 if tile.vectors <= 2 and tile.rows % 2 == 0 and rows != 1 else 1
         height = k.let(minimum(rows - first, tile.rows), tile.rows)
-        with k.when(is_last), k.loop(ceil_div(height, together)) as turn:
-            chosen = [k.let(minimum(turn * together + i, height - 1)) for i in range(together)]
+        with k.when(is_last), k.loop(ceil_div(height, together)) as iteration:
+            chosen = [k.let(minimum(iteration * together + i, height - 1)) for i in range(together)]
             self._finish_rows(
                 place,
                 [k.let(first + r, rows - 1) for r in chosen],
                 [partial(_spilled, spill, slot, r) for r in chosen],
             )
 
-    def _sums(self, place: _Place, tile: Tile, segments: Iterator[Segment]) -> Sums:
-        product, panels = self.product, self.panels
-        sums = Sums(self.kernel, product.arithmetic, tile)
+    def _accumulate(self, place: _Place, tile: Tile, k_ranges: Iterator[KRange]) -> Accumulators:
+        gemm, panels = self.gemm, self.panels
+        acc = Accumulators(self.kernel, gemm.arithmetic, tile)
         matrix = self.matrix(place.batch)
         slices = self.blocking.slices
-        length = product.steps // slices if slices > 1 else panels.shape[2]
+        length = gemm.steps // slices if slices > 1 else panels.shape[2]
         skipped = place.slice * length
         following = panels.position((matrix, place.panel, skipped + length, 0))
         fetch = None
         if self.blocking.fetches_panels:
             fetch = panel_fetcher(panels, following, length, place.position, place.count, tile)
-        if product.arithmetic.is_bytes:
+        if gemm.arithmetic.is_bytes:
             assert self.zero is not None
-            share = self.zero.cast("int32") * -1 + product.arithmetic.origin
+            share = self.zero.cast("int32") * -1 + gemm.arithmetic.origin
             totals = (matrix, place.panel, panels.shape[2] - 1)
             with self.kernel.when(self.kernel.less(place.slice, 1)):
-                sums.add_tile(
-                    lambda r, column, lanes: panels.read((*totals, column), lanes) * share
-                )
-        for segment in segments:
+                acc.add_tile(lambda r, j, lanes: panels.read((*totals, j), lanes) * share)
+        for k_range in k_ranges:
 
             def right(
-                step: Extent, column: Extent, lanes: Lanes, at: Extent = segment.start + skipped
+                step: Extent, column: Extent, lanes: Lanes, at: Extent = k_range.start + skipped
             ) -> Value:
                 offset, ahead = column - lanes.index, self.blocking.lookahead
                 if ahead and offset * item_bytes(panels.dtype) % CACHE_LINE == 0:
@@ -174,37 +173,36 @@ class Multiplication:
                     panels.prefetch(later, level=1)
                 return panels.read((matrix, place.panel, at + step, column), lanes)
 
-            def left(r: int, step: Extent, segment: Segment = segment) -> Value:
-                return segment.read(r, skipped + step)
+            def left(r: int, step: Extent, k_range: KRange = k_range) -> Value:
+                return k_range.read(r, skipped + step)
 
-            sums.add(segment.depth // slices, left, right, fetch)
-        return sums
+            acc.add(k_range.k_size // slices, left, right, fetch)
+        return acc
 
     def _fetch_results(self, place: _Place, rows: Sequence[Extent]) -> None:
         """Ask for what the epilogue will touch: rows this far apart defeat the CPU's prefetcher."""
         k, tile = self.kernel, self.blocking.tile
         if not self.blocking.fetches_results:
             return
-        per_line = CACHE_LINE // item_bytes(self.product.dtype)
+        per_line = CACHE_LINE // item_bytes(self.gemm.dtype)
+        zero = k.constant(0, self.gemm.dtype)
         for row in rows:
             for offset in range(0, tile.columns, per_line):
                 column = place.panel * tile.columns + offset
-                zero = k.constant(0, self.product.dtype)
-                k.prefetch_for(
-                    partial(self.finish, place.batch, row, column, zero, k.lanes(1)), row
-                )
+                epilogue = partial(self.finish, place.batch, row, column, zero, k.lanes(1))
+                k.prefetch_for(epilogue, row)
 
     def _finish_rows(
         self,
         place: _Place,
         rows: Sequence[Extent],
-        sums: Sequence[Callable[[Extent, Lanes], Value]],
+        acc: Sequence[Callable[[Extent, Lanes], Value]],
     ) -> None:
         k, tile = self.kernel, self.blocking.tile
 
         def finish(r: int, column: Extent, lanes: Lanes) -> None:
             at = place.panel * tile.columns + column
-            self.finish(place.batch, rows[r], at, sums[r](column, lanes), lanes)
+            self.finish(place.batch, rows[r], at, acc[r](column, lanes), lanes)
 
         if not isinstance(place.width, int):
             for r in range(len(rows)):
@@ -212,13 +210,8 @@ class Multiplication:
             return
         starts = range(0, place.width, tile.width)
         vectors = [(i, k.lanes(tile.width, min(place.width - i, tile.width))) for i in starts]
-        k.interleave(
-            [
-                partial(finish, r, i + lanes.index, lanes)
-                for r in range(len(rows))
-                for i, lanes in vectors
-            ]
-        )
+        pieces = itertools.product(range(len(rows)), vectors)
+        k.interleave([partial(finish, r, i + lanes.index, lanes) for r, (i, lanes) in pieces])
 
 
 @dataclass(frozen=True)
@@ -243,23 +236,22 @@ def _vector_at(vectors: Sequence[Value], column: Extent, lanes: Lanes) -> Value:
 
 
 def panel_fetcher(
-    panels: Memory, start: Extent, depth: Extent, position: Extent, count: Extent, tile: Tile
+    panels: Memory, start: Extent, k_size: Extent, position: Extent, count: Extent, tile: Tile
 ) -> Callable[[], None]:
-    """Return a function that prefetches, at each turn of a tile's loop, a piece of the next panel.
+    """Return a function that prefetches a piece of the next panel in each iteration of a K loop.
 
     Weights come from main memory. Spread evenly over the `count` tiles that use the present panel,
     of which this is number `position`, they arrive while the arithmetic goes on.
     """
     k, columns = panels.kernel, panels.shape[-1]
     assert isinstance(columns, int)
-    turn_bytes = tile.unroll * columns * item_bytes(panels.dtype)
+    iteration_bytes = tile.unroll * columns * item_bytes(panels.dtype)
     # When the count is not known, two tiles are assumed; the CPU's prefetcher fills any gaps.
-    requests = -(-turn_bytes // (CACHE_LINE * (count if isinstance(count, int) else 2)))
+    requests = -(-iteration_bytes // (CACHE_LINE * (count if isinstance(count, int) else 2)))
     # A lone tile has no time to hide anything in, and prefetching would only disturb the CPU's own.
     stride = k.let(ceil_div(tile.unroll * columns, count * requests) * minimum(count - 1, 1))
-    cursor = k.variable(
-        "int64", 1, k.index_value(start + position * (depth // tile.unroll) * requests * stride)
-    )
+    first = start + position * (k_size // tile.unroll) * requests * stride
+    cursor = k.variable("int64", 1, k.index_value(first))
 
     def fetch() -> None:
         for _ in range(requests if count != 1 else 0):

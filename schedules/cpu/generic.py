@@ -18,7 +18,7 @@ from ..emit.stages import Stage, Stages, find_stages
 
 # A lone row of up to this many elements is quicker on one thread than as a launch for each stage.
 _SHORT_ROW = 1 << 15
-# A row is in L1, so its loop is bound by instructions; four vectors share each turn's overhead.
+# A row is in L1, so its loop is bound by instructions; four vectors share an iteration's overhead.
 _ROW_REGISTERS = 4
 
 
@@ -34,7 +34,7 @@ def materialize(builder: KernelBuilder, tensor: TensorRef) -> None:
 def _compute(builder: KernelBuilder, targets: dict[TensorRef, Argument]) -> None:
     found = find_stages(list(targets), builder.stored)
     shapes = [stage.tensor.shape for stage in found.stages]
-    # Several vectors at once overlap the long chains of work that functions such as `exp` are.
+    # Several vectors at once overlap the long dependency chains of functions such as `exp`.
     is_all_reductions = all(stage.reduces for stage in found.stages)
     is_short = all(isinstance(n := product(s), int) and n <= _SHORT_ROW for s in shapes)
     is_by_rows = len(shapes) > 1 and (
@@ -42,8 +42,8 @@ def _compute(builder: KernelBuilder, targets: dict[TensorRef, Argument]) -> None
     )
     # They also share the work of looking up a row, which LLVM repeats after every store.
     looks_up = all(stage.looks_up_rows and not stage.reduces for stage in found.stages)
-    guess = _ROW_REGISTERS if is_by_rows or looks_up else 1
-    registers = 1 if is_all_reductions else builder.choices.number("registers", guess, (1, 2, 4))
+    default = _ROW_REGISTERS if is_by_rows or looks_up else 1
+    registers = 1 if is_all_reductions else builder.choices.number("registers", default, (1, 2, 4))
     if is_by_rows:
         _by_rows(builder, found, targets, registers)
         builder.stored.update(targets)
@@ -91,11 +91,9 @@ def _body(
 
 
 def _nest(evaluator: Evaluator, stage: Stage, shape: Shape, body: Body, registers: int) -> Nest:
+    def emit(nest: Nest) -> None:
+        nest.serial(body)
+
     return cheapest_nest(
-        evaluator.kernel,
-        shape,
-        stage.widest_dtype,
-        stage.reduces,
-        lambda nest: nest.serial(body),
-        registers,
+        evaluator.kernel, shape, stage.widest_dtype, stage.reduces, emit, registers
     )

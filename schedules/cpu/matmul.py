@@ -1,4 +1,4 @@
-"""Matrix products."""
+"""Matmul, as a GEMM on packed panels."""
 
 from __future__ import annotations
 
@@ -14,26 +14,26 @@ from ..emit.kernel import Lanes
 from ..emit.values import Value, item_bytes
 from . import generic
 from .arithmetic import Arithmetic, arithmetics
-from .blocking import Product, choose_blocking
-from .gemm import Feed, Multiplication, Segment
+from .blocking import Gemm, choose_blocking
+from .gemm import Feed, GemmEmitter, KRange
 from .packing import MatrixPanels, pack_panel
 
 
 def candidates(problem: Matmul, cpu: Cpu) -> Iterator[Algorithm]:
     *batch, rows, columns = problem.result.shape
-    depth = problem.a.shape[-1]
+    k_size = problem.a.shape[-1]
     # Against a single matrix, the batches are only more rows.
     if product(problem.b.shape[:-2]) == 1:
         batch, rows = [], product(batch) * rows
     for arithmetic in arithmetics(cpu, problem):
-        row_bytes = depth * item_bytes(arithmetic.operand)
-        whole = Product(product(batch), rows, columns, depth, arithmetic, True, row_bytes)
-        yield f"matmul{arithmetic}", partial(_write, problem, whole)
+        row_bytes = k_size * item_bytes(arithmetic.operand)
+        gemm = Gemm(product(batch), rows, columns, k_size, arithmetic, row_bytes)
+        yield f"matmul{arithmetic}", partial(_emit, problem, gemm)
 
 
-def _write(problem: Matmul, whole: Product, builder: KernelBuilder) -> None:
-    blocking = choose_blocking(builder.choices, whole, builder.cpu)
-    arithmetic, b, shape = whole.arithmetic, problem.b, problem.result.shape
+def _emit(problem: Matmul, gemm: Gemm, builder: KernelBuilder) -> None:
+    blocking = choose_blocking(builder.choices, gemm, builder.cpu)
+    arithmetic, b, shape = gemm.arithmetic, problem.b, problem.result.shape
     a = arithmetic.left(problem.a, problem.zero, whole_steps=True)
     panels = packed_panels(builder, b, arithmetic, blocking.tile.columns)
     stride = builder.strides(a)[-1]
@@ -41,40 +41,39 @@ def _write(problem: Matmul, whole: Product, builder: KernelBuilder) -> None:
         generic.materialize(builder, a)
 
     def position(batch: Extent, row: Extent) -> Shape:
-        return unravel(batch * whole.rows + row, shape[:-1])
+        return unravel(batch * gemm.rows + row, shape[:-1])
 
     name = f"matmul{arithmetic} {blocking}"
-    with builder.kernel(name, whole.flops, whole.cycles(builder.cpu)) as evaluator:
+    with builder.kernel(name, gemm.flops, gemm.cycles(builder.cpu)) as evaluator:
         k, finish = evaluator.kernel, builder.epilogue(evaluator)
 
         def read(start: Shape, step: Extent) -> Value:
             return arithmetic.read(k, lambda i, lanes: evaluator.read(a, (*start, i), lanes), step)
 
         def left(batch: Extent, first: Extent) -> Feed:
-            def feed(rows: Sequence[Extent]) -> Iterator[Segment]:
+            def feed(rows: Sequence[Extent]) -> Iterator[KRange]:
                 starts = [broadcast_indices(a.shape[:-1], position(batch, row)) for row in rows]
-                yield Segment(0, whole.steps, lambda r, step: read(starts[r], step))
+                yield KRange(0, gemm.steps, lambda r, step: read(starts[r], step))
 
             return feed
 
         def matrix(batch: Extent) -> Extent:
             return ravel(broadcast_indices(b.shape[:-2], position(batch, 0)[:-1]), b.shape[:-2])
 
-        def store(batch: Extent, row: Extent, column: Extent, sums: Value, lanes: Lanes) -> None:
-            finish((*position(batch, row), column), sums, lanes)
+        def store(batch: Extent, row: Extent, column: Extent, acc: Value, lanes: Lanes) -> None:
+            finish((*position(batch, row), column), acc, lanes)
 
         zero = evaluator.read(problem.zero, ()) if problem.zero else None
-        Multiplication(
-            k, whole, blocking, builder.memory(panels), matrix, left, store, zero
-        ).write()
+        weights = builder.memory(panels)
+        GemmEmitter(k, gemm, blocking, weights, matrix, left, store, zero).emit()
 
 
 def packed_panels(
     builder: KernelBuilder, b: TensorRef, arithmetic: Arithmetic, columns: int
 ) -> Argument:
     """Pack the right operand: at compile time if it is constant, or else in a kernel."""
-    *batch, depth, total = b.shape
-    shape = (product(batch), ceil_div(total, columns), arithmetic.panel_depth(1, depth), columns)
+    *batch, k_size, total = b.shape
+    shape = (product(batch), ceil_div(total, columns), arithmetic.panel_k_size(1, k_size), columns)
     if b in builder.computation.constants:
         return builder.packed(b, MatrixPanels(arithmetic, columns), arithmetic.dtype, shape)
     panels = builder.temporary(b.dtype, shape)

@@ -1,4 +1,4 @@
-"""The register tile: the inner loop of every matrix product and dense convolution."""
+"""The microkernel: the register tile and K loop of every GEMM and dense convolution."""
 
 from __future__ import annotations
 
@@ -13,16 +13,16 @@ from ..emit.memory import Memory
 from ..emit.values import Value, item_bytes
 from .arithmetic import Arithmetic
 
-# Two multiply-adds start in each cycle and take four to finish, so eight sums must be in flight.
-_INDEPENDENT_SUMS = 8
-# Steps of the reduction in each turn of its loop: enough to hide the loop's own instructions.
+# Two multiply-adds start in each cycle and take four to finish, so it takes eight accumulators.
+_MIN_ACCUMULATORS = 8
+# Steps of K in each iteration of its loop: enough to hide the loop's own instructions.
 _UNROLL = 4
-# A reduction this short is unrolled whole.
-_SHORT_DEPTH = 9
+# A K this short is unrolled whole.
+_SHORT_K = 9
 # More rows than this need more address registers than x86-64 has to spare.
 _MAX_ROWS = 8
-# Without FMA, LLVM moves each sum into its product's register, and with more than this it spills.
-_MAX_SUMS_WITHOUT_FMA = 9
+# Without FMA, LLVM moves each accumulator into its product's register, and spills beyond this.
+_MAX_ACCUMULATORS_WITHOUT_FMA = 9
 # Rows a fixed distance apart share an address register, so the tuner may go on to these limits.
 _MAX_TUNED_ROWS = 14
 _MAX_TUNED_VECTORS = 8
@@ -33,7 +33,7 @@ _SLOWEST_SUGGESTION = 1.12
 
 @dataclass(frozen=True)
 class Tile:
-    """`rows` by `vectors` registers of sums, each `width` lanes wide."""
+    """A register tile: `rows` by `vectors` accumulators, each `width` lanes wide."""
 
     rows: int
     vectors: int
@@ -48,7 +48,7 @@ class Tile:
         return f"{self.rows}x{self.columns}"
 
     def cycles(self, rows: int, columns: int) -> float:
-        """Estimate one step of the reduction for a whole matrix, with its ragged edges."""
+        """Estimate one step of K for a whole matrix, with its ragged edges."""
         return sum(
             tall * wide * _step_cycles(height, vectors)
             for height, tall in _pieces(rows, self.rows)
@@ -73,12 +73,12 @@ def register_tiles(cpu: Cpu, arithmetic: Arithmetic, rows: Extent, columns: Exte
 
 
 def _tallest(cpu: Cpu, arithmetic: Arithmetic, vectors: int) -> int:
-    # Besides the sums: a row of the right operand and a broadcast of the left.
+    # Besides the accumulators: a row of the right operand and a broadcast of the left.
     # With no register at all to spare, LLVM spills.
     spare = vectors + 1 + max(arithmetic.spare_registers(cpu), 1)
     height = (cpu.vector_registers - spare) // vectors
     if not cpu.has_fma and arithmetic.dtype.startswith("float"):
-        height = min(_MAX_SUMS_WITHOUT_FMA // vectors, height)
+        height = min(_MAX_ACCUMULATORS_WITHOUT_FMA // vectors, height)
     if cpu.has_indexed_lanes:  # each row holds several steps of the left operand
         height = min((cpu.vector_registers - vectors - 1) // (vectors + 1), height)
     return height
@@ -92,53 +92,55 @@ def choose_tile(
     columns: Extent,
     prefix: str = "",
 ) -> Tile:
-    """Ask for a tile and its unrolling. `prefix` tells apart the products of one kernel."""
-    guess = register_tiles(cpu, arithmetic, rows, columns)[0]
+    """Declare the knobs for a tile and its unrolling. `prefix` tells a kernel's GEMMs apart."""
+    default = register_tiles(cpu, arithmetic, rows, columns)[0]
     height, length = estimate(rows), estimate(columns)
     fitting = [
-        Tile(r, vectors, guess.width)
+        Tile(r, vectors, default.width)
         for vectors in range(1, _MAX_TUNED_VECTORS + 1)
         for r in range(1, min(_tallest(cpu, arithmetic, vectors), _MAX_TUNED_ROWS) + 1)
     ]
     # Tiles that reach past the result on one side all come to the same code.
     distinct: dict[tuple[int, int], Tile] = {}
-    for tile in [guess, *sorted(fitting, key=lambda tile: tile.cycles(height, length))]:
-        is_near = tile.cycles(height, length) <= _SLOWEST_SUGGESTION * guess.cycles(height, length)
-        if tile == guess or (is_near and (tile.vectors > 1 or tile.rows <= _MAX_ROWS)):
+    for tile in [default, *sorted(fitting, key=lambda tile: tile.cycles(height, length))]:
+        is_near = tile.cycles(height, length) <= _SLOWEST_SUGGESTION * default.cycles(
+            height, length
+        )
+        if tile == default or (is_near and (tile.vectors > 1 or tile.rows <= _MAX_ROWS)):
             distinct.setdefault((min(tile.rows, height), min(tile.columns, length)), tile)
-    # The estimate knows nothing of the caches, so each width gets a turn before any gets two.
+    # The estimate knows nothing of the caches, so each width is tried once before any is twice.
     tiles = list(distinct.values())[: 2 * _SUGGESTED_TILES]
-    turns = {t: sum(u.vectors == t.vectors for u in tiles[:i]) for i, t in enumerate(tiles)}
-    suggested = sorted(tiles, key=turns.__getitem__)[:_SUGGESTED_TILES]
+    ranks = {t: sum(u.vectors == t.vectors for u in tiles[:i]) for i, t in enumerate(tiles)}
+    suggested = sorted(tiles, key=ranks.__getitem__)[:_SUGGESTED_TILES]
     tile = choices.pick(f"{prefix}tile", suggested, also=fitting)
     return replace(tile, unroll=choices.number(f"{prefix}unroll", _UNROLL, (1, 2, 8)))
 
 
 def for_height(
-    kernel: Kernel, tile: Tile, rows: Extent, remaining: Extent, write: Callable[[Tile], None]
+    kernel: Kernel, tile: Tile, rows: Extent, remaining: Extent, emit: Callable[[Tile], None]
 ) -> None:
-    """Write a tile's code for each height that it may have, when `remaining` of `rows` are left."""
+    """Emit a tile's code for each height that it may have, when `remaining` of `rows` are left."""
 
     def choose(tallest: int, *others: int) -> None:
         is_shorter = bool(others) and kernel.less(remaining, tallest)
         kernel.branch(
-            is_shorter, lambda: choose(*others), lambda: write(replace(tile, rows=tallest))
+            is_shorter, lambda: choose(*others), lambda: emit(replace(tile, rows=tallest))
         )
 
     if isinstance(rows, int):
-        choose(*(n for n in (tile.rows * (rows >= tile.rows), rows % tile.rows) if n))
+        choose(*(n for n in (tile.rows, rows % tile.rows) if 0 < n <= rows))
     else:
         choose(*range(tile.rows, 0, -1))
 
 
-class Sums:
-    """A tile of sums in registers. A small one keeps several copies, to stay busy."""
+class Accumulators:
+    """The accumulators of a register tile. A small one keeps several copies, to hide latency."""
 
     def __init__(self, kernel: Kernel, arithmetic: Arithmetic, tile: Tile) -> None:
         self._kernel, self._tile, self._arithmetic = kernel, tile, arithmetic
         dtype = arithmetic.dtype
         size, copies = tile.rows * tile.vectors, 1
-        while size * copies * 1.5 <= _INDEPENDENT_SUMS and copies < tile.unroll:
+        while size * copies * 1.5 <= _MIN_ACCUMULATORS and copies < tile.unroll:
             copies *= 2
         self._copies = [
             [
@@ -150,12 +152,12 @@ class Sums:
 
     def add(
         self,
-        depth: Extent,
+        k_size: Extent,
         left: Callable[[int, Extent], Value],
         right: Callable[[Extent, Extent, Lanes], Value],
-        each_turn: Callable[[], None] | None = None,
+        each_iteration: Callable[[], None] | None = None,
     ) -> None:
-        """Add `left(row, step) * right(step, column, lanes)` for each step up to `depth`.
+        """Add `left(row, step) * right(step, column, lanes)` for each step up to `k_size`.
 
         `left` must read through `Arithmetic.read`, since it may be given a vector of steps.
         """
@@ -165,29 +167,28 @@ class Sums:
         def steps(first: Extent, count: int, apart: Extent = 1) -> None:
             held = self._left_vectors(left, first, count) if apart == 1 else []
             for offset in range(count):
-                step, sums = first + offset * apart, self._copies[offset % len(self._copies)]
-                row = [
-                    right(step, v * tile.width + lanes.index, lanes) for v in range(tile.vectors)
-                ]
-                for r, totals in enumerate(sums):
+                step, acc = first + offset * apart, self._copies[offset % len(self._copies)]
+                columns = (v * tile.width + lanes.index for v in range(tile.vectors))
+                row = [right(step, column, lanes) for column in columns]
+                for r, totals in enumerate(acc):
                     factor = held[r].shuffle([offset] * tile.width) if held else left(r, step)
                     for total, vector in zip(totals, row, strict=True):
                         total.set(self._arithmetic.multiply_add(factor, vector, total.value))
 
-        if isinstance(depth, int) and depth <= _SHORT_DEPTH:
-            steps(0, depth)
+        if isinstance(k_size, int) and k_size <= _SHORT_K:
+            steps(0, k_size)
             return
-        with k.loop(depth // unroll) as turn:
-            if each_turn:
-                each_turn()
+        with k.loop(k_size // unroll) as iteration:
+            if each_iteration:
+                each_iteration()
             if len(self._copies) > 1:
                 # Few rows are bound by memory, which delivers several streams quicker than one.
-                steps(turn, unroll, depth // unroll)
+                steps(iteration, unroll, k_size // unroll)
             else:
-                steps(turn * unroll, unroll)
-        if depth % unroll != 0:
-            with k.loop(depth % unroll) as rest:
-                steps(depth // unroll * unroll + rest, 1)
+                steps(iteration * unroll, unroll)
+        if k_size % unroll != 0:
+            with k.loop(k_size % unroll) as rest:
+                steps(k_size // unroll * unroll + rest, 1)
 
     def _left_vectors(
         self, left: Callable[[int, Extent], Value], first: Extent, count: int
@@ -201,14 +202,14 @@ class Sums:
         return vectors
 
     def add_tile(self, read: Callable[[int, Extent, Lanes], Value]) -> None:
-        """Add `read(row, column, lanes)` to each sum."""
+        """Add `read(row, column, lanes)` to each accumulator."""
         lanes = self._kernel.lanes(self._tile.width)
         for r, totals in enumerate(self._copies[0]):
             for v, total in enumerate(totals):
                 total.set(total.value + read(r, v * lanes.width + lanes.index, lanes))
 
     def store(self, memory: Memory, at: Callable[[int, Extent], Shape]) -> None:
-        """Write each sum to `memory[at(row, column)]`."""
+        """Store each accumulator to `memory[at(row, column)]`."""
         lanes = self._kernel.lanes(self._tile.width)
         for r, vectors in enumerate(self.totals()):
             for v, total in enumerate(vectors):

@@ -1,9 +1,10 @@
-"""The right operand of a product, as panels `[depth, columns of a tile]` that are read in order."""
+"""Packs a GEMM's right operand into panels `[K, columns of a tile]`, which are read in order."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -17,11 +18,11 @@ from .arithmetic import Arithmetic
 
 
 def to_panels(matrices: NDArray[Any], columns: int) -> NDArray[Any]:
-    """Split `[..., depth, n]` into `[..., panels, depth, columns]`, padded with zeros."""
-    *batch, depth, n = matrices.shape
+    """Split `[..., K, n]` into `[..., panels, K, columns]`, padded with zeros."""
+    *batch, k_size, n = matrices.shape
     whole = n // columns
-    panels = np.zeros((*batch, -(-n // columns), depth, columns), matrices.dtype)
-    split = matrices[..., : whole * columns].reshape(*batch, depth, whole, columns)
+    panels = np.zeros((*batch, -(-n // columns), k_size, columns), matrices.dtype)
+    split = matrices[..., : whole * columns].reshape(*batch, k_size, whole, columns)
     panels[..., :whole, :, :] = split.swapaxes(-2, -3)
     panels[..., whole:, :, : n % columns] = matrices[..., None, :, whole * columns :]
     return panels
@@ -39,16 +40,16 @@ class MatrixPanels:
 
 @dataclass(frozen=True)
 class FilterPanels:
-    """For each group of `weight [O, kh, kw, C]`, a matrix whose depth runs over `order`."""
+    """For each group of `weight [O, kh, kw, C]`, a matrix whose K runs over `order`."""
 
     arithmetic: Arithmetic
     columns: int
     groups: int
     order: tuple[int, ...]
-    segments: int
+    k_ranges: int
 
     def __call__(self, weight: NDArray[Any]) -> NDArray[Any]:
-        shape = (self.groups, len(weight) // self.groups, self.segments, -1)
+        shape = (self.groups, len(weight) // self.groups, self.k_ranges, -1)
         filters = weight.transpose(0, *self.order).reshape(shape)
         return to_panels(self.arithmetic.rows(np.moveaxis(filters, 1, -1)), self.columns)
 
@@ -62,21 +63,18 @@ def pack_panel(
 ) -> None:
     """At run time, fill a panel from `read(step, column, lanes)`, starting at column `first`.
 
-    Columns past `total` repeat the last one; the sums that they make are never used.
+    Columns past `total` repeat the last one; their results are never used.
     """
     k = panels.kernel
-    *_, depth, columns = panels.shape
+    *_, k_size, columns = panels.shape
     width = k.width(panels.dtype)
 
     def copy(start: Extent, offset: Extent) -> None:
-        def row(step: Extent, lanes: Lanes) -> None:
-            value = read(step, start + lanes.index, lanes).broadcast(width)
-            full = k.lanes(width)
-            panels.write((*panel, step, offset + full.index), value, full)
-
         def rows(lanes: Lanes) -> None:
-            with k.loop(depth) as step:
-                row(step, lanes)
+            with k.loop(k_size) as step:
+                value = read(step, start + lanes.index, lanes).broadcast(width)
+                full = k.lanes(width)
+                panels.write((*panel, step, offset + full.index), value, full)
 
         if total % columns == 0:
             rows(k.lanes(width))
@@ -87,26 +85,27 @@ def pack_panel(
             lambda: rows(k.lanes(width)),
         )
 
-    def turn(start: Extent, offset: Extent) -> None:
+    def transpose(start: Extent, offset: Extent) -> None:
         sources = [k.let(minimum(start + i, total - 1), total - 1) for i in range(width)]
 
         def block(step: Extent, lanes: Lanes) -> None:
-            turned = _transposed([read(step, c, lanes).broadcast(width) for c in sources])
+            vectors = _transposed([read(step, c, lanes).broadcast(width) for c in sources])
             full = k.lanes(width)
-            for i, vector in enumerate(turned):
+            for i, vector in enumerate(vectors):
                 with k.when(k.less(i, lanes.count)):
-                    panels.write(
-                        (*panel, step - lanes.index + i, offset + full.index), vector, full
-                    )
+                    at = (*panel, step - lanes.index + i, offset + full.index)
+                    panels.write(at, vector, full)
 
-        k.vectors(depth, width, block)
+        k.vectors(k_size, width, block)
 
     with k.loop(columns // width) as vector:
         offset = vector * width
         start = first + offset
         if total % columns != 0:
             start = k.let(minimum(start, total - 1), total - 1)
-        min(copy, turn, key=lambda way: k.trial(lambda: way(start, offset)))(start, offset)
+        ways = partial(copy, start, offset), partial(transpose, start, offset)
+        cheaper = min(ways, key=k.estimate_cycles)
+        cheaper()
 
 
 def _transposed(vectors: list[Value]) -> list[Value]:

@@ -17,9 +17,9 @@ from ..emit.kernel import Lanes
 from ..emit.memory import Memory
 from ..emit.values import Value
 from .arithmetic import Arithmetic
-from .blocking import Product
+from .blocking import Gemm
 from .matmul import packed_panels
-from .microkernel import Sums, Tile, choose_tile, for_height
+from .microkernel import Accumulators, Tile, choose_tile, for_height
 
 _STATES = ("hidden", "cell")
 
@@ -33,19 +33,18 @@ def schedule(problem: Recurrence, builder: KernelBuilder) -> None:
     if isinstance(batch, int):  # tasks of one size, since there are few to share out
         tile = replace(tile, rows=-(-batch // -(-batch // tile.rows)))
     panels = {
-        sums: packed_panels(builder, problem.operands[weight], arithmetic, tile.columns)
-        for _, weight, sums in (each.product for each in problem.passes if each.product)
+        result: packed_panels(builder, problem.operands[weight], arithmetic, tile.columns)
+        for _, weight, result in (each.product for each in problem.passes if each.product)
     }
     width = problem.gates.shape[2] // directions
-    work = Product(directions * steps, batch, width, units, arithmetic, True, 0)
-    with builder.kernel(
-        f"{problem.name} {tile}", work.flops, work.cycles(builder.cpu)
-    ) as evaluator:
+    gemm = Gemm(directions * steps, batch, width, units, arithmetic)
+    name = f"{problem.name} {tile}"
+    with builder.kernel(name, gemm.flops, gemm.cycles(builder.cpu)) as evaluator:
         k, grid = evaluator.kernel, (directions, ceil_div(batch, tile.rows))
         y, *last_states = map(builder.memory, builder.outputs.values())
         widths = dict.fromkeys(_STATES, units)
-        widths |= {sums: packed.shape[1] * tile.columns for sums, packed in panels.items()}
-        own = {name: Memory.scratch(k, dtype, (tile.rows, n)) for name, n in widths.items()}
+        widths |= {result: packed.shape[1] * tile.columns for result, packed in panels.items()}
+        own = {key: Memory.scratch(k, dtype, (tile.rows, n)) for key, n in widths.items()}
         with k.tasks(grid[0] * grid[1]) as number:
             direction, block = k.unravel(number, grid)
             first = block * tile.rows
@@ -56,8 +55,8 @@ def schedule(problem: Recurrence, builder: KernelBuilder) -> None:
             with k.loop(steps) as step:
                 for each in problem.passes:
                     if each.product:
-                        state, _, sums = each.product
-                        operands = own[state], builder.memory(panels[sums]), own[sums]
+                        state, _, result = each.product
+                        operands = own[state], builder.memory(panels[result]), own[result]
                         multiply = partial(task.multiply, step, *operands)
                         for_height(k, tile, batch, batch - first, multiply)
                     task.apply(step, each)
@@ -69,7 +68,7 @@ def schedule(problem: Recurrence, builder: KernelBuilder) -> None:
 class _Task:
     problem: Recurrence
     evaluator: Evaluator
-    own: Mapping[str, Memory]  # the states and sums of its rows
+    own: Mapping[str, Memory]  # the states and GEMM results of its rows
     y: Memory
     direction: Extent
     first: Extent  # of its rows of the batch
@@ -94,19 +93,19 @@ class _Task:
         self._each_unit(copy)
 
     def multiply(
-        self, step: Extent, hidden: Memory, panels: Memory, sums: Memory, tile: Tile
+        self, step: Extent, hidden: Memory, panels: Memory, result: Memory, tile: Tile
     ) -> None:
-        k, (_, count, depth, _) = self.evaluator.kernel, panels.shape
-        with k.loop(count) as turn:
+        k, (_, count, k_size, _) = self.evaluator.kernel, panels.shape
+        with k.loop(count) as iteration:
             # Every other step starts with the panels that the last one left in the nearest cache.
-            panel = k.let(turn + step % 2 * (count - 1 - 2 * turn), count - 1)
-            totals = Sums(k, Arithmetic(sums.dtype, sums.dtype), tile)
-            totals.add(
-                depth,
+            panel = k.let(iteration + step % 2 * (count - 1 - 2 * iteration), count - 1)
+            acc = Accumulators(k, Arithmetic(result.dtype, result.dtype), tile)
+            acc.add(
+                k_size,
                 lambda r, u: hidden.read((r, u), k.lanes_of(u)),
                 lambda u, column, lanes: panels.read((self.direction, panel, u, column), lanes),
             )
-            totals.store(sums, lambda r, column: (r, panel * tile.columns + column))
+            acc.store(result, lambda r, column: (r, panel * tile.columns + column))
 
     def apply(self, step: Extent, each: Pass) -> None:
         steps, backwards = self.y.shape[0], self.problem.backwards

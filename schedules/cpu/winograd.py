@@ -1,7 +1,7 @@
 """Winograd's convolution, for 3x3, 1x3 and 3x1 windows: up to four times fewer multiplications.
 
-Each tile of the input is transformed into points; at each point there is a matrix product over the
-channels; and the products are transformed back into a tile of the output. The cells of a tile lie
+Each tile of the input is transformed into points; at each point there is a GEMM over the
+channels; and its results are transformed back into a tile of the output. The pixels of a tile lie
 as far apart as the taps of a dilated window.
 """
 
@@ -22,9 +22,9 @@ from ..emit.memory import Memory
 from ..emit.values import Value, item_bytes
 from .arithmetic import FLOAT32
 from .blocking import choose_block
-from .conv_geometry import Geometry, PaddedImage, store_channels_last
+from .conv_geometry import Geometry, PaddedInput, store_channels_last
 from .gemm import panel_fetcher
-from .microkernel import Sums, Tile, choose_tile, for_height, register_tiles
+from .microkernel import Accumulators, Tile, choose_tile, for_height, register_tiles
 from .winograd_transforms import (
     INTEGER_SCALE,
     MAX_INTEGER_CHANNELS,
@@ -50,8 +50,8 @@ _TILES_TO_HIDE_MEMORY = 48
 class _Plan:
     geometry: Geometry
     side: int  # of a tile of the output
-    tile: Tile  # in registers: image tiles by output channels
-    block: int  # image tiles in a task
+    tile: Tile  # in registers: Winograd tiles by output channels
+    block: int  # Winograd tiles in a task
     is_private: bool  # whether a task transforms its own input, or an earlier kernel does all
     fetches_panels: bool = True
 
@@ -61,7 +61,7 @@ class _Plan:
 
     @property
     def across(self) -> tuple[int, ...]:
-        """The cells of input that a tile reads along each axis."""
+        """The input pixels that a tile reads along each axis."""
         return tuple(side + 2 if side > 1 else 1 for side in self.sides)
 
     @property
@@ -70,9 +70,9 @@ class _Plan:
 
     @property
     def grid(self) -> Shape:
-        images, *extents = self.geometry.pixels
+        samples, *extents = self.geometry.pixels
         axes = zip(extents, self.sides, self.geometry.window.dilations, strict=True)
-        return images, *(ceil_div(n, side * apart) * apart for n, side, apart in axes)
+        return samples, *(ceil_div(n, side * apart) * apart for n, side, apart in axes)
 
     def corner(self, axis: int, tile: Extent) -> Extent:
         """Return the first output of a tile along an axis."""
@@ -96,10 +96,10 @@ class _Plan:
     def cycles(self, cpu: Cpu) -> float:
         """Estimate the time, in the cycles of `Tile.cycles`, which take `vector_passes` each."""
         tiles, inputs, outputs = estimate(self.tiles), self.steps, self.geometry.outputs
-        products = self.points * inputs * self.tile.cycles(tiles, outputs)
+        gemms = self.points * inputs * self.tile.cycles(tiles, outputs)
         weights = self.points * inputs * outputs * 4 / (_MEMORY_BYTES_PER_CYCLE * cpu.vector_passes)
         vectors = -(-inputs // self.tile.width) + -(-outputs // self.tile.width)
-        return max(products, weights) + tiles * self.points * vectors * _TRANSFORM_CYCLES
+        return max(gemms, weights) + tiles * self.points * vectors * _TRANSFORM_CYCLES
 
 
 def candidates(geometry: Geometry, cpu: Cpu) -> Iterator[tuple[Algorithm, bool]]:
@@ -116,13 +116,13 @@ def candidates(geometry: Geometry, cpu: Cpu) -> Iterator[tuple[Algorithm, bool]]
     direct = geometry.taps * inputs // arithmetic.unit * tile.cycles(pixels, geometry.outputs)
     plans = [_plan(geometry, side, cpu, Choices()) for side in sides]
     for plan in sorted(plans, key=lambda plan: plan.cycles(cpu)):
-        algorithm = f"winograd{plan.side}{arithmetic}", partial(_write, geometry, plan.side)
+        algorithm = f"winograd{plan.side}{arithmetic}", partial(_emit, geometry, plan.side)
         # A small gain is not worth the larger weights.
         yield algorithm, plan.cycles(cpu) < 0.9 * direct
 
 
 def _plan(geometry: Geometry, side: int, cpu: Cpu, choices: Choices) -> _Plan:
-    plan = _Plan(geometry, side, Tile(1, 1, 1), 1, False)
+    plan = _Plan(geometry, side, Tile(1, 1, 1), block=1, is_private=False)  # only to count tiles
     tile = choose_tile(choices, cpu, geometry.arithmetic, plan.tiles, geometry.outputs)
     count = max(-(-estimate(plan.tiles) // tile.rows), 1)
     fitting = cpu.l2_bytes // 2 // (plan.points * plan.steps * 4)
@@ -134,9 +134,9 @@ def _plan(geometry: Geometry, side: int, cpu: Cpu, choices: Choices) -> _Plan:
         most = min(most, smaller)
     is_private = choices.flag("private", count >= most * _MIN_PRIVATE_BLOCKS)
     if not is_private:
-        # A block's sums must stay in L2 until they are transformed back, as its inputs stream by.
-        with_sums = cpu.l2_bytes // 4 // (plan.points * tile.columns * 4)
-        most = min(most * _MIN_PRIVATE_BLOCKS, max(with_sums, _TILES_TO_HIDE_MEMORY) // tile.rows)
+        # A block's results must stay in L2 until the output transform, as its inputs stream by.
+        in_l2 = cpu.l2_bytes // 4 // (plan.points * tile.columns * 4)
+        most = min(most * _MIN_PRIVATE_BLOCKS, max(in_l2, _TILES_TO_HIDE_MEMORY) // tile.rows)
     if isinstance(plan.tiles, int):
         most = -(-count // -(-count // most))
     shares = (-(-count // blocks) for blocks in (1, 2, 4, 8, 16))
@@ -145,7 +145,7 @@ def _plan(geometry: Geometry, side: int, cpu: Cpu, choices: Choices) -> _Plan:
     return _Plan(geometry, side, tile, most * tile.rows, is_private, fetches)
 
 
-def _write(geometry: Geometry, side: int, builder: KernelBuilder) -> None:
+def _emit(geometry: Geometry, side: int, builder: KernelBuilder) -> None:
     plan = _plan(geometry, side, builder.cpu, builder.choices)
     problem, tile = geometry.problem, plan.tile
     arithmetic = geometry.arithmetic
@@ -159,28 +159,29 @@ def _write(geometry: Geometry, side: int, builder: KernelBuilder) -> None:
 
     if plan.is_private:
         with builder.kernel(name, geometry.flops, cycles) as evaluator:
-            k, image = evaluator.kernel, PaddedImage(builder, evaluator, geometry)
+            k, padded = evaluator.kernel, PaddedInput(builder, evaluator, geometry)
             inputs = Memory.scratch(k, arithmetic.operand, (1, plan.points, plan.point_stride))
-            writer = _Products(plan, evaluator, builder, inputs, builder.memory(filters))
+            emitter = _PointGemms(plan, evaluator, builder, inputs, builder.memory(filters))
             with k.tasks(blocks) as block:
                 with k.loop(_tiles_in(plan, block), last=plan.block - 1) as t:
-                    _transform_tile(plan, image, block * plan.block + t, inputs, 0, t)
+                    _transform_tile(plan, padded, block * plan.block + t, inputs, 0, t)
                 with k.loop(panels) as panel:
-                    writer.write(block, 0, panel)
+                    emitter.emit(block, 0, panel)
         return
 
     shared = builder.temporary(arithmetic.operand, (blocks, plan.points, plan.point_stride))
     with builder.kernel(f"winograd{plan.side} input") as evaluator:
-        image = PaddedImage(builder, evaluator, geometry)
+        padded = PaddedInput(builder, evaluator, geometry)
         with evaluator.kernel.tasks(plan.tiles) as t:
-            _transform_tile(plan, image, t, builder.memory(shared), t // plan.block, t % plan.block)
+            _transform_tile(
+                plan, padded, t, builder.memory(shared), t // plan.block, t % plan.block
+            )
     with builder.kernel(name, geometry.flops, cycles) as evaluator:
-        writer = _Products(
-            plan, evaluator, builder, builder.memory(shared), builder.memory(filters)
-        )
+        inputs = builder.memory(shared)
+        emitter = _PointGemms(plan, evaluator, builder, inputs, builder.memory(filters))
         with evaluator.kernel.tasks(blocks * panels) as task:
             block, panel = unravel(task, (blocks, panels))
-            writer.write(block, block, panel)
+            emitter.emit(block, block, panel)
 
 
 def _tiles_in(plan: _Plan, block: Extent) -> Extent:
@@ -188,24 +189,24 @@ def _tiles_in(plan: _Plan, block: Extent) -> Extent:
 
 
 def _transform_tile(
-    plan: _Plan, image: PaddedImage, tile: Extent, inputs: Memory, block: Extent, slot: Extent
+    plan: _Plan, padded: PaddedInput, tile: Extent, inputs: Memory, block: Extent, slot: Extent
 ) -> None:
     k, geometry, across = inputs.kernel, plan.geometry, plan.across
     n, *place = unravel(tile, plan.grid)
     ys, xs = (
         [
-            k.let(geometry.cell(axis, plan.corner(axis, place[axis]), i), signed=True)
+            k.let(geometry.input_index(axis, plan.corner(axis, place[axis]), i), signed=True)
             for i in range(across[axis])
         ]
         for axis in (0, 1)
     )
     # The last tile may reach past the padding too, so both ends are always tested.
     rows, columns = (
-        [both(k.less(-1, cell), k.less(cell, extent)) for cell in cells]
-        for cells, extent in zip((ys, xs), geometry.problem.x.shape[1:3], strict=True)
+        [both(k.less(-1, index), k.less(index, extent)) for index in indices]
+        for indices, extent in zip((ys, xs), geometry.problem.x.shape[1:3], strict=True)
     )
     starts = [
-        [image.start((n, y, x), both(row, column)) for x, column in zip(xs, columns, strict=True)]
+        [padded.start((n, y, x), both(row, column)) for x, column in zip(xs, columns, strict=True)]
         for y, row in zip(ys, rows, strict=True)
     ]
 
@@ -214,14 +215,14 @@ def _transform_tile(
         both_axes(
             input_transform,
             across,
-            lambda i, j: image.memory.load(starts[i][j] + channel, lanes),
+            lambda i, j: padded.memory.load(starts[i][j] + channel, lanes),
             lambda i, j, value: inputs.write((block, i * across[1] + j, at), value, lanes),
         )
 
     k.vectors(geometry.inputs, k.width(inputs.dtype), channels)
 
 
-class _Products:
+class _PointGemms:
     """Takes a block of transformed tiles through one panel of filters, and on to the output."""
 
     def __init__(
@@ -236,12 +237,11 @@ class _Products:
         self._kernel = k = evaluator.kernel
         self._finish = builder.epilogue(evaluator)
         # One spare point, so that the tiles of a block fall in different cache sets.
-        self._sums = Memory.scratch(
-            k, filters.dtype, (plan.block, plan.points + 1, plan.tile.columns)
-        )
+        shape = (plan.block, plan.points + 1, plan.tile.columns)
+        self._results = Memory.scratch(k, filters.dtype, shape)
         self._pixels = Memory.scratch(k, filters.dtype, (*plan.sides, plan.tile.columns))
 
-    def write(self, block: Extent, stored_as: Extent, panel: Extent) -> None:
+    def emit(self, block: Extent, stored_as: Extent, panel: Extent) -> None:
         k, plan, tile = self._kernel, self._plan, self._plan.tile
         count = k.let(_tiles_in(plan, block), plan.block)
         groups = ceil_div(count, tile.rows)
@@ -249,33 +249,29 @@ class _Products:
             k.loop(plan.points) as point,
             k.loop(groups, last=plan.block // tile.rows - 1) as group,
         ):
-            write = partial(self._multiply, stored_as, panel, point, group, groups)
-            for_height(k, tile, plan.tiles, count - group * tile.rows, write)
+            emit = partial(self._multiply, stored_as, panel, point, group, groups)
+            for_height(k, tile, plan.tiles, count - group * tile.rows, emit)
         with k.loop(count, last=plan.block - 1) as slot:
             self._transform_back(block * plan.block + slot, slot, panel)
 
     def _multiply(
         self, block: Extent, panel: Extent, point: Extent, group: Extent, groups: Extent, tile: Tile
     ) -> None:
-        first, depth = group * self._plan.tile.rows, self._plan.geometry.inputs
+        first, channels = group * self._plan.tile.rows, self._plan.geometry.inputs
         following = self._filters.position((panel, point + 1, 0, 0))
         k, arithmetic = self._kernel, self._plan.geometry.arithmetic
 
         def read(r: int, channel: Extent, lanes: Lanes) -> Value:
-            return self._inputs.read((block, point, (first + r) * depth + channel), lanes)
+            return self._inputs.read((block, point, (first + r) * channels + channel), lanes)
 
-        sums = Sums(k, arithmetic, tile)
-        sums.add(
-            self._plan.steps,
-            lambda r, step: arithmetic.read(k, partial(read, r), step),
-            lambda channel, column, lanes: self._filters.read(
-                (panel, point, channel, column), lanes
-            ),
-            panel_fetcher(self._filters, following, self._plan.steps, group, groups, tile)
-            if self._plan.fetches_panels
-            else None,
-        )
-        sums.store(self._sums, lambda r, column: (first + r, point, column))
+        def right(step: Extent, column: Extent, lanes: Lanes) -> Value:
+            return self._filters.read((panel, point, step, column), lanes)
+
+        acc, steps, fetch = Accumulators(k, arithmetic, tile), self._plan.steps, None
+        if self._plan.fetches_panels:
+            fetch = panel_fetcher(self._filters, following, steps, group, groups, tile)
+        acc.add(steps, lambda r, step: arithmetic.read(k, partial(read, r), step), right, fetch)
+        acc.store(self._results, lambda r, column: (first + r, point, column))
 
     def _transform_back(self, tile: Extent, slot: Extent, panel: Extent) -> None:
         k, plan = self._kernel, self._plan
@@ -285,7 +281,7 @@ class _Products:
             both_axes(
                 output_transform,
                 plan.across,
-                lambda i, j: self._sums.read((slot, i * plan.across[1] + j, column), lanes),
+                lambda i, j: self._results.read((slot, i * plan.across[1] + j, column), lanes),
                 lambda i, j, value: self._pixels.write((i, j, column), value, lanes),
             )
 
@@ -294,7 +290,7 @@ class _Products:
 
         @contextmanager
         def along(axis: int) -> Iterator[tuple[Extent, Extent]]:
-            """Loop over the tile's outputs that exist: their places in it, and in the image."""
+            """Loop over the tile's outputs that exist: their places in it, and in the result."""
             extent, side = plan.geometry.pixels[axis + 1], plan.sides[axis]
             first, apart = plan.corner(axis, place[axis]), plan.geometry.window.dilations[axis]
             with k.loop(minimum(ceil_div(extent - first, apart), side), last=side - 1) as i:

@@ -16,7 +16,7 @@ from .packing import to_panels
 # F(4, 3) interpolates at 0, +-A, +-B and infinity. These lose fewer digits than the usual 1 and 2,
 # and with A * B = 1 they need no more operations.
 _A, _B = 2 / 3, 3 / 2
-# On integers only F(2, 3) is exact. Its filters are scaled to whole numbers, and the sums back.
+# On integers only F(2, 3) is exact. Its filters are scaled to whole numbers, and the results back.
 INTEGER_SCALE = 4
 MAX_INTEGER_CHANNELS = 2**31 // (INTEGER_SCALE * 9 * 255 * 128)
 

@@ -1,1 +1,1 @@
-"""What every schedule writes its kernels with. A GPU's thread uses it with one lane."""
+"""The TIR emitter that every schedule uses. A GPU's thread uses it with one lane."""

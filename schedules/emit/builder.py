@@ -1,4 +1,4 @@
-"""The kernels of one computation, while a schedule writes them."""
+"""The kernels of one computation, while a schedule emits them."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from .kernel import Kernel, Lanes
 from .memory import Memory
 from .values import Value
 
-# From where the runtime uses threads, and from where no error in the estimate makes that wrong.
+# The runtime threads from twice resize.c's CYCLES_PER_THREAD; the second outweighs any misestimate.
 _THREADED_CYCLES = 10_000
 _SURELY_THREADED_CYCLES = 100_000
 
@@ -91,7 +91,7 @@ class KernelBuilder:
     def kernel(
         self, schedule: str, flops: Extent = 0, cycles: Extent | None = None
     ) -> Iterator[Evaluator]:
-        """Write the next kernel. Its cost is estimated from its code, unless `cycles` is given."""
+        """Emit the next kernel. Its cost is estimated from its code, unless `cycles` is given."""
         self._kernel = k = Kernel(self.cpu, self.computation.symbols)
         self._memories = {}
         yield Evaluator(k, {t: self.memory(argument) for t, argument in self.stored.items()})
@@ -109,8 +109,9 @@ class KernelBuilder:
         options = ["by cost"]
         if isinstance(cycles, int) and cycles < _SURELY_THREADED_CYCLES and tasks != 1:
             options.append("one" if cycles >= _THREADED_CYCLES else "all")
-        question = f"threads of launch {len(self._launches) + 1}"
-        return ways[self.choices.pick(question, options, also=ways)]
+        return ways[
+            self.choices.pick(f"threads of launch {len(self._launches) + 1}", options, also=ways)
+        ]
 
     def memory(self, argument: Argument) -> Memory:
         assert self._kernel is not None

@@ -32,12 +32,12 @@ from . import functions
 from .bfloat16 import from_bits, to_bits
 from .kernel import SCALAR, Condition, Kernel, Lanes, both, negated
 from .memory import Memory
-from .nests import cheapest_nest
+from .nests import Nest, cheapest_nest
 from .values import Value, item_bytes
 
 Source: TypeAlias = Memory | Callable[[Shape, Lanes], Value]
 Combine: TypeAlias = Callable[[Sequence[Value], Sequence[Value]], list[Value]]
-# Given a vector width and what loops over a reduction's terms, writes it and returns its totals.
+# Given a vector width and a reduction's loop, emits the reduction and returns its accumulators.
 Totals: TypeAlias = Callable[[int, Callable[[Callable[[Shape, Lanes], None]], None]], list[Value]]
 # An int64 expression of indices alone stays an `Extent`, so that it can be simplified, and a
 # condition that is decided at compile time is a Python bool.
@@ -46,7 +46,7 @@ _Result: TypeAlias = Value | Extent
 _WRAPPING = {tirx.Add, tirx.Sub, tirx.Mul}
 _DIRECT = {tirx.Div, tirx.Mod, tirx.Min, tirx.Max, tirx.LShift, tirx.RShift}
 _DIRECT |= {tirx.BitwiseAnd, tirx.BitwiseOr, tirx.BitwiseXor}
-# Each comparison as: the test, whether the operands swap, whether the answer is inverted.
+# Each comparison as `<`: whether the operands swap, and whether the result is inverted.
 _INDEX_COMPARISONS = {
     tirx.LT: (False, False),
     tirx.GT: (True, False),
@@ -286,7 +286,7 @@ class Evaluator:
             names = [*combiner.lhs, *combiner.rhs]
             operands = dict(zip(names, [*left, *right], strict=True))
             scope = _Frame(operands, SCALAR, ChainMap(), ChainMap())
-            # All are held before any total changes, since one may depend on another.
+            # All are held before any accumulator changes, since one may depend on another.
             results = [self._value(result, scope) for result in combiner.result]
             return [k.hold(result.expr, result.dtype, result.width, 0) for result in results]
 
@@ -301,15 +301,12 @@ class Evaluator:
                 counts = self._condition(reduction.condition, inner)
                 if is_spread and (mask := k.mask(lanes)):
                     counts = both(counts, mask)
-                terms = [self._value(source, inner) for source in reduction.source]
+                values = [self._value(source, inner) for source in reduction.source]
                 if counts is not True:
                     keep = self._as_value(counts, "bool", SCALAR)
-                    terms = [
-                        keep.select(x, none) for x, none in zip(terms, identities, strict=True)
-                    ]
-                for total, new in zip(
-                    totals, combine([t.value for t in totals], terms), strict=True
-                ):
+                    values = list(map(keep.select, values, identities))
+                updated = combine([total.value for total in totals], values)
+                for total, new in zip(totals, updated, strict=True):
                     total.set(new)
 
             loop(step)
@@ -324,16 +321,14 @@ class Evaluator:
     def accumulate(
         self, extents: Shape, dtype: str, lanes: Lanes, run: Totals, combine: Combine
     ) -> list[Value]:
-        """Keep a total in each lane. A scalar reduction spreads its own axes over lanes."""
+        """Keep an accumulator in each lane. A scalar reduction spreads its own axes over lanes."""
         has_lanes = lanes.width > 1 or lanes.condition is not None
-        nest = cheapest_nest(
-            self.kernel,
-            extents,
-            None if has_lanes else dtype,
-            True,
-            lambda n: run(max(n.width, lanes.width), n.serial),
-        )
-        totals = run(max(nest.width, lanes.width), nest.serial)
+
+        def emit(nest: Nest) -> list[Value]:
+            return run(max(nest.width, lanes.width), nest.serial)
+
+        vector_dtype = None if has_lanes else dtype
+        totals = emit(cheapest_nest(self.kernel, extents, vector_dtype, reduces=True, emit=emit))
         while lanes.width == 1 and (half := totals[0].width // 2):
             low = [total.shuffle(range(half)) for total in totals]
             totals = combine(low, [total.shuffle(range(half, 2 * half)) for total in totals])
@@ -355,7 +350,8 @@ def _combined(kind: type, a: Value, b: Value) -> Value:
     if kind in _DIRECT:
         return a.apply(kind, b, cycles=4 if kind in (tirx.Div, tirx.Mod) else 0.5)
     if kind in (tirx.FloorDiv, tirx.FloorMod):
-        return _floor_divmod(a, b)[kind is tirx.FloorMod]
+        quotient, remainder = _floor_divmod(a, b)
+        return quotient if kind is tirx.FloorDiv else remainder
     if kind is tirx.EQ:
         return a.equals(b)
     if kind is tirx.NE:

@@ -173,7 +173,7 @@ def apply(name: str, x: Value, *others: Value) -> Value:
         return 1.0 / apply("sqrt", x)
     if name == "sigmoid":
         return 1.0 / (apply("exp", x * -1.0) + 1.0)
-    symbol = name + "f" * (x.dtype == "float32")
+    symbol = f"{name}f" if x.dtype == "float32" else name
 
     def call(lane: int) -> Value:
         first, *rest = (value.lane(lane) for value in (x, *others))

@@ -1,4 +1,4 @@
-"""Writes one kernel as a TIR function: loops, branches, indices and vector lanes."""
+"""Emits one kernel as a TIR function: loops, branches, indices and vector lanes."""
 
 from __future__ import annotations
 
@@ -20,14 +20,14 @@ from .values import Value, Variable, intrinsic_call, item_bytes, pack, vector_ty
 Condition: TypeAlias = Value | bool
 
 CACHE_LINE = 64
-# Enough chains of work to keep two four-cycle units nearly busy, within sixteen registers.
+# Enough dependency chains to keep two four-cycle units nearly busy, within sixteen registers.
 _INTERLEAVED = 4
 
 # Variables are slots of small arrays, which LLVM splits into registers. A TIR `Bind` would do, but
 # TVM's code generator runs its analyzer on each one, and that fails on vectors of bool.
 _SLOTS_PER_ARRAY = 64
 # Of a loop that data ends. It only feeds the estimate of whether threads pay.
-_TYPICAL_TURNS = 4
+_TYPICAL_ITERATIONS = 4
 
 
 @dataclass(frozen=True)
@@ -47,7 +47,7 @@ SCALAR = Lanes(0, 1, 1)
 
 
 class _TooCostlyError(Exception):
-    """Ends a trial that has passed its limit."""
+    """Ends a dry run that has passed its limit."""
 
 
 class Kernel:
@@ -61,7 +61,7 @@ class Kernel:
         self.on_access: Callable[[Any, Extent], None] = lambda memory, position: None
         self._repeats = 1.0
         self._limit = math.inf
-        self._most_single_lanes = math.inf
+        self._max_scalarized_lanes = math.inf
         self._names = count()
         self._declarations: list[Any] = []
         self._statements: list[Any] = []
@@ -90,26 +90,29 @@ class Kernel:
         if self.cycles > self._limit:
             raise _TooCostlyError
 
-    def take_singly(self, lanes: Lanes) -> None:
-        """Say that the code that follows goes over a vector's lanes one by one."""
-        if lanes.width > self._most_single_lanes:
+    def scalarize(self, lanes: Lanes) -> None:
+        """Tell the cost model that the code that follows goes over a vector's lanes one by one."""
+        if lanes.width > self._max_scalarized_lanes:
             self.cycles = math.inf
             raise _TooCostlyError
 
-    def trial(
-        self, write: Callable[[], object], limit: float = math.inf, single_lanes: float = math.inf
+    def estimate_cycles(
+        self,
+        emit: Callable[[], object],
+        limit: float = math.inf,
+        scalarized_lanes: float = math.inf,
     ) -> float:
-        """Return the rough cycles of what `write` emits, and throw it away. Stop past `limit`.
+        """Dry-run `emit`: return the rough cycles of its code, and discard it. Stop past `limit`.
 
-        The cost is infinite if it takes singly the lanes of a vector wider than `single_lanes`.
+        The cost is infinite if it scalarises a vector wider than `scalarized_lanes`.
         """
-        limits = self._limit, self._most_single_lanes
-        self._limit, self._most_single_lanes = limit, single_lanes
+        limits = self._limit, self._max_scalarized_lanes
+        self._limit, self._max_scalarized_lanes = limit, scalarized_lanes
         saved = self.cycles, self._repeats, self.scratch_bytes, self.task_count
         self.cycles, self._repeats = 0.0, 1.0
         with self._block(), suppress(_TooCostlyError):
-            write()
-        cost, (self._limit, self._most_single_lanes) = self.cycles, limits
+            emit()
+        cost, (self._limit, self._max_scalarized_lanes) = self.cycles, limits
         self.cycles, self._repeats, self.scratch_bytes, self.task_count = saved
         return cost
 
@@ -166,13 +169,14 @@ class Kernel:
         """Ask for the line at any address, valid or not, in the cache of that level."""
         pointer = ir.Call("tirx.reinterpret", [address], ret_ty="handle")
         hints = [tirx.const(hint, "int32") for hint in (0, 4 - level, 1)]  # read, locality, data
-        self.emit(tirx.Evaluate(intrinsic_call("llvm.prefetch", "void", [pointer, *hints], False)))
+        call = intrinsic_call("llvm.prefetch", "void", [pointer, *hints], pure=False)
+        self.emit(tirx.Evaluate(call))
 
-    def prefetch_for(self, write: Callable[[], None], index: Extent) -> None:
-        """Prefetch what the code of `write` would touch at places that move with `index`."""
+    def prefetch_for(self, emit: Callable[[], None], index: Extent) -> None:
+        """Prefetch what the code of `emit` would touch at places that move with `index`."""
         known, touched = {*self._symbols, *self._scalars}, []
         saved, self.on_access = self.on_access, lambda *access: touched.append(access)
-        self.trial(write)
+        self.estimate_cycles(emit)
         self.on_access = saved
         for memory, position in dict.fromkeys(touched):
             used = symbolic.symbols(position)
@@ -231,7 +235,7 @@ class Kernel:
         if value == first + (second - first) * lanes.index:
             ramp = tirx.Ramp(self.index(first), self.index(second - first), lanes.width)
             return self.hold(ramp, "int64", lanes.width)
-        self.take_singly(lanes)
+        self.scalarize(lanes)
         self.spend(2 * lanes.width)
         return pack([self.index_value(self.in_lane(value, lane)) for lane in range(lanes.width)])
 
@@ -300,9 +304,8 @@ class Kernel:
 
     def draw(self, is_seeded: Scalar) -> Value:
         """Ask the runtime, which finds the context through the scratch, for a new number."""
-        return self.hold(
-            tirx.call_extern("uint64", DRAW, self._parameters[2], is_seeded), "uint64", 1
-        )
+        call = tirx.call_extern("uint64", DRAW, self._parameters[2], is_seeded)
+        return self.hold(call, "uint64", 1)
 
     def hidden(self, value: Extent) -> Extent:
         """Return an index whose value LLVM cannot see, so that it cannot merge loads through it."""
@@ -335,19 +338,19 @@ class Kernel:
                 lanes = self.lanes(width, self.let(rest, width - 1))
                 body(full * width + lanes.index, lanes)
 
-    def interleave(self, writers: Sequence[Callable[[], None]]) -> None:
-        """Write independent pieces of code with their statements taking turns.
+    def interleave(self, emitters: Sequence[Callable[[], None]]) -> None:
+        """Emit independent pieces of code with their statements interleaved.
 
-        A CPU looks only so far ahead, so long chains of work overlap only if they are mixed.
+        A CPU's reorder window is short, so long dependency chains overlap only if they are mixed.
         """
         pieces = []
-        for write in writers:
+        for emit in emitters:
             with self._block() as statements:
-                write()
+                emit()
             pieces.append(statements)
         for first in range(0, len(pieces), _INTERLEAVED):
-            for turn in zip_longest(*pieces[first : first + _INTERLEAVED]):
-                self._statements += [statement for statement in turn if statement is not None]
+            for group in zip_longest(*pieces[first : first + _INTERLEAVED]):
+                self._statements += [statement for statement in group if statement is not None]
 
     @contextmanager
     def when(self, condition: Condition) -> Iterator[None]:
@@ -361,9 +364,9 @@ class Kernel:
 
     @contextmanager
     def repeat_while(self, test: Callable[[], Value]) -> Iterator[None]:
-        """Loop for as long as the code that `test` writes finds true."""
+        """Loop for as long as the code that `test` emits finds true."""
         goes_on = self.variable("bool", initial=test())
-        with self._block(_TYPICAL_TURNS) as body:
+        with self._block(_TYPICAL_ITERATIONS) as body:
             yield
             goes_on.set(test())
         self.emit(tirx.While(goes_on.value.expr, sequence(body)))

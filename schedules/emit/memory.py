@@ -34,9 +34,8 @@ class Memory:
         shape: Sequence[Extent],
         region: Region | None = None,
     ) -> Memory:
-        return Memory(
-            kernel, dtype, tuple(shape), address, kernel.buffer_at(address, _stored(dtype)), region
-        )
+        buffer = kernel.buffer_at(address, _stored(dtype))
+        return Memory(kernel, dtype, tuple(shape), address, buffer, region)
 
     @staticmethod
     def scratch(kernel: Kernel, dtype: str, shape: Sequence[Extent]) -> Memory:
@@ -75,7 +74,7 @@ class Memory:
         if not k.varies(position):
             value = self._element(position, lanes.condition is None or self._any(lanes))
         elif k.varies(position - lanes.index):
-            k.take_singly(lanes)
+            k.scalarize(lanes)
             k.spend(lanes.width)
             parts = [self._element(k.in_lane(position, i), on) for i, on in self._active(lanes)]
             value = pack(parts).resized(lanes.width)
@@ -100,7 +99,7 @@ class Memory:
         if not k.varies(position):
             k.emit(tirx.BufferStore(self.buffer, value.lane(0).expr, [k.index(position)]))
         elif k.varies(position - lanes.index):
-            k.take_singly(lanes)
+            k.scalarize(lanes)
             for lane, active in self._active(lanes):
                 with k.when(active):
                     index = k.index(k.in_lane(position, lane))

@@ -14,7 +14,7 @@ from .kernel import SCALAR, Kernel, Lanes
 
 Body: TypeAlias = Callable[[Shape, Lanes], None]
 
-# Four registers of partial results hide the latency of an addition.
+# Four accumulator registers hide the latency of an addition.
 _REDUCTION_REGISTERS = 4
 # Past this many vectors, the loop around a row and its ragged end no longer matter.
 _LONG_ROW = 8
@@ -79,12 +79,12 @@ def cheapest_nest(
     shape: Shape,
     dtype: str | None,
     reduces: bool,
-    write: Callable[[Nest], object],
+    emit: Callable[[Nest], object],
     registers: int = 1,
 ) -> Nest:
     """Try each way to vectorise over `dtype`, or none if that is None, and return the cheapest.
 
-    Merging axes lengthens rows but may turn loads into gathers, which a trial shows. A vector is
+    Merging axes lengthens rows but may make gathers of loads, which a dry run shows. A vector is
     `registers` long, unless the work is a reduction. One that is gathered is a single register:
     the gather hides any latency, and the time to compile it grows faster than its lanes.
     """
@@ -94,11 +94,12 @@ def cheapest_nest(
     best, least = nests[0], math.inf
     register = kernel.width(dtype)
     for nest in nests:
-        # Gathers take seconds to write out, so a trial ends as soon as it has lost.
-        cost = kernel.trial(partial(write, nest), least, register if nest.width > 1 else math.inf)
+        # Gathers take seconds to emit, so a dry run ends as soon as it has lost.
+        scalarized_lanes = register if nest.width > 1 else math.inf
+        cost = kernel.estimate_cycles(partial(emit, nest), least, scalarized_lanes)
         if cost == math.inf and nest.width > register:
             nest = replace(nest, width=register)
-            cost = kernel.trial(partial(write, nest), least)
+            cost = kernel.estimate_cycles(partial(emit, nest), least)
         if cost < least:
             best, least = nest, cost
     return best

@@ -20,7 +20,7 @@ class Stage:
     tensor: TensorRef
     reduces: bool  # whether a reduction is computed as part of it
     widest_dtype: str
-    terms: Extent  # of its longest reduction
+    reduction_length: Extent  # of its longest reduction
     looks_up_rows: bool  # whether data says where the rows that it reads are
 
 
@@ -66,9 +66,9 @@ def find_stages(outputs: Sequence[TensorRef], stored: Collection[TensorRef]) -> 
         # Indices and masks are few beside the data, so a wide integer does not narrow the vectors.
         floats = [dtype for dtype in (tensor.dtype, *dtypes) if dtype.startswith("float")]
         widest = max(floats or [tensor.dtype, *dtypes], key=item_bytes)
-        lengths = [_terms(member) for member in members[tensor] if _is_reduction(member)]
-        terms = max(lengths, key=estimate, default=1)
-        stages.append(Stage(tensor, bool(lengths), widest, terms, looks_up))
+        lengths = [_reduction_length(member) for member in members[tensor] if _is_reduction(member)]
+        reduction_length = max(lengths, key=estimate, default=1)
+        stages.append(Stage(tensor, bool(lengths), widest, reduction_length, looks_up))
     return Stages(tuple(stages), _row_axes(reads, members.keys()))
 
 
@@ -81,7 +81,7 @@ def _is_reduction(tensor: TensorRef) -> bool:
     return isinstance(tensor.body, tirx.Reduce)
 
 
-def _terms(reduction: TensorRef) -> Extent:
+def _reduction_length(reduction: TensorRef) -> Extent:
     extents = (extent_of(axis.dom.extent) for axis in reduction.body.axis)
     return product(TYPICAL_EXTENT if extent is None else extent for extent in extents)
 

@@ -1,6 +1,6 @@
 """Attention as one kernel. A block takes a few queries past the keys, one tile of them at a time.
 
-The softmax is the online one: sums are rescaled whenever a larger score turns up.
+The softmax is the online one: accumulators are rescaled whenever a larger score appears.
 """
 
 from __future__ import annotations
@@ -9,7 +9,7 @@ import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import reduce
+from functools import partial, reduce
 
 from ...ir.problems import Attention
 from ...ir.symbolic import Extent, Shape, broadcast_indices, ceil_div, estimate, minimum, product
@@ -36,25 +36,18 @@ class Tile:
 
 
 def tiles(problem: Attention, gpu: Gpu) -> list[Tile]:
-    """Return the tiles that fit in shared memory, best guess first. There may be none."""
-    depth, features = problem.key.shape[-2], problem.result.shape[-1]
-    if (
-        problem.result.dtype != "float32"
-        or not isinstance(depth, int)
-        or not isinstance(features, int)
-    ):
+    """Return the tiles that fit in shared memory, the default first. There may be none."""
+    head_size, features = problem.key.shape[-2], problem.result.shape[-1]
+    is_static = isinstance(head_size, int) and isinstance(features, int)
+    if problem.result.dtype != "float32" or not is_static:
         return []
     # More queries share a tile of keys, but only while there are blocks for every multiprocessor.
     is_large = likely(product(problem.result.shape[:-1])) >= 32 * gpu.multiprocessors
     found = []
-    for keys, queries in itertools.product(
-        (64, 32, 16, 128), (16, 8, 4) if is_large else (8, 16, 4)
-    ):
-        words = (
-            (queries + keys) * _stride(depth)
-            + keys * _stride(features)
-            + 2 * queries * _stride(keys)
-        )
+    query_counts = (16, 8, 4) if is_large else (8, 16, 4)
+    for keys, queries in itertools.product((64, 32, 16, 128), query_counts):
+        words = (queries + keys) * _stride(estimate(head_size)) + keys * _stride(estimate(features))
+        words += 2 * queries * _stride(keys)
         if 4 * words <= gpu.shared_bytes and queries * _TEAM <= gpu.block_threads:
             found.append(Tile(queries, keys))
     return found
@@ -68,12 +61,11 @@ def _stride(length: int) -> int:
 def schedule(problem: Attention, builder: GpuKernelBuilder) -> None:
     tile = builder.choices.pick("tile", tiles(problem, builder.gpu))
     *batch, queries, features = problem.result.shape
-    depth, keys = problem.key.shape[-2:]
-    flops = 2 * product(batch) * queries * keys * (depth + features)
+    head_size, keys = problem.key.shape[-2:]
+    flops = 2 * product(batch) * queries * keys * (head_size + features)
     grid = (*batch, ceil_div(queries, tile.queries))
-    with builder.launch(
-        f"attention {tile}", product(grid), tile.queries * _TEAM, flops
-    ) as evaluator:
+    threads = tile.queries * _TEAM
+    with builder.launch(f"attention {tile}", product(grid), threads, flops) as evaluator:
         k = evaluator.kernel
         *at, number = k.unravel(k.block, grid)
         block = _Block(problem, tile, evaluator, tuple(at), number * tile.queries)
@@ -88,24 +80,19 @@ class _Block:
     ) -> None:
         self._problem, self._tile, self._evaluator, self._at = problem, tile, evaluator, at
         self._k = k = evaluator.kernel
-        self._depth, self._features = (
-            estimate(problem.key.shape[-2]),
-            estimate(problem.result.shape[-1]),
-        )
-        self._queries, self._keys, self._values, self._scores, self._powers = (
-            DeviceMemory.shared(k, "float32", (rows, _stride(length)))
-            for rows, length in (
-                (tile.queries, self._depth),
-                (tile.keys, self._depth),
-                (tile.keys, self._features),
-                *[(tile.queries, tile.keys)] * 2,
-            )
-        )
+        self._head_size = estimate(problem.key.shape[-2])
+        self._features = estimate(problem.result.shape[-1])
+        shared = partial(DeviceMemory.shared, k, "float32")
+        self._queries = shared((tile.queries, _stride(self._head_size)))
+        self._keys = shared((tile.keys, _stride(self._head_size)))
+        self._values = shared((tile.keys, _stride(self._features)))
+        self._scores = shared((tile.queries, _stride(tile.keys)))
+        self._powers = shared((tile.queries, _stride(tile.keys)))
         self._row, self._member = k.unravel(k.thread, (tile.queries, _TEAM))
         self._query = first + self._row
         self._peak, self._total = (k.variable("float32", 1, x) for x in (-math.inf, 0))
         self._quads = [n + self._member for n in range(0, -(-self._features // QUAD), _TEAM)]
-        self._sums = [[k.variable("float32", 1, 0) for _ in range(QUAD)] for _ in self._quads]
+        self._acc = [[k.variable("float32", 1, 0) for _ in range(QUAD)] for _ in self._quads]
         self._stage(self._queries, problem.query, first)
 
     def attend(self, first: Extent) -> None:
@@ -126,7 +113,7 @@ class _Block:
         for key, score in zip(mine, scores, strict=True):
             self._powers.write((self._row, key), exp_of_non_positive(score - peak))
         scale = exp_of_non_positive(before - peak)
-        for variable in self._total, *itertools.chain(*self._sums):
+        for variable in self._total, *itertools.chain(*self._acc):
             variable.set(variable.value * scale)
         k.barrier()
         self._weigh()
@@ -138,26 +125,25 @@ class _Block:
         is_void = has_no_keys | ~(total > 0) if problem.zero_nans else has_no_keys
         run = QUAD if self._features % QUAD == 0 else 1
         with k.below(self._query, problem.result.shape[-2]) as query:
-            for quad, sums in zip(self._quads, self._sums, strict=True):
+            for quad, acc in zip(self._quads, self._acc, strict=True):
                 for offset in range(0, QUAD, run):
                     with k.below((quad * QUAD + offset) // run, self._features // run) as index:
                         places = [(*self._at, query, index * run + i) for i in range(run)]
-                        values = [
-                            is_void.select(0, x.value / total) for x in sums[offset : offset + run]
-                        ]
+                        totals = acc[offset : offset + run]
+                        values = [is_void.select(0, x.value / total) for x in totals]
                         builder.finish(self._evaluator, places, values)
 
     def _read(self, tensor: TensorRef, row: Extent, column: Extent) -> Value:
-        return self._evaluator.read(
-            tensor, broadcast_indices(tensor.shape, (*self._at, row, column))
-        )
+        at = broadcast_indices(tensor.shape, (*self._at, row, column))
+        return self._evaluator.read(tensor, at)
 
     def _stage(
         self, into: DeviceMemory, tensor: TensorRef, first: Extent, is_transposed: bool = False
     ) -> None:
         """Copy rows from `first` on, with zeros beyond the tensor."""
         k = self._k
-        count, length = tensor.shape[-2:][:: -1 if is_transposed else 1]
+        height, width = tensor.shape[-2:]
+        count, length = (width, height) if is_transposed else (height, width)
         quads = ceil_div(length, QUAD)
         run = QUAD if length % QUAD == 0 else 1
         with k.shared_out(into.shape[0] * quads, k.thread, k.threads) as index:
@@ -167,7 +153,8 @@ class _Block:
                 for offset in range(0, QUAD, run):
                     with k.below((quad * QUAD + offset) // run, length // run) as part:
                         for i in range(run):
-                            at = (source, part * run + i)[:: -1 if is_transposed else 1]
+                            column = part * run + i
+                            at = (column, source) if is_transposed else (source, column)
                             registers[offset + i].set(self._read(tensor, *at))
             into.store_quad(into.position((row, quad * QUAD)), [r.value for r in registers])
 
@@ -175,7 +162,7 @@ class _Block:
         k, problem = self._k, self._problem
         queries = problem.result.shape[-2]
         products = [k.variable("float32", 1, 0) for _ in mine]
-        with k.loop(ceil_div(self._depth, QUAD)) as quad:
+        with k.loop(ceil_div(self._head_size, QUAD)) as quad:
             left = _quad(self._queries, self._row, quad)
             for key, total in zip(mine, products, strict=True):
                 for a, b in zip(left, _quad(self._keys, key, quad), strict=True):
@@ -197,11 +184,11 @@ class _Block:
         with k.loop(self._tile.keys // QUAD) as number:
             powers = _quad(self._powers, self._row, number)
             self._total.set(self._total.value + ((powers[0] + powers[1]) + (powers[2] + powers[3])))
-            for index, sums in zip(self._quads, self._sums, strict=True):
+            for index, acc in zip(self._quads, self._acc, strict=True):
                 with k.below(index, ceil_div(self._features, QUAD)) as quad:
                     for offset, power in enumerate(powers):
                         values = _quad(self._values, number * QUAD + offset, quad)
-                        for total, value in zip(sums, values, strict=True):
+                        for total, value in zip(acc, values, strict=True):
                             total.set(power.fma(value, total.value))
 
 

@@ -1,4 +1,4 @@
-"""The GPU kernels of one computation, while a schedule writes them."""
+"""The GPU kernels of one computation, while a schedule emits them."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ class GpuKernelBuilder(KernelBuilder):
     def launch(
         self, schedule: str, blocks: Extent, threads: int, flops: Extent = 0
     ) -> Iterator[ThreadEvaluator]:
-        """Write the next kernel."""
+        """Emit the next kernel."""
         self._present = k = ThreadKernel(self.gpu, self.computation.symbols, blocks, threads)
         self._device_memories = {}
         yield ThreadEvaluator(k, {t: self.memory(argument) for t, argument in self.stored.items()})

@@ -1,4 +1,4 @@
-"""Convolutions of any rank: as an implicit matrix product, or directly if they are depthwise."""
+"""Convolutions of any rank: as an implicit GEMM, or directly if they are depthwise."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ from .kernel import ThreadKernel
 from .matmul import centred
 from .memory import QUAD
 from .sizes import runs
-from .tiles import Product
+from .tiles import Gemm
 
 _THREADS = 128
 # Below this many quads for each multiprocessor, a thread for each channel hides more latency.
@@ -48,30 +48,30 @@ def _corner(k: ThreadKernel, problem: Convolution, pixel: Sequence[Extent]) -> l
 def _inside(
     k: ThreadKernel, problem: Convolution, corner: Sequence[Extent], tap: Sequence[Extent]
 ) -> Iterator[list[Extent]]:
-    """Go on only if a tap of the window is in the image, and yield the cell that it meets."""
-    window, image = problem.window, problem.x.shape[1:-1]
-    cells = [c + t * d for c, t, d in zip(corner, tap, window.dilations, strict=True)]
+    """Go on only if a tap is inside the feature map, and yield the pixel that it meets."""
+    window, extents = problem.window, problem.x.shape[1:-1]
+    at = [c + t * d for c, t, d in zip(corner, tap, window.dilations, strict=True)]
     is_inside: Condition = True
-    for cell, extent, before, after in zip(cells, image, window.before, window.after, strict=True):
+    for index, extent, before, after in zip(at, extents, window.before, window.after, strict=True):
         if before != 0:
-            is_inside = both(is_inside, k.less(-1, cell))
+            is_inside = both(is_inside, k.less(-1, index))
         if after != 0:
-            is_inside = both(is_inside, k.less(cell, extent))
+            is_inside = both(is_inside, k.less(index, extent))
     with k.when(is_inside):
-        yield [k.let(cell, extent - 1) for cell, extent in zip(cells, image, strict=True)]
+        yield [k.let(index, extent - 1) for index, extent in zip(at, extents, strict=True)]
 
 
 @dataclass(frozen=True)
 class _Patches:
-    """Each group is a product, whose rows are the pixels and whose terms are a window's cells."""
+    """Each group is a GEMM, whose rows are the pixels and whose K runs over a window."""
 
     problem: Convolution
 
     @cached_property
-    def whole(self) -> Product:
+    def gemm(self) -> Gemm:
         result, groups = self.problem.result, self.problem.groups
-        rows, depth = product(result.shape[:-1]), product(self.right.shape[1:])
-        return Product(groups, rows, result.shape[-1] // groups, depth, result.dtype)
+        rows, k_size = product(result.shape[:-1]), product(self.right.shape[1:])
+        return Gemm(groups, rows, result.shape[-1] // groups, k_size, result.dtype)
 
     @property
     def right(self) -> TensorRef:
@@ -87,17 +87,16 @@ class _Patches:
 
     def left_row(self, evaluator: ThreadEvaluator, batch: Extent, row: Extent) -> Fetch:
         k, problem, channels = evaluator.kernel, self.problem, self.right.shape[-1]
-        image, *pixel = k.unravel(row, problem.result.shape[:-1])
+        sample, *pixel = k.unravel(row, problem.result.shape[:-1])
         corner = _corner(k, problem, pixel)
 
         def fetch(first: Extent, registers: Sequence[Variable]) -> None:
             run = len(registers)
             *tap, part = k.unravel(first // run, (*problem.window.size, channels // run))
-            with _inside(k, problem, corner, tap) as cell:
+            with _inside(k, problem, corner, tap) as at:
                 for offset, register in enumerate(registers):
-                    value = evaluator.read(
-                        problem.x, (image, *cell, batch * channels + part * run + offset)
-                    )
+                    channel = batch * channels + part * run + offset
+                    value = evaluator.read(problem.x, (sample, *at, channel))
                     register.set(centred(evaluator, value, problem.zero))
 
         return fetch
@@ -105,23 +104,23 @@ class _Patches:
     def right_matrix(self, batch: Extent) -> Extent:
         return batch
 
-    def right_indices(self, batch: Extent, term: Extent, column: Extent) -> Shape:
-        return (batch * self.whole.columns + column, *unravel(term, self.right.shape[1:]))
+    def right_indices(self, batch: Extent, k_index: Extent, column: Extent) -> Shape:
+        return (batch * self.gemm.columns + column, *unravel(k_index, self.right.shape[1:]))
 
     def result_indices(self, batch: Extent, row: Extent, column: Extent) -> Shape:
-        return (*unravel(row, self.problem.result.shape[:-1]), batch * self.whole.columns + column)
+        return (*unravel(row, self.problem.result.shape[:-1]), batch * self.gemm.columns + column)
 
 
 @dataclass(frozen=True)
 class ChannelsLast:
-    """Lays depthwise filters out as the image is."""
+    """Lays depthwise filters out as the feature map is."""
 
     def __call__(self, weight: NDArray[Any], /) -> NDArray[Any]:
         return np.moveaxis(weight[..., 0], 0, -1)
 
 
 def _depthwise(problem: Convolution, builder: GpuKernelBuilder) -> None:
-    """A thread computes a run of channels of one pixel. The caches share cells between pixels."""
+    """A thread computes a run of channels of one pixel. The caches share inputs between pixels."""
     result, size = problem.result, problem.window.size
     channels = result.shape[-1]
     multiplier = channels // problem.groups
@@ -132,18 +131,18 @@ def _depthwise(problem: Convolution, builder: GpuKernelBuilder) -> None:
     with builder.launch(f"depthwise by {run}", blocks, _THREADS, flops) as evaluator:
         k, weights = evaluator.kernel, builder.memory(packed)
         with k.below(k.block * _THREADS + k.thread, product(grid)) as index:
-            image, *pixel, part = k.unravel(index, grid)
+            sample, *pixel, part = k.unravel(index, grid)
             corner, outputs = _corner(k, problem, pixel), [part * run + i for i in range(run)]
-            sums = [k.variable(result.dtype, 1, 0) for _ in outputs]
+            acc = [k.variable(result.dtype, 1, 0) for _ in outputs]
             with ExitStack() as loops:
                 tap = [loops.enter_context(k.loop(extent)) for extent in size]
-                cells = [k.variable(result.dtype, 1, 0) for _ in outputs]
-                with _inside(k, problem, corner, tap) as cell:
-                    for channel, register in zip(outputs, cells, strict=True):
-                        value = evaluator.read(problem.x, (image, *cell, channel // multiplier))
+                inputs = [k.variable(result.dtype, 1, 0) for _ in outputs]
+                with _inside(k, problem, corner, tap) as at:
+                    for channel, register in zip(outputs, inputs, strict=True):
+                        value = evaluator.read(problem.x, (sample, *at, channel // multiplier))
                         register.set(centred(evaluator, value, problem.zero))
-                for channel, register, total in zip(outputs, cells, sums, strict=True):
+                for channel, register, total in zip(outputs, inputs, acc, strict=True):
                     weight = weights.read((*tap, channel)).cast(result.dtype)
                     total.set(register.value.fma(weight, total.value))
-            places = [(image, *pixel, channel) for channel in outputs]
-            builder.finish(evaluator, places, [total.value for total in sums])
+            places = [(sample, *pixel, channel) for channel in outputs]
+            builder.finish(evaluator, places, [total.value for total in acc])

@@ -10,7 +10,7 @@ from . import attention, convolution, generic, matmul
 from .builder import GpuKernelBuilder
 
 
-def write(computation: Computation, gpu: Gpu, choices: Choices) -> GpuKernelBuilder | None:
+def emit(computation: Computation, gpu: Gpu, choices: Choices) -> GpuKernelBuilder | None:
     """Return a computation's kernels, or None if it must run on the host."""
     if extern.accepts(computation):
         return None

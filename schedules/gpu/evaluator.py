@@ -54,7 +54,7 @@ class ThreadEvaluator(Evaluator):
         return self._pooled(run(1, together), team, combine)
 
     def _pooled(self, totals: list[Value], team: Team, combine: Combine) -> list[Value]:
-        """Give every member the combination of all the members' totals."""
+        """Give every member the combination of all the members' accumulators."""
         k, count = self.kernel, team.size
         teams = k.threads // team.size
         boards = [DeviceMemory.shared(k, total.dtype, (count, teams)) for total in totals]

@@ -16,8 +16,8 @@ from .sizes import WARP, likely, runs
 _THREADS = 128
 # With this many threads on each multiprocessor, more of them hide no more of the memory's latency.
 _BUSY_THREADS = 512
-# Pooling a team's totals costs about as much as this many terms for each member.
-_TERMS_PER_MEMBER = 4
+# Pooling a team's accumulators costs about as much as this many elements for each member.
+_ELEMENTS_PER_MEMBER = 4
 # Eight floats are one 32-byte sector, the least that the memory delivers.
 _NEIGHBOURS = 8
 # A block takes about as long over such a row as two more launches would.
@@ -59,11 +59,11 @@ def _reduction(builder: GpuKernelBuilder, stage: Stage, target: Argument, name: 
     """Give each element a team of threads, as large as it takes to occupy the device."""
     tensor, gpu = stage.tensor, builder.gpu
     size = product(tensor.shape)
-    # Neighbouring threads must read neighbouring elements: along the terms, or else the results.
+    # Neighbouring threads must read neighbouring elements: along the reduction, or the results.
     is_across = bool(tensor.shape) and likely(tensor.shape[-1]) >= _NEIGHBOURS
     largest = gpu.block_threads // (_NEIGHBOURS if is_across else 1)
     wanted = gpu.multiprocessors * _BUSY_THREADS // max(likely(size), 1)
-    useful = estimate(stage.terms) // _TERMS_PER_MEMBER
+    useful = estimate(stage.reduction_length) // _ELEMENTS_PER_MEMBER
     best = min(_power_of_two(min(wanted if is_across else max(wanted, WARP), useful)), largest)
     sizes = [best, *(n for n in (best * 2, best // 2, best * 4, best // 4, 1) if 0 < n <= largest)]
     members = builder.choices.pick(f"{name} team", sizes)
@@ -85,7 +85,7 @@ def _reduction(builder: GpuKernelBuilder, stage: Stage, target: Argument, name: 
 
 def _row_length(found: Stages) -> int:
     lengths = [estimate(product(s.tensor.shape[found.row_axes :])) for s in found.stages]
-    return max(*lengths, *(estimate(stage.terms) for stage in found.stages))
+    return max(*lengths, *(estimate(stage.reduction_length) for stage in found.stages))
 
 
 def _goes_by_rows(builder: GpuKernelBuilder, found: Stages) -> bool:
@@ -105,7 +105,7 @@ def _by_rows(builder: GpuKernelBuilder, found: Stages) -> None:
     rows = found.stages[0].tensor.shape[:axes]
     wanted = gpu.multiprocessors * _BUSY_THREADS // max(likely(product(rows)), 1)
     length = _row_length(found)
-    best = _power_of_two(max(min(wanted, length), length // (4 * _TERMS_PER_MEMBER)))
+    best = _power_of_two(max(min(wanted, length), length // (4 * _ELEMENTS_PER_MEMBER)))
     sizes = [min(max(n, WARP), gpu.block_threads) for n in (best, best // 2, best * 2, best // 4)]
     threads = builder.choices.pick("row threads", sizes)
     with builder.launch(f"rows by {threads}", product(rows), threads) as evaluator:

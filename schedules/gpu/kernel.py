@@ -1,4 +1,4 @@
-"""Writes what one thread of a GPU kernel does, as a TIR function."""
+"""Emits what one thread of a GPU kernel does, as a TIR function."""
 
 from __future__ import annotations
 
@@ -20,8 +20,8 @@ from ..emit.kernel import SCALAR, Kernel, Lanes, sequence
 from ..emit.values import Value, Variable, item_bytes, vector_type
 from .values import ThreadValue, ThreadVariable, call, held_as
 
-# A loop of up to this many turns is unrolled, so that its loads are all in flight together.
-_UNROLLED_TURNS = 8
+# A loop of up to this many iterations is unrolled, so that its loads are all in flight together.
+_UNROLLED_ITERATIONS = 8
 _INT32_MAX = 2**31 - 1
 
 
@@ -156,15 +156,17 @@ class ThreadKernel(Kernel):
         if count == 1:
             yield 0
             return
-        with self._loop(int64(0), self.index(count), count - 1, _UNROLLED_TURNS + 1) as index:
+        with self._loop(int64(0), self.index(count), count - 1, _UNROLLED_ITERATIONS + 1) as index:
             yield index
 
     @contextmanager
     def shared_out(self, count: Extent, part: Extent, parts: int) -> Iterator[Extent]:
         """Loop over the indices below `count` that leave `part` when divided by `parts`."""
-        turns = symbolic.ceil_div(count, parts)
-        with self.loop(turns) as turn, self.below(turn * parts + part, count) as index:
-            yield index
+        with (
+            self.loop(symbolic.ceil_div(count, parts)) as i,
+            self.below(i * parts + part, count) as at,
+        ):
+            yield at
 
     @contextmanager
     def _loop(self, start: Scalar, length: Scalar, last: Extent, trips: int) -> Iterator[Expr]:
@@ -173,7 +175,7 @@ class ThreadKernel(Kernel):
         variable = self._scalars[symbol] = tirx.Var(symbol.name[1:], dtype)
         with self._block() as body:
             yield index
-        is_short = isinstance(last, int) and trips <= _UNROLLED_TURNS
+        is_short = isinstance(last, int) and trips <= _UNROLLED_ITERATIONS
         kind = tirx.ForKind.UNROLLED if is_short else tirx.ForKind.SERIAL
         self.emit(tirx.For(variable, _as(dtype, start), _as(dtype, length), kind, sequence(body)))
 
@@ -186,9 +188,8 @@ class ThreadKernel(Kernel):
 
     def _axis(self, tag: str, count: Extent) -> Extent:
         variable = tirx.Var(tag.partition("I")[0], "int32")
-        self._axes.append(
-            (variable, tag, count if isinstance(count, int) and count else _INT32_MAX)
-        )
+        extent = count if isinstance(count, int) and count else _INT32_MAX
+        self._axes.append((variable, tag, extent))
         symbol, index = self._symbol("t", count - 1)
         self._scalars[symbol] = variable
         self._reaches[symbol] = min(self._reach(count), _INT32_MAX)

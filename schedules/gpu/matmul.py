@@ -1,4 +1,4 @@
-"""Matrix products."""
+"""Matmul, on the tiled GEMM."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from .builder import GpuKernelBuilder
 from .evaluator import ThreadEvaluator
 from .gemm import Fetch, multiply
 from .memory import QUAD
-from .tiles import Product
+from .tiles import Gemm
 
 
 def schedule(problem: Matmul, builder: GpuKernelBuilder) -> None:
@@ -32,13 +32,13 @@ class _Matrices:
     left_run = QUAD
 
     @cached_property
-    def whole(self) -> Product:
+    def gemm(self) -> Gemm:
         *batch, rows, columns = self.problem.result.shape
         # Against a single matrix, the batches are only more rows.
         if product(self.right.shape[:-2]) == 1:
             batch, rows = [], product(batch) * rows
-        depth = self.right.shape[-2]
-        return Product(product(batch), rows, columns, depth, self.problem.result.dtype)
+        k_size = self.right.shape[-2]
+        return Gemm(product(batch), rows, columns, k_size, self.problem.result.dtype)
 
     @property
     def right(self) -> TensorRef:
@@ -58,12 +58,12 @@ class _Matrices:
     def right_matrix(self, batch: Extent) -> Extent:
         return ravel(self.right_indices(batch, 0, 0)[:-2], self.right.shape[:-2])
 
-    def right_indices(self, batch: Extent, term: Extent, column: Extent) -> Shape:
+    def right_indices(self, batch: Extent, k_index: Extent, column: Extent) -> Shape:
         at = unravel(batch, self.problem.result.shape[:-2])
-        return (*broadcast_indices(self.right.shape[:-2], at), term, column)
+        return (*broadcast_indices(self.right.shape[:-2], at), k_index, column)
 
     def result_indices(self, batch: Extent, row: Extent, column: Extent) -> Shape:
         shape = self.problem.result.shape
-        if self.whole.batches == 1:
+        if self.gemm.batches == 1:
             return (*unravel(row, shape[:-1]), column)
         return (*unravel(batch, shape[:-2]), row, column)

@@ -33,16 +33,14 @@ class ThreadValue(Value):
         def build(*operands: Scalar) -> Scalar:
             if node is tirx.Select:  # OpenCL's own wants a condition as wide as the operands
                 return call("kiln_select", dtype, *operands)
-            return (
-                call("kiln_to_half", dtype, node(*operands))
-                if dtype == "float16"
-                else node(*operands)
-            )
+            result = node(*operands)
+            return call("kiln_to_half", dtype, result) if dtype == "float16" else result
 
         return super().apply(build, *others, dtype=dtype)
 
     def intrinsic(self, name: str, *others: Operand, cycles: float = 0.5) -> Value:
-        function = _C_NAMES.get(name, name.removeprefix("llvm.")) + "f" * (self.dtype != "float64")
+        suffix = "" if self.dtype == "float64" else "f"
+        function = _C_NAMES.get(name, name.removeprefix("llvm.")) + suffix
         return self.apply(lambda *xs: call(function, self.dtype, *xs), *others)
 
     def wrapping(self, node: Any, other: Operand) -> Value:

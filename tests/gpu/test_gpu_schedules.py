@@ -39,7 +39,7 @@ class ChosenCases(Cases):
         lowered, lowerings = lower(graph, self.cpu, self.options), []
         for lowering in lowered.lowerings:
             declared = Choices()
-            dispatch.write(lowering.computation(), self.cpu, declared)
+            dispatch.emit(lowering.computation(), self.cpu, declared)
             # This knob's value decides which others are declared.
             declared.offered.pop("by rows", None)
             config = {knob: rng.choice(labels) for knob, labels in declared.offered.items()}
@@ -182,7 +182,7 @@ def test_only_the_tile_for_the_tuned_rows_matters(tmp_path):
     x = c.input("m", 24)
     graph = Graph({"x": x}, {"y": matmul(x, c.constant(24, 20))})
     (lowering,), choices = lower(graph, c.cpu, c.options).lowerings, Choices()
-    dispatch.write(lowering.computation(), c.cpu, choices)
+    dispatch.emit(lowering.computation(), c.cpu, choices)
     for rows, near in (1, 16), (48, 16), (49, 128), (3072, 1024), (10**6, 16384):
         declared = [q for q in choices.offered if choices.matters(q, {graph.symbols[0]: rows})]
         assert declared == [f"tile near {near} rows"]

@@ -42,13 +42,13 @@ def np_standardize(x, axes):
 
 def pools(c, image, shape):
     def total(x):
-        return sum(cells for _, cells in taps(x, shape))
+        return sum(elements for _, elements in taps(x, shape))
 
     with c.case(f"pools {image} {shape}"):
         x = c.input(*image)
         c.expect(
             max_pool(x, window=shape),
-            lambda x: np.max([cells for _, cells in taps(x, shape, -np.inf)], 0),
+            lambda x: np.max([elements for _, elements in taps(x, shape, -np.inf)], 0),
             x,
         )
         c.expect(average_pool(x, window=shape), lambda x: total(x) / total(np.ones_like(x)), x)

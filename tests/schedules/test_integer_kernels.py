@@ -1,4 +1,4 @@
-"""Products of 8-bit tensors are exact, in each arithmetic and at the ends of each range."""
+"""8-bit GEMMs are exact, in each arithmetic and at the ends of each range."""
 
 import re
 from dataclasses import replace
@@ -48,7 +48,7 @@ class IntegerCases(Cases):
         each = (shape[0], *(1,) * (len(shape) - 1))
         return data, self.random(each, dtype) if zero is None else np.array(zero, dtype)
 
-    def product(self, left, columns, x=("uint8", 3), w=("int8", 0), batch=()):
+    def matmul(self, left, columns, x=("uint8", 3), w=("int8", 0), batch=()):
         with self.case(f"{left} {columns} {x} {w}", f"matmul {self.operand}"):
             a, a_zero = self.activations(left, *x)
             b, b_zero = self.weights((columns, left[-1], *batch), *w)
@@ -83,7 +83,7 @@ def centred(x, zero):
 @pytest.fixture(params=ARITHMETICS)
 def c(request, tmp_path, monkeypatch):
     name, path = request.param, tmp_path / "m.so"
-    # The name keeps these kernels apart in the cache, and the small L2 gets depths sliced.
+    # The name keeps these kernels apart in the cache, and the small L2 gets K sliced.
     cpu = replace(HOST, name=name, l2_bytes=128 << 10)
     if name in ("words", "narrow") and cpu.architecture != "x86_64":
         pytest.skip("these are x86 instructions")
@@ -102,11 +102,11 @@ def c(request, tmp_path, monkeypatch):
 
 
 def test_each_arithmetic(c):
-    c.product((1, 1), 1)
-    c.product((7, 43), 17, ("int8", -128), ("uint8", None))
-    c.product((3, 2519), 9, ("uint8", None), ("int8", -7))
-    c.product((2, 3, 6), 5, ("int8", None), batch=(2,))
-    c.product(("m", 5), 7, ("uint8", 255))
+    c.matmul((1, 1), 1)
+    c.matmul((7, 43), 17, ("int8", -128), ("uint8", None))
+    c.matmul((3, 2519), 9, ("uint8", None), ("int8", -7))
+    c.matmul((2, 3, 6), 5, ("int8", None), batch=(2,))
+    c.matmul(("m", 5), 7, ("uint8", 255))
     direct = f"conv3x2 {c.operand}"
     c.convolution(direct, (1, 4, 3, 20), 7, window((3, 2), (2, 1), (1, 2), 1), x=("int8", 127))
     c.convolution("banded", (1, 4, 5, 3), 9, window((3, 3), 2, before=1), planar=True)
@@ -142,7 +142,7 @@ def extended(cpu, feature):
 
 
 def inner_loops(tmp_path, cpu, instruction):
-    """Return the loops of a product and a convolution that use `instruction` and hold no other."""
+    """Return the loops of a matmul and a convolution that use `instruction` and hold no other."""
     x, image = Tensor("uint8", (96, 256)), Tensor("uint8", (1, 12, 12, 64))
     zero, none = constant(np.uint8(3)), constant(np.int8(0))
     weight, filters = (constant(np.full(s, -128, np.int8)) for s in [(256, 192), (96, 3, 3, 64)])

@@ -1,4 +1,4 @@
-"""Matrix products and attention, at sizes around their tiles, blocks and tasks."""
+"""Matmuls and attention, at sizes around their tiles, blocks and tasks."""
 
 from dataclasses import replace
 
@@ -14,7 +14,7 @@ from nnkiln.compiler.ops.reduction import softmax
 from nnkiln.ir.operator import number
 
 
-def product(c, left, right, packed=True, dtype="float32"):
+def check_matmul(c, left, right, packed=True, dtype="float32"):
     schedules = ["matmul"] if dtype.startswith("float") and 0 not in left else []
     with c.case(f"{left} @ {right} {dtype} {packed}", *schedules):
         a, b = c.input(*left, dtype=dtype), (c.constant if packed else c.input)(*right, dtype=dtype)
@@ -51,32 +51,32 @@ def causal(shape):
     return np.triu(np.full(shape, -np.inf), 1)
 
 
-def test_static_products(tmp_path):
+def test_static_matmuls(tmp_path):
     c = Cases(tmp_path / "m.so")
     for rows, depth, columns in [
         *[(1, 1, 1), (1, 37, 100), (5, 9, 15), (6, 10, 16), (7, 12, 17), (13, 3, 33)],
         *[(101, 13, 25), (9, 515, 7), (230, 600, 130)],
     ]:
-        product(c, (rows, depth), (depth, columns))
-    product(c, (2, 1, 7, 5), (3, 5, 9))
-    product(c, (2, 1, 7, 11), (1, 3, 11, 17), packed=False)
-    product(c, (3, 5, 8), (8, 48), packed=False)
-    product(c, (7, 10), (10, 9), dtype="float64")
-    product(c, (2, 5, 6), (2, 6, 5), packed=False, dtype="float64")
-    product(c, (3, 20), (20, 9), dtype="float16")
-    product(c, (3, 20), (20, 9), dtype="int32")
-    product(c, (3, 0), (0, 9))
-    product(c, (0, 4), (4, 9))
+        check_matmul(c, (rows, depth), (depth, columns))
+    check_matmul(c, (2, 1, 7, 5), (3, 5, 9))
+    check_matmul(c, (2, 1, 7, 11), (1, 3, 11, 17), packed=False)
+    check_matmul(c, (3, 5, 8), (8, 48), packed=False)
+    check_matmul(c, (7, 10), (10, 9), dtype="float64")
+    check_matmul(c, (2, 5, 6), (2, 6, 5), packed=False, dtype="float64")
+    check_matmul(c, (3, 20), (20, 9), dtype="float16")
+    check_matmul(c, (3, 20), (20, 9), dtype="int32")
+    check_matmul(c, (3, 0), (0, 9))
+    check_matmul(c, (0, 4), (4, 9))
     c.check()
 
 
-def test_sliced_depths(tmp_path):
+def test_sliced_k(tmp_path):
     """In this L2, 210 steps are cut into slices for every tile, and 211 cannot be cut."""
     c = Cases(tmp_path / "m.so", replace(HOST, vector_bytes=32, l2_bytes=32 << 10))
-    product(c, (1, 210), (210, 27))
-    product(c, (3, 211), (211, 16))
-    product(c, (2, 263, 210), (2, 210, 27))
-    product(c, ("m", 210), (210, "n"), packed=False)
+    check_matmul(c, (1, 210), (210, 27))
+    check_matmul(c, (3, 211), (211, 16))
+    check_matmul(c, (2, 263, 210), (2, 210, 27))
+    check_matmul(c, ("m", 210), (210, "n"), packed=False)
     c.check(*({"m": m, "n": 1 + m * 7 % 50} for m in (0, 1, 2, 3, 4, 5, 6, 7, 13, 300)))
 
 
@@ -105,10 +105,10 @@ def test_operands_that_are_views(tmp_path):
     c.check()
 
 
-def test_dynamic_products(tmp_path):
+def test_dynamic_matmuls(tmp_path):
     c = Cases(tmp_path / "m.so")
-    product(c, ("b", "m", "k"), ("b", "k", "n"), packed=False)
-    product(c, ("m", 520), (520, 16))
+    check_matmul(c, ("b", "m", "k"), ("b", "k", "n"), packed=False)
+    check_matmul(c, ("m", 520), (520, 16))
     split_heads(c, "b", "m", 2, 16)
     with c.case("bias, GELU and residual", "matmul"):
         x, w, b, r = c.input("m", 11), c.constant(11, 19), c.constant(19), c.input("m", 19)
@@ -138,10 +138,10 @@ def test_attention_rows_that_are_not_finite(tmp_path):
 
 
 @pytest.mark.parametrize("name", OTHER_CPUS)
-def test_products_sized_for_other_cpus(tmp_path, name):
+def test_matmuls_sized_for_other_cpus(tmp_path, name):
     c = Cases(tmp_path / "m.so", OTHER_CPUS[name])
-    product(c, (11, 13), (13, 70))
-    product(c, (2, 3, "k"), (2, "k", "n"), packed=False)
+    check_matmul(c, (11, 13), (13, 70))
+    check_matmul(c, (2, 3, "k"), (2, "k", "n"), packed=False)
     split_heads(c, 1, "m", 3, 6)
     attention(c, ("m", 6), ("n", 6), ("n", 18), ("m", "n"), causal)
     c.check(*({"m": i, "k": i * 7 % 19, "n": 1 + i * 11 % 70} for i in range(20)))

@@ -1,4 +1,4 @@
-"""Whatever answers a record holds, the kernels agree with NumPy, at every extent."""
+"""Whatever config a record holds, the kernels agree with NumPy, at every extent."""
 
 import random
 from dataclasses import replace
@@ -16,14 +16,14 @@ from nnkiln.compiler.ops.quantized import integer_matmul
 from nnkiln.compiler.ops.reduction import softmax
 from nnkiln.compiler.passes.pipeline import simplify
 from nnkiln.ir.graph import Graph, constant
-from nnkiln.schedules.choices import Choices, StaleChoiceError
+from nnkiln.schedules.choices import Choices
 
 # Winograd's transforms cancel digits that a direct sum keeps.
 WINOGRAD_TOLERANCE = 2e-5
 SAME, POINT = window((3, 3), before=1), window((1, 1))
 
 
-class RandomlyAnswered(Cases):
+class RandomlyConfigured(Cases):
     seed = 0
 
     def build(self):
@@ -39,16 +39,16 @@ class RandomlyAnswered(Cases):
 
 
 @pytest.fixture
-def random_answers(monkeypatch):
+def random_configs(monkeypatch):
     pick = Choices.pick
 
-    def any_option(self, question, options, label=str, also=()):
+    def any_option(self, knob, options, label=str, also=()):
         options = list(options)
         if "seed" in self.wanted:
-            generator = random.Random(f"{self.wanted['seed']} {question}")
+            generator = random.Random(f"{self.wanted['seed']} {knob}")
             pool = [*options, *list(also)[:24]] if generator.random() < 0.3 else options
-            self.wanted[question] = label(generator.choice(pool))
-        return pick(self, question, options, label, also)
+            self.wanted[knob] = label(generator.choice(pool))
+        return pick(self, knob, options, label, also)
 
     monkeypatch.setattr(Choices, "pick", any_option)
 
@@ -97,8 +97,8 @@ def add_cases(c):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("seed", "cpu"), [(0, HOST), (1, HOST), (2, OTHER_CPUS["neon-sizes"])])
-def test_random_answers_give_right_results(tmp_path, random_answers, seed, cpu):
-    c = RandomlyAnswered(tmp_path / "m.so", replace(cpu, l2_bytes=64 << 10))
+def test_random_configs_give_right_results(tmp_path, random_configs, seed, cpu):
+    c = RandomlyConfigured(tmp_path / "m.so", replace(cpu, l2_bytes=64 << 10))
     c.seed = seed
     add_cases(c)
     c.check(*({"m": m, "w": w} for m, w in [(1, 1), (5, 7), (14, 16), (47, 33), (150, 70)]))
@@ -106,11 +106,9 @@ def test_random_answers_give_right_results(tmp_path, random_answers, seed, cpu):
     assert any(kernel.choices.taken.get("algorithm") == "chain" for kernel in c.kernels)
 
 
-def test_an_answer_that_is_valid_need_not_be_suggested():
+def test_a_value_that_is_valid_need_not_be_suggested():
     assert Choices().number("block", 6, [1, 16, 4, 8], most=20) == 6
     choices = Choices({"block": "19"})
     assert choices.number("block", 6, [1, 16, 4, 8], most=20) == 19
     assert choices.offered == {"block": ("6", "8", "4", "16", "1", "19")}
-    with pytest.raises(StaleChoiceError):
-        Choices({"block": "21"}).number("block", 6, [], most=20)
-    assert Choices({"block": "21"}, is_lenient=True).number("block", 6, [], most=20) == 6
+    assert Choices({"block": "21"}).number("block", 6, [], most=20) == 6

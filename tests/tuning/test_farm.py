@@ -21,7 +21,7 @@ from distributed import Client, Security
 
 import nnkiln
 from nnkiln.runtime.errors import ReturnCode
-from nnkiln.runtime.trial import Entrant, Trial
+from nnkiln.runtime.trial import Executable, Trial
 from nnkiln.targets.catalog import resolve
 from nnkiln.tuning import farm as farm_module
 from nnkiln.tuning.farm import Farm
@@ -95,8 +95,10 @@ def trial_process(worker):
 def trial(tmp_path_factory):
     b = nnkiln.Builder()
     b.output(b.relu(b.input("x", "float32", X.shape)), name="y")
-    entrant = Entrant(nnkiln.compile(b, tmp_path_factory.mktemp("relu") / "m.so").read_bytes())
-    return Trial(entrant, entrant, entrant, {"x": X}, 1, 0, 60, screens=False)
+    executable = Executable(
+        nnkiln.compile(b, tmp_path_factory.mktemp("relu") / "m.so").read_bytes()
+    )
+    return Trial(executable, executable, executable, {"x": X}, 1, 0, 60, screens=False)
 
 
 @pytest.fixture(scope="module")

@@ -26,7 +26,7 @@ PROBLEM = "dot(float32[12,24], constant float32[24,40]) -> float32[12,40]"
 WON = Record(PROBLEM, target_key(HOST), 1, {"block": "1"}, ("block",), "won", 1.5, 100.0)
 
 
-def answering(rows, **fields):
+def with_tile(rows, **fields):
     columns = HOST.vector_bytes // 4
     return replace(WON, choices={"tile": f"{rows}x{columns}"}, changed=("tile",), **fields)
 
@@ -106,27 +106,27 @@ def test_records_are_for_one_target_and_one_count_of_threads(tmp_path, monkeypat
 
 
 def test_the_best_record_that_stands_is_used_in_any_order(tmp_path):
-    records = [answering(2), answering(3, speedup=2), answering(3, verdict="withdrawn", time=200)]
+    records = [with_tile(2), with_tile(3, speedup=2), with_tile(3, verdict="withdrawn", time=200)]
     assert compiled(tmp_path, *records[:2]) == 3
     assert compiled(tmp_path, *records) == compiled(tmp_path, *reversed(records)) == 2
-    assert compiled(tmp_path, answering(2, verdict="lost")) is None
-    assert compiled(tmp_path, answering(2, problem=PROBLEM.replace("12", "13"))) is None
+    assert compiled(tmp_path, with_tile(2, verdict="lost")) is None
+    assert compiled(tmp_path, with_tile(2, problem=PROBLEM.replace("12", "13"))) is None
 
 
 def test_a_schedule_that_is_gone_gives_way_to_the_next_best(tmp_path):
     gone = replace(WON, choices={"algorithm": "strassen"}, changed=("algorithm",), speedup=3)
     unasked = replace(WON, choices={"colour": "red"}, changed=("colour",), speedup=2)
     with pytest.warns(RecordWarning, match="no longer offered"):
-        assert compiled(tmp_path, gone, unasked, answering(2)) == 2
+        assert compiled(tmp_path, gone, unasked, with_tile(2)) == 2
 
 
 def test_records_cross_between_fixed_and_dynamic_extents(tmp_path):
     dynamic = PROBLEM.replace("12", "~12")
-    assert compiled(tmp_path, answering(2), rows="n") == 2
-    assert compiled(tmp_path, answering(2, problem=dynamic)) == 2
-    own = answering(3, problem=dynamic, speedup=1.1)
-    assert compiled(tmp_path, answering(2), own, rows="n") == 3
-    hurt = answering(3, problem=PROBLEM.replace("12", "~99"), verdict="withdrawn", time=200)
+    assert compiled(tmp_path, with_tile(2), rows="n") == 2
+    assert compiled(tmp_path, with_tile(2, problem=dynamic)) == 2
+    own = with_tile(3, problem=dynamic, speedup=1.1)
+    assert compiled(tmp_path, with_tile(2), own, rows="n") == 3
+    hurt = with_tile(3, problem=PROBLEM.replace("12", "~99"), verdict="withdrawn", time=200)
     assert compiled(tmp_path, own, hurt, rows="n") is None
 
 

@@ -13,7 +13,7 @@ import pytest
 import nnkiln
 from nnkiln.compiler.codegen.records import read_records
 from nnkiln.runtime.description import read_description
-from nnkiln.runtime.trial import Comparison, Entrant, Outcome, Trial, run_trial
+from nnkiln.runtime.trial import Comparison, Executable, Outcome, Trial, run_trial
 from nnkiln.toolchain.workers import WorkerFailure, Workers
 from nnkiln.tuning.devices import ThisMachine
 from nnkiln.tuning.strategy import Strategy
@@ -39,13 +39,15 @@ class Simulated(ThisMachine):
         assert real.failure is None
         future = Future()
         future.set_result(
-            Outcome(*map(self.turns, (trial.default, trial.incumbent, trial.candidate)))
+            Outcome(*map(self.samples, (trial.default, trial.incumbent, trial.candidate)))
         )
         return future
 
-    def turns(self, entrant):
-        self.path.write_bytes(entrant.library)
-        kernels = [step.kernel for step in read_description(self.path).steps[slice(*entrant.timed)]]
+    def samples(self, executable):
+        self.path.write_bytes(executable.library)
+        kernels = [
+            step.kernel for step in read_description(self.path).steps[slice(*executable.timed)]
+        ]
         self.default = self.default or kernels[0]
         other = self.inside if len(kernels) > 1 else self.alone
         return [[1 if kernel == self.default else other for kernel in kernels]] * 5
@@ -152,7 +154,7 @@ def test_a_trial_refuses_a_wrong_candidate_and_times_a_right_one(tmp_path):
     b.output(
         b.matmul(b.input("x", "float32", (8, 64)), b.input("w", "float32", (64, 64))), name="y"
     )
-    default = Entrant(nnkiln.compile(b, tmp_path / "m.so").read_bytes(), {"w": WEIGHT})
+    default = Executable(nnkiln.compile(b, tmp_path / "m.so").read_bytes(), {"w": WEIGHT})
 
     def outcome(weight):
         candidate = replace(default, weights={"w": weight})
@@ -185,10 +187,10 @@ def test_a_crash_or_a_hang_costs_one_call():
         return 1 / request
 
     with closing(Workers(work, 2)) as workers:
-        answers = dict(workers.each(["crash", 0, 2], 60))
-        answers |= workers.each(["hang"], 0.1)
-        answers |= workers.each([4, 8], 60)
-    assert answers == {
+        results = dict(workers.each(["crash", 0, 2], 60))
+        results |= workers.each(["hang"], 0.1)
+        results |= workers.each([4, 8], 60)
+    assert results == {
         "crash": WorkerFailure("its process died (Killed)"),
         "hang": WorkerFailure("it did not end within 0.1 s"),
         0: WorkerFailure("division by zero"),
