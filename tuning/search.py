@@ -49,20 +49,18 @@ class Search:
         self._kernels, self._builder, self._devices = list(kernels), builder, devices
         self._journal, self._cold_bytes, self._after_trial = journal, cold_bytes, after_trial
         self._strategy = Strategy([kernel.state for kernel in kernels], builder.extents)
-        self._build_workers = Workers(self._build, usable_cores())
+        self._workers = Workers(self._build, usable_cores())
         self._pending: dict[Future[Outcome], _PendingTrial] = {}
         self._build_seconds: list[float] = []
 
     @property
     def seconds_per_build(self) -> float:
         """With all the build workers busy."""
-        return (
-            sum(self._build_seconds) / max(len(self._build_seconds), 1) / self._build_workers.count
-        )
+        return sum(self._build_seconds) / max(len(self._build_seconds), 1) / self._workers.count
 
     def run(self, start: Mapping[str, str], seconds_left: Callable[[], float]) -> None:
         by_state = {kernel.state: kernel for kernel in self._kernels}
-        most = max(self._build_workers.count * _BUILDS_PER_WORKER, self._devices.slots)
+        most = max(self._workers.count * _BUILDS_PER_WORKER, self._devices.slots)
         try:
             self._begin_at(start, most, seconds_left)
             while (left := seconds_left()) > 0:
@@ -75,7 +73,7 @@ class Search:
                     break
             self._collect(0)
         finally:
-            self._build_workers.close()
+            self._workers.close()
 
     def _begin_at(self, start: Mapping[str, str], most: int, left: Callable[[], float]) -> None:
         """Make `start` the incumbent of each kernel that has any of its knobs and no winner."""
@@ -134,7 +132,7 @@ class Search:
         limit = min(_BUILD_LIMIT_SECONDS, max(seconds_left(), 0) + 1)
         built = {
             (self._kernels[position], changes): result
-            for (position, changes), result in self._build_workers.each(requests, limit)
+            for (position, changes), result in self._workers.each(requests, limit)
         }
         self._build_seconds += [x[1] for x in built.values() if not isinstance(x, WorkerFailure)]
         for kernel, _ in wanted:
@@ -173,9 +171,7 @@ class Search:
             cold_bytes=self._cold_bytes,
             screens=move is not None,
         )
-        seconds = seconds / self._build_workers.count + max(
-            3 * _SCREENING_SECONDS, 30 * run_seconds
-        )
+        seconds = seconds / self._workers.count + max(3 * _SCREENING_SECONDS, 30 * run_seconds)
         pending = _PendingTrial(kernel, move, candidate, incumbent, seconds)
         self._pending[self._devices.submit(trial)] = pending
 
@@ -199,28 +195,24 @@ class Search:
             if not outcome.is_lost:
                 journal.add(journal.entry(kernel.problem, choices, "failed", 0))
                 if pending.move:
-                    self._strategy.learn(state, pending.move, 0, False)
+                    self._strategy.learn(state, pending.move, speedup=0, is_better=False)
             return
         comparison = Comparison.of(outcome.incumbent, outcome.candidate)
         overall = Comparison.of(outcome.default, outcome.candidate) if outcome.default else None
-        config = Config(
-            choices, overall.speedup if overall else state.best.speedup * comparison.speedup
-        )
+        speedup = overall.speedup if overall else state.best.speedup * comparison.speedup
         # On a farm, another candidate may have taken the lead meanwhile.
-        is_current = pending.incumbent is kernel.incumbent or config.speedup > state.best.speedup
+        is_current = pending.incumbent is kernel.incumbent or speedup > state.best.speedup
         is_better = overall is not None and comparison.is_gain and is_current
         has_won = (is_better or pending.move is None) and overall is not None and overall.is_gain
         if pending.move is None:
             is_better = True
             state.tried.discard(_DEFAULT)
-            state.best = config
+            state.best = Config(choices, speedup)
         else:
             is_better = has_won if kernel.winner else is_better
-            self._strategy.learn(state, pending.move, config.speedup, is_better)
-            state.note(pending.move, config, is_better)
-        record = journal.entry(
-            kernel.problem, choices, "won" if has_won else "lost", config.speedup
-        )
+            self._strategy.learn(state, pending.move, speedup, is_better)
+            state.note(pending.move, Config(choices, speedup), is_better)
+        record = journal.entry(kernel.problem, choices, "won" if has_won else "lost", speedup)
         beaten = [journal.revised(kernel.winner, "lost")] if has_won and kernel.winner else []
         journal.add(record, *beaten)
         if is_better:

@@ -221,9 +221,7 @@ class _Run:
             lowering, built = lowerings[uses[0]], untuned.kernels[uses[0]]
             ms = max(statistics.median(map(sum, untuned.share(samples, uses))), 1e-6)
             flops = sum(evaluate(steps[step].flops, values) for step in untuned.steps(uses))
-            state = SearchState(
-                ms, flops, best=Config(built.choices, speedup=1.0), tried={frozenset()}
-            )
+            state = SearchState(ms, flops, Config(built.choices, speedup=1.0), tried={frozenset()})
             shape = builder.concrete(lowering.group.root.outputs[0].shape)
             schedule = built.plan.launches[-1].schedule
             kernels.append(Kernel(problem, lowering, shape, uses, schedule, state))
