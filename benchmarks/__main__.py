@@ -89,8 +89,9 @@ def measure(model: Model, options: argparse.Namespace, scratch: Path) -> Iterato
             yield "compile", measure_compiling(model, folder)
         if "startup" in options.measure:
             yield "startup", measure_startup(model, folder, library, max(options.threads))
-        for threads in options.threads if "scaling" in options.measure else ():
-            yield "scaling", measure_scaling(model, folder, scratch, threads, options.seconds)
+        if "scaling" in options.measure:
+            for threads in options.threads:
+                yield "scaling", measure_scaling(model, folder, scratch, threads, options.seconds)
     except nnkiln.Error as error:
         yield "speed", untimed(model, error)
 

@@ -138,7 +138,7 @@ LINKS: dict[str, Link] = {
     "rolls": _rolled,
     "pads": lambda c, x: c.Slice(c.Pad(x, [1, 0], "", [3], mode="wrap"), [0], [4], [3]),
     "gathers": lambda c, x: c.Gather(x, [1, 2, 3, 0], axis=3),
-    "products": lambda c, x: c.Add(c.MatMul(x, c.rotation()), c.random.standard_normal(4)),
+    "matmuls": lambda c, x: c.Add(c.MatMul(x, c.rotation()), c.random.standard_normal(4)),
     "convolutions": lambda c, x: c.Neg(c.Conv(x, c.rotation().reshape(4, 4, 1, 1))),
     "softmaxes": lambda c, x: c.Softmax(x),
     "reductions": lambda c, x: c.Sub(c.ReduceMean(x, [-1]), x),
@@ -149,7 +149,7 @@ LINKS: dict[str, Link] = {
 CHAINS: dict[str, Maker] = {
     **{name: repeated(link) for name, link in LINKS.items()},
     "reversed order": backwards(repeated(LINKS["diamonds"])),
-    "dynamic products": repeated(LINKS["products"], ("n", 4, "m", 4)),
+    "dynamic matmuls": repeated(LINKS["matmuls"], ("n", 4, "m", 4)),
     "dynamic reshapes": repeated(_reshaped_by_arithmetic, ("n", *SHAPE[1:])),
     "shape arithmetic": _counting,
     "folding": _folding,

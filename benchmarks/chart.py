@@ -29,7 +29,7 @@ def draw(results: Record, path: Path) -> None:
             [row["speedup"] for row in timed],
             height * 0.92,
             color=_COLOURS[index % len(_COLOURS)],
-            label=f"{threads} thread{'s' * (threads > 1)}",
+            label="1 thread" if threads == 1 else f"{threads} threads",
         )
         axes.bar_label(bars, fmt="%.2f", padding=3, fontsize=8, backgroundcolor="none")
     for place, case in enumerate(cases):

@@ -44,6 +44,5 @@ def first_result(engine: str, file: str, inputs: str, threads: str) -> dict[str,
 
 
 if __name__ == "__main__":
-    arguments = sys.argv[1:]
-    compiling = arguments[0] == "compile"
-    print(json.dumps(compile_time(*arguments[1:]) if compiling else first_result(*arguments)))
+    kind, *rest = sys.argv[1:]
+    print(json.dumps(compile_time(*rest) if kind == "compile" else first_result(kind, *rest)))

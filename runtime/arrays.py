@@ -33,7 +33,9 @@ def in_order(given: Arrays, tensors: Sequence[TensorInfo], kind: str) -> list[An
     elif len(given) == len(names):
         return list(given)
     else:
-        problems = [f"{len(given)} {kind}{' was' if len(given) == 1 else 's were'} given"]
+        problems = [
+            f"1 {kind} was given" if len(given) == 1 else f"{len(given)} {kind}s were given"
+        ]
     expected = ", ".join(
         f'"{tensor.name}" ({tensor.dtype} [{", ".join(map(str, tensor.shape))}])'
         for tensor in tensors

@@ -18,7 +18,7 @@ _MAX_COUNT = 64  # platforms, and devices of one
 _CL_DEVICE_TYPE, _CL_DEVICE_NAME, _CL_ALL_TYPES = 0x1000, 0x102B, 0xFFFFFFFF
 _CL_CPU, _CL_GPU = 2, 4
 _CUDA_CAPABILITY_MAJOR, _CUDA_CAPABILITY_MINOR = 75, 76
-_PATIENCE_SECONDS = 60
+_TIMEOUT_SECONDS = 60
 
 
 class Accelerator(NamedTuple):
@@ -37,7 +37,7 @@ def accelerators() -> tuple[Accelerator, ...]:
         command = [sys.executable, "-I", "-S", __file__, api]
         try:
             done = subprocess.run(
-                command, stdin=subprocess.DEVNULL, capture_output=True, timeout=_PATIENCE_SECONDS
+                command, stdin=subprocess.DEVNULL, capture_output=True, timeout=_TIMEOUT_SECONDS
             )
             found += [Accelerator(*row) for row in json.loads(done.stdout.splitlines()[-1])]
         except (OSError, subprocess.TimeoutExpired, ValueError, IndexError):
@@ -72,7 +72,9 @@ def _opencl_devices() -> list[Accelerator]:
     if driver.clGetPlatformIDs(_MAX_COUNT, platforms, byref(count)):
         return found
     for platform in map(c_void_p, platforms[: count.value]):
-        if driver.clGetDeviceIDs(platform, c_uint64(_CL_ALL_TYPES), _MAX_COUNT, devices, byref(count)):
+        if driver.clGetDeviceIDs(
+            platform, c_uint64(_CL_ALL_TYPES), _MAX_COUNT, devices, byref(count)
+        ):
             continue
         for device in map(c_void_p, devices[: count.value]):
             bits, name = c_uint64(), ctypes.create_string_buffer(_NAME_BYTES)

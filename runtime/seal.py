@@ -24,7 +24,8 @@ def add_seal(path: Path) -> None:
     with path.open("r+b") as file:
         elf = Elf(file)
         header = list(FILE_HEADER.unpack(elf.read(0, FILE_HEADER.size)))
-        table_bytes = header[-3] * header[-2]
+        *_, entry_bytes, section_count, _ = header
+        table_bytes = entry_bytes * section_count
         table = elf.read(elf.sections_at, table_bytes)
         is_last = elf.sections_at + table_bytes == elf.size
         seal_at = elf.sections_at if is_last else elf.size + -elf.size % 8
