@@ -6,10 +6,9 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from ..ir.checks import translating
+from ..ir.builder import GraphBuilder, translating
 from ..ir.graph import Graph, Tensor
 from ..ir.problems import Options
-from ..ir.symbolic import Symbol
 from ..schedules.gpu.source import preamble
 from ..targets.cpu import Cpu
 from ..targets.gpu import Gpu, Target
@@ -61,11 +60,13 @@ def build_library(
         return link_program(program, kernels, path, target, header=header)
 
 
-def lower(
-    graph: Graph, target: Target, options: Options, extents: tuple[Symbol, ...] | None = None
-) -> Lowered:
-    """`extents` are the symbols of the whole model, if this graph is a body."""
-    extents = graph.symbols if extents is None else extents
+def lower(graph: Graph, target: Target, options: Options) -> Lowered:
+    with GraphBuilder.for_rewriting(graph).active():
+        return _lower(graph, target, options, graph)
+
+
+def _lower(graph: Graph, target: Target, options: Options, model: Graph) -> Lowered:
+    """`graph` is the whole `model`, or one of its bodies."""
     graph, homes = _with_own_outputs(with_size_checks(graph))
     groups, placements = fuse_in_place(graph, set(homes))
     if isinstance(target, Cpu):
@@ -74,11 +75,16 @@ def lower(
 
     def item(group: Group) -> Lowering | SyncPoint:
         if not is_sync_point(group.root):
-            return Lowering(group, extents, options, placements, on_host=group in hosted)
+            return Lowering(
+                group,
+                model.symbols,
+                options,
+                placements,
+                variables=model.variables,
+                on_host=group in hosted,
+            )
         bodies = group.root.attributes.get("bodies", ())
-        return SyncPoint(
-            group.root, tuple(lower(x.graph, target, options, extents) for x in bodies)
-        )
+        return SyncPoint(group.root, tuple(_lower(x.graph, target, options, model) for x in bodies))
 
     return Lowered(graph, homes, placements, list(map(item, dict.fromkeys([*hosted, *groups]))))
 
@@ -111,4 +117,4 @@ def _with_own_outputs(graph: Graph) -> tuple[Graph, dict[Tensor, str]]:
 
 
 def _is_in_last_stage(graph: Graph, tensor: Tensor) -> bool:
-    return tensor.node is None or graph.stages[tensor.node] == len(graph.sync_points)
+    return tensor.node is None or graph.blocks[tensor.node] == len(graph.sync_points)

@@ -9,7 +9,7 @@ from weakref import WeakKeyDictionary
 from numpy.typing import NDArray
 
 from ..ir import limits
-from ..ir.checks import translating
+from ..ir.builder import current_builder, translating
 from ..ir.graph import Graph, Node, Tensor, ancestors, constant
 from ..ir.operator import Kind, fits_in_array
 from ..ir.symbolic import at_most, product, symbols
@@ -41,7 +41,7 @@ def folded_value(tensor: Tensor) -> NDArray[Any] | None:
     if tensor.data is not None or not is_constant(tensor):
         return tensor.data
     if tensor not in _VALUES:
-        nodes, budget = ancestors([tensor], stop=_VALUES.__contains__), limits.current_budget()
+        nodes, budget = ancestors([tensor], stop=_VALUES.__contains__), current_builder().budget
         for node in nodes:
             check_elements(node)
         room = budget.room(x for node in nodes for x in node.inputs)
@@ -97,7 +97,8 @@ def is_dynamic(node: Node) -> bool:
 
 
 def evaluate(tensors: Sequence[Tensor]) -> list[NDArray[Any]]:
-    graph = Graph({}, {str(position): tensor for position, tensor in enumerate(tensors)})
+    outputs = {str(position): tensor for position, tensor in enumerate(tensors)}
+    graph = Graph({}, outputs, variables=current_builder().variables)
     with work_folder() as folder:
         path = build_library(graph, resolve("host"), folder / "constants.so", header=False)
         with load(path, threads=1) as network:

@@ -10,6 +10,7 @@ import tvm_ffi
 from tvm import ir, relax, s_tir, te, tirx
 
 from ..ir import scalar
+from ..ir.builder import GraphBuilder
 from ..ir.checks import Check, Message
 from ..ir.graph import Graph, Node, Tensor
 from ..ir.operator import express, placeholder
@@ -48,7 +49,8 @@ def to_relax(
             "cannot express; use `nnkiln.compile`, or end the model before it with output_names",
             ReturnCode.UNSUPPORTED,
         )
-    return _Writer(simplify(graph), checks).module()
+    with GraphBuilder.for_rewriting(graph).active():
+        return _Writer(simplify(graph), checks).module()
 
 
 class _Writer:

@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from contextlib import contextmanager
-from contextvars import ContextVar
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal, TypeAlias
 
 from ..runtime.errors import Error
+from .builder import current_builder
 from .symbolic import Expr, Extent, Symbol, as_atom, at_most, minimum, substitute
 
 # Text with extents in it, which the library prints as their values.
@@ -29,45 +27,6 @@ class Check:
 
 class RefutedError(Error):
     """A check fails whatever the extents are."""
-
-
-@dataclass(frozen=True)
-class _Scope:
-    source: str
-    checks: list[Check]
-
-
-_scope: ContextVar[_Scope | None] = ContextVar("scope", default=None)
-
-
-@contextmanager
-def translating(source: str, checks: list[Check] | None = None) -> Iterator[None]:
-    """Attribute the nodes, checks and errors made inside to `source`, such as 'node "a" (Add)'.
-
-    Checks that must wait for run time are added to `checks`. A pass that keeps a graph's meaning
-    gives none, since the frontend has already recorded them.
-    """
-    token = _scope.set(_Scope(source, [] if checks is None else checks))
-    try:
-        yield
-    except Error as error:
-        if source and not error.args[0].startswith(source):
-            error.args = (f"{source}: {error.args[0]}",)
-        raise
-    finally:
-        _scope.reset(token)
-
-
-def current_source() -> str:
-    scope = _scope.get()
-    return scope.source if scope else ""
-
-
-def current_checks() -> list[Check]:
-    """Return the list that checks are being added to, for a translation inside another."""
-    scope = _scope.get()
-    assert scope is not None
-    return scope.checks
 
 
 def require_equal(left: Extent, right: Extent, *message: str | Extent) -> Extent:
@@ -92,10 +51,9 @@ def shape_text(shape: tuple[Extent, ...]) -> Message:
 def _require(check: Check, refuted: bool) -> None:
     if refuted:
         raise RefutedError("".join(map(str, check.message)))
-    scope = _scope.get()
-    assert scope is not None, "operators on dynamic extents are called inside `translating`"
-    message = (f"{scope.source}: ", *check.message)
-    scope.checks.append(Check(check.left, check.relation, check.right, message))
+    builder = current_builder()
+    message = (f"{builder.source}: ", *check.message)
+    builder.scope.checks.append(replace(check, message=message))
 
 
 def _cap_text(free: Extent, capped: Extent) -> Message:

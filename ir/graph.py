@@ -19,11 +19,11 @@ import numpy as np
 from numpy.typing import ArrayLike, DTypeLike, NDArray
 
 from ..runtime.text import inert
-from .checks import Check
-from .limits import Budget, current_budget
-from .symbolic import Expr, Extent, Shape, Symbol, format_shape, product, symbols
+from .limits import Budget
+from .symbolic import Atom, Expr, Extent, Shape, Symbol, format_shape, product, symbols
 
 if TYPE_CHECKING:
+    from .checks import Check
     from .operator import Operator
     from .te import Scalar
 
@@ -109,13 +109,21 @@ class Node:
         return symbols(*found)
 
 
+@dataclass(eq=False)
+class Variables:
+    """The TIR of one model's dynamic extents, which `te.py` fills in and reads both ways."""
+
+    by_atom: dict[Atom, Scalar] = field(default_factory=dict)
+    extents: dict[Scalar, Extent] = field(default_factory=dict)
+
+
 @dataclass(frozen=True)
 class Graph:
     """Each extent of an input is an int or a lone symbol. Output names may share a tensor.
 
-    `sync_points` (see `ops/control_flow.py`) are in the order in which they were made, and a node is
-    computed only once a sync point or an output needs it. So every check that a node relies on has been
-    made by then, even one on an extent that the node does not mention.
+    `sync_points` (see `compiler/ops/control_flow.py`) are in the order in which they were made, and
+    a node is computed only once one of them or an output needs it. So every check that a node
+    relies on has been made by then, even one on an extent that the node does not mention.
     """
 
     inputs: Mapping[str, Tensor]
@@ -124,7 +132,8 @@ class Graph:
     ranges: Mapping[str, tuple[int, int]] = field(default_factory=dict)  # by symbol, inclusive
     assertions: tuple[Tensor, ...] = ()  # computed in each run, whether or not anything reads them
     sync_points: tuple[Tensor, ...] = ()
-    budget: Budget = field(default_factory=current_budget)  # as the frontend left it
+    budget: Budget = field(default_factory=Budget)  # as the frontend left it
+    variables: Variables = field(default_factory=Variables)
 
     @cached_property
     def nodes(self) -> list[Node]:
@@ -144,12 +153,13 @@ class Graph:
         return frozenset([*self.sync_points, *self.assertions, *self.outputs.values()])
 
     @cached_property
-    def stages(self) -> Mapping[Node, int]:
-        """How many sync points come before each node."""
+    def blocks(self) -> Mapping[Node, int]:
+        """The number of each node's basic block, which is how many sync points come before it."""
         found, passed = {}, 0
         for node in self.nodes:
             found[node] = passed
-            passed += node.outputs[0] in self.sync_points[passed : passed + 1]
+            if passed < len(self.sync_points) and node.outputs[0] is self.sync_points[passed]:
+                passed += 1
         return found
 
     @property

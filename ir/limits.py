@@ -1,15 +1,13 @@
 """The limits on a model, which `docs/limits.md` states. Each is checked before the work is done.
 
 A small file can ask for any amount of time or memory, so whatever a number in it multiplies has a
-limit here. `MAX_TERMS` is set where polynomials are multiplied, which is a layer below.
+limit here. `MAX_TERMS` is in `symbolic.py`, where polynomials are multiplied.
 """
 
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
-from contextvars import ContextVar
+from collections.abc import Iterable
 from typing import TYPE_CHECKING
 from weakref import WeakSet
 
@@ -167,20 +165,3 @@ class Budget:
         """Return a constant, noting that it is not a weight of the model's own."""
         self._counted.add(result)
         return result
-
-
-_budget: ContextVar[Budget | None] = ContextVar("budget", default=None)
-
-
-@contextmanager
-def budgeted(budget: Budget | None = None) -> Iterator[None]:
-    """Count the work inside against `budget`, or else a new one."""
-    token = _budget.set(budget or Budget())
-    try:
-        yield
-    finally:
-        _budget.reset(token)
-
-
-def current_budget() -> Budget:
-    return _budget.get() or Budget()

@@ -15,8 +15,7 @@ from __future__ import annotations
 
 import reprlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from contextvars import ContextVar
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from enum import Enum
 from functools import cached_property
@@ -28,7 +27,7 @@ from tvm import te, tirx
 
 from ..runtime.errors import Error
 from . import limits, scalar
-from .checks import current_source, translating
+from .builder import current_builder, translating
 from .graph import INTEGERS, Node, Tensor, constant
 from .problems import Problem
 from .symbolic import Extent, Shape, TooManyTermsError, format_shape
@@ -109,12 +108,13 @@ class Operator(Generic[Parameters, Result]):
     is_random: bool = False  # so its nodes are neither computed ahead of a run nor merged
 
     def __call__(self, *args: Parameters.args, **kwargs: Parameters.kwargs) -> Result:
-        if _defining.get():
+        builder = current_builder()
+        if builder.is_defining:
             return self.define(*args, **kwargs)
         with _inside_definition():
             defined = self.define(*args, **kwargs)
         operands = cast(tuple[Tensor, ...], args)
-        limits.current_budget().spend_operation()
+        builder.budget.spend_operation()
         if isinstance(defined, Tensor) and defined in operands:
             return defined
         for result in _as_tuple(defined):
@@ -122,7 +122,7 @@ class Operator(Generic[Parameters, Result]):
             limits.check_size(result.shape, "the result")
         if isinstance(defined, Tensor) and (folded := self._fold(operands, kwargs, defined)):
             return cast(Result, folded)
-        node = Node(self, operands, kwargs, current_source())
+        node = Node(self, operands, kwargs, builder.source)
         node.outputs = tuple(Tensor(t.dtype, t.shape, node) for t in _as_tuple(defined))
         return cast(Result, node.output if isinstance(defined, Tensor) else node.outputs)
 
@@ -160,7 +160,7 @@ class Operator(Generic[Parameters, Result]):
         result: Tensor,
     ) -> Tensor | None:
         assert self.move is not None
-        budget, size = limits.current_budget(), cast(int, result.bytes)
+        budget, size = current_builder().budget, cast(int, result.bytes)
         # An element of `extents` is a branch in its kernel, so those stay few.
         has_extents = any(array.dtype == object for array in arrays)
         is_long = has_extents and cast(int, result.size) > limits.MAX_RUN_TIME_EXTENTS
@@ -215,7 +215,7 @@ def placeholder(tensor: Tensor) -> Computed:
 
 def number(value: Any, dtype: str, shape: Shape = ()) -> Tensor:
     """Return a tensor that holds one number throughout, in a definition or outside one."""
-    if _defining.get():
+    if current_builder().is_defining:
         return compute(shape, dtype, lambda *_: scalar.constant(value, dtype))
     with _fitting(value, dtype):
         return constant(np.full(cast(tuple[int, ...], shape), value, dtype))
@@ -305,16 +305,8 @@ def normalize_axes(axes: Sequence[int], rank: int, name: str = "axis") -> tuple[
     return result
 
 
-_defining: ContextVar[bool] = ContextVar("defining", default=False)
-
-
-@contextmanager
-def _inside_definition() -> Iterator[None]:
-    token = _defining.set(True)
-    try:
-        yield
-    finally:
-        _defining.reset(token)
+def _inside_definition() -> AbstractContextManager[None]:
+    return current_builder().setting(is_defining=True)
 
 
 def _as_tuple(result: Tensor | tuple[Tensor, ...]) -> tuple[Tensor, ...]:

@@ -4,20 +4,21 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable, Mapping
-from functools import cache, cached_property
+from functools import cached_property, lru_cache
 from typing import Any, TypeAlias
 
 from tvm import ir, te, tirx
 
 from ..runtime.text import terminable
 from . import symbolic
+from .builder import current_builder
 from .symbolic import Apply, Atom, Extent, Shape, Symbol
 
 # TVM's Python classes carry no usable types; these names say what is meant.
 Scalar: TypeAlias = Any  # a tirx expression
 TeTensor: TypeAlias = Any  # a te.Tensor
 
-# Annotates a loop whose turns may run as the lanes of a vector.
+# Annotates a loop whose iterations may run as the lanes of a vector.
 INDEPENDENT = "nnkiln.independent"
 
 # Starts the tag of a rule that is a named function of the values that its outer `Let`s bind.
@@ -38,11 +39,8 @@ INDEX_ARITHMETIC: dict[type, Callable[[Extent, Extent], Extent]] = {
     tirx.Max: symbolic.maximum,
 }
 
-# The extent that each variable made by `to_tir` stands for.
-_VARIABLES: dict[Scalar, Extent] = {}
 
-
-@cache
+@lru_cache(maxsize=1 << 14)
 def int64(value: int) -> Scalar:
     return tirx.IntImm("int64", (value + 2**63) % 2**64 - 2**63)
 
@@ -59,7 +57,7 @@ def polynomial(value: Extent, translate: Callable[[Atom], Scalar]) -> Scalar:
 
 
 def to_tir(value: Extent) -> Scalar:
-    """Return an extent for use in a tensor expression. A symbol is always the same variable."""
+    """Return an extent as TIR. In one model, a symbol is one variable."""
     return polynomial(value, _atom_to_tir)
 
 
@@ -79,13 +77,13 @@ def spelled(value: Extent, variables: Mapping[Symbol, Scalar]) -> Scalar:
     return polynomial(value, translate)
 
 
-def extent_of(expression: Scalar, indices: Mapping[Scalar, Extent] = _VARIABLES) -> Extent | None:
+def extent_of(expression: Scalar, indices: Mapping[Scalar, Extent] | None = None) -> Extent | None:
     """Undo `to_tir`. Return None for anything but arithmetic on extents and the given `indices`."""
     kind = type(expression)
     if kind is tirx.IntImm:
         return int(expression.value)
     if kind is tirx.Var:
-        return indices.get(expression, _VARIABLES.get(expression))
+        return (indices or {}).get(expression, current_builder().variables.extents.get(expression))
     if kind is tirx.Cast and dtype_of(expression) == "int64":
         return extent_of(expression.value, indices)
     if kind not in INDEX_ARITHMETIC:
@@ -157,14 +155,13 @@ def held_dtype(dtype: str) -> str:
     return "uint16" if dtype == "bfloat16" else dtype
 
 
-@cache
 def _atom_to_tir(atom: Atom) -> Scalar:
-    if isinstance(atom, Apply):
-        return _FUNCTIONS[atom.function](to_tir(atom.left), to_tir(atom.right))
-    return _variable(atom)
-
-
-def _variable(symbol: Symbol) -> Scalar:
-    variable = tirx.Var(terminable(symbol.name), "int64")
-    _VARIABLES[variable] = symbolic.symbol(symbol.name, symbol.last, symbol.signed)
-    return variable
+    variables = current_builder().variables
+    if atom not in variables.by_atom:
+        if isinstance(atom, Apply):
+            made = _FUNCTIONS[atom.function](to_tir(atom.left), to_tir(atom.right))
+        else:
+            made = tirx.Var(terminable(atom.name), "int64")
+            variables.extents[made] = symbolic.symbol(atom.name, atom.last, atom.signed)
+        variables.by_atom[atom] = made
+    return variables.by_atom[atom]

@@ -2,6 +2,8 @@ import tempfile
 
 import pytest
 
+from nnkiln.ir.builder import GraphBuilder
+
 
 def pytest_configure(config):
     """Give the run an empty kernel cache of its own. Workers and subprocesses inherit it."""
@@ -14,3 +16,10 @@ def pytest_configure(config):
     environment.delenv("PYTHONDONTWRITEBYTECODE", raising=False)
     config.add_cleanup(cache.cleanup)
     config.add_cleanup(environment.undo)
+
+
+@pytest.fixture
+def graph_builder():
+    """For a test that calls core operators itself."""
+    with GraphBuilder().active() as builder:
+        yield builder

@@ -16,8 +16,8 @@ import numpy as np
 import nnkiln
 from nnkiln.compiler.build import build_library
 from nnkiln.compiler.passes.pipeline import simplify
-from nnkiln.ir.checks import translating
-from nnkiln.ir.graph import Graph, Tensor, constant
+from nnkiln.ir.builder import GraphBuilder, translating
+from nnkiln.ir.graph import Tensor, constant
 from nnkiln.ir.problems import Options, Window
 from nnkiln.ir.symbolic import symbol
 from nnkiln.targets import portable
@@ -78,14 +78,14 @@ class Cases:
         self.path, self.cpu, self.options = path, cpu, Options(winograd)
         self.rng = np.random.default_rng(0)
         self._inputs, self._makers, self._expected, self._schedules = {}, {}, {}, {}
-        self._checks, self._label = [], None
+        self.builder, self._label = GraphBuilder(), None
 
     @contextmanager
     def case(self, label, *schedules):
         """Each of `schedules` must be in the name of one of the case's kernels."""
         assert label not in self._schedules
         self._label, self._schedules[label] = label, schedules
-        with translating(label, self._checks):
+        with self.builder.active(), translating(label):
             yield
 
     def random(self, shape, dtype="float32"):
@@ -113,10 +113,12 @@ class Cases:
         name = f"{self._label} #{len(self._expected)}"
         self._expected[name] = result, oracle, operands, tolerance, widen
 
-    def build(self):
+    def graph(self):
         outputs = {name: row[0] for name, row in self._expected.items()}
-        graph = simplify(Graph(self._inputs, outputs, tuple(self._checks)))
-        return build_library(graph, self.cpu, self.path, options=self.options, header=False)
+        return simplify(self.builder.finish(self._inputs, outputs))
+
+    def build(self):
+        return build_library(self.graph(), self.cpu, self.path, options=self.options, header=False)
 
     def check(self, *extents):
         """Run once for each dict of dynamic extents."""

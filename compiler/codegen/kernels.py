@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from ...ir.builder import GraphBuilder
 from ...ir.problems import Plan
 from ...runtime.cores import usable_cores
 from ...runtime.errors import Error, InternalError
@@ -84,7 +85,7 @@ class _Job:
     dump: Path | None
 
     def build(self) -> Built:
-        with stage(f"build {self}"):
+        with stage(f"build {self}"), GraphBuilder(variables=self.lowering.variables).active():
             try:
                 return self._build()
             except InternalError as error:

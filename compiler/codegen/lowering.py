@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 
-from ...ir.graph import Node, Tensor, digest_of
+from ...ir.graph import Node, Tensor, Variables, digest_of
 from ...ir.operator import Computed, express, expression, immediate, placeholder
 from ...ir.problems import Computation, Convolution, Options, Region
 from ...ir.symbolic import Shape, Symbol, ravel, symbols, unravel
@@ -23,6 +23,7 @@ class Lowering:
     options: Options
     placements: Mapping[Tensor, Placement]
     choices: Mapping[str, str] = field(default_factory=dict)  # values for the schedule's knobs
+    variables: Variables = field(default_factory=Variables)  # of the model
     on_host: bool = False  # even if the target is a GPU
 
     @cached_property

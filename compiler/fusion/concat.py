@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from ...ir.checks import translating
+from ...ir.builder import translating
 from ...ir.graph import Graph, Node, Tensor
 from ...ir.operator import Kind
 from ...ir.problems import Region
@@ -83,7 +83,7 @@ def _can_be_strided(graph: Graph, part: Tensor, concatenation: Node) -> bool:
     """Say whether all that writes and reads a tensor can follow any strides."""
     if part.node is None or len(part.node.outputs) > 1:
         return False
-    if graph.stages[part.node] != graph.stages[concatenation]:  # the whole has no size yet
+    if graph.blocks[part.node] != graph.blocks[concatenation]:  # the whole has no size yet
         return False
     needs_dense = any(
         node.operator.kind is Kind.OPAQUE or node.operator is guard

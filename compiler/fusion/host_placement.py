@@ -26,7 +26,7 @@ def checks_of_inputs(graph: Graph, groups: Sequence[Group]) -> list[Group]:
         is_small = all(
             x.dtype not in FLOATS and estimate(x.size) <= _MAX_ELEMENTS for x in (*read, *made)
         )
-        is_first = graph.stages.get(group.root) == 0
+        is_first = graph.blocks.get(group.root) == 0
         if group.root in guarded and is_small and is_first and read <= on_host:
             on_host.update(group.root.outputs)
             found.append(group)

@@ -11,6 +11,7 @@ from collections.abc import Callable, Collection, Sequence
 from functools import lru_cache, reduce
 
 from ...ir import scalar
+from ...ir.builder import current_builder
 from ...ir.checks import require_equal, shape_text
 from ...ir.graph import Tensor
 from ...ir.operator import Kind, compute, operator
@@ -24,8 +25,6 @@ _PROBES = (0, 1, 2, 3, 17, 256, 1021)
 _MAX_PROBED = 3
 # The usual few extents are combined in turn.
 _MAX_CHAIN = 5
-# For each extent that `_common` has made, those that it was made from.
-_MEMBERS: dict[Extent, frozenset[Extent]] = {}
 
 
 @operator(Kind.VIEW)
@@ -85,7 +84,8 @@ def stretched_to(x: Tensor, shape: Shape, role: str) -> Tensor:
 
 def _common(extents: Sequence[Extent]) -> Extent:
     """Return the extent that is not 1, if there is one. It may be 0."""
-    members = {part for extent in extents for part in _MEMBERS.get(extent, [extent])}
+    made_from = current_builder().broadcast_members
+    members = {part for extent in extents for part in made_from.get(extent, [extent])}
     needed: list[Extent] = []
     for member in sorted(members, key=lambda extent: (len(repr(extent)), repr(extent))):
         if not any(_go_together(member, other) for other in needed):
@@ -93,7 +93,7 @@ def _common(extents: Sequence[Extent]) -> Extent:
     if len(needed) == 1:
         return needed[0]
     common = _combined(maximum, needed) * _combined(minimum, [1, *needed])
-    _MEMBERS[common] = frozenset(needed)
+    made_from[common] = frozenset(needed)
     return common
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
-from ...ir.checks import translating
+from ...ir.builder import translating
 from ...ir.graph import Graph, Node, Tensor
 from ...ir.operator import Kind
 from ..ops import elementwise as e

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from ...ir import limits
+from ...ir.builder import current_builder
 from ...ir.graph import Graph, Node, Tensor, constant
 from ...ir.operator import Kind, Operator, fits_in_array
 from ..evaluate import check_elements, evaluate, fixed_bytes, is_dynamic, is_quick
@@ -21,7 +21,7 @@ def fold_constants(graph: Graph, keep: Operator[..., Any] | None = None) -> Grap
     """
     for node in graph.nodes:
         check_elements(node)
-    budget = limits.current_budget()
+    budget = current_builder().budget
     room = budget.room(x for node in graph.nodes for x in node.inputs)
     assertions = set(graph.assertions)  # they fail the run, not the compilation
     known: dict[Tensor, None] = {}

@@ -7,8 +7,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from ...ir.builder import current_builder
 from ...ir.graph import FLOATS, Graph, Node, Tensor, constant
-from ...ir.limits import current_budget
 from ...ir.operator import number
 from ..ops import elementwise as e
 from ..ops.convolution import correlate
@@ -113,7 +113,7 @@ def scale_weights(graph: Graph) -> Rule:
             return None
         if node.operator is e.add:
             return None if bias is None else e.add(x, constant(bias + operand))
-        budget = current_budget()  # a long chain would otherwise hold a copy for each link
+        budget = current_builder().budget  # a long chain would otherwise hold a copy for each link
         if weight.nbytes > budget.room([product.inputs[1]]):
             return None
         budget.spend_bytes(weight.nbytes)

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from ...ir.builder import GraphBuilder
 from ...ir.graph import Graph, Node, Tensor
-from ...ir.limits import budgeted
 from ..ops.control_flow import Body
 from ..ops.quantized import dequantize
 from . import peephole
@@ -23,7 +23,7 @@ from .transposes import sink_transposes
 
 
 def simplify(graph: Graph) -> Graph:
-    with budgeted(graph.budget.for_passes()):
+    with GraphBuilder.for_rewriting(graph).active():
         return _simplified(graph)
 
 

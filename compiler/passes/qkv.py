@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ...ir.checks import translating
+from ...ir.builder import translating
 from ...ir.graph import Graph, Node, Tensor, constant
 from ...ir.operator import Kind
 from ..ops import elementwise as e

@@ -6,7 +6,7 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, TypeAlias
 
-from ...ir.checks import translating
+from ...ir.builder import translating
 from ...ir.graph import Graph, Node, Tensor
 from ..ops.control_flow import is_sync_point
 

@@ -12,6 +12,8 @@ from nnkiln.compiler.passes.pipeline import simplify
 from nnkiln.ir.graph import Graph, Tensor
 from nnkiln.ir.operator import number
 
+pytestmark = pytest.mark.usefixtures("graph_builder")
+
 ROOT, SLOPE = math.sqrt(2), math.sqrt(2 / math.pi)
 GELUS = [
     "x * (erf(x / ROOT) + 1) * 0.5",

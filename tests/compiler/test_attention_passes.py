@@ -13,6 +13,8 @@ from nnkiln.ir.graph import Graph, Tensor, constant
 from nnkiln.ir.operator import number
 from nnkiln.runtime.description import read_description
 
+pytestmark = pytest.mark.usefixtures("graph_builder")
+
 
 def heads(x, order=(0, 2, 1, 3)):
     return transpose(reshape(x, shape=(*x.shape[:2], 2, x.shape[2] // 2)), order=order)

@@ -1,6 +1,7 @@
 """What fuses, and what must not because its kernel would grow without bound."""
 
 import numpy as np
+import pytest
 
 from core_cases import Cases
 from nnkiln.compiler.fusion.groups import fuse
@@ -8,6 +9,8 @@ from nnkiln.compiler.ops import elementwise as e
 from nnkiln.compiler.ops.arithmetic import gelu
 from nnkiln.compiler.ops.movement import concat, narrow, pad, reshape, transpose
 from nnkiln.ir.graph import Graph, Tensor
+
+pytestmark = pytest.mark.usefixtures("graph_builder")
 
 
 def group_count(x, y):

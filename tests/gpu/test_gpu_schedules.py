@@ -20,7 +20,6 @@ from nnkiln.compiler.ops.linear import attention, matmul
 from nnkiln.compiler.ops.movement import concat, transpose
 from nnkiln.compiler.ops.quantized import integer_convolve, integer_matmul
 from nnkiln.compiler.ops.reduction import mean, reduce, softmax
-from nnkiln.compiler.passes.pipeline import simplify
 from nnkiln.ir.graph import Graph, constant
 from nnkiln.ir.problems import Options
 from nnkiln.runtime.drivers import accelerators
@@ -34,12 +33,11 @@ class ChosenCases(Cases):
 
     def build(self):
         rng = random.Random(int(os.environ.get("NNKILN_TEST_SEED", 0)))
-        outputs = {name: row[0] for name, row in self._expected.items()}
-        graph = simplify(Graph(self._inputs, outputs, tuple(self._checks)))
-        lowered, lowerings = lower(graph, self.cpu, self.options), []
+        lowered, lowerings = lower(self.graph(), self.cpu, self.options), []
         for lowering in lowered.lowerings:
             declared = Choices()
-            dispatch.emit(lowering.computation(), self.cpu, declared)
+            with self.builder.active():
+                dispatch.emit(lowering.computation(), self.cpu, declared)
             # This knob's value decides which others are declared.
             declared.offered.pop("by rows", None)
             config = {knob: rng.choice(labels) for knob, labels in declared.offered.items()}
@@ -177,7 +175,7 @@ def test_tensor_cores(c, tensor_cores):
     c.check(*({"m": m} for m in (1, 49, 385, 3073)))
 
 
-def test_only_the_tile_for_the_tuned_rows_matters(tmp_path):
+def test_only_the_tile_for_the_tuned_rows_matters(graph_builder, tmp_path):
     c = Cases(tmp_path / "m.so", resolve("opencl"))
     x = c.input("m", 24)
     graph = Graph({"x": x}, {"y": matmul(x, c.constant(24, 20))})

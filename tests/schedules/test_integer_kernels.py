@@ -19,6 +19,8 @@ from nnkiln.ir.problems import Options
 from nnkiln.schedules.cpu import arithmetic
 from nnkiln.targets import portable
 
+pytestmark = pytest.mark.usefixtures("graph_builder")
+
 # The arithmetics in the name of a kernel. The byte layouts are forced, without their instructions.
 ARITHMETICS = "words", "narrow", "int32", "uint8", "int8"
 

@@ -17,6 +17,8 @@ from nnkiln.ir.symbolic import symbol
 from nnkiln.targets import portable
 from nnkiln.targets.custom import customize
 
+pytestmark = pytest.mark.usefixtures("graph_builder")
+
 LOOP = re.compile(r"^(\.LBB\w+):((?:(?!^\.LBB).)*?)\s\1$", re.MULTILINE | re.DOTALL)
 ON_THE_STACK = re.compile(r"\bsp\b|%rsp|Spill|Reload")
 BY_LANE = r"fmla\tv\d+\.4s, v\d+\.4s, v\d+\.s\[[0-3]\]"

@@ -14,8 +14,7 @@ from nnkiln.compiler.ops.convolution import convolve
 from nnkiln.compiler.ops.linear import matmul
 from nnkiln.compiler.ops.quantized import integer_matmul
 from nnkiln.compiler.ops.reduction import softmax
-from nnkiln.compiler.passes.pipeline import simplify
-from nnkiln.ir.graph import Graph, constant
+from nnkiln.ir.graph import constant
 from nnkiln.schedules.choices import Choices
 
 # Winograd's transforms cancel digits that a direct sum keeps.
@@ -27,9 +26,7 @@ class RandomlyConfigured(Cases):
     seed = 0
 
     def build(self):
-        outputs = {name: row[0] for name, row in self._expected.items()}
-        graph = simplify(Graph(self._inputs, outputs, tuple(self._checks)))
-        lowered = lower(graph, self.cpu, self.options)
+        lowered = lower(self.graph(), self.cpu, self.options)
         seeded = [
             replace(lowering, choices={"seed": f"{self.seed} {position}"})
             for position, lowering in enumerate(lowered.lowerings)

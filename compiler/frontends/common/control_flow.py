@@ -2,19 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
-from contextvars import ContextVar
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 
 from ....ir import limits
+from ....ir.builder import Scope, current_builder
 from ....ir.checks import (
     Check,
     RefutedError,
-    current_source,
     require_equal,
     shape_text,
-    translating,
 )
 from ....ir.graph import Graph, Node, Tensor, ancestors
 from ....ir.operator import extents, number
@@ -24,7 +22,6 @@ from ...evaluate import is_constant
 from ...ops import control_flow
 from ...ops.guards import assertions_among
 from ...ops.movement import broadcast_to
-from .dynamic_shapes import current_recording, new_symbol, recording_body
 
 
 class RanksDifferError(Error):
@@ -52,9 +49,8 @@ class _Trace:
 
 def _trace(function: Callable[[], Sequence[Tensor]]) -> _Trace:
     start = Node(extents, (), {}, "").serial
-    checks: list[Check] = []
-    with recording_body() as record, translating(current_source(), checks):
-        return _Trace(start, function(), checks, record.sync_points)
+    with current_builder().body() as scope:
+        return _Trace(start, function(), scope.checks, scope.sync_points)
 
 
 def choose(
@@ -86,7 +82,7 @@ def choose(
             if options[0] == options[1] and inner.isdisjoint(symbols(*options)):
                 shape.append(options[0])
             else:
-                differing.append((new_symbol("chosen"), options))
+                differing.append((current_builder().new_symbol("chosen"), options))
                 shape.append(differing[-1][0])
         types.append((a.dtype, tuple(shape)))
     closed = [_closed(trace, ()) for trace in traces]
@@ -102,7 +98,7 @@ def choose(
         types=tuple(types),
         defines=(*defines, *(x for body in bodies for x in body.graph.run_time_extents)),
     )
-    current_recording().add(token)
+    current_builder().add_sync_point(token)
     return results
 
 
@@ -143,8 +139,9 @@ def repeat(
     There are at most `limit` turns, and none unless `starts` is above 0. `body` is given the turn's
     number and the carried values, and may be traced several times.
     """
-    count = new_symbol("turns")
-    turn = new_symbol("turn", None if limit is None or at_most(limit, 0) else limit - 1)
+    builder = current_builder()
+    count = builder.new_symbol("turns")
+    turn = builder.new_symbol("turn", None if limit is None or at_most(limit, 0) else limit - 1)
     trace, carried, goes_on, varying = _settled_trace(turn, initial, body)
     graph, captured = _closed(trace, carried)
     start: list[tuple[Expr, Extent]] = [(count, 0)]
@@ -158,7 +155,7 @@ def repeat(
     if limit is not None and at_most(1, starts) and at_most(1, goes_on):
         total = maximum(limit, 0)
     else:
-        alive = new_symbol("goes_on", signed=True)
+        alive = builder.new_symbol("goes_on", signed=True)
         start.append((alive, starts))
         after.append((alive, goes_on))
         condition = minimum(condition, alive)
@@ -168,7 +165,7 @@ def repeat(
     checks: list[Check] = []
     for position, row in enumerate(trace.results[len(carried) :]):
         shape = tuple(
-            n if changing.isdisjoint(symbols(n)) else new_symbol("row") for n in row.shape
+            n if changing.isdisjoint(symbols(n)) else builder.new_symbol("row") for n in row.shape
         )
         message = (
             *(f"scan output {position} is ", *shape_text(row.shape), " in turn ", count),
@@ -178,7 +175,7 @@ def repeat(
             if isinstance(held, Expr) and held != extent:
                 start.append((held, 0))
                 after.append((held, extent))
-                with translating(current_source(), checks):
+                with builder.setting(scope=Scope(checks)):
                     require_equal(minimum(count, 1) * (held - extent), 0, *message)
         types.append((row.dtype, (total, *shape)))
 
@@ -194,7 +191,7 @@ def repeat(
         types=tuple(types),
         defines=(turn, *(name for name, _ in start), *graph.run_time_extents),
     )
-    current_recording().add(token)
+    builder.add_sync_point(token)
     return results[: len(carried)], results[len(carried) :], total
 
 
@@ -224,25 +221,18 @@ def _settled_trace(
                 raise Error(f"{found}; it must keep its rank", ReturnCode.UNSUPPORTED)
             for axis in range(old.rank):
                 if old.shape[axis] != new.shape[axis] and (position, axis) not in varying:
-                    varying[position, axis] = new_symbol("carried")
+                    varying[position, axis] = current_builder().new_symbol("carried")
         if len(varying) == settled:
             return trace, carried, turns[-1].goes_on, varying
 
 
-_retraced: ContextVar[int] = ContextVar("retraced", default=0)
-
-
-@contextmanager
-def _tracing_again() -> Iterator[None]:
-    if _retraced.get() == limits.MAX_RESHAPING_LOOPS:
+def _tracing_again() -> AbstractContextManager[None]:
+    builder = current_builder()
+    if builder.retracing_depth == limits.MAX_RESHAPING_LOOPS:
         found = "too many nested loops each change the shape of a carried value"
         remedy = "give the inner ones values of one shape"
         raise limits.past_limit(found, limits.MAX_RESHAPING_LOOPS, remedy)
-    token = _retraced.set(_retraced.get() + 1)
-    try:
-        yield
-    finally:
-        _retraced.reset(token)
+    return builder.setting(retracing_depth=builder.retracing_depth + 1)
 
 
 def _closed(trace: _Trace, own: Sequence[Tensor]) -> tuple[Graph, list[Tensor]]:

@@ -3,20 +3,18 @@
 from __future__ import annotations
 
 import math
-from collections import ChainMap
-from collections.abc import Hashable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
-from contextvars import ContextVar
-from dataclasses import dataclass, field, replace
+from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from ....ir import limits
+from ....ir.builder import current_builder
 from ....ir.graph import FLOATS, Node, Tensor, ancestors
 from ....ir.operator import MAX_SHAPE_TENSOR_SIZE, known_value
-from ....ir.symbolic import Expr, Extent, Shape, Symbol, as_atom, symbol, symbols
+from ....ir.symbolic import Expr, Extent, Shape, Symbol, as_atom, symbols
 from ...evaluate import folded_value, is_constant
 from ...ops.control_flow import is_sync_point, read_extents, set_extents
 from ...ops.elementwise import cast, where
@@ -26,81 +24,22 @@ from ...ops.movement import strided_view, take
 _MAX_AXES = 32
 
 
-@dataclass
-class Recording:
-    """The sync points of the graph that is being made. A body has one of its own."""
+def _value_number(tensor: Tensor) -> int:
+    """Tensors that are computed alike have one number, so their extents are known to be equal."""
+    numbers = current_builder().value_numbers
 
-    names: set[str]  # of all the model's symbols
-    origins: dict[Symbol, Node] = field(default_factory=dict)  # the sync point that defines each
-    sync_points: list[Tensor] = field(default_factory=list)
-    measured: ChainMap[Hashable, Shape] = field(default_factory=ChainMap)
-    # Tensors that are computed alike have one number, so that their extents are known to be equal.
-    numbers: dict[Hashable, int] = field(default_factory=dict)
-    followed: dict[Tensor, NDArray[Any]] = field(default_factory=dict)  # by `elements_of`
+    def of(x: Tensor) -> int:
+        is_small = x.data is not None and x.data.size <= MAX_SHAPE_TENSOR_SIZE
+        key = (x.dtype, x.shape, x.data.tobytes()) if is_small and x.data is not None else x
+        return numbers.setdefault(key, len(numbers))
 
-    def add(self, token: Tensor) -> None:
-        assert token.node is not None
-        self.sync_points.append(token)
-        self.origins |= dict.fromkeys(symbols(*token.node.attributes["defines"]), token.node)
-
-    def number(self, tensor: Tensor) -> int:
-        numbers = self.numbers
-
-        def of(x: Tensor) -> int:
-            is_small = x.data is not None and x.data.size <= MAX_SHAPE_TENSOR_SIZE
-            key = (x.dtype, x.shape, x.data.tobytes()) if is_small and x.data is not None else x
-            return numbers.setdefault(key, len(numbers))
-
-        for node in ancestors([tensor], stop=numbers.__contains__):
-            is_unique = node.operator.is_random or is_sync_point(node)
-            recipe = node if is_unique else (node.operator, node.settings)
-            for position, output in enumerate(node.outputs):
-                key = (recipe, position, *map(of, node.inputs))
-                numbers[output] = numbers.setdefault(key, len(numbers))
-        return of(tensor)
-
-
-_recording: ContextVar[Recording] = ContextVar("recording")
-
-
-@contextmanager
-def recording(inputs: Iterable[Tensor] = ()) -> Iterator[Recording]:
-    """Collect the sync points of a model with these inputs, for its `Graph`."""
-    extents = [extent for tensor in inputs for extent in tensor.shape]
-    with continued(Recording({found.name for found in symbols(*extents)})) as record:
-        yield record
-
-
-@contextmanager
-def recording_body() -> Iterator[Recording]:
-    """What is measured outside is known inside, but not the other way round."""
-    outer = current_recording()
-    inner = replace(outer, sync_points=[], measured=outer.measured.new_child())
-    with continued(inner):
-        yield inner
-
-
-@contextmanager
-def continued(record: Recording) -> Iterator[Recording]:
-    """Add the sync points that are made inside to `record`."""
-    token = _recording.set(record)
-    try:
-        yield record
-    finally:
-        _recording.reset(token)
-
-
-def current_recording() -> Recording:
-    return _recording.get()
-
-
-def new_symbol(hint: str, last: Extent | None = None, signed: bool = False) -> Expr:
-    names = current_recording().names
-    number = len(names)
-    while (name := f"{hint}_{number}") in names:
-        number += 1
-    names.add(name)
-    return symbol(name, last, signed)
+    for node in ancestors([tensor], stop=numbers.__contains__):
+        is_unique = node.operator.is_random or is_sync_point(node)
+        recipe = node if is_unique else (node.operator, node.settings)
+        for position, output in enumerate(node.outputs):
+            key = (recipe, position, *map(of, node.inputs))
+            numbers[output] = numbers.setdefault(key, len(numbers))
+    return of(tensor)
 
 
 def measure(x: Tensor, hint: str, *, signed: bool = True) -> Shape:
@@ -108,30 +47,32 @@ def measure(x: Tensor, hint: str, *, signed: bool = True) -> Shape:
 
     Without `signed`, the caller sees to it that none is negative.
     """
-    record = current_recording()
-    key = (record.number(x), signed)
+    builder = current_builder()
+    known = builder.scope.symbols_of
+    key = (_value_number(x), signed)
     assert isinstance(x.size, int)
-    if key not in record.measured and (value := folded_value(x)) is not None:
-        record.measured[key] = tuple(value.astype(np.int64).ravel().tolist())
-    if key not in record.measured:
+    if key not in known and (value := folded_value(x)) is not None:
+        known[key] = tuple(value.astype(np.int64).ravel().tolist())
+    if key not in known:
         if x.size > limits.MAX_RUN_TIME_EXTENTS:
             found = f"it reads {x.size:,} extents from data"
             raise limits.past_limit(found, limits.MAX_RUN_TIME_EXTENTS, "make them constants")
-        defines = tuple(new_symbol(hint, signed=signed) for _ in range(x.size))
-        record.add(read_extents(cast(x, dtype="int64"), defines=defines)[0])
-        record.measured[key] = defines
-    return record.measured[key]
+        defines = tuple(builder.new_symbol(hint, signed=signed) for _ in range(x.size))
+        builder.add_sync_point(read_extents(cast(x, dtype="int64"), defines=defines)[0])
+        known[key] = defines
+    return known[key]
 
 
 def named(values: Sequence[Extent], hint: str) -> Shape:
     """Return plain symbols for long expressions, which the caller knows are not negative."""
-    record = current_recording()
+    builder = current_builder()
+    known = builder.scope.symbols_of
     long = [x for x in values if isinstance(x, Expr) and not _is_plain(x)]
-    if new := tuple(dict.fromkeys(x for x in long if x not in record.measured)):
-        defines = tuple(new_symbol(hint) for _ in new)
-        record.add(set_extents(values=new, defines=defines)[0])
-        record.measured |= {value: (name,) for value, name in zip(new, defines, strict=True)}
-    return tuple(record.measured[x][0] if x in long else x for x in values)
+    if new := tuple(dict.fromkeys(x for x in long if x not in known)):
+        defines = tuple(builder.new_symbol(hint) for _ in new)
+        builder.add_sync_point(set_extents(values=new, defines=defines)[0])
+        known.update({value: (name,) for value, name in zip(new, defines, strict=True)})
+    return tuple(known[x][0] if x in long else x for x in values)
 
 
 def shortened(x: Tensor) -> Tensor:
@@ -156,7 +97,7 @@ def inputs_behind(tensor: Tensor) -> list[Tensor]:
     """Return the model's inputs whose data bear on a tensor's elements or its shape."""
     if is_constant(tensor):
         return []
-    origins = current_recording().origins
+    origins = current_builder().origins
     pending = [tensor, *(origins[x].outputs[0] for x in symbols(*tensor.shape) if x in origins)]
     nodes: set[Node] = set()
     tensors = set(pending)
@@ -183,7 +124,7 @@ def elements_of(tensor: Tensor) -> list[Extent | Unknown]:
 
     A shape is usually a concatenation, and what is fixed in it must stay fixed.
     """
-    found = current_recording().followed
+    found: dict[Tensor, NDArray[Any]] = current_builder().elements
     if isinstance(tensor.size, int):
         limits.check_parts(tensor.size, "the number of extents that it is given")
 

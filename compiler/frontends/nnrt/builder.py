@@ -8,13 +8,12 @@ from typing import Any
 
 from numpy.typing import ArrayLike
 
-from ....ir.checks import translating
+from ....ir.builder import GraphBuilder, errors_from
 from ....ir.graph import FLOATS, Graph, Tensor
-from ....ir.limits import Budget, budgeted, check_nodes
+from ....ir.limits import check_nodes
 from ....ir.symbolic import Extent, symbol, symbols
 from ....runtime.errors import Error, ReturnCode
 from ..common.custom import CustomOperator
-from ..common.dynamic_shapes import Recording, continued
 from ..common.input_shapes import Shapes
 from .applications import declare_application
 from .arrays import DType, dtype_name, is_integer, natural_dtype, to_array
@@ -44,7 +43,8 @@ class Builder(Operators):
         self._numbers: dict[Value, int] = {}
         self._unnamed_extents: set[str] = set()
         self._extents: set[str] = set()  # named or not
-        self._budget, self._recording = Budget(), Recording(set())
+        # This one only infers shapes. `graph` replays the recipe in another.
+        self._graph_builder = GraphBuilder(variables=self._recipe.variables)
 
     def input(
         self,
@@ -61,7 +61,7 @@ class Builder(Operators):
         -1 is one that is tied to no other. `ranges` gives, by name, the least and the greatest
         value that the library accepts.
         """
-        with translating(f'input "{name}"'):
+        with errors_from(f'input "{name}"'):
             if read_name(name) in self._recipe.inputs:
                 raise Error("there is already an input of this name; choose another")
             dtype = dtype_name(dtype)
@@ -80,7 +80,7 @@ class Builder(Operators):
             extents = tuple(symbol(n) if isinstance(n, str) else n for n in labels)
             check_quant(quant, dtype, extents)
         self._extents |= own
-        self._recording.names |= own
+        self._graph_builder.symbol_names |= own
         self._unnamed_extents |= own - names
         self._recipe.ranges |= limits
         value = Value(Tensor(dtype, extents), quant)
@@ -98,7 +98,8 @@ class Builder(Operators):
         role = "the constant"
         name = natural_dtype(data, role) if dtype is None else dtype_name(dtype)
         given = self._read_constant(data, name, role, quant)
-        value = given.value({})
+        with self._graph_builder.active():
+            value = given.value({})
         self._recipe.constants[self._add(value)] = given
         return value
 
@@ -114,7 +115,7 @@ class Builder(Operators):
         outputs = self._recipe.outputs
         if name is None:
             name = unique_name(f"output_{len(outputs)}", set(), outputs)
-        with translating(f'output "{name}"'):
+        with errors_from(f'output "{name}"'):
             if read_name(name) in outputs:
                 raise Error("there is already an output of this name; choose another")
             outputs[name] = self._number(value, "the value")
@@ -130,16 +131,17 @@ class Builder(Operators):
         self, declaration: Declaration, args: Sequence[Any], kwargs: Mapping[str, Any]
     ) -> list[Value]:
         source = f"operation {len(self._recipe.operations)} ({declaration.name})"
-        with translating(source):
+        with errors_from(source):
             check_nodes(len(self._recipe.operations) + 1)
             given = _gather_operands(declaration, args, kwargs)
             keywords = _read_keywords(declaration, kwargs)
             labels = declaration.label_inputs(len(given))
             constants = self._read_literals(given, labels)
-        operands = [constants[i].value({}) if i in constants else x for i, x in enumerate(given)]
         operation = Operation(source, declaration, (), keywords)
-        with budgeted(self._budget), continued(self._recording):
-            results = operation.apply(operands, checks=[])
+        with self._graph_builder.active():
+            literals = {i: literal.value({}) for i, literal in constants.items()}
+            operands = [literals.get(i, operand) for i, operand in enumerate(given)]
+            results = operation.apply(operands)
         for i, literal in constants.items():
             self._recipe.constants[self._add(operands[i])] = literal
         inputs = tuple(self._numbers[operand] for operand in operands)

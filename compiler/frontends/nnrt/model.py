@@ -12,7 +12,7 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from ....ir.checks import translating
+from ....ir.builder import errors_from
 from ....ir.graph import Graph
 from ....ir.limits import check_nodes
 from ....ir.symbolic import Shape, format_shape, symbol
@@ -115,7 +115,7 @@ class Model:
         """
         self._require_open("add a tensor")
         index = len(self._tensors)
-        with translating(f"tensor {index}"):
+        with errors_from(f"tensor {index}"):
             dtype = dtype_name(dtype)
             extents = read_shape(shape, dtype)
             read_member(Format, format, "format")
@@ -134,14 +134,14 @@ class Model:
         """Copy in a constant: bytes, or what `np.asarray(data, dtype).reshape(shape)` takes."""
         self._require_open("set a tensor's data")
         tensor = self._tensor(index)
-        with translating(f"tensor {index}"):
+        with errors_from(f"tensor {index}"):
             self._tensors[index] = tensor.with_data(data)
 
     def set_tensor_quant_params(self, index: int, quant: QuantParam) -> None:
         """Attach quantisation to a tensor, in place of any that it has."""
         self._require_open("set a tensor's quantisation")
         tensor = self._tensor(index)
-        with translating(f"tensor {index}"):
+        with errors_from(f"tensor {index}"):
             if quant is None:
                 raise Error("quant is None; it must be an nnrt.QuantParam")
             self._tensors[index] = tensor.with_quant(quant)
@@ -150,7 +150,7 @@ class Model:
         """Say which parameter a tensor stands for."""
         self._require_open("set a tensor's type")
         tensor = self._tensor(index)
-        with translating(f"tensor {index}"):
+        with errors_from(f"tensor {index}"):
             kind = read_member(TensorType, kind, "kind")
             if index in self._in_use and kind != tensor.kind:
                 raise Error(f"it is in use as {tensor.kind.name}; set its type before using it")
@@ -166,11 +166,11 @@ class Model:
         """Add an operation. The parameters must have their data; their order does not matter."""
         self._require_open("add an operation")
         position = len(self._operations)
-        with translating(f"operation {position}"):
+        with errors_from(f"operation {position}"):
             op = read_member(Op, op, "op")
             check_nodes(position + 1)
         source = f"operation {position} ({op.name})"
-        with translating(source):
+        with errors_from(source):
             params = self._indices(() if params is None else params, "params")
             inputs, outputs = self._sides(inputs, outputs)
             declaration = find_builder(op)
@@ -197,7 +197,7 @@ class Model:
         if self._inputs:
             message = "the model's inputs and outputs are already specified; that is done once"
             raise Error(message, ReturnCode.OPERATION_FORBIDDEN)
-        with translating("the model's inputs and outputs"):
+        with errors_from("the model's inputs and outputs"):
             inputs, outputs = self._sides(inputs, outputs)
             if (index := _repeated(inputs)) is not None:
                 raise Error(f"inputs lists tensor {index} twice; list it once")

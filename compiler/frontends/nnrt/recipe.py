@@ -9,15 +9,15 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ....ir.checks import Check, require_equal, shape_text, translating
-from ....ir.graph import Graph, Tensor
-from ....ir.limits import budgeted
+from ....ir.builder import GraphBuilder, translating
+from ....ir.checks import require_equal, shape_text
+from ....ir.graph import Graph, Tensor, Variables
 from ....ir.operator import from_known
 from ....ir.symbolic import Extent, Shape, Symbol, format_shape, substitute, symbols
 from ....runtime.errors import Error
 from ...ops.guards import assertions_among
 from ...ops.movement import strided_view
-from ..common.dynamic_shapes import recording, shortened
+from ..common.dynamic_shapes import shortened
 from ..common.input_shapes import Declared, Shapes, resolve_shapes
 from .declaration import Declaration
 from .parameters import FromOutputs
@@ -74,7 +74,7 @@ class Operation:
     outputs: tuple[int, ...] = ()
     expected: tuple[Expected, ...] = ()
 
-    def apply(self, operands: Sequence[Value], checks: list[Check]) -> list[Value]:
+    def apply(self, operands: Sequence[Value]) -> list[Value]:
         declaration, keywords = self.declaration, dict(self.keywords)
         marked = [k for k, mark in declaration.from_outputs.items() if mark is FromOutputs.QUANT]
         if self.expected:
@@ -82,7 +82,7 @@ class Operation:
             keywords |= dict.fromkeys(marked, wanted[0])
         else:
             wanted = [keywords[keyword] for keyword in marked]
-        with translating(self.source, checks):
+        with translating(self.source):
             results = declaration.quantized(
                 lambda values: declaration.run(values, keywords), operands, wanted
             )
@@ -110,29 +110,24 @@ class Recipe:
     operations: list[Operation] = field(default_factory=list)  # each after those that it reads
     outputs: dict[str, int] = field(default_factory=dict)
     ranges: dict[str, tuple[int, int]] = field(default_factory=dict)  # by symbol, inclusive
+    variables: Variables = field(default_factory=Variables)  # which custom operators' traces use
 
-    @budgeted()
     def graph(self, shapes: Shapes | None = None) -> Graph:
         replacements = self._replacements(shapes or {})
         ranges = self._ranges_after(replacements)
-        values = {number: given.value(replacements) for number, given in self.constants.items()}
-        for given in self.inputs.values():
-            shape = tuple(substitute(extent, replacements) for extent in given.shape)
-            values[given.number] = Value(Tensor(given.dtype, shape), given.quant)
-        checks: list[Check] = []
-        inputs = {name: values[given.number].tensor for name, given in self.inputs.items()}
-        with recording(inputs.values()) as record:
+        with GraphBuilder(variables=self.variables).active() as builder:
+            values = {number: x.value(replacements) for number, x in self.constants.items()}
+            for given in self.inputs.values():
+                shape = tuple(substitute(extent, replacements) for extent in given.shape)
+                values[given.number] = Value(Tensor(given.dtype, shape), given.quant)
+            inputs = {name: values[given.number].tensor for name, given in self.inputs.items()}
+            builder.declare(inputs.values())
             for operation in self.operations:
-                results = operation.apply([values[number] for number in operation.inputs], checks)
+                results = operation.apply([values[number] for number in operation.inputs])
                 values.update(zip(operation.outputs, results, strict=True))
-        return Graph(
-            inputs,
-            {name: values[number].tensor for name, number in self.outputs.items()},
-            tuple(dict.fromkeys(checks)),
-            ranges,
-            assertions_among(value.tensor for value in values.values()),
-            tuple(record.sync_points),
-        )
+        outputs = {name: values[number].tensor for name, number in self.outputs.items()}
+        assertions = assertions_among(value.tensor for value in values.values())
+        return builder.finish(inputs, outputs, ranges=ranges, assertions=assertions)
 
     def _replacements(self, shapes: Shapes) -> dict[Symbol, Extent]:
         """Return what each dynamic extent becomes."""

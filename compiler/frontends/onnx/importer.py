@@ -8,12 +8,11 @@ from pathlib import Path
 
 import onnx
 
-from ....ir.checks import Check, current_checks, translating
+from ....ir.builder import GraphBuilder, current_builder, errors_from, translating
 from ....ir.graph import Graph, Tensor
-from ....ir.limits import budgeted, current_budget
 from ....runtime.errors import Error
 from ..common.custom import ONNX_OPERATORS
-from ..common.dynamic_shapes import recording, shortened
+from ..common.dynamic_shapes import shortened
 from ..common.input_shapes import Shapes
 from .broadcasting import broadcast_operands, softmax_sources
 from .custom import translate_custom
@@ -31,7 +30,6 @@ from .subgraphs import Subgraph
 from .support import require_supported, standard_opset
 
 
-@budgeted()
 def import_onnx(
     model: Path | onnx.ModelProto,
     shapes: Shapes | None = None,
@@ -56,7 +54,7 @@ def import_onnx(
     flat = inlined(model)
     # Once inlined, a name that a function lacks could pass for one of its caller's.
     for function in called_functions(model) if model.functions else ():
-        with translating(f'function "{function.name}"'):
+        with errors_from(f'function "{function.name}"'):
             needed_nodes(function.node, set(function.input), function.output)
     opset = standard_opset(flat)
     given = {*initializers(model.graph), *(value.name for value in model.graph.input)}
@@ -64,18 +62,16 @@ def import_onnx(
     require_supported(nodes, opset)
     inputs = read_inputs(model.graph, shapes or {})
 
-    values = {**inputs, **_weights(model.graph, nodes, outputs, folder)}
-    checks: list[Check] = []
-    with recording(inputs.values()) as record, translating("", checks):
+    with GraphBuilder().active() as builder:
+        builder.declare(inputs.values())
+        values = {**inputs, **_weights(model.graph, nodes, outputs, folder)}
         try:
             _translate_nodes(nodes, values, outputs, opset, folder)
         except RankFromInputError as error:
             error.name_inputs(inputs)
             raise
     results = {label: values[name] for label, name in output_labels(outputs).items()}
-    return Graph(
-        inputs, results, tuple(dict.fromkeys(checks)), sync_points=tuple(record.sync_points)
-    )
+    return builder.finish(inputs, results)
 
 
 def _weights(
@@ -104,10 +100,10 @@ def _translate_nodes(
     folder: Folder | None,
 ) -> None:
     """Add the nodes' results to `values`."""
-    current_budget().spend_nodes(len(nodes))
+    current_builder().budget.spend_nodes(len(nodes))
     needed, before_softmax = _needed_names(nodes, outputs), softmax_sources(nodes)
     for node in nodes:
-        with translating(describe(node), current_checks()):
+        with translating(describe(node)):
             results = _translate(node, values, opset, folder, before_softmax)
             for position, name in enumerate(node.output):
                 if name and position < len(results):

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,6 +9,7 @@ import onnx
 from onnx import defs
 
 from ..common.custom import ONNX_OPERATORS, STANDARD_DOMAINS
+from ..common.unsupported import refuse_operators
 from . import converters as converters  # importing them registers them
 from .functions import is_function
 from .ordering import node_name
@@ -17,7 +17,6 @@ from .reading import damaged
 from .registry import NEWEST_OPSET, OLDEST_OPSET, find_converter, unsupported
 from .schemas import definition
 
-_NAMES_SHOWN = 3
 _OTHER_KINDS = {
     "tensor(string)": "strings",
     "seq": "sequences",
@@ -41,26 +40,19 @@ def standard_opset(model: onnx.ModelProto) -> int:
 
 
 def require_supported(nodes: Sequence[onnx.NodeProto], opset: int) -> None:
-    users: dict[tuple[str, str], list[str]] = defaultdict(list)
-    for node in nodes:
-        users[node.domain, node.op_type].append(node_name(node))
-    lines = [
-        f"  {obstacle}: {_listed(names)}"
-        for (domain, op_type), names in users.items()
-        if (obstacle := _obstacle(domain, op_type, opset))
+    kinds = dict.fromkeys((node.domain, node.op_type) for node in nodes)
+    obstacles = {kind: found for kind in kinds if (found := _obstacle(*kind, opset))}
+    uses = [
+        (obstacles[node.domain, node.op_type], node_name(node))
+        for node in nodes
+        if (node.domain, node.op_type) in obstacles
     ]
-    if lines:
-        count = "1 operator that is" if len(lines) == 1 else f"{len(lines)} operators that are"
-        lines += [
-            f'try: write your own, as in @nnkiln.operator(onnx="{domain}.{op_type}")'
-            for domain, op_type in users
-            if domain not in STANDARD_DOMAINS and (domain, op_type) not in ONNX_OPERATORS
-        ][:1]
-        raise unsupported(
-            "\n".join([f"the model uses {count} not supported", *lines])
-            + "\ntry: export the model with the operators in docs/onnx.md, or cut it short before "
-            "these nodes with output_names"
-        )
+    hints = [
+        f'write your own, as in @nnkiln.operator(onnx="{domain}.{op_type}")'
+        for domain, op_type in obstacles
+        if domain not in STANDARD_DOMAINS
+    ]
+    refuse_operators(uses, "export the model with the operators in docs/onnx.md", hints[:1])
 
 
 def supported_operators() -> list[tuple[str, str]]:
@@ -96,9 +88,3 @@ def _excluded(schema: Any) -> str:
             if all(allowed.startswith(prefix) for allowed in formal.types):
                 return f" (it works on {kind})"
     return ""
-
-
-def _listed(names: Sequence[str]) -> str:
-    shown = ", ".join(f'"{name}"' for name in names[:_NAMES_SHOWN])
-    rest = f" and {len(names) - _NAMES_SHOWN} more" if len(names) > _NAMES_SHOWN else ""
-    return f"{'node' if len(names) == 1 else 'nodes'} {shown}{rest}"

@@ -2,28 +2,26 @@
 
 from __future__ import annotations
 
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from ....ir.checks import Check, translating
+from ....ir.builder import GraphBuilder, translating
 from ....ir.graph import Graph, Tensor, constant
-from ....ir.limits import budgeted, check_nodes
+from ....ir.limits import check_nodes
 from ....runtime.errors import Error
 from ..common.cycles import cycle_text, depth_first
-from ..common.dynamic_shapes import recording, shortened
+from ..common.dynamic_shapes import shortened
 from ..common.input_shapes import Shapes, resolve_shapes
+from ..common.unsupported import refuse_operators
 from . import converters as converters  # importing them registers them
 from .model import Entry, Model, Operation, damaged, unsupported
 from .reading import read_model
 from .registry import CONVERTERS
 from .values import Value
 
-_NAMES_SHOWN = 3
 
-
-@budgeted()
 def import_tflite(
     path: Path, shapes: Shapes | None = None, output_names: Sequence[str] | None = None
 ) -> Graph:
@@ -40,15 +38,13 @@ def import_tflite(
     inputs = {x.name: Tensor(x.dtype, resolved[x.name]) for x in model.inputs}
     values = _Values({x: Value(inputs[x.name], x.quant) for x in model.inputs})
     values |= {x: Value(constant(0, x.dtype)) for x in _own_states(operations, outputs.values())}
-    checks: list[Check] = []
-    with recording(inputs.values()) as record:
+    with GraphBuilder().active() as builder:
+        builder.declare(inputs.values())
         for operation in operations:
-            with translating(str(operation), checks):
+            with translating(str(operation)):
                 _translate(operation, values)
     results = {name: values[entry].tensor for name, entry in outputs.items()}
-    return Graph(
-        inputs, results, tuple(dict.fromkeys(checks)), sync_points=tuple(record.sync_points)
-    )
+    return builder.finish(inputs, results)
 
 
 class _Values(dict[Entry, Value]):
@@ -109,22 +105,9 @@ def _usable(entry: Entry) -> Entry:
 
 
 def _require_supported(operations: Sequence[Operation]) -> None:
-    users: dict[str, list[str]] = defaultdict(list)
-    for operation in operations:
-        if operation.is_custom or operation.kind not in CONVERTERS:
-            label = operation.kind + " (a custom operator)" * operation.is_custom
-            users[label].append(f'"{operation.name}"')
-    if not users:
-        return
-    count = "1 operator that is" if len(users) == 1 else f"{len(users)} operators that are"
-    lines = [f"the model uses {count} not supported"]
-    for label, names in users.items():
-        rest = f" and {len(names) - _NAMES_SHOWN} more" * (len(names) > _NAMES_SHOWN)
-        lines.append(
-            f"  {label}: node{'s' * (len(names) > 1)} {', '.join(names[:_NAMES_SHOWN])}{rest}"
-        )
-    lines.append(
-        "try: convert the model with the operators in docs/tflite.md, or cut it short before "
-        "these nodes with output_names"
-    )
-    raise unsupported("\n".join(lines))
+    uses = [
+        (f"{x.kind} (a custom operator)" if x.is_custom else x.kind, x.name)
+        for x in operations
+        if x.is_custom or x.kind not in CONVERTERS
+    ]
+    refuse_operators(uses, "convert the model with the operators in docs/tflite.md")
