@@ -84,8 +84,9 @@ def compile(
     winograd: options.Winograd = True,
     precision: options.Precision = "float32",
     dump: Annotated[
-        Path | None, Option(metavar="DIR", help="Write each stage, and kernels' TIR and code.")
+        Path | None, Option(metavar="DIR", help="Write each pass's graph, and kernels' code.")
     ] = None,
+    timings: Annotated[bool, Option("--timings", help="Show where the time went.")] = False,
     json: options.Json = False,
 ) -> None:
     """Compile a model into a shared library and a C header."""
@@ -104,6 +105,7 @@ def compile(
             winograd=winograd,
             precision=precision,
             dump=dump,
+            timings=timings,
             progress=progress,
         )
     _show(result, views.compilation, json)

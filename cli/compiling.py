@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from ..runtime.description import read_description
-from ..tools.inputs import Shapes
 from ..tools.libraries import File
-from ..tools.timing import Progress, silent
+from ..tools.timing import Progress
 
 
 @dataclass(frozen=True)
@@ -22,24 +21,11 @@ class Compilation:
     seconds: float
     kernels: int | None = None  # with records: how many there are, and how many follow one
     tuned_kernels: int | None = None
+    timings: dict[str, float] | None = None  # seconds by stage, and by "stage/pass"
 
 
 def compile_file(
-    model: File,
-    library: File,
-    *,
-    target: str = "host",
-    mcpu: str | None = None,
-    mattr: Sequence[str] | None = None,
-    cc: str | None = None,
-    shapes: Shapes | None = None,
-    records: File | None = None,
-    threads: int | None = None,
-    output_names: Sequence[str] | None = None,
-    winograd: bool = True,
-    precision: str = "float32",
-    dump: File | None = None,
-    progress: Progress = silent,
+    model: File, library: File, *, progress: Progress, timings: bool, **options: Any
 ) -> Compilation:
     start = time.perf_counter()
     progress("starting the compiler", 0, 1)
@@ -52,22 +38,8 @@ def compile_file(
             counts.update(kernels=total, tuned_kernels=done)
         progress(stage, done, total)
 
-    path = compile(
-        model,
-        library,
-        target=target,
-        mcpu=mcpu,
-        mattr=mattr,
-        cc=cc,
-        shapes=shapes,
-        records=records,
-        threads=threads,
-        output_names=output_names,
-        winograd=winograd,
-        precision=precision,
-        dump=dump,
-        progress=follow,
-    )
+    seconds = {"start-up": time.perf_counter() - start}
+    path = compile(model, library, progress=follow, timings=seconds, **options)
     description = read_description(path)
     return Compilation(
         library=str(path),
@@ -76,5 +48,6 @@ def compile_file(
         bytes=path.stat().st_size,
         steps=len(description.steps),
         seconds=time.perf_counter() - start,
+        timings=seconds if timings else None,
         **counts,
     )

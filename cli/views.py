@@ -33,6 +33,12 @@ def compilation(result: Compilation) -> None:
     )
     if result.kernels is not None:
         say(f"{result.tuned_kernels} of {_count(result.kernels, 'kernel')} used a tuning record")
+    if result.timings:
+        rows = [
+            [name, f"{seconds:.2f}", f"{seconds / result.seconds:.0%}"]
+            for name, seconds in result.timings.items()
+        ]
+        table(["Stage", "Seconds", "Share"], rows, ["Seconds", "Share"])
 
 
 def tuning(report: Report) -> None:

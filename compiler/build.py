@@ -2,30 +2,32 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 from ..ir.builder import GraphBuilder, translating
 from ..ir.graph import Graph, Tensor
-from ..ir.problems import Options
+from ..ir.problems import ScheduleOptions
 from ..schedules.gpu.source import preamble
 from ..targets.cpu import Cpu
 from ..targets.gpu import Gpu, Target
-from ..toolchain.errors import stage
 from .codegen.apply_records import build_as_recorded
 from .codegen.device_code import NO_CODE, build_device_code
-from .codegen.dumps import write_dump
-from .codegen.kernels import Built, Progress, build_kernels
+from .codegen.kernels import Built, build_kernels
 from .codegen.lowering import Lowering
 from .codegen.records import Record
 from .fusion.concat import fuse_in_place
 from .fusion.conv_chains import chain_convolutions
 from .fusion.groups import Group
 from .fusion.host_placement import checks_of_inputs
+from .instrument import Instrument
 from .link.library import naming_kernels, write_library
 from .ops.control_flow import is_sync_point
 from .ops.movement import copy, reshape
+from .options import CompileOptions
 from .program.builder import Lowered, SyncPoint
 from .program.program import Program
 from .program.size_checks import with_size_checks
@@ -36,36 +38,36 @@ def build_library(
     target: Target,
     path: Path,
     *,
-    options: Options = Options(),  # noqa: B008 (it is frozen)
+    options: CompileOptions = CompileOptions(),  # noqa: B008 (it is frozen)
     header: bool = True,
-    progress: Progress = lambda stage, done, total: None,
-    dump: Path | None = None,
+    instrument: Instrument | None = None,
     records: Sequence[Record] | None = None,
 ) -> Path:
-    with stage("fuse the graph"):
-        lowered = lower(graph, target, options)
-        if dump:
-            write_dump(dump, "3-fused.txt", "".join(f"{x.group}\n" for x in lowered.lowerings))
-    with stage("build the kernels"):
-        kernels, used = build_as_recorded(
-            lowered.lowerings, records or (), lambda x: build_kernels(x, target, progress, dump)
-        )
+    watch = instrument or Instrument()
+    with watch.stage("fuse", "fuse the graph"):
+        lowered = lower(graph, target, options.for_schedules)
+        watch.dump("3-fused.txt", *(lowering.group for lowering in lowered.lowerings))
+    with watch.stage("kernels", "build the kernels"):
+        build = partial(build_kernels, target=target, progress=watch.progress, dump=watch.folder)
+        kernels, used = build_as_recorded(lowered.lowerings, records or (), build)
     if records is not None:
-        progress("records", sum(record is not None for record in used), len(used))
-    progress("weights", 0, 1)
-    with stage("pack the weights"):
+        watch.progress("records", sum(record is not None for record in used), len(used))
+    watch.progress("weights", 0, 1)
+    with watch.stage("weights", "pack the weights"):
         program = lowered.program(kernels)
-    progress("link", 0, 1)
-    with stage("link the library"):
-        return link_program(program, kernels, path, target, header=header)
+    watch.progress("link", 0, 1)
+    with watch.stage("link", "link the library"):
+        followed = {id(record): record.as_json() for record in used if record}
+        recorded = options.recorded() | {"records": list(followed.values())}
+        return link_program(program, kernels, path, target, header=header, options=recorded)
 
 
-def lower(graph: Graph, target: Target, options: Options) -> Lowered:
+def lower(graph: Graph, target: Target, options: ScheduleOptions) -> Lowered:
     with GraphBuilder.for_rewriting(graph).active():
         return _lower(graph, target, options, graph)
 
 
-def _lower(graph: Graph, target: Target, options: Options, model: Graph) -> Lowered:
+def _lower(graph: Graph, target: Target, options: ScheduleOptions, model: Graph) -> Lowered:
     """`graph` is the whole `model`, or one of its bodies."""
     graph, homes = _with_own_outputs(with_size_checks(graph))
     groups, placements = fuse_in_place(graph, set(homes))
@@ -90,7 +92,13 @@ def _lower(graph: Graph, target: Target, options: Options, model: Graph) -> Lowe
 
 
 def link_program(
-    program: Program, kernels: Sequence[Built], path: Path, target: Target, *, header: bool = False
+    program: Program,
+    kernels: Sequence[Built],
+    path: Path,
+    target: Target,
+    *,
+    header: bool = False,
+    options: Mapping[str, Any] | None = None,
 ) -> Path:
     code = NO_CODE
     if isinstance(target, Gpu):
@@ -98,7 +106,7 @@ def link_program(
         with naming_kernels(program):
             code = build_device_code(sources, preamble(target), target)
     objects = {name: x.code for x in kernels if not x.is_for_device for name in x.names}
-    return write_library(program, objects, path, target, header=header, code=code)
+    return write_library(program, objects, path, target, header=header, code=code, options=options)
 
 
 def _with_own_outputs(graph: Graph) -> tuple[Graph, dict[Tensor, str]]:
@@ -107,7 +115,7 @@ def _with_own_outputs(graph: Graph) -> tuple[Graph, dict[Tensor, str]]:
     for name, tensor in graph.outputs.items():
         home = tensor
         # Before the last sync point, the checks that make the sizes equal may not have been made.
-        while (view := home.made_by(reshape)) and _is_in_last_stage(graph, view.inputs[0]):
+        while (view := home.made_by(reshape)) and _is_in_last_block(graph, view.inputs[0]):
             home = view.inputs[0]
         if home.node is None or is_sync_point(home.node) or home in homes:
             with translating(f"output {name!r}"):
@@ -116,5 +124,5 @@ def _with_own_outputs(graph: Graph) -> tuple[Graph, dict[Tensor, str]]:
     return replace(graph, outputs=outputs), homes
 
 
-def _is_in_last_stage(graph: Graph, tensor: Tensor) -> bool:
+def _is_in_last_block(graph: Graph, tensor: Tensor) -> bool:
     return tensor.node is None or graph.blocks[tensor.node] == len(graph.sync_points)

@@ -3,26 +3,23 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, MutableMapping, Sequence
 from contextlib import contextmanager
+from importlib import import_module
 from pathlib import Path
-from typing import TYPE_CHECKING, TypeAlias
+from typing import TYPE_CHECKING, TypeAlias, cast
 
 from ..ir.graph import Graph
-from ..ir.problems import Options
 from ..runtime.errors import Error, ReturnCode
-from ..runtime.formats import is_tflite
-from ..runtime.loader import check_threads
-from ..targets.gpu import Gpu, Target
+from ..runtime.formats import format_of
 from ..toolchain import cache
 from ..toolchain.errors import stage
 from .build import build_library
-from .codegen.dumps import make_dump_folder, write_dump
-from .codegen.kernels import Progress
 from .codegen.records import records_for
 from .frontends.common.input_shapes import Shapes
+from .instrument import Instrument, Progress, make_dump_folder
 from .link.library import check_destination
-from .options import find_target
+from .options import CompileOptions
 from .passes.pipeline import simplify
 
 if TYPE_CHECKING:
@@ -50,6 +47,7 @@ def compile(
     precision: str = "float32",
     dump: str | os.PathLike[str] | None = None,
     progress: Progress | None = None,
+    timings: MutableMapping[str, float] | None = None,
 ) -> Path:
     """Compile a model into the shared library at `path`, write its header, and return the path.
 
@@ -70,47 +68,52 @@ def compile(
             an infinity or NaN in the input then spreads to a tile of up to 4x4 outputs.
         precision: "float16" lets the tensor cores of the target "cuda" round the operands of
             float32 products and convolutions to half precision. Sums stay float32.
-        dump: A folder for the graph at each stage, and each kernel's TIR and assembly or source.
+        dump: A folder for the graph after each pass, and each kernel's TIR and assembly or source.
         progress: Called with a stage's name, how much of it is done, and out of how much.
+        timings: A dict to fill with the seconds of each stage, and of each "stage/pass".
 
     A failure raises `nnkiln.Error` and leaves an earlier library at `path` as it was.
     """
+    options = CompileOptions(
+        target, mcpu, mattr, cc, shapes, output_names, winograd, precision, records, threads
+    )
     destination, folder = _path("path", path), None if dump is None else _path("dump", dump)
-    with stage("find the target"):
-        chosen = find_target(target, mcpu, mattr, cc)
-    check_precision(precision, chosen)
-    check_threads(threads)
-    check_destination(destination, header=True)
-    if isinstance(model, str | os.PathLike):
-        _check_apart(_path("model", model), destination, "the model itself")
-    found = None
-    if records is not None:
-        _check_apart(_path("records", records), destination, "the records themselves")
-        with stage("read the records"):
-            found = records_for(records, chosen, threads)
-    if folder:
-        make_dump_folder(folder)
-    cache.trim()
+    if timings is not None and not isinstance(timings, MutableMapping):
+        raise Error(f"timings is {timings!r}; give a dict to fill, or None")
     with _reporting(progress) as report:
-        report("import", 0, 1)
-        with stage("import the model"):
-            graph = read_graph(model, shapes, output_names)
-            if folder:
-                write_dump(folder, "1-imported.txt", f"{graph}\n")
-        report("simplify", 0, 1)
-        with stage("simplify the graph"):
-            graph = simplify(graph)
-            if folder:
-                write_dump(folder, "2-simplified.txt", f"{graph}\n")
-        return build_library(
-            graph,
-            chosen,
-            destination,
-            options=Options(bool(winograd), precision),
-            progress=report,
-            dump=folder,
-            records=found,
-        )
+        instrument = Instrument(report, folder, {} if timings is None else timings)
+        return compile_with(model, destination, options, instrument)
+
+
+def compile_with(model: AnyModel, path: Path, options: CompileOptions, watch: Instrument) -> Path:
+    with stage("find the target"):
+        target = options.find_target()
+    check_destination(path, header=True)
+    if isinstance(model, str | os.PathLike):
+        _check_apart(_path("model", model), path, "the model itself")
+    records = None
+    if options.records is not None:
+        _check_apart(_path("records", options.records), path, "the records themselves")
+        with stage("read the records"):
+            records = records_for(options.records, target, options.threads)
+    if watch.folder:
+        make_dump_folder(watch.folder)
+    cache.trim()
+    graph = simplified_graph(model, options, watch)
+    return build_library(graph, target, path, options=options, instrument=watch, records=records)
+
+
+def simplified_graph(model: AnyModel, options: CompileOptions, watch: Instrument) -> Graph:
+    """Run the stages that need no target."""
+    watch.progress("import", 0, 1)
+    with watch.stage("import", "import the model"):
+        graph = read_graph(model, options)
+        watch.dump("1-imported.txt", graph)
+    watch.progress("simplify", 0, 1)
+    with watch.stage("simplify", "simplify the graph"):
+        graph = simplify(graph, watch)
+        watch.dump("2-simplified.txt", graph)
+    return graph
 
 
 def _path(name: str, given: object) -> Path:
@@ -152,46 +155,27 @@ def _reporting(progress: Progress | None) -> Iterator[Progress]:
         raise carrier.args[0] from carrier.args[0].__cause__
 
 
-def check_precision(precision: str, target: Target) -> None:
-    if precision not in ("float32", "float16"):
-        raise Error(f"precision is {precision!r}; give 'float32' or 'float16'")
-    if precision == "float16" and not (isinstance(target, Gpu) and target.has_tensor_cores):
-        raise Error(
-            f"precision 'float16' needs tensor cores, which the target {target.name!r} lacks; "
-            "choose the target 'cuda', or leave the precision 'float32'",
-            ReturnCode.UNSUPPORTED,
-        )
-
-
-def read_graph(
-    model: AnyModel, shapes: Shapes | None = None, output_names: Sequence[str] | None = None
-) -> Graph:
+def read_graph(model: AnyModel, options: CompileOptions = CompileOptions()) -> Graph:  # noqa: B008
     """Translate any model that `compile` takes into core operators."""
     # Each frontend is imported only when it is needed, since ONNX alone takes 0.3 s.
+    if isinstance(model, str | os.PathLike):
+        frontend = import_module(f".frontends.{format_of(model).frontend}.importer", __package__)
+        return cast(Graph, frontend.import_model(Path(model), options))
+
     from .frontends.nnrt.builder import Builder
     from .frontends.nnrt.model import Model
 
-    if shapes is not None and not isinstance(shapes, Mapping):
-        raise Error(f'shapes is {shapes!r}; give them by input, such as {{"ids": (1, "seq")}}')
-    if isinstance(output_names, str):
-        raise Error(f"output_names is {output_names!r}; give a list, such as [{output_names!r}]")
     if isinstance(model, Builder | Model):
-        if output_names is not None:
+        if options.output_names is not None:
             raise Error("output_names is for ONNX models; a built model names its own outputs")
-        return model.graph(shapes)
-    if isinstance(model, str | os.PathLike) and is_tflite(model):
-        from .frontends.tflite.importer import import_tflite
-
-        return import_tflite(Path(model), shapes, output_names)
+        return model.graph(options.shapes)
 
     import onnx
 
-    from .frontends.onnx.importer import import_onnx
+    from .frontends.onnx.importer import import_model
 
     if isinstance(model, onnx.ModelProto):
-        return import_onnx(model, shapes, output_names)
-    if isinstance(model, str | os.PathLike):
-        return import_onnx(Path(model), shapes, output_names)
+        return import_model(model, options)
     raise Error(
         f"the model is a {type(model).__name__}; give the path of an ONNX or TFLite file, "
         "an onnx.ModelProto, a nnkiln.Builder or a finished nnrt.Model"

@@ -1,18 +1,80 @@
-"""What the user chooses about a compile."""
+"""What the user chooses about a compile. `nnkiln.compile` says what each option means."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
 
+from ..ir.problems import ScheduleOptions
+from ..runtime.description import Description
+from ..runtime.errors import Error, ReturnCode
+from ..runtime.loader import check_threads
 from ..targets.catalog import resolve
 from ..targets.custom import customize_target
-from ..targets.gpu import Target, host_of
+from ..targets.gpu import Gpu, Target, host_of
 from ..toolchain.cc import find_driver
 
+# `cc` is a path of one machine, and `records` and `threads` only say where tuning records are.
+_RECORDED = ("target", "mcpu", "mattr", "shapes", "output_names", "winograd", "precision")
 
-def find_target(
-    name: str, mcpu: str | None, mattr: str | Sequence[str] | None, cc: str | None
-) -> Target:
-    target = resolve(name)
-    driver = () if cc is None else find_driver(cc, host_of(target))
-    return customize_target(target, mcpu, mattr, driver)
+
+@dataclass(frozen=True)
+class CompileOptions:
+    target: str = "host"
+    mcpu: str | None = None
+    mattr: str | Sequence[str] | None = None
+    cc: str | None = None
+    shapes: Mapping[str, Sequence[int | str]] | None = None
+    output_names: Sequence[str] | None = None
+    winograd: bool = True
+    precision: str = "float32"
+    records: str | os.PathLike[str] | None = None
+    threads: int | None = None
+
+    def __post_init__(self) -> None:
+        if self.shapes is not None and not isinstance(self.shapes, Mapping):
+            example = '{"ids": (1, "seq")}'
+            raise Error(f"shapes is {self.shapes!r}; give them by input, such as {example}")
+        if isinstance(names := self.output_names, str):
+            raise Error(f"output_names is {names!r}; give a list, such as [{names!r}]")
+        if self.precision not in ("float32", "float16"):
+            raise Error(f"precision is {self.precision!r}; give 'float32' or 'float16'")
+        check_threads(self.threads)
+
+    @classmethod
+    def of_library(cls, description: Description) -> CompileOptions:
+        """Return what a library was compiled with. Older ones name only their target."""
+        name, *changes = description.target.split()
+        mcpu = next((word for word in changes if word[0] not in "+-"), None)
+        named = {"target": name, "mcpu": mcpu, "mattr": [x for x in changes if x[0] in "+-"]}
+        recorded = description.document.get("options", named)
+        return cls(**{key: recorded[key] for key in _RECORDED if key in recorded})
+
+    def recorded(self) -> dict[str, Any]:
+        """Return, in JSON's types, what goes into a library's description."""
+        shapes = {
+            name: [extent if isinstance(extent, str) else int(extent) for extent in shape]
+            for name, shape in (self.shapes or {}).items()
+        }
+        names = None if self.output_names is None else list(self.output_names)
+        plain = {"shapes": shapes, "output_names": names, "winograd": bool(self.winograd)}
+        return {key: getattr(self, key) for key in _RECORDED} | plain
+
+    @property
+    def for_schedules(self) -> ScheduleOptions:
+        return ScheduleOptions(bool(self.winograd), self.precision)
+
+    def find_target(self) -> Target:
+        named = resolve(self.target)
+        driver = () if self.cc is None else find_driver(self.cc, host_of(named))
+        target = customize_target(named, self.mcpu, self.mattr, driver)
+        has_tensor_cores = isinstance(target, Gpu) and target.has_tensor_cores
+        if self.precision == "float16" and not has_tensor_cores:
+            raise Error(
+                f"precision 'float16' needs tensor cores, which the target {target.name!r} lacks; "
+                "choose the target 'cuda', or leave the precision 'float32'",
+                ReturnCode.UNSUPPORTED,
+            )
+        return target

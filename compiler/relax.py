@@ -20,6 +20,7 @@ from ..runtime.errors import Error, ReturnCode
 from .driver import AnyModel, read_graph
 from .frontends.common.input_shapes import Shapes
 from .ops.guards import guard
+from .options import CompileOptions
 from .passes.pipeline import simplify
 
 IRModule: TypeAlias = Any  # a tvm.IRModule
@@ -42,7 +43,7 @@ def to_relax(
             extents, indices and divisors. Without them it is a pure function of one dataflow
             block, and bad input may make it read outside a tensor or, in a scatter, write there.
     """
-    graph = read_graph(model, shapes, output_names)
+    graph = read_graph(model, CompileOptions(shapes=shapes, output_names=output_names))
     if graph.sync_points and (node := graph.sync_points[0].node):
         raise Error(
             f"{node.source}: data decides an extent, a branch or a loop here, which `to_relax` "

@@ -142,8 +142,8 @@ class Region:
 
 
 @dataclass(frozen=True)
-class Options:
-    """The user's choices that schedules must follow."""
+class ScheduleOptions:
+    """The part of `CompileOptions` that schedules must follow, and that keys a kernel."""
 
     winograd: bool = True
     precision: str = "float32"  # "float16" lets tensor cores round the operands of products
@@ -162,7 +162,7 @@ class Computation:
     outputs: tuple[TensorRef, ...]
     constants: frozenset[TensorRef]  # the inputs that can be packed at compile time
     symbols: tuple[Symbol, ...]  # in the order of the kernel's `extents` argument
-    options: Options
+    options: ScheduleOptions
     regions: Mapping[TensorRef, Region]  # of the inputs and outputs that are not dense
     problem: Problem | None = None
     feeders: tuple[Convolution, ...] = ()

@@ -15,10 +15,11 @@ import numpy as np
 
 import nnkiln
 from nnkiln.compiler.build import build_library
+from nnkiln.compiler.options import CompileOptions
 from nnkiln.compiler.passes.pipeline import simplify
 from nnkiln.ir.builder import GraphBuilder, translating
 from nnkiln.ir.graph import Tensor, constant
-from nnkiln.ir.problems import Options, Window
+from nnkiln.ir.problems import Window
 from nnkiln.ir.symbolic import symbol
 from nnkiln.targets import portable
 from nnkiln.targets.catalog import resolve
@@ -75,7 +76,7 @@ def fenced(shape, dtype, at_end):
 
 class Cases:
     def __init__(self, path, cpu=HOST, winograd=True):
-        self.path, self.cpu, self.options = path, cpu, Options(winograd)
+        self.path, self.cpu, self.options = path, cpu, CompileOptions(winograd=winograd)
         self.rng = np.random.default_rng(0)
         self._inputs, self._makers, self._expected, self._schedules = {}, {}, {}, {}
         self.builder, self._label = GraphBuilder(), None

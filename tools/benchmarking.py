@@ -58,7 +58,12 @@ def bench(
         require_readable(peer, Path(model))
     given = library or model
     compiled = library_of(
-        given, shapes, None, progress, target_for(given, target), records, threads
+        given,
+        progress,
+        target=target_for(given, target),
+        shapes=shapes,
+        records=records,
+        threads=threads,
     )
     with compiled as path, load(path, threads) as net:
         feed = make_feed(net.description, inputs, shapes, seed)

@@ -2,13 +2,18 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+import json
+from dataclasses import dataclass, replace
 
+from ..compiler.driver import compile_with
+from ..compiler.instrument import Instrument
+from ..compiler.options import CompileOptions
+from ..runtime.description import Description
 from ..runtime.errors import Error
 from ..targets.emulation import load_or_emulate
+from ..toolchain.folders import work_folder
 from .comparison import Comparison, Oracle, Step, judge
 from .inputs import Shapes
-from .libraries import File, library_of
 from .timing import Progress
 
 
@@ -20,12 +25,11 @@ class Search:
     """
 
     reference: Oracle
-    shapes: Shapes | None
+    library: Description  # whose options and tuning records each rebuild takes
+    shapes: Shapes | None  # for a library of an earlier release, which records none
     threads: int | None
     tolerance: float
     progress: Progress
-    target: str = "host"
-    records: File | None = None
 
     def explain(self, output: str) -> tuple[str | None, str]:
         """Return the name of the first node that differs, if there is one, and a sentence."""
@@ -69,18 +73,16 @@ class Search:
                 cleared.update(_passed(self.reference.steps([middle.name])), agreeing)
 
     def _compare(self, name: str) -> Comparison:
-        with (
-            library_of(
-                self.reference.path,
-                self.shapes,
-                [name],
-                target=self.target,
-                records=self.records,
-                threads=self.threads,
-            ) as library,
-            load_or_emulate(library, self.threads) as net,
-        ):
-            (found,) = net.run(self.reference.feed)
+        options = CompileOptions.of_library(self.library)
+        shapes = self.shapes if options.shapes is None else options.shapes
+        options = replace(options, shapes=shapes, output_names=[name])
+        with work_folder() as folder:
+            if records := self.library.document.get("options", {}).get("records"):
+                (folder / "records").write_text("\n".join(map(json.dumps, records)))
+                options = replace(options, records=folder / "records")
+            path = compile_with(self.reference.path, folder / "model.so", options, Instrument())
+            with load_or_emulate(path, self.threads) as net:
+                (found,) = net.run(self.reference.feed)
         (expected,) = self.reference.values([name])
         return judge(self.reference, name, found, expected, self.tolerance)
 

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 
 from ..runtime.description import DeviceInfo, Place, TensorInfo, read_description
 from ..runtime.errors import Error, InternalError
-from ..runtime.formats import is_tflite
+from ..runtime.formats import ONNX, TFLITE, format_of
 from .inputs import Shapes
 from .libraries import File, is_library
 
@@ -94,10 +94,12 @@ def _model_facts(
     path: Path, shapes: Shapes | None, output_names: Sequence[str] | None
 ) -> ModelFacts:
     from ..compiler.driver import read_graph
+    from ..compiler.options import CompileOptions
 
-    declared = _tflite_facts(path) if is_tflite(path) else _onnx_facts(path)
+    options = CompileOptions(shapes=shapes, output_names=output_names)
+    declared = {ONNX: _onnx_facts, TFLITE: _tflite_facts}[format_of(path)](path)
     try:
-        graph = read_graph(path, shapes, output_names)
+        graph = read_graph(path, options)
     except InternalError:
         raise
     except Error as error:
@@ -122,7 +124,7 @@ def _tflite_facts(path: Path) -> ModelFacts:
         bytes=path.stat().st_size,
         operators=dict(Counter(operation.kind for operation in model.operations).most_common()),
         refusal=None,
-        format="TFLite",
+        format=TFLITE.name,
     )
 
 

@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 from ..runtime.errors import Error, ReturnCode
 from ..toolchain.folders import work_folder
-from .inputs import Shapes
 from .timing import Progress, silent
 
 File: TypeAlias = str | os.PathLike[str]
@@ -45,38 +44,17 @@ def target_for(model: File, target: str | None) -> str:
 
 
 @contextmanager
-def library_of(
-    model: File,
-    shapes: Shapes | None = None,
-    output_names: Sequence[str] | None = None,
-    progress: Progress = silent,
-    target: str = "host",
-    records: File | None = None,
-    threads: int | None = None,
-) -> Iterator[Path]:
-    """Yield `model` if it is a library, or else a temporary library compiled from it."""
+def library_of(model: File, progress: Progress = silent, **options: Any) -> Iterator[Path]:
+    """Yield `model` if it is a library, or else a temporary one compiled with these options."""
     if is_library(model):
-        if output_names:
+        if options.get("output_names"):
             raise Error(f"{model} is already compiled; to choose its outputs, give the model")
-        if records:
+        if options.get("records"):
             raise Error(f"{model} is already compiled; to use records, give only the model")
         yield Path(model)
         return
-    # A library's description names its target with what `mcpu` and `mattr` changed in it.
-    name, *changes = target.split() or [target]
     progress("starting the compiler", 0, 1)
     from ..compiler.driver import compile
 
     with work_folder() as folder:
-        yield compile(
-            model,
-            Path(folder, "model.so"),
-            target=name,
-            mcpu=next((word for word in changes if word[0] not in "+-"), None),
-            mattr=[word for word in changes if word[0] in "+-"],
-            shapes=shapes,
-            records=records,
-            threads=threads,
-            output_names=output_names,
-            progress=progress,
-        )
+        yield compile(model, Path(folder, "model.so"), progress=progress, **options)

@@ -13,7 +13,7 @@ from typing import Any
 
 from ..runtime.arrays import Array
 from ..runtime.errors import Error, ReturnCode
-from ..runtime.formats import is_tflite
+from ..runtime.formats import format_of
 from .inputs import Feed
 from .timing import Call, time_interleaved
 
@@ -105,10 +105,9 @@ def litert_call(
 
 def require_readable(name: str, model: Path) -> None:
     """Refuse a peer that is not installed, or that does not read the model's format."""
-    if name == "litert" and not is_tflite(model):
-        raise Error(f"litert runs only TFLite models, and {model} is none; choose onnxruntime")
-    if name == "onnxruntime" and is_tflite(model):
-        raise Error(f"onnxruntime cannot run the TFLite model {model}; choose litert")
+    found = format_of(model)
+    if name in _EXTRAS and name not in found.engines:
+        raise Error(f"{name} cannot run the {found.name} model {model}; choose {found.engines[0]}")
     import_peer(name)
 
 

@@ -66,8 +66,10 @@ def profile(
     """Time each kernel of a model or library. `trace` gets the median run, for Perfetto."""
     check_seconds(seconds)
     check_not_among(trace, model, inputs, records)
-    chosen = target_for(model, target)
-    compiled = library_of(model, shapes, output_names, progress, chosen, records, threads)
+    options = {"shapes": shapes, "output_names": output_names, "records": records}
+    compiled = library_of(
+        model, progress, target=target_for(model, target), threads=threads, **options
+    )
     with compiled as path, load(path, threads) as net:
         feed = make_feed(net.description, inputs, shapes, seed)
         calls = {"run": partial(net.run, feed)}

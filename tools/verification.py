@@ -8,13 +8,15 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ..runtime.errors import Error
-from ..runtime.formats import is_tflite
+from ..runtime.formats import format_of
 from ..targets.emulation import load_or_emulate
 from .comparison import TOLERANCE, Comparison, Oracle, judge
 from .inputs import Feed, Inputs, Shapes, make_feed, shapes_of
 from .libraries import File, is_library, library_of, require_library, target_for
 from .peers import import_peer
 from .timing import Progress, silent
+
+_TITLES = {"onnxruntime": "ONNX Runtime", "litert": "LiteRT"}
 
 
 @dataclass(frozen=True)
@@ -56,35 +58,32 @@ def verify(
         )
     if library:
         require_library(library)
-    target = target_for(library or model, target)
-    peer, title = ("litert", "LiteRT") if is_tflite(model) else ("onnxruntime", "ONNX Runtime")
+    target, peer = target_for(library or model, target), format_of(model).engines[0]
+    options = {"shapes": shapes, "output_names": output_names, "records": records}
     import_peer(peer)
     with (
-        library_of(
-            library or model, shapes, output_names, progress, target, records, threads
-        ) as path,
+        library_of(library or model, progress, target=target, threads=threads, **options) as path,
         load_or_emulate(path, threads) as net,
     ):
         feed = make_feed(net.description, inputs, shapes, seed)
         names, found = [tensor.name for tensor in net.outputs], net.run(feed)
 
-    from .bisection import Search
-
     progress(peer, 0, 1)
-    reference = _oracle(Path(model), feed)
+    reference = _oracle(peer, Path(model), feed)
     pairs = zip(names, found, reference.values(names), strict=True)
     outputs = [judge(reference, *pair, tolerance) for pair in pairs]
     node = explanation = None
     if wrong := [output.name for output in outputs if output.problem]:
-        search = Search(
-            reference, shapes, threads, tolerance, progress, net.description.target, records
-        )
+        from .bisection import Search  # which imports the compiler
+
+        search = Search(reference, net.description, shapes, threads, tolerance, progress)
         node, explanation = search.explain(wrong[0])
+    title = _TITLES[peer]
     return Verification(not wrong, tolerance, shapes_of(feed), outputs, node, explanation, title)
 
 
-def _oracle(model: Path, feed: Feed) -> Oracle:
-    if is_tflite(model):
+def _oracle(peer: str, model: Path, feed: Feed) -> Oracle:
+    if peer == "litert":
         from .litert import LiteRtReference
 
         return LiteRtReference(model, feed)

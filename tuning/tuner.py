@@ -15,20 +15,17 @@ from pathlib import Path
 from ..compiler.build import lower
 from ..compiler.codegen.record_keys import matches, outline, problem_key
 from ..compiler.codegen.records import append_records, records_for, target_key
-from ..compiler.driver import AnyModel, check_precision, read_graph
+from ..compiler.driver import AnyModel, simplified_graph
+from ..compiler.instrument import Instrument
 from ..compiler.ops.control_flow import changing_extents
 from ..compiler.ops.guards import guard
-from ..compiler.options import find_target
-from ..compiler.passes.pipeline import simplify
+from ..compiler.options import CompileOptions
 from ..compiler.program.builder import Lowered
-from ..ir.problems import Options
 from ..ir.symbolic import symbols
 from ..runtime.description import evaluate
 from ..runtime.errors import Error, ReturnCode
 from ..runtime.feeds import Inputs, Shapes, make_feed, shapes_of
-from ..runtime.loader import check_threads
 from ..targets.gpu import Target
-from ..toolchain.errors import stage
 from .candidates import CandidateBuilder
 from .devices import Devices, ThisMachine
 from .end_to_end import Build, ModelBenchmark, Samples, recorded_kernels
@@ -85,19 +82,17 @@ def tune(
         progress: Called with the report so far.
     """
     began = time.monotonic()
-    resolved, path = find_target(target, mcpu, mattr, cc), Path(records)
-    check_precision(precision, resolved)
-    check_threads(threads)
+    options = CompileOptions(
+        target, mcpu, mattr, cc, shapes, output_names, winograd, precision, threads=threads
+    )
+    resolved, path = options.find_target(), Path(records)
     if not isinstance(seconds, Real) or not 0 < seconds < math.inf:
         raise Error(f"seconds is {seconds!r}; give a finite number above 0")
     for name, value in (("at", at), ("start", start)):
         if value is not None and not isinstance(value, Mapping):
             raise Error(f"{name} is {value!r}; give a dict, or None")
     _check_records(path)
-    with stage("import the model"):
-        graph = read_graph(model, shapes, output_names)
-    with stage("simplify the graph"):
-        graph = simplify(graph)
+    graph = simplified_graph(model, options, Instrument())
     append_records(path, [])
     with ExitStack() as stack:
         if scheduler is not None:
@@ -106,7 +101,7 @@ def tune(
         threads = int(threads or devices.cores)
         journal = Journal(path, target_key(resolved), threads, records_for(path, resolved, threads))
         run = _Run(
-            lower(graph, resolved, Options(winograd, precision)),
+            lower(graph, resolved, options.for_schedules),
             resolved,
             journal,
             began,

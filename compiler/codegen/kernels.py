@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
@@ -24,12 +24,10 @@ from ...targets.gpu import Gpu, Target, host_of
 from ...toolchain.errors import stage
 from ...toolchain.forking import memory_file
 from ...toolchain.workers import WorkerError, WorkerFailure, Workers
+from ..instrument import Progress, write_dump
 from . import build_cache
-from .dumps import write_dump
 from .lowering import Lowering
 from .source_digest import SOURCE_DIGEST
-
-Progress = Callable[[str, int, int], None]
 
 _SOURCE_SUFFIXES = {"cuda": ".cu", "opencl": ".cl"}
 

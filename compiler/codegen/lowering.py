@@ -8,7 +8,7 @@ from functools import cached_property
 
 from ...ir.graph import Node, Tensor, Variables, digest_of
 from ...ir.operator import Computed, express, expression, immediate, placeholder
-from ...ir.problems import Computation, Convolution, Options, Region
+from ...ir.problems import Computation, Convolution, Region, ScheduleOptions
 from ...ir.symbolic import Shape, Symbol, ravel, symbols, unravel
 from ...ir.te import TensorRef
 from ..fusion.concat import Placement
@@ -20,7 +20,7 @@ from ..ops.movement import transpose
 class Lowering:
     group: Group
     symbols: tuple[Symbol, ...]
-    options: Options
+    options: ScheduleOptions
     placements: Mapping[Tensor, Placement]
     choices: Mapping[str, str] = field(default_factory=dict)  # values for the schedule's knobs
     variables: Variables = field(default_factory=Variables)  # of the model

@@ -51,6 +51,9 @@ class Record:
     def changes(self) -> dict[str, str]:
         return {knob: self.choices[knob] for knob in self.changed}
 
+    def as_json(self) -> dict[str, Any]:
+        return {"version": FORMAT_VERSION, **asdict(self)}
+
 
 def target_key(target: Cpu | Gpu) -> str:
     """Name a target. Machines differ, so "host" is followed by what this one is."""
@@ -148,7 +151,7 @@ def _shown(value: object) -> str:
 
 def append_records(path: Path, records: Iterable[Record]) -> None:
     """Add to a file in one write, so that runs which share it do not mix their lines."""
-    lines = "".join(json.dumps({"version": FORMAT_VERSION, **asdict(r)}) + "\n" for r in records)
+    lines = "".join(json.dumps(record.as_json()) + "\n" for record in records)
     try:
         with path.open("a+b") as file:
             file.seek(max(file.tell() - 1, 0))

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 from ... import __version__
 from ...ir.symbolic import Atom, Expr, Extent, Symbol
@@ -14,7 +15,9 @@ from ..program.memory_plan import MemoryPlan
 from ..program.program import COPY, Action, Buffer, Program, Step
 
 
-def describe(program: Program, target: Target, layout: MemoryPlan) -> str:
+def describe(
+    program: Program, target: Target, layout: MemoryPlan, options: Mapping[str, Any] | None
+) -> str:
     repeated = program.repeated_steps
     document = {
         "format": FORMAT_VERSION if program.blocks else PLAIN_FORMAT_VERSION,
@@ -28,6 +31,8 @@ def describe(program: Program, target: Target, layout: MemoryPlan) -> str:
         "arena_bytes": _fixed(layout.arenas),
         "steps": [_step(step, i in repeated) for i, step in enumerate(program.steps)],
     }
+    if options:
+        document["options"] = options
     if program.blocks:
         document["symbols"] = [symbol.name for symbol in program.symbols]
     if isinstance(target, Gpu) and layout.device:

@@ -8,6 +8,7 @@ import shutil
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 from ...runtime.errors import Error, InternalError, ReturnCode
 from ...runtime.seal import add_seal
@@ -40,10 +41,12 @@ def write_library(
     *,
     header: bool = True,
     code: DeviceCode = NO_CODE,
+    options: Mapping[str, Any] | None = None,
 ) -> Path:
     """Write the library at `path`, and its header beside it. A failure leaves both as they were.
 
     `objects` gives the object of each of the host's kernels, by symbol. `code` has the rest.
+    `options` go into the description.
     """
     check_destination(path, header=header)
     names = dict.fromkeys(step.kernel for step in program.steps)
@@ -52,7 +55,7 @@ def write_library(
     kernels = {objects[name]: name for name in names if name in objects}
     function, cpu = model_function(path.stem), host_of(target)
     with work_folder(_roomy_folder(program, path)) as work, naming_kernels(program):
-        source, data = write_model_files(program, target, function, work, code)
+        source, data = write_model_files(program, target, function, work, code, options)
         runtime = _as_file(linker.runtime_object(cpu), work, "runtime")
         parts = [linker.compile_entry(source, cpu), runtime, data]
         if isinstance(target, Gpu):
@@ -126,7 +129,12 @@ def _problem(path: Path, header: bool) -> str | None:
 
 
 def write_model_files(
-    program: Program, target: Target, function: str, folder: Path, code: DeviceCode = NO_CODE
+    program: Program,
+    target: Target,
+    function: str,
+    folder: Path,
+    code: DeviceCode = NO_CODE,
+    options: Mapping[str, Any] | None = None,
 ) -> tuple[Path, Path]:
     """Write and return all that is particular to a model, kernels aside: its C and its data."""
     program = with_heap_buffers(program)
@@ -137,6 +145,6 @@ def write_model_files(
         layout.add_device(code, target.alignment)
     source, data = folder / "entry.c", folder / "data.o"
     source.write_text(entry_source(program, cpu, layout, function))
-    description = describe(program, target, layout)
+    description = describe(program, target, layout, options)
     write_data_object(data, description, layout.chunks, like=linker.runtime_object(cpu))
     return source, data

@@ -1,11 +1,14 @@
-"""The order of the passes."""
+"""The passes, by name and in order."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import TypeAlias
 
 from ...ir.builder import GraphBuilder
 from ...ir.graph import Graph, Node, Tensor
+from ..instrument import Instrument
 from ..ops.control_flow import Body
 from ..ops.quantized import dequantize
 from . import peephole
@@ -18,34 +21,52 @@ from .pointwise import convolve_before_enlarging, scale_channels
 from .qkv import merge_projections
 from .quantization import delay_dequantization, multiply_integers
 from .resizing import resize_rows_first
-from .rewriting import repeat, rewrite
+from .rewriting import Rule, repeat, rewrite
 from .transposes import sink_transposes
 
+Pass: TypeAlias = Callable[[Graph], Graph]
 
-def simplify(graph: Graph) -> Graph:
+
+def _rules(*rules: Rule) -> Pass:
+    return lambda graph: rewrite(graph, *rules)
+
+
+# Every `rewrite` also eliminates common subexpressions and dead code.
+PASSES: Mapping[str, Pass] = {
+    "simplify-bodies": lambda g: rewrite(g, _simplify_bodies) if g.sync_points else g,
+    "fold-constants": partial(fold_constants, keep=dequantize),
+    "lower-qdq": _rules(delay_dequantization, multiply_integers, peephole.concatenate_in_rounds),
+    "fold-dequantize": fold_constants,
+    "drop-identities": _rules(peephole.merge_views, peephole.drop_neutral_operand),
+    "reduce-strength": _rules(peephole.multiply_for_division),
+    "match-patterns": lambda g: rewrite(g, recognize_attention(g), recognize_activations),
+    "merge-qkv": lambda g: rewrite(g, merge_projections(g)),
+    "sink-transposes": lambda g: rewrite(g, peephole.merge_views, sink_transposes(g)),
+    "fold-scales": lambda g: rewrite(g, peephole.reshape_for_transpose, peephole.scale_weights(g)),
+    "hoist-reshapes": _rules(peephole.reshape_before_transpose),  # once transposes have cancelled
+    "simplify-pointwise": lambda g: rewrite(g, scale_channels, convolve_before_enlarging(g)),
+    "lower-windows": lambda g: rewrite(g, resize_rows_first(g), pad_in_window, convolve_by_planes),
+    "merge-views": _rules(peephole.merge_views),
+}
+
+
+def simplify(graph: Graph, instrument: Instrument | None = None) -> Graph:
     with GraphBuilder.for_rewriting(graph).active():
-        return _simplified(graph)
+        return _run_passes(graph, instrument or Instrument())
 
 
-def _simplified(graph: Graph) -> Graph:
-    graph = rewrite(graph, _simplify_bodies) if graph.sync_points else graph
-    graph = fold_constants(graph, keep=dequantize)
-    graph = rewrite(graph, delay_dequantization, multiply_integers, peephole.concatenate_in_rounds)
-    graph = fold_constants(graph)
-    graph = rewrite(graph, peephole.merge_views, peephole.drop_neutral_operand)
-    graph = rewrite(graph, peephole.multiply_for_division)
-    graph = rewrite(graph, recognize_attention(graph), recognize_activations)
-    graph = rewrite(graph, merge_projections(graph))
-    graph = rewrite(graph, peephole.merge_views, sink_transposes(graph))
-    graph = rewrite(graph, peephole.reshape_for_transpose, peephole.scale_weights(graph))
-    graph = rewrite(graph, peephole.reshape_before_transpose)  # not before they have cancelled
-    graph = rewrite(graph, scale_channels, convolve_before_enlarging(graph))
-    graph = rewrite(graph, resize_rows_first(graph), pad_in_window, convolve_by_planes)
-    return rewrite(graph, peephole.merge_views)
+def _run_passes(graph: Graph, instrument: Instrument) -> Graph:
+    for number, (name, run) in enumerate(PASSES.items(), 1):
+        with instrument.stage(f"simplify/{name}", f"run the pass {name}"):
+            graph = run(graph)
+            instrument.dump(f"2-{number:02}-{name}.txt", graph)
+    return graph
 
 
 def _simplify_bodies(node: Node, inputs: Sequence[Tensor]) -> tuple[Tensor, ...] | None:
     if "bodies" not in node.attributes:
         return None
-    bodies = [Body(_simplified(x.graph), x.assignments) for x in node.attributes["bodies"]]
+    bodies = [
+        Body(_run_passes(x.graph, Instrument()), x.assignments) for x in node.attributes["bodies"]
+    ]
     return tuple(repeat(node, inputs, bodies=tuple(bodies)))

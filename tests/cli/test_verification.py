@@ -1,5 +1,7 @@
 import json
 import math
+import os
+from dataclasses import replace
 
 import numpy as np
 import onnx
@@ -7,7 +9,12 @@ import pytest
 
 import nnkiln
 from nnkiln.compiler import driver
+from nnkiln.compiler.codegen.records import Record, append_records, target_key
+from nnkiln.runtime.description import read_description
+from nnkiln.targets.catalog import resolve
+from nnkiln.tools import bisection
 from nnkiln.tools.comparison import compare
+from small_models import model as small_model
 
 from .networks import WEIGHTS, perceptron, save
 
@@ -69,3 +76,50 @@ def test_another_models_library_blames_no_node(model, tmp_path):
     assert (result.passed, result.node) == (False, None)
     assert "from another model" in result.explanation
     assert nnkiln.verify(model, other, tolerance=0.02).passed
+
+
+@pytest.mark.skipif(os.uname().machine != "x86_64", reason="it runs a library for x86-64")
+def test_bisection_rebuilds_with_the_librarys_own_options(tmp_path, monkeypatch):
+    """Only Winograd spreads a NaN, so a rebuild with the default would blame the convolution."""
+    text = """g (float[n, 32, 24, 24] x) => (float[n, 32, 24, 24] y) {
+        c = Conv<pads = [1, 1, 1, 1]>(x, w)  y = Mul(c, factor)
+    }"""
+    right, wrong = (
+        save(small_model(text, w=(32, 32, 3, 3), factor=np.float32(n)), tmp_path / f"{n}.onnx")
+        for n in (2, 3)
+    )
+    read_graph, seen = driver.read_graph, []
+
+    def miscompile(_, options):
+        seen.append(options)
+        return read_graph(wrong, options)
+
+    monkeypatch.setattr(driver, "read_graph", miscompile)
+    options = {"winograd": False, "shapes": {"x": [1, 32, 24, 24]}, "mattr": ["-fma"]}
+    library = nnkiln.compile(right, tmp_path / "m.so", target="x86-64-v2", **options)
+    x = np.random.default_rng(0).standard_normal((1, 32, 24, 24), np.float32)
+    x[0, 0, 9, 9] = np.nan
+    assert nnkiln.verify(right, library, inputs={"x": x}).node == "y"
+    assert len(seen) > 2
+    assert all(replace(x, output_names=None) == seen[0] for x in seen)
+
+
+def test_bisection_follows_the_librarys_tuning_records(tmp_path, monkeypatch):
+    text = "g (float[12, 24] x) => (float[12, 40] y) { y = MatMul(x, w) }"
+    right = save(small_model(text, w=(24, 40)), tmp_path / "right.onnx")
+    wrong = save(small_model(text, w=np.ones((24, 40), "f")), tmp_path / "wrong.onnx")
+    host, records = resolve("host"), tmp_path / "records.jsonl"
+    problem = "dot(float32[12,24], constant float32[24,40]) -> float32[12,40]"
+    config = {"tile": f"2x{host.vector_bytes // 4}"}
+    append_records(records, [Record(problem, target_key(host), 1, config, ("tile",), "won", 2, 1)])
+    library = nnkiln.compile(wrong, tmp_path / "m.so", records=records)
+    records.unlink()
+    schedules, load = [], bisection.load_or_emulate
+
+    def noting(path, threads):
+        schedules.extend(step.schedule for step in read_description(path).steps)
+        return load(path, threads)
+
+    monkeypatch.setattr(bisection, "load_or_emulate", noting)
+    assert not nnkiln.verify(right, library).passed
+    assert len(schedules) == 1 and config["tile"] in schedules[0]

@@ -14,7 +14,7 @@ from nnkiln.compiler.build import lower
 from nnkiln.compiler.codegen.record_keys import problem_key
 from nnkiln.compiler.driver import read_graph
 from nnkiln.compiler.passes.pipeline import simplify
-from nnkiln.ir.problems import Options
+from nnkiln.ir.problems import ScheduleOptions
 from nnkiln.nnrt import QuantParam
 from nnkiln.targets.catalog import resolve
 from small_models import cnn, mlp, model, transformer_layer
@@ -117,7 +117,7 @@ MODELS = {
 
 def lowerings(name, folder):
     graph = simplify(read_graph(MODELS[name](folder)))
-    return lower(graph, resolve("x86-64-v3"), Options()).lowerings
+    return lower(graph, resolve("x86-64-v3"), ScheduleOptions()).lowerings
 
 
 def keys(name, folder):

@@ -2,7 +2,7 @@
 
 from nnkiln.compiler.codegen.device_code import DeviceCode, Image
 from nnkiln.compiler.link.library import write_library
-from nnkiln.compiler.options import find_target
+from nnkiln.compiler.options import CompileOptions
 from nnkiln.compiler.program.program import Action, Buffer, Failure, Program, Step, Storage
 from nnkiln.ir.problems import Grid
 from nnkiln.ir.symbolic import as_atom
@@ -38,5 +38,5 @@ def write(path, rows, cc=None):
     ]
     code = DeviceCode(tuple(images), {"scale": 0, "add": 0, "find_negative": 1})
     program = Program((x, bias), (y,), symbols, (), steps)
-    target = find_target("cuda", None, None, cc)
+    target = CompileOptions("cuda", cc=cc).find_target()
     return write_library(program, {}, path, target, code=code)

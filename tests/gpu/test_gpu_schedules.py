@@ -20,8 +20,8 @@ from nnkiln.compiler.ops.linear import attention, matmul
 from nnkiln.compiler.ops.movement import concat, transpose
 from nnkiln.compiler.ops.quantized import integer_convolve, integer_matmul
 from nnkiln.compiler.ops.reduction import mean, reduce, softmax
+from nnkiln.compiler.options import CompileOptions
 from nnkiln.ir.graph import Graph, constant
-from nnkiln.ir.problems import Options
 from nnkiln.runtime.drivers import accelerators
 from nnkiln.schedules.choices import Choices
 from nnkiln.schedules.gpu import dispatch
@@ -33,7 +33,7 @@ class ChosenCases(Cases):
 
     def build(self):
         rng = random.Random(int(os.environ.get("NNKILN_TEST_SEED", 0)))
-        lowered, lowerings = lower(self.graph(), self.cpu, self.options), []
+        lowered, lowerings = lower(self.graph(), self.cpu, self.options.for_schedules), []
         for lowering in lowered.lowerings:
             declared = Choices()
             with self.builder.active():
@@ -166,7 +166,7 @@ def tensor_cores(c, monkeypatch):
 
 def test_tensor_cores(c, tensor_cores):
     """The operands are exact in float16, so that the usual tolerance holds."""
-    c.options, usual = Options(precision="float16"), c.random
+    c.options, usual = CompileOptions(precision="float16"), c.random
     c.random = lambda shape, dtype: usual(shape, "float16").astype(dtype)
     for left, right in ((37, 2100), (2100, 50)), (("m", 72), (72, 130)), ((2, 5, 9), (2, 9, 3)):
         product(c, left, right, c.constant)
@@ -179,7 +179,7 @@ def test_only_the_tile_for_the_tuned_rows_matters(graph_builder, tmp_path):
     c = Cases(tmp_path / "m.so", resolve("opencl"))
     x = c.input("m", 24)
     graph = Graph({"x": x}, {"y": matmul(x, c.constant(24, 20))})
-    (lowering,), choices = lower(graph, c.cpu, c.options).lowerings, Choices()
+    (lowering,), choices = lower(graph, c.cpu, c.options.for_schedules).lowerings, Choices()
     dispatch.emit(lowering.computation(), c.cpu, choices)
     for rows, near in (1, 16), (48, 16), (49, 128), (3072, 1024), (10**6, 16384):
         declared = [q for q in choices.offered if choices.matters(q, {graph.symbols[0]: rows})]

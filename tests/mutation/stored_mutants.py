@@ -19,7 +19,7 @@ from nnkiln.compiler.codegen.record_keys import problem_key
 from nnkiln.compiler.codegen.records import records_for, target_key
 from nnkiln.compiler.driver import read_graph
 from nnkiln.compiler.passes.pipeline import simplify
-from nnkiln.ir.problems import Options
+from nnkiln.ir.problems import ScheduleOptions
 from nnkiln.runtime.description import MAGIC, read_description
 from nnkiln.runtime.opening import open_library
 from nnkiln.runtime.seal import check_seal
@@ -41,7 +41,9 @@ class RecordMutants:
 
     def __init__(self):
         self._target = resolve("host")
-        self._lowerings = lower(simplify(read_graph(product())), self._target, Options()).lowerings
+        self._lowerings = lower(
+            simplify(read_graph(product())), self._target, ScheduleOptions()
+        ).lowerings
         (built,) = self._build(self._lowerings)
         self._entries = [
             {

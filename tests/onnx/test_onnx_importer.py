@@ -7,10 +7,14 @@ import pytest
 from onnx import TensorProto, helper, numpy_helper
 
 from nnkiln.compiler.driver import read_graph
-from nnkiln.compiler.frontends.onnx.importer import import_onnx
 from nnkiln.compiler.frontends.onnx.registry import CONVERTERS
 from nnkiln.compiler.frontends.onnx.support import supported_operators
+from nnkiln.compiler.options import CompileOptions
 from nnkiln.runtime.errors import Error, ReturnCode
+
+
+def import_onnx(model, shapes=None, **options):
+    return read_graph(model, CompileOptions(shapes=shapes, **options))
 
 
 def refusal(model, *fragments, code=ReturnCode.INVALID_PARAMETER, **options):
@@ -196,6 +200,6 @@ def test_the_manual_lists_every_operator():
 
 def test_options_of_the_wrong_form_are_shown_the_right_one():
     with pytest.raises(Error, match="give them by input"):
-        read_graph("model.onnx", shapes=(1, 4))
+        import_onnx("model.onnx", shapes=(1, 4))
     with pytest.raises(Error, match=r"give a list, such as \['logits'\]"):
-        read_graph("model.onnx", output_names="logits")
+        import_onnx("model.onnx", output_names="logits")

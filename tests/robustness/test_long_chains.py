@@ -18,7 +18,7 @@ from nnkiln import nnrt
 from nnkiln.compiler.build import lower
 from nnkiln.compiler.driver import read_graph
 from nnkiln.compiler.passes.pipeline import simplify
-from nnkiln.ir.problems import Options
+from nnkiln.ir.problems import ScheduleOptions
 from nnkiln.schedules.stack import call_with_room
 from nnkiln.targets.catalog import resolve
 from tflite_files import File
@@ -74,7 +74,7 @@ def assert_linear(work):
 
 def lowered(model):
     graph = simplify(read_graph(model))
-    return [x.signature for x in lower(graph, resolve("host"), Options()).lowerings]
+    return [x.signature for x in lower(graph, resolve("host"), ScheduleOptions()).lowerings]
 
 
 def test_ten_thousand_nodes_in_reversed_order(tmp_path):

@@ -15,7 +15,7 @@ from nnkiln.compiler.ops.movement import transpose
 from nnkiln.compiler.ops.quantized import integer_convolve, integer_matmul
 from nnkiln.compiler.passes.pipeline import simplify
 from nnkiln.ir.graph import Graph, Tensor, constant
-from nnkiln.ir.problems import Options
+from nnkiln.ir.problems import ScheduleOptions
 from nnkiln.schedules.cpu import arithmetic
 from nnkiln.targets import portable
 
@@ -154,7 +154,7 @@ def inner_loops(tmp_path, cpu, instruction):
     }
     graph = simplify(Graph({"x": x, "image": image}, outputs))
     groups = fuse(graph, set(graph.outputs.values()))
-    lowerings = [Lowering(group, (), Options(), {}) for group in groups]
+    lowerings = [Lowering(group, (), ScheduleOptions(), {}) for group in groups]
     build_kernels(lowerings, cpu, lambda *_: None, tmp_path)
     texts = [path.read_text() for path in tmp_path.glob("*.s")]
     pattern = re.compile(r"^(\.LBB\w+):((?:(?!^\.LBB).)*?)\t\1$", re.MULTILINE | re.DOTALL)

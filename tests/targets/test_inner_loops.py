@@ -12,7 +12,7 @@ from nnkiln.compiler.ops.linear import matmul
 from nnkiln.compiler.ops.quantized import integer_matmul
 from nnkiln.compiler.passes.pipeline import simplify
 from nnkiln.ir.graph import Graph, Tensor, constant
-from nnkiln.ir.problems import Options
+from nnkiln.ir.problems import ScheduleOptions
 from nnkiln.ir.symbolic import symbol
 from nnkiln.targets import portable
 from nnkiln.targets.custom import customize
@@ -38,7 +38,7 @@ def assembly(x, result, cpu, folder):
     """Return the text of the product's kernel, and how many multiply-adds a turn of it takes."""
     graph = simplify(Graph({"x": x}, {"y": result}))
     (group,) = fuse(graph, set(graph.outputs.values()))
-    lowering = Lowering(group, graph.symbols, Options(), {})
+    lowering = Lowering(group, graph.symbols, ScheduleOptions(), {})
     (built,) = build_kernels([lowering], cpu, lambda *_: None, folder)
     rows, columns = re.search(r"(\d+)x(\d+)", built.plan.launches[-1].schedule).groups()
     registers = int(rows) * int(columns) * 4 // cpu.vector_bytes

@@ -8,6 +8,7 @@ import pytest
 
 import nnkiln
 from nnkiln.compiler.driver import read_graph
+from nnkiln.compiler.options import CompileOptions
 from nnkiln.compiler.passes.pipeline import simplify
 from nnkiln.nnrt import ReturnCode
 from tflite_families import sparse
@@ -28,7 +29,7 @@ def small_model():
 
 def refusal(f, folder, **settings):
     with pytest.raises(nnkiln.Error) as caught:
-        read_graph(f.save(folder / "model.tflite"), **settings)
+        read_graph(f.save(folder / "model.tflite"), CompileOptions(**settings))
     return caught.value
 
 
@@ -71,7 +72,9 @@ def test_data_may_decide_extents(tmp_path):
 
 def test_shapes_and_output_names_narrow_a_model(tmp_path):
     path = small_model().save(tmp_path / "without_a_suffix")
-    graph = read_graph(path, {"image": (2, 7, 4, 3)}, ["features"])
+    graph = read_graph(
+        path, CompileOptions(shapes={"image": (2, 7, 4, 3)}, output_names=["features"])
+    )
     assert {name: y.shape for name, y in graph.outputs.items()} == {"features": (2, 4, 2, 4)}
     assert 'did you mean "features"' in str(
         refusal(small_model(), tmp_path, output_names=["feature"])
@@ -152,7 +155,9 @@ def test_all_the_operators_that_are_not_supported_are_named_at_once(tmp_path):
     error = refusal(f, tmp_path)
     assert error.code == ReturnCode.UNSUPPORTED
     assert 'Warp (a custom operator): nodes "a", "b"\n  SVDF: node "c"' in str(error)
-    assert list(read_graph(tmp_path / "model.tflite", None, ["early"]).outputs) == ["early"]
+    assert list(
+        read_graph(tmp_path / "model.tflite", CompileOptions(output_names=["early"])).outputs
+    ) == ["early"]
 
 
 @pytest.mark.parametrize(

@@ -26,7 +26,7 @@ class RandomlyConfigured(Cases):
     seed = 0
 
     def build(self):
-        lowered = lower(self.graph(), self.cpu, self.options)
+        lowered = lower(self.graph(), self.cpu, self.options.for_schedules)
         seeded = [
             replace(lowering, choices={"seed": f"{self.seed} {position}"})
             for position, lowering in enumerate(lowered.lowerings)

@@ -1,1 +1,1 @@
-"""The ONNX frontend. `importer.import_onnx` is its entry point."""
+"""The ONNX frontend. `importer.import_model` is its entry point."""

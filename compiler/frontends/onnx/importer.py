@@ -11,9 +11,9 @@ import onnx
 from ....ir.builder import GraphBuilder, current_builder, errors_from, translating
 from ....ir.graph import Graph, Tensor
 from ....runtime.errors import Error
+from ...options import CompileOptions
 from ..common.custom import ONNX_OPERATORS
 from ..common.dynamic_shapes import shortened
-from ..common.input_shapes import Shapes
 from .broadcasting import broadcast_operands, softmax_sources
 from .custom import translate_custom
 from .expansion import called_functions
@@ -30,16 +30,8 @@ from .subgraphs import Subgraph
 from .support import require_supported, standard_opset
 
 
-def import_onnx(
-    model: Path | onnx.ModelProto,
-    shapes: Shapes | None = None,
-    output_names: Sequence[str] | None = None,
-) -> Graph:
-    """Return a model's graph.
-
-    `shapes` fixes or renames the inputs' dynamic extents. `output_names` are the values to compute
-    in place of the model's outputs. Nodes that no output needs are not looked at.
-    """
+def import_model(model: Path | onnx.ModelProto, options: CompileOptions) -> Graph:
+    """Return a model's graph. Nodes that no output needs are not looked at."""
     label, folder = "the model", None
     if not isinstance(model, onnx.ModelProto):
         label, folder, model = str(model), Folder(Path(model)), read_model(Path(model))
@@ -47,7 +39,8 @@ def import_onnx(
         model = with_text_names(model)
     if not model.graph.output:
         raise damaged(f"{label} holds no ONNX graph with outputs")
-    outputs = [v.name for v in model.graph.output] if output_names is None else list(output_names)
+    names = options.output_names
+    outputs = [value.name for value in model.graph.output] if names is None else list(names)
     if not outputs:
         raise Error("the list of output names is empty; name at least one value")
 
@@ -60,7 +53,7 @@ def import_onnx(
     given = {*initializers(model.graph), *(value.name for value in model.graph.input)}
     nodes = needed_nodes(flat.graph.node, given, outputs)
     require_supported(nodes, opset)
-    inputs = read_inputs(model.graph, shapes or {})
+    inputs = read_inputs(model.graph, options.shapes or {})
 
     with GraphBuilder().active() as builder:
         builder.declare(inputs.values())

@@ -11,9 +11,10 @@ from ....ir.builder import GraphBuilder, translating
 from ....ir.graph import Graph, Tensor, constant
 from ....ir.limits import check_nodes
 from ....runtime.errors import Error
+from ...options import CompileOptions
 from ..common.cycles import cycle_text, depth_first
 from ..common.dynamic_shapes import shortened
-from ..common.input_shapes import Shapes, resolve_shapes
+from ..common.input_shapes import Declared, resolve_shapes
 from ..common.unsupported import refuse_operators
 from . import converters as converters  # importing them registers them
 from .model import Entry, Model, Operation, damaged, unsupported
@@ -22,19 +23,20 @@ from .registry import CONVERTERS
 from .values import Value
 
 
-def import_tflite(
-    path: Path, shapes: Shapes | None = None, output_names: Sequence[str] | None = None
-) -> Graph:
+def import_model(path: Path, options: CompileOptions) -> Graph:
     """Return a model's graph. Nodes that no output needs are not looked at."""
     model = read_model(path)
-    outputs = model.outputs if output_names is None else model.find(output_names)
+    outputs = model.outputs if options.output_names is None else model.find(options.output_names)
     if not outputs:
         raise Error("the list of output names is empty; name at least one tensor")
     check_nodes(len(model.operations))
     _require_no_cycle(model, outputs.values())
     operations = model.needed_for(list(outputs.values()))
     _require_supported(operations)
-    resolved = resolve_shapes({x.name: list(_usable(x).shape) for x in model.inputs}, shapes or {})
+    declared: dict[str, list[Declared] | None] = {
+        x.name: list(_usable(x).shape) for x in model.inputs
+    }
+    resolved = resolve_shapes(declared, options.shapes or {})
     inputs = {x.name: Tensor(x.dtype, resolved[x.name]) for x in model.inputs}
     values = _Values({x: Value(inputs[x.name], x.quant) for x in model.inputs})
     values |= {x: Value(constant(0, x.dtype)) for x in _own_states(operations, outputs.values())}

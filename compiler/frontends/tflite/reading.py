@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 
 from ....ir.limits import check_nodes
 from ....runtime.errors import Error, ReturnCode
-from ....runtime.formats import TFLITE_IDENTIFIER
+from ....runtime.formats import TFLITE
 from ..common.file_types import HEAD_BYTES, impostor
 from .flatbuffer import enum_names, schema, tables, union, vector
 from .model import Entry, Model, Operation, damaged, unsupported
@@ -34,7 +34,7 @@ def read_model(path: Path) -> Model:
     except OSError as error:
         message = f"cannot read {path}: {error.strerror}; give the path of a .tflite file"
         raise Error(message, ReturnCode.INVALID_PATH) from None
-    if content[4:8] != TFLITE_IDENTIFIER:
+    if content[4:8] != TFLITE.identifier:
         if what := impostor(content[:HEAD_BYTES]):
             raise Error(f"{path} is not a TFLite model: it is {what}", ReturnCode.INVALID_FILE)
         raise damaged(f'{path} ({len(content)} bytes) is not a TFLite model: it lacks "TFL3"')
