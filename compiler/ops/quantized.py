@@ -1,4 +1,4 @@
-"""Affine quantisation, and exact integer products of 8-bit tensors."""
+"""Affine quantisation, and exact int32 matmul and convolution of 8-bit tensors."""
 
 from __future__ import annotations
 
@@ -23,10 +23,8 @@ def quantize(x: Tensor, scale: Tensor, zero: Tensor) -> Tensor:
     """Round `x / scale` to even, add `zero` and saturate to its dtype. NaN becomes the lowest."""
     require_dtype(x, FLOATS)
     require_dtype(zero, (*BYTES, "int16", "uint16"), "the zero point")
-    wide, limits = (
-        "float64" if common_dtype(x, scale) == "float64" else "float32",
-        np.iinfo(zero.dtype),
-    )
+    wide = "float64" if common_dtype(x, scale) == "float64" else "float32"
+    limits = np.iinfo(zero.dtype)
 
     def rule(value: Scalar, step: Scalar, offset: Scalar) -> Scalar:
         steps = scalar.cast(scalar.divide(value, step), wide)
@@ -72,7 +70,7 @@ def integer_matmul(a: Tensor, a_zero: Tensor, b: Tensor, b_zero: Tensor) -> Tens
         return dot(_centred(a, a_zero), _centred(b, b_zero))
     a, a_zero = _unsigned(a), _unsigned(reshape(a_zero, shape=()))
     weight, offsets = _signed(b, b_zero)
-    result = byte_dot(a, weight, a_zero, is_narrow=_is_narrow(weight))
+    result = byte_dot(a, weight, a_zero, is_narrow=magnitude(weight) <= NARROW_WEIGHT)
     if not offsets.any():
         return result
     totals = reduce(_centred(a, a_zero), axes=(a.rank - 1,), reducer="sum")
@@ -85,16 +83,14 @@ def integer_convolve(
     """Convolve `x - x_zero` with `weight - weight_zero`, as int32. Padding counts as `x_zero`."""
     for operand in x, weight:
         require_dtype(operand, BYTES)
-    is_by_filter = weight_zero.size == 1 or weight_zero.shape == (
-        weight.shape[0],
-        *(1,) * (weight.rank - 1),
-    )
+    by_filter = (weight.shape[0], *(1,) * (weight.rank - 1))
+    is_by_filter = weight_zero.size == 1 or weight_zero.shape == by_filter
     if weight.data is None or weight_zero.data is None or x_zero.size != 1 or not is_by_filter:
         return convolve(_centred(x, x_zero), _centred(weight, weight_zero), window, groups)
     zero = _unsigned(reshape(x_zero, shape=()))
 
     def apply(image: Tensor, filters: Tensor, window: Window) -> Tensor:
-        narrow = _is_narrow(filters)
+        narrow = magnitude(filters) <= NARROW_WEIGHT
         return byte_correlate(image, filters, zero, window=window, groups=groups, is_narrow=narrow)
 
     x, (filters, offsets) = _unsigned(x), _signed(weight, weight_zero)
@@ -111,9 +107,10 @@ def _centred(x: Tensor, zero: Tensor) -> Tensor:
     return subtract(cast(x, dtype="int32"), cast(zero, dtype="int32"))
 
 
-def _is_narrow(weight: Tensor) -> bool:
-    assert weight.data is not None
-    return max(int(weight.data.max(initial=0)), -int(weight.data.min(initial=0))) <= NARROW_WEIGHT
+def magnitude(x: Tensor) -> int:
+    """Return the largest absolute value in a constant of integers."""
+    assert x.data is not None
+    return max(int(x.data.max(initial=0)), -int(x.data.min(initial=0)))
 
 
 def _unsigned(x: Tensor) -> Tensor:

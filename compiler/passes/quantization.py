@@ -1,21 +1,18 @@
-"""Turns products of dequantised tensors into exact integer products."""
+"""Turns a matmul or convolution of dequantised tensors into an exact integer one."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import partial
 
-import numpy as np
-
-from ...ir.graph import HALVES, Node, Tensor, constant
-from ..ops import elementwise as e
+from ...ir.graph import HALVES, Node, Tensor
+from ..ops import qlinear
 from ..ops.convolution import correlate, max_pool
 from ..ops.linear import dot
 from ..ops.movement import reshape, strided_view, transpose
-from ..ops.quantized import BYTES, dequantize, integer_convolve, integer_matmul, quantize
+from ..ops.qlinear import Product, QuantizedTensor
+from ..ops.quantized import BYTES, dequantize, quantize
 from .rewriting import repeat, scalar_value
-
-# With more terms than this, a sum of products of two 9-bit numbers could overflow int32.
-_MAX_K = 2**31 // 255**2
 
 
 def delay_dequantization(node: Node, inputs: Sequence[Tensor]) -> Tensor | None:
@@ -70,15 +67,15 @@ def multiply_integers(node: Node, inputs: Sequence[Tensor]) -> Tensor | None:
         p.size == 1 or (p.size == channels and p.shape[-len(by_channel) :] == by_channel)
         for p in (scales, zeros)
     )
-    depth = weight.data.shape[-2] if node.operator is dot else np.prod(weight.data.shape[1:])
-    if not is_separable or depth > _MAX_K:
+    if not is_separable:
         return None
-    if node.operator is dot:
-        sums = integer_matmul(x, x_zero, weight, zeros)
-    else:
-        sums = integer_convolve(x, x_zero, weight, zeros, **node.attributes)
-    factors = e.multiply(reshape(x_scale, shape=()), constant(scales.data.reshape(-1)))
-    return e.multiply(e.cast(sums, dtype=node.output.dtype), factors)
+    multiply: qlinear.Multiply = qlinear.matmul
+    if node.operator is correlate:
+        multiply = partial(qlinear.convolve, node.attributes["window"], node.attributes["groups"])
+    scales = reshape(scales, shape=(scales.size, *by_channel[1:]))
+    activations = QuantizedTensor(x, reshape(x_scale, shape=()), x_zero)
+    product = Product(multiply, activations, QuantizedTensor(weight, scales, zeros), axis)
+    return product.accumulate().real() if product.fits() else None
 
 
 def _same_number(a: Tensor, b: Tensor) -> bool:

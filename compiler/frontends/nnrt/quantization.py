@@ -14,9 +14,9 @@ import numpy as np
 
 from ....ir.checks import require_equal
 from ....ir.graph import FLOATS, Tensor, constant
-from ....ir.operator import number
 from ....runtime.errors import Error, ReturnCode
 from ...ops import elementwise as e
+from ...ops.qlinear import QuantizedTensor, round_steps
 from ...ops.quantized import BYTES
 from .arrays import cast_number
 from .operands import Operand, quant_of, tensor
@@ -68,7 +68,8 @@ def ranked(run: Run, operands: Sequence[Value], wanted: Wanted) -> list[Value]:
         return [Value(result) for result in run(operands)]
     first, *others = run(operands)
     is_data = first.dtype in BYTES
-    if any(wanted[is_data:]) or operands[0].dtype not in BYTES:
+    for_indices = wanted[1:] if is_data else wanted
+    if any(for_indices) or operands[0].dtype not in BYTES:
         raise Error(
             "quantised int32 tensors are not supported; quantise only the 8-bit data",
             ReturnCode.UNSUPPORTED,
@@ -109,12 +110,12 @@ def _on_real_values(run: Run, operands: Sequence[Value], wanted: Wanted, real: s
 
     def real_value(x: Value) -> Value:
         if x.quant:
-            return Value(dequantize(x.tensor, x.quant, real))
+            return Value(dequantized(x.tensor, x.quant, real))
         return Value(e.cast(x.tensor, dtype=real)) if x.dtype in FLOATS else x
 
     results = run([real_value(x) for x in operands])
     return [
-        Value(quantize(result, required(quant), narrow[0]), quant)
+        Value(quantized(result, required(quant), narrow[0]), quant)
         if result.dtype in FLOATS
         else Value(result, quant)
         for result, quant in zip_longest(results, wanted[: len(results)])
@@ -142,55 +143,42 @@ def required(quant: QuantParam | None) -> QuantParam:
     return quant
 
 
-def dequantize(x: Tensor, quant: QuantParam, dtype: str, axis: int | None = None) -> Tensor:
-    """Return `(x - zero_point) * scale` as float32 or float64."""
-    scale, zero = _scale_and_zero(x, quant, dtype, axis)
-    real = e.cast(x, dtype=dtype)
-    return e.multiply(e.subtract(real, zero) if any(quant.zero_points) else real, scale)
+def dequantized(x: Tensor, quant: QuantParam, dtype: str, axis: int | None = None) -> Tensor:
+    """Return the real values, as float32 or float64."""
+    _check_scales(quant, dtype)
+    return QuantizedTensor(x, *scale_and_zero(x, quant, dtype, x.dtype, axis)).real()
 
 
-def quantize(x: Tensor, quant: QuantParam, dtype: str, axis: int | None = None) -> Tensor:
-    """Return `x / scale + zero_point`, rounded and saturated, for float32 or float64 `x`."""
-    scale, zero = _scale_and_zero(x, quant, x.dtype, axis)
-    return to_steps(e.add(e.quotient(x, scale), zero), dtype)
+def quantized(x: Tensor, quant: QuantParam, dtype: str, axis: int | None = None) -> Tensor:
+    """Return the integers that stand for float32 or float64 `x`."""
+    _check_scales(quant, x.dtype)
+    scale, zero = scale_and_zero(x, quant, x.dtype, dtype, axis)
+    return round_steps(e.quotient(x, scale), zero, "away")
 
 
-def to_steps(x: Tensor, dtype: str) -> Tensor:
-    """Round to int8 or uint8, with ties away from zero. NaN becomes the lowest value."""
-    low, high = (number(end, x.dtype) for end in (np.iinfo(dtype).min, np.iinfo(dtype).max))
-    x = e.minimum(e.where(e.less(low, x), x, low), high)
-    # The cast truncates. Adding a whole half would round up the number just below a half too.
-    almost_half = np.nextafter(np.array(0.5, x.dtype), np.array(0, x.dtype))
-    nudge = number(almost_half, x.dtype)
-    if dtype == "int8":
-        nudge = e.where(e.less(x, number(0, x.dtype)), number(-almost_half, x.dtype), nudge)
-    return e.cast(e.cast(e.add(x, nudge), dtype="int32"), dtype=dtype)
-
-
-def channel_shape(x: Tensor, quant: QuantParam, axis: int | None = None) -> tuple[int, ...]:
-    """Return the shape in which the entries of `quant` broadcast along `axis` of `x`.
+def scale_and_zero(
+    x: Tensor, quant: QuantParam, real: str, dtype: str, axis: int | None
+) -> tuple[Tensor, Tensor]:
+    """Return the scales as `real` and the zero points as `dtype`, along `axis` of `x`.
 
     Without `axis`, it is the last axis, or else the only one with an element for each entry.
     """
     count = len(quant.scales)
-    if count == 1:
-        return ()
-    if axis is None:
-        fitting = [i for i, extent in enumerate(x.shape) if extent == count]
-        is_elsewhere = len(fitting) == 1 and isinstance(x.shape[-1], int)
-        axis = fitting[0] if is_elsewhere else x.rank - 1
-    require_equal(
-        x.shape[axis],
-        count,
-        *(f"there are {count} scales for the ", x.shape[axis], f" channels on axis {axis} of {x}"),
-        "; give one, or one for each channel",
-    )
-    return (count, *(1,) * (x.rank - 1 - axis))
+    shape: tuple[int, ...] = ()
+    if count > 1:
+        if axis is None:
+            fitting = [i for i, extent in enumerate(x.shape) if extent == count]
+            is_elsewhere = len(fitting) == 1 and isinstance(x.shape[-1], int)
+            axis = fitting[0] if is_elsewhere else x.rank - 1
+        found = (f"there are {count} scales for the ", x.shape[axis], f" channels on axis {axis}")
+        remedy = "; give one, or one for each channel"
+        require_equal(x.shape[axis], count, *found, f" of {x}", remedy)
+        shape = (count, *(1,) * (x.rank - 1 - axis))
+    zeros = np.reshape(quant.zero_points, shape).astype(dtype)
+    return constant(np.reshape(quant.scales, shape), real), constant(zeros)
 
 
-def _scale_and_zero(
-    x: Tensor, quant: QuantParam, dtype: str, axis: int | None
-) -> tuple[Tensor, Tensor]:
+def _check_scales(quant: QuantParam, dtype: str) -> None:
     # Room is left for the 255 steps of a value and for a product of two.
     if dtype == "float32" and not all(1e-16 < scale < 1e16 for scale in quant.scales):
         raise Error(
@@ -198,6 +186,3 @@ def _scale_and_zero(
             "each must be between 1e-16 and 1e16",
             ReturnCode.UNSUPPORTED,
         )
-    shape = channel_shape(x, quant, axis)
-    scales, zeros = (np.reshape(values, shape) for values in (quant.scales, quant.zero_points))
-    return constant(scales, dtype), constant(zeros, dtype)

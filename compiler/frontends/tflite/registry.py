@@ -62,10 +62,9 @@ class Converter:
         places = [p for p in self._parameters if p.kind is not p.KEYWORD_ONLY]
         if places[-1].kind is inspect.Parameter.VAR_POSITIONAL:
             rest = places.pop()
-            is_optional = "None" in rest.annotation
-            places += [
-                rest.replace(kind=rest.POSITIONAL_ONLY, default=None) if is_optional else rest
-            ] * max(len(operands) - len(places), 1)
+            if "None" in rest.annotation:
+                rest = rest.replace(kind=rest.POSITIONAL_ONLY, default=None)
+            places += [rest] * max(len(operands) - len(places), 1)
         if len(operands) > len(places):
             raise damaged(f"it has {len(operands)} inputs, and takes at most {len(places)}")
         for i, place in enumerate(places):
@@ -103,7 +102,9 @@ def _share_a_scale(operands: Sequence[Value | None], outputs: Sequence[Entry]) -
 def _argument(x: Value, takes: Takes) -> Tensor | Value:
     if takes is Takes.VALUES:
         return x
-    return x.real if takes is Takes.REAL else x.levels if takes is Takes.LEVELS else x.tensor
+    if takes is Takes.REAL:
+        return x.real
+    return x.levels if takes is Takes.LEVELS else x.tensor
 
 
 def _value(result: Tensor | Value, entry: Entry, takes: Takes, activation: int) -> Value:

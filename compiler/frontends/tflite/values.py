@@ -11,7 +11,8 @@ import numpy as np
 from ....ir.graph import UNSIGNED, Tensor, constant
 from ....ir.operator import number
 from ...ops import elementwise as e
-from ...ops.quantized import dequantize, quantize
+from ...ops.qlinear import QuantizedTensor, requantize, round_steps
+from ...ops.quantized import dequantize
 from .model import Entry, Quantization, unsupported
 
 # What each fused activation lets through, by its number in the schema.
@@ -20,7 +21,7 @@ _RANGES = {0: (-math.inf, math.inf), 1: (0, math.inf), 2: (-1, 1), 3: (0, 6)}
 
 @dataclass(frozen=True, eq=False)
 class Value:
-    """Integer products take uint8, so quantised int8 goes from node to node 128 higher, as `twin`.
+    """Integer kernels take uint8, so quantised int8 goes from node to node 128 higher, as `twin`.
 
     Where nothing reads `tensor` itself, it is never computed.
     """
@@ -69,14 +70,18 @@ def from_real(x: Tensor, entry: Entry, activation: int = 0) -> Value:
     if entry.quant is None or x.dtype != "float32":
         return Value(_limited(x, *_range(activation)), entry.quant)
     with np.errstate(divide="ignore", over="ignore"):
-        return from_steps(e.multiply(x, constant(1 / entry.quant.scale)), entry, activation)
-
-
-def from_steps(steps: Tensor, entry: Entry, activation: int) -> Value:
-    """As `from_real`, for a number of steps from the zero point. Ties round to even."""
-    assert entry.quant is not None
+        steps = e.multiply(x, constant(1 / entry.quant.scale))
     steps = _limited(steps, *_step_range(entry, activation))
-    levels = quantize(steps, number(1, "float32"), _zero_level(entry.dtype, entry.quant))
+    return Value.of_levels(round_steps(steps, _zero_level(entry.dtype, entry.quant), "even"), entry)
+
+
+def from_accumulators(total: QuantizedTensor, entry: Entry, activation: int) -> Value:
+    """As `from_real`, for the result of an integer matmul or convolution."""
+    if entry.quant is None:
+        return from_real(total.real(), entry, activation)
+    low, high = _step_range(entry, activation)
+    scale, zero = constant(entry.quant.scale), _zero_level(entry.dtype, entry.quant)
+    levels = requantize(total, scale, zero, "even", lambda steps: _limited(steps, low, high))
     return Value.of_levels(levels, entry)
 
 

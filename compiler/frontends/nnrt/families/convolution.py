@@ -4,18 +4,19 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Annotated, TypeAlias
 
 from .....ir.checks import require_equal
 from .....ir.graph import FLOATS, Tensor
 from .....ir.problems import Window
-from .....ir.symbolic import minimum, product
+from .....ir.symbolic import minimum
 from .....runtime.errors import Error, ReturnCode
-from ....ops import convolution, resizing
+from ....ops import convolution, qlinear, resizing
 from ....ops import elementwise as e
 from ....ops.conv_transpose import convolve_transposed
 from ....ops.movement import broadcast_to, copy, expand_dims, reshape
-from ....ops.quantized import BYTES, integer_convolve
+from ....ops.quantized import BYTES
 from ....ops.reduction import mean, reduce
 from ....ops.requirements import require_rank
 from ..enums import CoordinateTransformMode, Op, PadMode, RoundMode
@@ -150,7 +151,6 @@ class Convolution(Family):
             _image(Factor.of("x", x)),
             Factor.of("weight", weight, 0),
             bias,
-            depth=product(tensor(weight).shape[1:]),
             activation=activation_type,
             quant=quant,
         )
@@ -291,12 +291,6 @@ def _convolve(
     activation: int,
     quant: QuantParam | None,
 ) -> Tensor:
-    def multiply(image: Tensor, filters: Tensor, zeros: tuple[Tensor, Tensor] | None) -> Tensor:
-        if zeros:
-            return integer_convolve(image, zeros[0], filters, zeros[1], window, groups)
-        return convolution.convolve(image, filters, window, groups)
-
-    filters, depth = Factor.of("weight", weight, 0), product(tensor(weight).shape[1:])
-    return biased_product(
-        multiply, _image(x), filters, bias, depth=depth, activation=activation, quant=quant
-    )
+    multiply = partial(qlinear.convolve, window, groups)
+    filters = Factor.of("weight", weight, 0)
+    return biased_product(multiply, _image(x), filters, bias, activation, quant)

@@ -1,4 +1,4 @@
-"""Matrix products."""
+"""Matrix multiplication."""
 
 from __future__ import annotations
 
@@ -8,9 +8,8 @@ from .....ir.checks import require_equal, shape_text
 from .....ir.graph import NUMBERS, Tensor
 from .....ir.symbolic import product
 from .....runtime.errors import Error
-from ....ops import linear
+from ....ops import qlinear
 from ....ops.movement import reshape, transpose
-from ....ops.quantized import integer_matmul
 from ....ops.requirements import require_rank
 from ..enums import Op
 from ..operands import Input, Numbers, Operand, quant_of, tensor
@@ -39,15 +38,9 @@ class Matrices(Family):
         one for each column.
         """
         left, right = _matrix(a, "a", transpose_a), _matrix(b, "b", transpose_b)
-        return biased_product(
-            _multiply,
-            Factor("a", left, quant_of(a), left.rank - 2),
-            Factor("b", right, quant_of(b), right.rank - 1),
-            None,
-            depth=left.shape[-1],
-            activation=activation_type,
-            quant=quant,
-        )
+        rows = Factor("a", left, quant_of(a), left.rank - 2)
+        columns = Factor("b", right, quant_of(b), right.rank - 1)
+        return biased_product(qlinear.matmul, rows, columns, None, activation_type, quant)
 
     @builds(Op.FULL_CONNECTION, quantized=stored)
     def full_connection(
@@ -77,29 +70,19 @@ class Matrices(Family):
             raise Error("parameter axis is given, but use_axis is False; leave one of them out")
         if (use_axis or axis is not None) and not 1 <= (axis or 0) <= data.rank:
             raise Error(f"parameter axis is {axis or 0}; for {data} it must be 1 to {data.rank}")
-        depth = tensor(weight).shape[1]
-        rows = data.shape[:axis] if axis else (data.size // depth if depth != 0 else 0,)
-        found = ("input x is ", *shape_text(data.shape), "; it must hold rows of weight's ", depth)
+        k = tensor(weight).shape[1]
+        rows = data.shape[:axis] if axis else (data.size // k if k != 0 else 0,)
+        found = ("input x is ", *shape_text(data.shape), "; it must hold rows of weight's ", k)
         if axis:
-            require_equal(product(data.shape[axis:]), depth, *found, f" from axis {axis} on")
+            require_equal(product(data.shape[axis:]), k, *found, f" from axis {axis} on")
         else:
-            require_equal(product(rows) * depth, data.size, *found, " elements")
-        return biased_product(
-            _multiply,
-            Factor("x", reshape(data, shape=(*rows, depth)), quant_of(x)),
-            Factor("weight", _matrix(weight, "weight", True), quant_of(weight), 1),
-            bias,
-            depth=depth,
-            activation=activation_type,
-            quant=quant,
-        )
+            require_equal(product(rows) * k, data.size, *found, " elements")
+        left = Factor("x", reshape(data, shape=(*rows, k)), quant_of(x))
+        right = Factor("weight", _matrix(weight, "weight", True), quant_of(weight), 1)
+        return biased_product(qlinear.matmul, left, right, bias, activation_type, quant)
 
 
 def _matrix(operand: Operand, name: str, is_transposed: bool) -> Tensor:
     x = tensor(operand)
     require_rank(x, 2, f"input {name}")
     return transpose(x, order=(*range(x.rank - 2), x.rank - 1, x.rank - 2)) if is_transposed else x
-
-
-def _multiply(a: Tensor, b: Tensor, zeros: tuple[Tensor, Tensor] | None) -> Tensor:
-    return integer_matmul(a, zeros[0], b, zeros[1]) if zeros else linear.matmul(a, b)

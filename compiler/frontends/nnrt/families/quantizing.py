@@ -13,7 +13,7 @@ from ..arrays import dtype_name
 from ..enums import DataType, Op
 from ..operands import Input, Operand, quant_of, tensor
 from ..parameters import Int, OutputQuant, Parameter, between
-from ..quantization import dequantize, quantize, stored
+from ..quantization import dequantized, quantized, stored
 from ..registry import Family, builds
 from ..values import QuantParam
 
@@ -54,7 +54,7 @@ class Quantizing(Family):
             return normalize_axis(axis, data.rank, "parameter axis") if scales.per_channel else None
 
         if old := quant_of(x):
-            data = dequantize(data, old, "float64", along(old))
+            data = dequantized(data, old, "float64", along(old))
         if quant and target in BYTES:
-            return quantize(cast(data, dtype="float64"), quant, target, along(quant))
+            return quantized(cast(data, dtype="float64"), quant, target, along(quant))
         return cast(data, dtype=target)

@@ -1,19 +1,20 @@
-"""Quantisation to 8 and 16 bits, and integer products."""
+"""Quantisation to 8 and 16 bits, and integer matmul and convolution."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Literal
 
 from .....ir.checks import require_at_most
 from .....ir.graph import FLOATS, Tensor
 from .....ir.operator import normalize_axis, number
-from .....ir.problems import Window
 from .....ir.symbolic import ceil_div
 from .....runtime.errors import Error
 from ....ops import elementwise as e
-from ....ops import quantized
+from ....ops import qlinear, quantized
 from ....ops.movement import expand_dims, narrow, pad, replaced, reshape
+from ....ops.qlinear import Product, QuantizedTensor
 from ....ops.reduction import reduce, widened
 from ....ops.requirements import require_broadcasts, require_shape
 from ..reading import read_dtype
@@ -137,13 +138,13 @@ def _single(parameter: Tensor, role: str) -> Tensor:
     return reshape(parameter, shape=())
 
 
-def _requantized(sums: Tensor, left: Tensor, right: Tensor, scale: Tensor, zero: Tensor) -> Tensor:
-    """The three scales are combined first, as in ONNX Runtime."""
-    sums, left, right, scale = (
-        e.cast(x, dtype="float32") for x in (sums, left, right, _single(scale, "y_scale"))
-    )
-    steps = e.multiply(sums, e.quotient(e.multiply(left, right), scale))
-    return quantized.quantize(steps, number(1, "float32"), _single(zero, "y_zero_point"))
+def _quantized(x: Tensor, scale: Tensor, zero: Tensor) -> QuantizedTensor:
+    return QuantizedTensor(x, e.cast(scale, dtype="float32"), zero)
+
+
+def _requantized(total: QuantizedTensor, scale: Tensor, zero: Tensor) -> Tensor:
+    scale = e.cast(_single(scale, "y_scale"), dtype="float32")
+    return qlinear.requantize(total, scale, _single(zero, "y_zero_point"), "even")
 
 
 @converter("MatMulInteger")
@@ -172,7 +173,9 @@ def conv_integer(
     strides: Sequence[int] = (),
 ) -> Tensor:
     window = filter_window(x, weight, kernel_shape, strides, dilations, pads, auto_pad)
-    return from_core(_convolved(x, x_zero, weight, weight_zero, window, group))
+    zeros = _conv_zeros(x, x_zero, weight, weight_zero)
+    filters = conv_filters(x, weight, window, group)
+    return from_core(qlinear.convolve(window, group, to_core(x), filters, zeros))
 
 
 @converter("QLinearMatMul")
@@ -186,12 +189,14 @@ def qlinear_matmul(
     y_scale: Tensor,
     y_zero: Tensor,
 ) -> Tensor:
-    sums = matmul_integer(a, b, a_zero, b_zero)
-    if min(a.rank, b.rank) == 1:
-        left, right = _single(a_scale, "a_scale"), _single(b_scale, "b_scale")
-    else:
-        left, right = _by_line(a, a_scale, -2, "a_scale"), _by_line(b, b_scale, -1, "b_scale")
-    return _requantized(sums, left, right, y_scale, y_zero)
+    def multiply(a: Tensor, b: Tensor) -> Tensor:
+        rows, columns = _by_line(a, a_scale, -2, "a_scale"), _by_line(b, b_scale, -1, "b_scale")
+        left = _quantized(a, rows, _zero(a, a_zero, -2, "a_zero_point"))
+        right = _quantized(b, columns, _zero(b, b_zero, -1, "b_zero_point"))
+        total = Product(qlinear.matmul, left, right, b.rank - 1).accumulate()
+        return _requantized(total, y_scale, y_zero)
+
+    return with_vectors(multiply, a, b)
 
 
 @converter("QLinearConv")
@@ -214,27 +219,20 @@ def qlinear_conv(
     strides: Sequence[int] = (),
 ) -> Tensor:
     window = filter_window(x, weight, kernel_shape, strides, dilations, pads, auto_pad)
-    sums = _convolved(x, x_zero, weight, weight_zero, window, group)
+    x_zero, weight_zero = _conv_zeros(x, x_zero, weight, weight_zero)
+    filters = conv_filters(x, weight, window, group)
     if bias is not None:
-        require_shape(bias, sums.shape[-1:], "B")
-        sums = e.add(sums, bias)
-    left, right = _single(x_scale, "x_scale"), _along(sums, weight_scale, -1, "w_scale")
-    return from_core(_requantized(sums, left, right, y_scale, y_zero))
+        require_shape(bias, filters.shape[:1], "B")
+    left = _quantized(to_core(x), _single(x_scale, "x_scale"), x_zero)
+    right = _quantized(filters, _along(filters, weight_scale, 0, "w_scale"), weight_zero)
+    total = Product(partial(qlinear.convolve, window, group), left, right, 0).accumulate(bias)
+    return from_core(_requantized(total, y_scale, y_zero))
 
 
-def _convolved(
-    x: Tensor,
-    x_zero: Tensor | None,
-    weight: Tensor,
-    weight_zero: Tensor | None,
-    window: Window,
-    group: int,
-) -> Tensor:
-    """Return the sums, channels last."""
+def _conv_zeros(
+    x: Tensor, x_zero: Tensor | None, weight: Tensor, weight_zero: Tensor | None
+) -> tuple[Tensor, Tensor]:
     left = number(0, x.dtype) if x_zero is None else _single(x_zero, "x_zero_point")
-    right = number(0, weight.dtype)
-    if weight_zero is not None:
-        right = _along(weight, weight_zero, 0, "w_zero_point")
-    return quantized.integer_convolve(
-        to_core(x), left, conv_filters(x, weight, window, group), right, window, group
-    )
+    if weight_zero is None:
+        return left, number(0, weight.dtype)
+    return left, _along(weight, weight_zero, 0, "w_zero_point")

@@ -13,10 +13,10 @@ from ....ops import convolution, resizing
 from ....ops import elementwise as e
 from ....ops.arithmetic import affine
 from ....ops.movement import arange, expand_dims, narrow, squeeze
+from ....ops.qlinear import round_away
 from ....ops.reduction import mean
 from ....ops.requirements import require_rank
 from ...nnrt.enums import Op
-from ...nnrt.quantization import to_steps
 from ..model import Entry, damaged
 from ..operands import as_nnrt, counts, exactly, integers
 from ..registry import Takes, converter
@@ -60,7 +60,7 @@ def average_pool_2d(
     real = x if x.dtype in FLOATS else e.cast(x, dtype="float32")
     is_global = window.size == x.shape[1:3] and not any((*window.before, *window.after))
     y = mean(real, (1, 2)) if is_global else convolution.average_pool(real, window=window)
-    return y if x.dtype in FLOATS else to_steps(y, x.dtype)
+    return y if x.dtype in FLOATS else round_away(y, x.dtype)
 
 
 def _places(x: Tensor, size: Tensor, corners: bool, centres: bool) -> dict[int, Tensor]:

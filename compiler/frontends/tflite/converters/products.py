@@ -1,35 +1,28 @@
-"""Convolutions and matrix products: on floats, on 8-bit weights alone, or wholly on integers."""
+"""Convolutions and matmuls: on floats, on 8-bit weights alone, or wholly on integers."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
-from typing import TypeAlias
-
-import numpy as np
 
 from .....ir.checks import require_equal, shape_text
 from .....ir.graph import INTEGERS, Tensor, constant
 from .....ir.operator import require_dtype
-from .....ir.problems import Window
 from .....ir.symbolic import ceil_div, maximum
 from .....runtime.errors import Error
 from ....ops import elementwise as e
+from ....ops import qlinear
 from ....ops.conv_transpose import convolve_transposed
-from ....ops.convolution import convolve
-from ....ops.linear import matmul
 from ....ops.movement import reshape, transpose
-from ....ops.quantized import BYTES, integer_convolve, integer_matmul
+from ....ops.qlinear import Multiply, Product, QuantizedTensor, Zeros
+from ....ops.quantized import BYTES
 from ....ops.requirements import require_rank
 from ..model import Entry, Quantization, unsupported
 from ..operands import exactly, extents
 from ..registry import Takes, converter
-from ..values import Value, from_real, from_steps
+from ..values import Value, from_accumulators, from_real
 from .images import SAME, padded, window_of
-
-# Given two tensors and, if they are 8-bit, their zero points.
-Multiply: TypeAlias = Callable[[Tensor, Tensor, tuple[Tensor, Tensor] | None], Tensor]
 
 
 @converter("CONV_2D", takes=Takes.VALUES)
@@ -50,7 +43,7 @@ def conv_2d(
     channels = x.tensor.shape[-1]
     groups = max(channels // depth, 1) if isinstance(channels, int) else 1
     window = window_of(size, (stride_h, stride_w), (dilation_h_factor, dilation_w_factor))
-    multiply = partial(_convolve, padded(x.tensor, window, padding), groups)
+    multiply = partial(qlinear.convolve, padded(x.tensor, window, padding), groups)
     return _product(multiply, x, weight, 0, bias, outputs[0], fused_activation_function)
 
 
@@ -75,7 +68,7 @@ def depthwise_conv_2d(
     channels = x.tensor.shape[-1]
     window = window_of(size, (stride_h, stride_w), (dilation_h_factor, dilation_w_factor))
     groups = channels if isinstance(channels, int) else filters
-    multiply = partial(_convolve, padded(x.tensor, window, padding), groups)
+    multiply = partial(qlinear.convolve, padded(x.tensor, window, padding), groups)
     weight = _transposed(weight, (3, 1, 2, 0))
     return _product(multiply, x, weight, 0, bias, outputs[0], fused_activation_function)
 
@@ -109,7 +102,7 @@ def transpose_conv(
         after.append((old - 1) * step + k - new - before[-1])
     window = replace(window, before=tuple(before), after=tuple(after))
 
-    def multiply(image: Tensor, taps: Tensor, zeros: tuple[Tensor, Tensor] | None) -> Tensor:
+    def multiply(image: Tensor, taps: Tensor, zeros: Zeros) -> Tensor:
         return convolve_transposed(image, taps, window, 1, zeros)
 
     return _product(multiply, x, weight, 0, bias, outputs[0], fused_activation_function)
@@ -130,11 +123,11 @@ def fully_connected(
         raise unsupported("the weights are shuffled; convert the model with the default format")
     require_rank(weight.tensor, 2, "the weight", exact=True)
 
-    def multiply(a: Tensor, b: Tensor, zeros: tuple[Tensor, Tensor] | None) -> Tensor:
-        depth = b.shape[0]
+    def multiply(a: Tensor, b: Tensor, zeros: Zeros) -> Tensor:
+        k = b.shape[0]
         if keep_num_dims and a.rank > 1:
-            return _multiply(a, b, zeros)
-        y = _multiply(reshape(a, shape=(a.size // depth if depth != 0 else 0, depth)), b, zeros)
+            return qlinear.matmul(a, b, zeros)
+        y = qlinear.matmul(reshape(a, shape=(a.size // k if k != 0 else 0, k)), b, zeros)
         return reshape(y, shape=y.shape[1:]) if keep_num_dims else y
 
     weight = _transposed(weight, (1, 0))
@@ -150,8 +143,8 @@ def batch_matmul(
         *batch, rows, columns = range(x.tensor.rank)
         return _transposed(x, (*batch, columns, rows)) if is_transposed else x
 
-    last = b.tensor.rank - 1
-    return _product(_multiply, matrices(a, adj_x), matrices(b, adj_y), last, None, outputs[0], 0)
+    a, b = matrices(a, adj_x), matrices(b, adj_y)
+    return _product(qlinear.matmul, a, b, b.tensor.rank - 1, None, outputs[0], 0)
 
 
 def _filter_shape(x: Value, weight: Value) -> list[int]:
@@ -175,18 +168,6 @@ def _transposed(x: Value, order: tuple[int, ...]) -> Value:
     return Value(transpose(x.tensor, order=order), quant, twin)
 
 
-def _convolve(
-    window: Window, groups: int, x: Tensor, weight: Tensor, zeros: tuple[Tensor, Tensor] | None
-) -> Tensor:
-    if zeros:
-        return integer_convolve(x, zeros[0], weight, zeros[1], window, groups)
-    return convolve(x, weight, window, groups)
-
-
-def _multiply(a: Tensor, b: Tensor, zeros: tuple[Tensor, Tensor] | None) -> Tensor:
-    return integer_matmul(a, zeros[0], b, zeros[1]) if zeros else matmul(a, b)
-
-
 def _product(
     multiply: Multiply,
     x: Value,
@@ -197,40 +178,38 @@ def _product(
     activation: int,
 ) -> Value:
     """Return `act(x * weight + bias)`. The result's channels lie along `axis` of `weight`."""
+    channels = weight.tensor.shape[axis]
 
-    def biased(total: Tensor, term: Tensor | None) -> Tensor:
-        if term is None:
-            return total
-        channels = total.shape[-1]
+    def by_channel(term: Tensor) -> Tensor:
         found = (f"the bias is {term}; it must have an element for each of ", channels, " channels")
         require_equal(term.size, channels, *found)
-        return e.add(total, reshape(term, shape=(channels,)))
+        return reshape(term, shape=(channels,))
+
+    def finish(total: Tensor, term: Tensor | None) -> Value:
+        return from_real(e.add(total, by_channel(term)) if term else total, output, activation)
 
     if not (x.quant and weight.quant):
-        total = multiply(x.real, weight.real, None)
-        return from_real(biased(total, bias.real if bias else None), output, activation)
+        return finish(multiply(x.real, weight.real, None), bias.real if bias else None)
     along = (1,) * (weight.tensor.rank - weight.quant.scale.ndim) + weight.quant.scale.shape
     if x.quant.per_channel or weight.quant.scale.size != along[axis]:
         raise unsupported(
             "a scale differs along an axis that is summed; give the input one scale, and the "
             "weight one, or one for each output channel"
         )
-    # A bias counts in these steps, whatever the file says of it.
-    scales = x.quant.scale * weight.quant.scale.reshape(-1)
-    if bias:
-        require_dtype(bias.tensor, INTEGERS, "the bias of a quantised product")
+    # A bias counts in steps of the two scales' product, whatever the file says of it.
+    term = bias.tensor if bias else None
+    if term:
+        require_dtype(term, INTEGERS, "the bias of a quantised product")
     if not all(dtype in BYTES for dtype in (x.tensor.dtype, weight.tensor.dtype)):
         # Sums of 16-bit numbers overflow int32, and float32 is far finer than their last step.
-        term = e.multiply(e.cast(bias.tensor, dtype="float32"), constant(scales)) if bias else None
-        return from_real(biased(multiply(x.real, weight.real, None), term), output, activation)
-    zeros = (x.zero, constant(weight.quant.zero, weight.tensor.dtype))
-    sums = multiply(x.levels, weight.tensor, zeros)
-    sums = biased(sums, e.cast(bias.tensor, dtype="int32") if bias else None)
+        scales = constant(x.quant.scale * weight.quant.scale.reshape(-1))
+        term = term and e.multiply(e.cast(term, dtype="float32"), scales)
+        return finish(multiply(x.real, weight.real, None), term)
+    scale = constant(weight.quant.scale.reshape(-1, *(1,) * (len(along) - 1 - axis)))
+    right = QuantizedTensor(weight.tensor, scale, constant(weight.quant.zero, weight.tensor.dtype))
+    left = QuantizedTensor(x.levels, constant(x.quant.scale), x.zero)
+    product = Product(multiply, left, right, axis)
     if output.dtype == "int32":
-        return from_real(sums, output, activation)
-    total = e.cast(sums, dtype="float32")
-    if output.quant is None:
-        return from_real(e.multiply(total, constant(scales)), output, activation)
-    with np.errstate(divide="ignore", over="ignore", invalid="ignore"):
-        factors = constant(scales / output.quant.scale)
-    return from_steps(e.multiply(total, factors), output, activation)
+        product.require_fit()
+        return finish(product.accumulate().stored, term and e.cast(term, dtype="int32"))
+    return from_accumulators(product.accumulate(term and by_channel(term)), output, activation)
