@@ -58,6 +58,12 @@ def test_a_stage_of_the_compiler_imports_only_those_below_it():
     assert upward == []
 
 
+def test_no_frontend_imports_another():
+    prefix = "nnkiln.compiler.frontends."
+    inner = [pair for pair in imports("compiler/frontends") if pair[1].startswith(prefix)]
+    assert [(f, n) for f, n in inner if n.split(".")[3] not in ("common", f.split("/")[2])] == []
+
+
 def test_the_runtime_imports_only_numpy():
     allowed = {"nnkiln", "numpy", *sys.stdlib_module_names}
     assert [pair for pair in imports("runtime") if pair[1].split(".")[0] not in allowed] == []

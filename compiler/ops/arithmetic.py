@@ -48,7 +48,7 @@ def _integer_power(base: Scalar, exponent: Scalar) -> Scalar:
     """Square and multiply, wrapping as NumPy does. A negative power rounds toward zero."""
     dtype = dtype_of(base)
     # Each square is named: spelled out, the last would hold 2**63 copies of the base.
-    squares = [tirx.Var("square", dtype) for _ in range(np.iinfo(dtype).bits - (dtype in SIGNED))]
+    squares = [tirx.Var("square", dtype) for _ in range(np.iinfo(dtype).max.bit_length())]
     result = scalar.constant(1, dtype)
     for bit, square in enumerate(squares):
         is_set = scalar.cast(exponent & scalar.constant(1 << bit, dtype), "bool")
@@ -77,6 +77,11 @@ def power(base: Tensor, exponent: Tensor) -> Tensor:
                 result = e.multiply(result, factor)
             return e.cast(result, dtype=dtype)
     return integer_power(base, exponent) if dtype in INTEGERS else e.float_power(base, exponent)
+
+
+def squared_difference(a: Tensor, b: Tensor) -> Tensor:
+    difference = e.subtract(widened(a), widened(b))
+    return e.cast(e.multiply(difference, difference), dtype=common_dtype(a, b))
 
 
 def clip(x: Tensor, low: float, high: float) -> Tensor:

@@ -7,9 +7,13 @@ from itertools import accumulate
 
 from ...ir.checks import require_at_most, require_equal, shape_text
 from ...ir.graph import Tensor
-from ...ir.symbolic import Expr, Extent, Shape, at_most, is_negative, product
+from ...ir.operator import from_known
+from ...ir.symbolic import Expr, Extent, Shape, at_most, format_shape, is_negative, product
 from ...runtime.errors import Error
 from .movement import broadcast_to, expand_dims, narrow, replaced, reshape, squeeze
+from .requirements import divided
+
+_MAX_INT32 = 2**31 - 1
 
 
 def flatten(x: Tensor, axis: int) -> Tensor:
@@ -30,7 +34,11 @@ def squeeze_all(x: Tensor) -> Tensor:
 
 
 def tile(x: Tensor, counts: Sequence[Extent]) -> Tensor:
-    """As `np.tile`, with a count for each axis."""
+    """As `np.tile`, with a count for each axis. Any more come first, and add axes."""
+    if len(counts) < x.rank:
+        found = f"multiples is {format_shape(counts)}"
+        raise Error(f"{found}; it must have a number for each axis of {x}")
+    x = expand_dims(x, range(len(counts) - x.rank))
     for axis, count in enumerate(counts):
         if count != 1:
             copies = broadcast_to(
@@ -59,3 +67,15 @@ def select(x: Tensor, axis: int, index: Extent, name: str) -> Tensor:
     require_at_most(-extent, index, *message, " to ", extent - 1)
     require_at_most(index, extent - 1, *message, " to ", extent - 1)
     return squeeze(narrow(x, axis, index + is_negative(index) * extent, 1), [axis])
+
+
+def split_evenly(x: Tensor, axis: int, count: int) -> list[Tensor]:
+    size = divided(x.shape[axis], count, f"for {count} equal parts, the extent of axis {axis}")
+    return split(x, axis, (size,) * count)
+
+
+def shape_as_int32(x: Tensor) -> Tensor:
+    for axis, extent in enumerate(x.shape):
+        limit = f"; the int32 result holds at most {_MAX_INT32}"
+        require_at_most(extent, _MAX_INT32, f"axis {axis} has extent ", extent, limit)
+    return from_known(x.shape, "int32")

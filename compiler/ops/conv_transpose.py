@@ -1,8 +1,8 @@
 """Transposed convolution, as an ordinary one whose results are then put in their places.
 
-Input cell `i` adds its product with tap `p` to the output cell `i * stride + p * dilation -
+Input pixel `i` adds its product with tap `p` to the output pixel `i * stride + p * dilation -
 before`. A window's `before` and `after` are cut from the ends of the result, and a negative `after`
-extends it. No zeros are put between the cells or the taps, so no arithmetic is wasted.
+extends it. No zeros are put between the pixels or the taps, so no arithmetic is wasted.
 """
 
 from __future__ import annotations
@@ -71,8 +71,8 @@ def _check(x: Tensor, weight: Tensor, window: Window, groups: int) -> None:
     found = ("the input has ", x.shape[-1], " channels; weight needs ", channels)
     require_equal(x.shape[-1], channels, *found)
     for axis, extent in enumerate(_output_shape(x.shape[1:-1], window)):
-        require_at_most(1, x.shape[axis + 1], f"spatial axis {axis} is empty; it needs a cell")
-        found_extent = (f"spatial axis {axis} of the result has ", extent, " cells")
+        require_at_most(1, x.shape[axis + 1], f"spatial axis {axis} is empty; it needs a pixel")
+        found_extent = (f"spatial axis {axis} of the result has ", extent, " pixels")
         require_at_most(1, extent, *found_extent, "; the padding must leave at least 1")
 
 
@@ -133,15 +133,15 @@ def overlap_add(products: Tensor, *, window: Window) -> Tensor:
     images, *image, groups, _, depth = products.shape
 
     def element(*at: Scalar) -> Scalar:
-        axes, cells, lands, tap = [], [], [], int64(0)
+        axes, pixels, lands, tap = [], [], [], int64(0)
         for axis, n in enumerate(image):
-            counter, cell, offset, conditions = _landing(window, axis, at[axis + 1])
+            counter, pixel, offset, conditions = _landing(window, axis, at[axis + 1])
             axes.append(counter)
-            cells.append(cell)
-            lands += [*conditions, cell >= 0, cell < to_tir(n)]
+            pixels.append(pixel)
+            lands += [*conditions, pixel >= 0, pixel < to_tir(n)]
             tap = tap * to_tir(window.size[axis]) + offset
         group, channel = at[-1] // as_divisor(depth), at[-1] % as_divisor(depth)
-        term = products[(at[0], *cells, group, tap, channel)]
+        term = products[(at[0], *pixels, group, tap, channel)]
         return scalar.reduce("sum", scalar.guarded(scalar.all_of(lands), term, 0), axes)
 
     shape = (images, *_output_shape(tuple(image), window), groups * depth)
@@ -151,7 +151,7 @@ def overlap_add(products: Tensor, *, window: Window) -> Tensor:
 def _landing(
     window: Window, axis: int, position: Scalar
 ) -> tuple[Any, Scalar, Scalar, Sequence[Scalar]]:
-    """Return a counter of the taps that reach an output, their cell and tap, and when they do."""
+    """Return a counter of the taps that reach an output, their pixel and tap, and when they do."""
     size, stride, dilation = window.size[axis], window.strides[axis], window.dilations[axis]
     place = position + to_tir(window.before[axis])
     # The taps that solve `tap * dilation == place`, modulo the stride, are `period` apart.
@@ -160,9 +160,9 @@ def _landing(
     first = place // int64(common) * int64(pow(dilation // common, -1, period)) % int64(period)
     counter = reduce_axis(ceil_div(size, period))
     tap = first + counter.var * int64(period)
-    cell = (place - first * int64(dilation)) // int64(stride)
-    cell -= counter.var * int64(dilation // common)
-    return counter, cell, tap, [tap < to_tir(size), place % int64(common) < 1]
+    pixel = (place - first * int64(dilation)) // int64(stride)
+    pixel -= counter.var * int64(dilation // common)
+    return counter, pixel, tap, [tap < to_tir(size), place % int64(common) < 1]
 
 
 @operator(Kind.ANCHOR)

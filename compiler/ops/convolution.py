@@ -22,7 +22,7 @@ from .reduction import widened
 
 
 def same_padding(image: Shape, window: Window, extra: Literal["after", "before"]) -> Window:
-    """Pad so that each output extent is `ceil(input / stride)`. An odd cell goes to `extra`."""
+    """Pad so that each output extent is `ceil(input / stride)`. An odd pixel goes to `extra`."""
     totals = [
         maximum((ceil_div(n, stride) - 1) * stride + span - n, 0)
         for n, stride, span in zip(image, window.strides, window.spans, strict=True)
@@ -62,30 +62,30 @@ def output_shape(x: Tensor, window: Window) -> Shape:
         require_at_most(
             span,
             padded,
-            *(f"spatial axis {axis} has ", padded, " cells with its padding"),
+            *(f"spatial axis {axis} has ", padded, " pixels with its padding"),
             *("; the window needs at least ", span),
         )
     return window.output_shape(x.shape[1:-1])
 
 
-def _cells(
+def _pixels(
     x: Tensor, window: Window, at: Sequence[Scalar], taps: Sequence[Any]
 ) -> tuple[list[Scalar], Scalar]:
-    """Return the cell at offset `taps` in the window of the output `at`, and whether it exists."""
-    cells, inside = [], []
+    """Return the pixel at offset `taps` in the window of the output `at`, and whether it exists."""
+    pixels, inside = [], []
     for axis, tap in enumerate(taps):
-        cell = at[axis + 1] * int64(window.strides[axis]) + tap.var * int64(window.dilations[axis])
-        cell -= to_tir(window.before[axis])
-        cells.append(cell)
-        inside += [cell >= 0, cell < to_tir(x.shape[axis + 1])]
-    return cells, scalar.all_of(inside)
+        pixel = at[axis + 1] * int64(window.strides[axis]) + tap.var * int64(window.dilations[axis])
+        pixel -= to_tir(window.before[axis])
+        pixels.append(pixel)
+        inside += [pixel >= 0, pixel < to_tir(x.shape[axis + 1])]
+    return pixels, scalar.all_of(inside)
 
 
 def _tap(
     x: Tensor, window: Window, at: Sequence[Scalar], taps: Sequence[Any], channel: Scalar, pad: Any
 ) -> Scalar:
-    cells, inside = _cells(x, window, at, taps)
-    return scalar.guarded(inside, x[(at[0], *cells, channel)], pad)
+    pixels, inside = _pixels(x, window, at, taps)
+    return scalar.guarded(inside, x[(at[0], *pixels, channel)], pad)
 
 
 def require_groups(outputs: Extent, groups: int) -> None:
@@ -163,16 +163,18 @@ def max_pool(x: Tensor, *, window: Window) -> Tensor:
 
 @operator(Kind.ANCHOR)
 def find_in_windows(x: Tensor, wanted: Tensor, *, window: Window) -> Tensor:
-    """Return the first cell of each window that holds `wanted`, as its row-major place in int32."""
-    cells, none = product(x.shape[1:-1]), 2**31 - 1
-    require_at_most(cells, none, "the image has ", cells, f" cells; at most {none} can be counted")
+    """Return the first pixel of each window that holds `wanted`, as its row-major place in int32."""
+    pixels, none = product(x.shape[1:-1]), 2**31 - 1
+    require_at_most(
+        pixels, none, "the feature map has ", pixels, f" pixels; at most {none} can be counted"
+    )
 
     def element(*at: Scalar) -> Scalar:
         taps = [reduce_axis(extent) for extent in window.size]
-        place, inside = _cells(x, window, at, taps)
+        place, inside = _pixels(x, window, at, taps)
         value, flat = x[(at[0], *place, at[-1])], int64(0)
-        for cell, extent in zip(place, x.shape[1:], strict=False):
-            flat = flat * to_tir(extent) + cell
+        for pixel, extent in zip(place, x.shape[1:], strict=False):
+            flat = flat * to_tir(extent) + pixel
         is_wanted = scalar.logical_or(scalar.equal(value, wanted[at]), scalar.is_nan(value))
         found = scalar.select(is_wanted, scalar.cast(flat, "int32"), none)
         return scalar.reduce("min", scalar.guarded(inside, found, none), taps)
@@ -182,11 +184,11 @@ def find_in_windows(x: Tensor, wanted: Tensor, *, window: Window) -> Tensor:
 
 @operator(Kind.ANCHOR)
 def average_pool(x: Tensor, *, window: Window, counted: Window | None = None) -> Tensor:
-    """Divide each sum by its cells that lie in the input, or in the padding of `counted`."""
+    """Divide each sum by its pixels that lie in the input, or in the padding of `counted`."""
     require_dtype(x, FLOATS)
     total = _pool(widened(x), window, "sum", 0)
 
-    def cells(axis: int, position: Scalar) -> Scalar:
+    def pixels(axis: int, position: Scalar) -> Scalar:
         low = -counted.before[axis] if counted else 0
         end = x.shape[axis + 1] + (counted.after[axis] if counted else 0)
         start = position * int64(window.strides[axis]) - to_tir(window.before[axis])
@@ -198,7 +200,7 @@ def average_pool(x: Tensor, *, window: Window, counted: Window | None = None) ->
     def element(*at: Scalar) -> Scalar:
         count = int64(1)
         for axis, position in enumerate(at[1:-1]):
-            count *= cells(axis, position)
+            count *= pixels(axis, position)
         return scalar.cast(scalar.divide(total[at], scalar.cast(count, total.dtype)), x.dtype)
 
     return compute(total.shape, x.dtype, element)

@@ -8,7 +8,8 @@ from ...ir.graph import FLOATS, Tensor
 from ...ir.operator import Kind, operator, require_dtype
 from ...ir.symbolic import product
 from ...ir.te import Scalar, to_tir
-from .procedures import Array, Procedure, procedure, unravel
+from .movement import unravel
+from .procedures import Array, Procedure, procedure
 from .requirements import require_rank
 
 

@@ -1,4 +1,4 @@
-"""Einstein summation, as transposes, sums and matrix products."""
+"""Einstein summation, as transposes, sums and matmuls."""
 
 from __future__ import annotations
 

@@ -14,11 +14,11 @@ from ...ir.te import Scalar, int64, to_tir
 from . import elementwise as e
 from .arithmetic import affine
 from .linear import dot
-from .movement import arange, narrow, pad, reshape, stack
-from .procedures import Array, Procedure, procedure, unravel
+from .movement import arange, narrow, pad, reshape, stack, unravel
+from .procedures import Array, Procedure, procedure
 from .reduction import widened
 
-# Up to this length a product with the transform's matrix, at most 16 MB of float32, is quicker.
+# Up to this length a GEMM with the transform's matrix, at most 16 MB of float32, is quicker.
 _MAX_PRODUCT = 1024
 
 

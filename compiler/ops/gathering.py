@@ -5,14 +5,14 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from ...ir.checks import require_equal, shape_text
-from ...ir.graph import Tensor, constant
-from ...ir.operator import from_known, number
+from ...ir.graph import INTEGERS, Tensor, constant
+from ...ir.operator import from_known, number, require_dtype
 from ...ir.symbolic import Extent, Shape, at_most, product
 from ...runtime.errors import Error
 from . import elementwise as e
 from .guards import checked_indices, fail_where
-from .movement import arange, narrow, replaced, reshape, squeeze, take
-from .requirements import require_rank
+from .movement import arange, expand_dims, narrow, replaced, reshape, squeeze, take
+from .requirements import as_scalar, require_rank, require_shape
 
 
 def positions(shape: Shape, axis: int) -> Tensor:
@@ -61,3 +61,25 @@ def gather_nd(x: Tensor, indices: Tensor, batch_dims: int = 0) -> Tensor:
         column = squeeze(narrow(indices, indices.rank - 1, i, 1), [-1])
         at.append(checked_indices(column, x.shape[batch_dims + i]))
     return pick(x, at)
+
+
+def one_hot(indices: Tensor, depth: Extent, on: Tensor, off: Tensor, axis: int) -> Tensor:
+    """`axis` counts in the result. An index that is negative or too large gives only `off`."""
+    require_dtype(indices, INTEGERS, "indices")
+    chosen = expand_dims(e.cast(indices, dtype="int64"), [axis])
+    axis %= chosen.rank
+    is_on = e.equal(chosen, positions(replaced(chosen.shape, axis, depth), axis))
+    return e.where(is_on, as_scalar(on, "input on_value"), as_scalar(off, "input off_value"))
+
+
+def select(flags: Tensor, a: Tensor, b: Tensor) -> Tensor:
+    """`flags` has the shape of `a` and `b`, or is one flag, or chooses along their first axis."""
+    require_shape(b, a.shape, "input b")
+    if flags.size == 1:
+        flags = as_scalar(flags, "input condition")
+    elif flags.rank == 1:
+        require_shape(flags, a.shape[:1], "input condition")
+        flags = expand_dims(flags, range(1, a.rank))
+    else:
+        require_shape(flags, a.shape, "input condition")
+    return e.where(flags, a, b)

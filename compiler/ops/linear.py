@@ -1,4 +1,4 @@
-"""Matrix products and attention."""
+"""Matmul and attention."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ from .reduction import softmax, widened
 
 @operator(Kind.ANCHOR, problem=Matmul)
 def dot(a: Tensor, b: Tensor) -> Tensor:
-    """The matrix product of operands that are already in their accumulator's dtype."""
+    """The matmul of operands that are already in their accumulator's dtype."""
     dtype = common_dtype(a, b)
     require_dtype(a, (*INTEGERS, "float32", "float64"))
     if min(a.rank, b.rank) < 2:

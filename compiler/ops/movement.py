@@ -32,6 +32,16 @@ def replaced(values: Sequence[Any], axis: int, value: Any) -> tuple[Any, ...]:
     return (*values[:axis], value, *values[axis + 1 :])
 
 
+def unravel(flat: Scalar, shape: Sequence[Extent]) -> tuple[Scalar, ...]:
+    """Return the indices of the element at a row-major position."""
+    indices = []
+    for extent in reversed(shape[1:]):
+        divisor = as_divisor(extent)
+        indices.append(flat % divisor)
+        flat = flat // divisor
+    return (flat, *reversed(indices))[: len(shape)]
+
+
 @operator(Kind.VIEW, move=lambda x, shape: x.reshape(shape))
 def reshape(x: Tensor, *, shape: Shape) -> Tensor:
     require_equal(
@@ -47,12 +57,7 @@ def reshape(x: Tensor, *, shape: Shape) -> Tensor:
         flat = int64(0)
         for index, extent in zip(at, shape, strict=True):
             flat = flat * to_tir(extent) + index
-        indices = []
-        for extent in reversed(x.shape[1:]):
-            divisor = as_divisor(extent)
-            flat, index = flat // divisor, flat % divisor
-            indices.append(index)
-        return x[(flat, *reversed(indices))[: x.rank]]
+        return x[unravel(flat, x.shape)]
 
     return compute(shape, x.dtype, element)
 
@@ -236,7 +241,7 @@ def pad(x: Tensor, *, before: Shape, after: Shape, mode: PadMode, value: float) 
             found = ("the padding of axis ", axis, " is ", amount)
             require_at_most(0, amount, *found, "; it must not be negative")
             if mode in ("reflect", "symmetric"):
-                most = maximum(extent - (mode == "reflect"), 0)
+                most = maximum(extent - 1 if mode == "reflect" else extent, 0)
                 require_at_most(amount, most, *found, f"; {mode} mode allows at most ", most)
             elif mode != "constant":
                 message = f"axis {axis} is empty; {mode} mode needs an element"

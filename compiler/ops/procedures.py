@@ -25,7 +25,7 @@ from tvm import te, tirx
 from ...ir.graph import Tensor
 from ...ir.operator import Computed, as_index, expression
 from ...ir.symbolic import Extent, Shape
-from ...ir.te import INDEPENDENT, Scalar, TeTensor, as_divisor, dtype_of, int64, to_tir
+from ...ir.te import INDEPENDENT, Scalar, TeTensor, dtype_of, int64, to_tir
 
 
 @dataclass(frozen=True, eq=False)
@@ -83,7 +83,7 @@ class Procedure:
 
     @contextmanager
     def loop(self, count: Scalar | Extent, *, independent: bool = False) -> Iterator[Scalar]:
-        """Count from 0. An `independent` loop only writes array elements, other ones each turn."""
+        """Count from 0. An `independent` loop only writes array elements, others each iteration."""
         index = tirx.Var("i", "int64")
         with self._block() as body:
             yield index
@@ -141,16 +141,6 @@ def procedure(
         Computed(y.dtype, y.shape, build=partial(lambda i: build()[i], position))
         for position, y in enumerate(results)
     )
-
-
-def unravel(flat: Scalar, shape: Sequence[Extent]) -> tuple[Scalar, ...]:
-    """Return the indices of the element at a row-major position."""
-    indices = []
-    for extent in reversed(shape[1:]):
-        divisor = as_divisor(extent)
-        indices.append(flat % divisor)
-        flat = flat // divisor
-    return (flat, *reversed(indices))[: len(shape)]
 
 
 def _indices(indices: Any) -> list[Scalar]:

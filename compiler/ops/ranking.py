@@ -16,8 +16,8 @@ from ...ir.symbolic import Extent, at_most, product
 from ...ir.te import Scalar, TeTensor, to_tir
 from .elementwise import cast
 from .heaps import Heap, outranks, sorts_before
-from .movement import replaced
-from .procedures import Array, Procedure, procedure, unravel
+from .movement import replaced, unravel
+from .procedures import Array, Procedure, procedure
 
 _INT32_MAX = np.iinfo(np.int32).max
 

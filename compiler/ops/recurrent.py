@@ -1,4 +1,4 @@
-"""Recurrent layers: one matrix product for the inputs of all the steps, then the recurrence."""
+"""Recurrent layers: one GEMM for the inputs of all the steps, then the recurrence."""
 
 from __future__ import annotations
 
@@ -15,8 +15,8 @@ from ...ir.te import Scalar, TensorRef, to_tir
 from .cells import PLAIN_LSTM, Cell, Step
 from .elementwise import add, cast
 from .linear import matmul
-from .movement import concat, narrow, reshape, transpose
-from .procedures import Array, Procedure, procedure, unravel
+from .movement import concat, narrow, reshape, transpose, unravel
+from .procedures import Array, Procedure, procedure
 from .reduction import widened
 from .requirements import require_rank, require_shape
 

@@ -9,14 +9,15 @@ from ...ir.graph import Tensor
 from ...ir.operator import Kind, operator
 from ...ir.symbolic import Extent
 from ...ir.te import Scalar, dtype_of, to_tir
-from .procedures import Array, Procedure, procedure, unravel
+from .movement import unravel
+from .procedures import Array, Procedure, procedure
 
 
 @operator(Kind.OPAQUE)
 def pool_boxes(x: Tensor, images: Tensor, rows: Tensor, columns: Tensor) -> Tensor:
-    """Return the largest cell in each bin of each region, or 0 if the bin is empty.
+    """Return the largest pixel in each bin of each region, or 0 if the bin is empty.
 
-    `rows` and `columns` are `[R, 2, bins]`: each bin's first cell and its count, within `x`.
+    `rows` and `columns` are `[R, 2, bins]`: each bin's first pixel and its count, within `x`.
     """
     shape = (images.shape[0], rows.shape[2], columns.shape[2], x.shape[3])
 
@@ -94,7 +95,7 @@ def sample_boxes(
 
 
 def _two_cells(p: Procedure, place: Scalar, extent: Extent) -> list[tuple[Scalar, Scalar]]:
-    """Return the cells around a position and their weights, which are 0 past a cell outside."""
+    """Return the pixels around a position and their weights, which are 0 past a pixel outside."""
     dtype, last = dtype_of(place), to_tir(extent - 1)
     end = scalar.cast(to_tir(extent), dtype)
     counts = scalar.logical_and(scalar.less_equal(-1, place), scalar.less_equal(place, end))
@@ -104,4 +105,4 @@ def _two_cells(p: Procedure, place: Scalar, extent: Extent) -> list[tuple[Scalar
     share = p.let(scalar.select(scalar.less(low, last), share, 0))
     high = p.let(scalar.minimum(scalar.add(low, 1), last))
     pairs = (low, scalar.subtract(1, share)), (high, share)
-    return [(cell, p.let(scalar.select(counts, weight, 0))) for cell, weight in pairs]
+    return [(pixel, p.let(scalar.select(counts, weight, 0))) for pixel, weight in pairs]

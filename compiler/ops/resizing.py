@@ -40,7 +40,7 @@ def positions(old: Extent, new: Extent, scale: Tensor, alignment: Alignment) -> 
 
 
 def require_resizable(axis: int, old: Extent, new: Extent) -> None:
-    found = (f"axis {axis} has ", old, " cells")
+    found = (f"axis {axis} has ", old, " pixels")
     require_at_most(minimum(new, 1), old, *found, "; there must be one to resize")
     require_at_most(old, _MAX_AXIS, *found, f"; at most {_MAX_AXIS} can be resized")
 
@@ -48,7 +48,7 @@ def require_resizable(axis: int, old: Extent, new: Extent) -> None:
 def resize(x: Tensor, places: Mapping[int, Tensor], linear: bool) -> Tensor:
     """Read `x` at a list of float positions on each of some axes, which are clamped to it.
 
-    With `linear` the two cells around a position are blended; without, it must be a whole number.
+    With `linear` the two pixels around a position are blended; without, it must be a whole number.
     """
     tables = []
     for axis, place in places.items():
@@ -68,7 +68,7 @@ def resize(x: Tensor, places: Mapping[int, Tensor], linear: bool) -> Tensor:
 def resample(x: Tensor, *tables: Tensor, slots: tuple[int | None, ...]) -> Tensor:
     """Read axis `i` at the positions in `tables[slots[i]]`, which lie along that axis too.
 
-    Every position is within `x`. An integer picks a cell, and a float blends two.
+    Every position is within `x`. An integer picks a pixel, and a float blends two.
     """
     chosen = {axis: tables[slot] for axis, slot in enumerate(slots) if slot is not None}
     blends = any(table.dtype in FLOATS for table in tables)
@@ -77,28 +77,28 @@ def resample(x: Tensor, *tables: Tensor, slots: tuple[int | None, ...]) -> Tenso
     source = widened(x) if blends else x
 
     def element(*at: Scalar) -> Scalar:
-        cells, blended = list(at), []
+        pixels, blended = list(at), []
         for axis, table in chosen.items():
             place = table[broadcast_indices(table.shape, at)]
-            cells[axis] = low = scalar.cast(place, "int32")
+            pixels[axis] = low = scalar.cast(place, "int32")
             if table.dtype in FLOATS:
                 last = scalar.cast(to_tir(x.shape[axis] - 1), "int32")
                 share = scalar.subtract(place, scalar.cast(low, table.dtype))
                 high = scalar.minimum(scalar.add(low, 1), last)
                 blended.append((axis, high, scalar.cast(share, source.dtype)))
-        return scalar.cast(_blend(source, cells, blended), x.dtype)
+        return scalar.cast(_blend(source, pixels, blended), x.dtype)
 
     shape = [chosen.get(axis, x).shape[axis] for axis in range(x.rank)]
     return compute(shape, x.dtype, element)
 
 
 def _blend(
-    x: Tensor, cells: Sequence[Scalar], blended: Sequence[tuple[int, Scalar, Scalar]]
+    x: Tensor, pixels: Sequence[Scalar], blended: Sequence[tuple[int, Scalar, Scalar]]
 ) -> Scalar:
-    """Mix the element at `cells` with, on each blended axis, a share of the next one."""
+    """Mix the element at `pixels` with, on each blended axis, a share of the next one."""
     if not blended:
-        return x[cells]
+        return x[pixels]
     (axis, high, share), *rest = blended
-    first, second = _blend(x, cells, rest), _blend(x, replaced(cells, axis, high), rest)
+    first, second = _blend(x, pixels, rest), _blend(x, replaced(pixels, axis, high), rest)
     kept = scalar.subtract(1, share)
     return scalar.add(scalar.multiply(first, kept), scalar.multiply(second, share))

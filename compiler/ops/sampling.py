@@ -1,4 +1,4 @@
-"""Interpolation as a weighted sum of cells, from tables that say which cells and how much."""
+"""Interpolation as a weighted sum of pixels, from tables that say which pixels and how much."""
 
 from __future__ import annotations
 
@@ -27,17 +27,17 @@ from .arithmetic import affine, clip
 from .movement import arange, expand_dims, replaced, reshape
 from .resizing import as_float
 
-_MAX_CELLS = 2**31 - 1  # they are counted in int32
+_MAX_PIXELS = 2**31 - 1  # they are counted in int32
 
 
 @operator(Kind.ANCHOR)
 def blend(
-    x: Tensor, cells: Tensor, weights: Tensor, *, axis: int, taps: Extent, length: Extent
+    x: Tensor, pixels: Tensor, weights: Tensor, *, axis: int, taps: Extent, length: Extent
 ) -> Tensor:
-    """Along `axis`, element `i` is the sum over `taps` of a weight times the `x` at a cell.
+    """Along `axis`, element `i` is the sum over `taps` of a weight times the `x` at a pixel.
 
     The tables have tap `k` at `k * length + i`, and broadcast along the other axes. A negative
-    cell adds nothing, and any other is within `x`.
+    pixel adds nothing, and any other is within `x`.
     """
     common_dtype(x, weights)
     require_dtype(x, FLOATS)
@@ -45,18 +45,20 @@ def blend(
     def element(*at: Scalar) -> Scalar:
         tap = reduce_axis(taps)
         entry = replaced(at, axis, tap.var * to_tir(length) + at[axis])
-        cell, weight = (table[broadcast_indices(table.shape, entry)] for table in (cells, weights))
-        term = scalar.multiply(x[replaced(at, axis, scalar.maximum(cell, 0))], weight)
-        return scalar.reduce("sum", scalar.select(scalar.less(cell, 0), 0, term), [tap])
+        pixel, weight = (
+            table[broadcast_indices(table.shape, entry)] for table in (pixels, weights)
+        )
+        term = scalar.multiply(x[replaced(at, axis, scalar.maximum(pixel, 0))], weight)
+        return scalar.reduce("sum", scalar.select(scalar.less(pixel, 0), 0, term), [tap])
 
     return compute(replaced(x.shape, axis, length), x.dtype, element)
 
 
 @dataclass(frozen=True)
 class Taps:
-    """For positions `[..., n]` on one axis: int32 cells and their weights, as `[..., taps, n]`."""
+    """For positions `[..., n]` on one axis: int32 pixels and their weights, as `[..., taps, n]`."""
 
-    cells: Tensor
+    pixels: Tensor
     weights: Tensor
 
 
@@ -81,7 +83,7 @@ def cubic_weights(distance: Tensor, a: float) -> Tensor:
 
 
 def clamped(place: Tensor, extent: Extent) -> Tensor:
-    """Return the nearest int32 cell of an axis to each whole float. NaN becomes the first."""
+    """Return the nearest int32 pixel of an axis to each whole float. NaN becomes the first."""
     zero = number(0, place.dtype)
     within = e.minimum(e.where(e.less(zero, place), place, zero), as_float(extent, place.dtype))
     return e.minimum(e.cast(within, dtype="int32"), from_known(extent - 1, "int32"))
@@ -92,38 +94,38 @@ def is_inside(place: Tensor, extent: Extent) -> Tensor:
     return e.logical_and(above, e.less(place, as_float(extent, place.dtype)))
 
 
-def only_where(condition: Tensor, cells: Tensor) -> Tensor:
-    return e.where(condition, cells, number(-1, "int32"))
+def only_where(condition: Tensor, pixels: Tensor) -> Tensor:
+    return e.where(condition, pixels, number(-1, "int32"))
 
 
 def joined(outer: Tensor, inner: Tensor, extent: Extent) -> Tensor:
-    """Return the row-major cell of two axes, or a negative one if either is negative."""
+    """Return the row-major pixel of two axes, or a negative one if either is negative."""
     flat = e.add(e.multiply(outer, from_known(extent, "int32")), inner)
     return only_where(e.less_equal(number(0, "int32"), e.minimum(outer, inner)), flat)
 
 
 def as_rows(image: Tensor) -> Tensor:
-    """Return `[N, ..., C]` as `[N, cells, C]`."""
-    cells = product(image.shape[1:-1])
-    found = ("the image has ", cells, " cells")
-    require_at_most(1, cells, *found, "; there must be one to sample")
-    require_at_most(cells, _MAX_CELLS, *found, f"; at most {_MAX_CELLS} can be sampled")
-    return reshape(image, shape=(image.shape[0], cells, image.shape[-1]))
+    """Return `[N, ..., C]` as `[N, pixels, C]`."""
+    pixels = product(image.shape[1:-1])
+    found = ("the feature map has ", pixels, " pixels")
+    require_at_most(1, pixels, *found, "; there must be one to sample")
+    require_at_most(pixels, _MAX_PIXELS, *found, f"; at most {_MAX_PIXELS} can be sampled")
+    return reshape(image, shape=(image.shape[0], pixels, image.shape[-1]))
 
 
 def interpolate(image: Tensor, by_axis: Sequence[Taps]) -> Tensor:
     """Sample `[N, ..., C]` to `[N, n, C]`, by taps `[N, taps, n]` for each axis of the image."""
     first, *others = by_axis
-    cells, weights = first.cells, first.weights
-    images, count, length = cells.shape
+    pixels, weights = first.pixels, first.weights
+    images, count, length = pixels.shape
     for taps, extent in zip(others, image.shape[2:-1], strict=True):
-        count *= taps.cells.shape[1]
-        cells = joined(expand_dims(cells, [2]), expand_dims(taps.cells, [1]), extent)
+        count *= taps.pixels.shape[1]
+        pixels = joined(expand_dims(pixels, [2]), expand_dims(taps.pixels, [1]), extent)
         weights = e.multiply(expand_dims(weights, [2]), expand_dims(taps.weights, [1]))
-        cells, weights = (reshape(x, shape=(images, count, length)) for x in (cells, weights))
+        pixels, weights = (reshape(x, shape=(images, count, length)) for x in (pixels, weights))
     tables = (
         reshape(table, shape=(images, count * length, 1))
-        for table in (cells, e.cast(weights, dtype=image.dtype))
+        for table in (pixels, e.cast(weights, dtype=image.dtype))
     )
     return blend(as_rows(image), *tables, axis=1, taps=count, length=length)
 

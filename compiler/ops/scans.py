@@ -10,7 +10,8 @@ from ...ir.graph import NUMBERS, Tensor
 from ...ir.operator import Kind, operator, require_dtype
 from ...ir.symbolic import product
 from ...ir.te import Scalar, to_tir
-from .procedures import Array, Procedure, procedure, unravel
+from .movement import unravel
+from .procedures import Array, Procedure, procedure
 
 
 def _log_add_exp(a: Scalar, b: Scalar) -> Scalar:
@@ -41,9 +42,10 @@ def running_total(
         is_wide = product(inner) != 1
         totals = p.array(x.dtype, [product(inner)] if is_wide else [])
         with p.loop(product(inner), independent=True) as j:
-            totals[(j,) * is_wide] = scalar.constant(start, x.dtype)
+            totals[(j,) if is_wide else ()] = scalar.constant(start, x.dtype)
         with p.loop(length) as i, p.loop(product(inner), independent=True) as j:
-            step, own = to_tir(length - 1) - i if reverse else i, (j,) * is_wide
+            step = to_tir(length - 1) - i if reverse else i
+            own = (j,) if is_wide else ()
             at = (*unravel(task, outer), step, *unravel(j, inner))
             if exclusive:
                 y[at] = totals[own]

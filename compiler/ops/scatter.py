@@ -14,8 +14,8 @@ from ...ir.symbolic import Extent, Shape, broadcast_indices, ceil_div, product
 from ...ir.te import Scalar, int64, to_tir
 from ...runtime.errors import Error
 from .guards import checked_indices
-from .movement import expand_dims, narrow, squeeze
-from .procedures import Array, Procedure, procedure, unravel
+from .movement import expand_dims, narrow, squeeze, unravel
+from .procedures import Array, Procedure, procedure
 from .requirements import non_negative, require_shape
 
 # A task takes this many elements of every slice: enough that tasks seldom share a cache line.

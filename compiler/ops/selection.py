@@ -9,7 +9,8 @@ from ...ir.symbolic import Extent, product
 from ...ir.te import Scalar, int64, to_tir
 from .detection import keep_best, overlap
 from .heaps import Heap, sorts_before
-from .procedures import Array, Procedure, procedure, unravel
+from .movement import unravel
+from .procedures import Array, Procedure, procedure
 
 
 @operator(Kind.OPAQUE)
@@ -93,7 +94,7 @@ def distinct_rows(x: Tensor, *, ordered: bool) -> tuple[Tensor, ...]:
 
 @operator(Kind.OPAQUE)
 def surviving_boxes(
-    corners: Tensor, scores: Tensor, competes: Tensor, most_overlap: Tensor, *, limit: Extent
+    corners: Tensor, scores: Tensor, competes: Tensor, max_overlap: Tensor, *, limit: Extent
 ) -> Tensor:
     """For each image and class, keep the best boxes that overlap no better kept one.
 
@@ -130,5 +131,5 @@ def surviving_boxes(
             keep=keep,
         )
 
-    operands, result = [corners, scores, competes, most_overlap], (images, classes, limit)
+    operands, result = [corners, scores, competes, max_overlap], (images, classes, limit)
     return procedure(operands, [Tensor("int64", result)], images * classes, choose)[0]

@@ -65,7 +65,7 @@ def _without_nan_guard(x: Tensor) -> Tensor:
 
 
 def _path_from_product(scores: Tensor, most: int) -> list[tuple[Node, int]] | None:
-    """Return a product and the element-wise nodes after it, each with the input that leads on."""
+    """Return a matmul and the element-wise nodes after it, each with the input that leads on."""
     node = scores.node
     if node is None or node.operator is dot:
         return [(node, 0)] if node else None

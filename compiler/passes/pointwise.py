@@ -1,4 +1,4 @@
-"""Cheaper forms of a convolution whose window is one cell."""
+"""Cheaper forms of a convolution whose window is one pixel."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Computes the query, key and value of an attention layer in one matrix product."""
+"""Computes the query, key and value of an attention layer in one GEMM."""
 
 from __future__ import annotations
 

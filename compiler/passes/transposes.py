@@ -38,7 +38,7 @@ _PER_AXIS: dict[Any, tuple[str, ...]] = {
 
 
 def sink_transposes(graph: Graph) -> Rule:
-    """Sink each transpose, unless it would meet no other and end up in a matrix product."""
+    """Sink each transpose, unless it would meet no other and end up in a matmul."""
     meets_transpose: set[Tensor] = set()
     meets_product: set[Tensor] = set()
     for node in reversed(graph.nodes):

@@ -128,3 +128,24 @@ def test_packed_formats(sketch):
         m.DequantizePacked(x, format=f"gguf:{name}", shape=[4, 2 * elements])
     with np.errstate(all="ignore"):
         m.check(reference=True, rtol=0, atol=0)
+
+
+def test_qlinear_operators_do_not_overflow_their_accumulators(sketch):
+    m, k = sketch(), 40_000
+    full = np.full((1, k, 1, 1), 255, u8)
+    one, out = (f32(1), u8(0)), (f32(2**24), u8(0))
+    m.QLinearConv(m.input(full), *one, full, *one, *out)
+    m.QLinearMatMul(m.input(full.reshape(1, k)), *one, full.reshape(k, 1), *one, *out)
+    m.QLinearConv(m.input(full[:, :1]), *one, full[:, :1], *one, *out, np.int32([2**31 - 1]))
+    with nnkiln.load(nnkiln.compile(m.model(), m.folder / "model.so")) as net:
+        found = [y.item() for y in net.run(m.feeds)]
+    totals = [k * 255**2, k * 255**2, 255**2 + 2**31 - 1]
+    assert found == [round(total / 2**24) for total in totals]
+
+
+def test_a_dynamic_k_that_could_overflow_fails_the_run(sketch):
+    m, one = sketch(), (f32(1), u8(0))
+    a, b = m.input(np.ones((1, 3), u8), [1, "k"]), m.input(np.ones((3, 1), u8), ["k", 1])
+    m.QLinearMatMul(a, *one, b, *one, *one)
+    m.check()
+    m.check_fails({a: np.ones((1, 40_000), u8), b: np.ones((40_000, 1), u8)}, "could overflow")

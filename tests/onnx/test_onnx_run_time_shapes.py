@@ -50,7 +50,7 @@ def test_shape_operands_may_come_from_data(sketch):
         ({wide: ints(2, 2, 5)}, "do not broadcast"),
         ({wide: ints(2**25, 3, 2**25)}, "cannot allocate"),
         ({repeats: ints(1, -2, 1)}, "repeats is [1, -2, 1]; none may be negative"),
-        ({pads: ints(-2, 0, -2, 0)}, "pads removes 4 cells"),
+        ({pads: ints(-2, 0, -2, 0)}, "pads removes 4 elements"),
         ({k: ints(5)}, "k is 5; it must be from 0"),
         ({sizes: ints(9, 1)}, "they must add up"),
     ]:

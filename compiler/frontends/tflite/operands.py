@@ -1,4 +1,4 @@
-"""What converters ask of their operands, and how they call an NNRt builder."""
+"""What converters ask of their operands."""
 
 from __future__ import annotations
 
@@ -8,20 +8,16 @@ from typing import Any
 from numpy.typing import NDArray
 
 from ....ir.graph import Tensor
-from ....ir.operator import from_known, known_value, require_dtype
+from ....ir.operator import known_value, require_dtype
 from ....ir.symbolic import Extent, Shape, format_shape, maximum
 from ....runtime.errors import Error
 from ...evaluate import constant_value
-from ...ops.movement import reshape
 from ...ops.requirements import as_scalar, non_negative
 from ..common.dynamic_shapes import Unknown, elements_of, is_measured, measure, named
 from ..common.lists import check_length
-from ..nnrt import families as families  # importing them registers them
-from ..nnrt.enums import Op
-from ..nnrt.operands import INDEX_DTYPES
-from ..nnrt.registry import find_builder
-from ..nnrt.values import Value
 from .model import unsupported
+
+_INDEX_DTYPES = ("int32", "int64")
 
 
 def known(tensor: Tensor, role: str) -> NDArray[Any]:
@@ -40,7 +36,7 @@ def known(tensor: Tensor, role: str) -> NDArray[Any]:
 
 def extents(tensor: Tensor, role: str) -> Shape:
     """Return an operand's elements. Those that data decides are read in the run."""
-    require_dtype(tensor, INDEX_DTYPES, role)
+    require_dtype(tensor, _INDEX_DTYPES, role)
     check_length(tensor, role)
     if known_value(tensor) is not None or not isinstance(tensor.size, int):
         return tuple(known(tensor, role).ravel().tolist())
@@ -57,7 +53,7 @@ def counts(tensor: Tensor, role: str) -> Shape:
 
 
 def integers(tensor: Tensor, role: str) -> tuple[int, ...]:
-    require_dtype(tensor, INDEX_DTYPES, role)
+    require_dtype(tensor, _INDEX_DTYPES, role)
     values = known(tensor, role).ravel().tolist()
     fixed = tuple(value for value in values if isinstance(value, int))
     if len(fixed) < len(values):
@@ -73,17 +69,3 @@ def exactly(count: int, values: Sequence[Extent], role: str) -> Shape:
     if len(values) != count:
         raise Error(f"{role} is {format_shape(values)}; it must hold {count} numbers")
     return tuple(values)
-
-
-def _with_extents(x: Tensor, role: str) -> Tensor:
-    return reshape(from_known(extents(x, role), x.dtype), shape=x.shape)
-
-
-def as_nnrt(op: Op, *operands: Tensor, **parameters: Any) -> Sequence[Tensor]:
-    """Apply NNRt's operator to tensors that are not quantised."""
-    builder = find_builder(op)
-    values = [
-        Value(_with_extents(x, f"input {name}") if declared.const else x)
-        for x, (name, declared) in zip(operands, builder.label_inputs(len(operands)), strict=True)
-    ]
-    return builder.run(values, builder.read_parameters(parameters))

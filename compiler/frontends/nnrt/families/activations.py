@@ -56,7 +56,7 @@ class Activations(Family):
             slope = as_scalar(slope, "input weight")
         else:
             require_shape(slope, data.shape[-1:], "input weight")
-        return activations.below_zero(data, e.multiply(data, slope))
+        return activations.prelu(data, slope)
 
     @builds(Op.SIGMOID, quantized=requantized)
     def sigmoid(self, x: Floats, *, quant: OutputQuant = None) -> Tensor:

@@ -101,8 +101,7 @@ class Arithmetic(Family):
     @builds(Op.SQUARED_DIFFERENCE, quantized=requantized)
     def squared_difference(self, a: Numbers, b: Numbers, *, quant: OutputQuant = None) -> Tensor:
         """Return `(a - b) ** 2`, with broadcasting. Integers wrap."""
-        difference = e.subtract(widened(tensor(a)), widened(tensor(b)))
-        return e.cast(e.multiply(difference, difference), dtype=tensor(a).dtype)
+        return arithmetic.squared_difference(tensor(a), tensor(b))
 
     @builds(Op.ELTWISE, quantized=requantized)
     def eltwise(

@@ -67,7 +67,7 @@ class Convolution(Family):
         """Convolve `x [N, H, W, C]` with `weight [O, kh, kw, C / group]`, and add `bias [O]`.
 
         `pad` is top, bottom, left, right. With SAME, each extent is `ceil(input / stride)`, and an
-        odd cell of padding goes last. The extents of `weight` must be fixed.
+        odd pixel of padding goes last. The extents of `weight` must be fixed.
 
         8-bit tensors must be quantised, and are summed in int32. `x` has one scale; `weight` and
         the output may have one for each output channel. `bias` is then int32, in steps of the
@@ -128,7 +128,7 @@ class Convolution(Family):
     ) -> Tensor:
         """Spread `x` with `weight [O, kh, kw, C / group]`, which is not flipped, and add `bias`.
 
-        Cell `i` and tap `p` add to the output `i * stride + p * dilation - top`. `pad` is cut from
+        Pixel `i` and tap `p` add to the output `i * stride + p * dilation - top`. `pad` is cut from
         the result, and `output_paddings`, each below its stride, is added at the end. With SAME,
         each extent is `input * stride + output_padding`. Quantisation is as for CONV2D.
         """
@@ -213,7 +213,7 @@ class Convolution(Family):
         exclude_outside: Annotated[int, Parameter("int64", one_of(0, 1))] = 0,
         quant: OutputQuant = None,
     ) -> Tensor:
-        """Resize to `[N, new_height, new_width, C]`, blending the four nearest cells.
+        """Resize to `[N, new_height, new_width, C]`, blending the four nearest pixels.
 
         Output `i` reads the position `i * in / out` (ASYMMETRIC), `i * (in - 1) / (out - 1)`
         (ALIGN_CORNERS) or `(i + 0.5) * in / out - 0.5` (HALF_PIXEL), clamped to the input. There is

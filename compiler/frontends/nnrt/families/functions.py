@@ -10,7 +10,7 @@ from .....ir.operator import number
 from .....runtime.errors import Error
 from ....ops import elementwise as e
 from ....ops.arithmetic import affine
-from ....ops.normalization import inverse_root
+from ....ops.normalization import rsqrt
 from ....ops.reduction import widened
 from ..arrays import dtype_name
 from ..enums import Op
@@ -46,7 +46,7 @@ class Functions(Family):
     @builds(Op.RSQRT, quantized=requantized)
     def rsqrt(self, x: Floats, *, quant: OutputQuant = None) -> Tensor:
         """Return `1 / sqrt(x)`, which is infinite at 0 and NaN below it."""
-        return e.cast(inverse_root(widened(tensor(x))), dtype=tensor(x).dtype)
+        return rsqrt(tensor(x))
 
     @builds(Op.RECIPROCAL, quantized=requantized)
     def reciprocal(self, x: Floats, *, quant: OutputQuant = None) -> Tensor:

@@ -5,15 +5,11 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Annotated
 
-from .....ir.checks import require_at_most
 from .....ir.graph import Tensor
-from .....ir.operator import normalize_axes, normalize_axis
-from .....ir.symbolic import Extent, format_shape, maximum
+from .....ir.operator import normalize_axis
+from .....ir.symbolic import format_shape
 from .....runtime.errors import Error
-from ....ops import elementwise as e
-from ....ops import gathering, guards
-from ....ops.arranging import select
-from ....ops.movement import expand_dims, narrow, replaced, slice_axis
+from ....ops import gathering, guards, slicing
 from ....ops.requirements import as_scalar, non_negative
 from ..enums import Op
 from ..operands import AnyData, ConstIndices, Indices, extents, integer, integers, tensor
@@ -34,19 +30,7 @@ class Indexing(Family):
 
         A size of -1 runs to the end. Nothing is clamped, and the other axes are kept whole.
         """
-        y, sizes = tensor(x), extents(size, "size")
-        starts = non_negative(extents(begin, "begin"), "input begin")
-        if axes is None and len(starts) > y.rank:
-            raise Error(f"input begin holds {len(starts)} values; x has only {y.rank} axes")
-        along = normalize_axes(range(len(starts)) if axes is None else axes, y.rank, "axes")
-        if not len(starts) == len(sizes) == len(along):
-            found = f"{len(starts)}, {len(sizes)} and {len(along)}"
-            raise Error(f"begin, size and axes hold {found} values; they must have one length")
-        for axis, start, length in zip(along, starts, sizes, strict=True):
-            length = maximum(y.shape[axis] - start, 0) if length == -1 else length
-            require_at_most(0, length, "input size holds ", length, "; each must be -1 or more")
-            y = _window(y, axis, start, length, "begin and size")
-        return y
+        return slicing.slice_(tensor(x), extents(begin, "begin"), extents(size, "size"), axes)
 
     @builds(Op.CROP, quantized=kept)
     def crop(
@@ -74,7 +58,7 @@ class Indexing(Family):
             wanted = f"one value, or one for each axis from {first} to {y.rank - 1}"
             raise Error(f"parameter offset is {offsets}; it must hold {wanted}")
         for i, start in enumerate([0] * first + offsets * (count // len(offsets))):
-            y = _window(y, i, start, sizes[i], "offset and shape")
+            y = slicing.window(y, i, start, sizes[i], "offset and shape")
         return y
 
     @builds(Op.GATHER, quantized=kept)
@@ -110,11 +94,7 @@ class Indexing(Family):
         """
         as_scalar(tensor(depth), "input depth")
         (extent,) = non_negative(extents(depth, "depth"), "input depth")
-        chosen = expand_dims(e.cast(tensor(indices), dtype="int64"), [axis])
-        axis %= chosen.rank
-        is_on = e.equal(chosen, gathering.positions(replaced(chosen.shape, axis, extent), axis))
-        on = as_scalar(tensor(on_value), "input on_value")
-        return e.where(is_on, on, as_scalar(tensor(off_value), "input off_value"))
+        return gathering.one_hot(tensor(indices), extent, tensor(on_value), tensor(off_value), axis)
 
     @builds(Op.STRIDED_SLICE, quantized=kept)
     def strided_slice(
@@ -139,33 +119,5 @@ class Indexing(Family):
         """
         starts, stops = extents(begin, "begin"), extents(end, "end")
         steps = integers(strides, "strides")
-        if not len(starts) == len(stops) == len(steps):
-            found = f"{len(starts)}, {len(stops)} and {len(steps)}"
-            raise Error(f"begin, end and strides hold {found} values; they must have one length")
-        if 0 in steps:
-            raise Error(f"input strides is {list(steps)}; each must be positive or negative")
-        y = tensor(x)
-        indexing = sum(not (ellipsis_mask | new_axis_mask) >> i & 1 for i in range(len(steps)))
-        spare = y.rank - indexing
-        if spare < 0:
-            raise Error(f"begin, end and strides index {indexing} axes; x has only {y.rank}")
-        axis = 0
-        for i, (start, stop, step) in enumerate(zip(starts, stops, steps, strict=True)):
-            if ellipsis_mask >> i & 1:
-                axis += spare
-            elif new_axis_mask >> i & 1:
-                y = expand_dims(y, [axis])
-                axis += 1
-            elif shrink_axis_mask >> i & 1:
-                y = select(y, axis, start, f"begin[{i}]")
-            else:
-                first = None if begin_mask >> i & 1 else start
-                y = slice_axis(y, axis, first, None if end_mask >> i & 1 else stop, step)
-                axis += 1
-        return y
-
-
-def _window(x: Tensor, axis: int, start: Extent, length: Extent, names: str) -> Tensor:
-    end, extent = start + length, x.shape[axis]
-    require_at_most(end, extent, f"{names} reach ", end, f" on axis {axis}; x has only ", extent)
-    return narrow(x, axis, start, length)
+        masks = slicing.Masks(begin_mask, end_mask, ellipsis_mask, new_axis_mask, shrink_axis_mask)
+        return slicing.strided_slice(tensor(x), starts, stops, steps, masks)

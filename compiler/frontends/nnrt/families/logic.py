@@ -4,8 +4,7 @@ from __future__ import annotations
 
 from .....ir.graph import Tensor
 from ....ops import elementwise as e
-from ....ops.movement import expand_dims
-from ....ops.requirements import as_scalar, require_shape
+from ....ops import gathering
 from ..enums import Op
 from ..operands import AnyData, Bools, Numbers, tensor
 from ..parameters import OutputQuant
@@ -75,13 +74,4 @@ class Logic(Family):
         `condition` has that shape too, or is one flag, or is a list that chooses along the first
         axis.
         """
-        flags, first = tensor(condition), tensor(a)
-        require_shape(tensor(b), first.shape, "input b")
-        if flags.size == 1:
-            flags = as_scalar(flags, "input condition")
-        elif flags.rank == 1:
-            require_shape(flags, first.shape[:1], "input condition")
-            flags = expand_dims(flags, range(1, first.rank))
-        else:
-            require_shape(flags, first.shape, "input condition")
-        return e.where(flags, first, tensor(b))
+        return gathering.select(tensor(condition), tensor(a), tensor(b))

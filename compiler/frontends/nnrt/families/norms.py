@@ -11,25 +11,12 @@ from .....runtime.errors import Error
 from ....ops import elementwise as e
 from ....ops import normalization, reduction
 from ....ops.normalization import inverse_root
-from ....ops.reduction import standardize, widened
+from ....ops.reduction import widened
 from ....ops.requirements import require_rank, require_shape
 from ..enums import NormRegion, Op
 from ..fused_activation import activate
-from ..operands import (
-    Floats,
-    Operand,
-    tensor,
-)
-from ..parameters import (
-    Activation,
-    Float,
-    Int,
-    IntList,
-    OutputQuant,
-    Parameter,
-    at_least,
-    one_of,
-)
+from ..operands import Floats, Operand, tensor
+from ..parameters import Activation, Float, Int, IntList, OutputQuant, Parameter, at_least, one_of
 from ..quantization import requantized
 from ..registry import Family, builds
 
@@ -75,11 +62,7 @@ class Norms(Family):
 
         `x` is `[N, C, ...]`, with its channels first, and `scale` and `bias` are `[C]`.
         """
-        data = tensor(x)
-        require_rank(data, 3, "input x")
-        standard = standardize(widened(data), range(2, data.rank), epsilon)
-        y = normalization.scale_channels(standard, tensor(scale), tensor(bias))
-        return e.cast(y, dtype=data.dtype)
+        return normalization.instance_norm(tensor(x), tensor(scale), tensor(bias), epsilon)
 
     @builds(Op.LAYER_NORM, quantized=requantized)
     def layer_norm(
@@ -104,8 +87,8 @@ class Norms(Family):
             raise Error(f"{found}; it must be at least 1 and less than the rank")
         normalize_axis(begin_param_axis, data.rank, "parameter begin_param_axis")
         factor, term = _of_shape(data.shape[begin_norm_axis:], gamma=gamma, beta=beta)
-        standard = standardize(widened(data), range(begin_norm_axis, data.rank), epsilon)
-        return e.cast(e.add(e.multiply(standard, factor), term), dtype=data.dtype)
+        axes = range(begin_norm_axis, data.rank)
+        return normalization.layer_norm(data, axes, factor, term, epsilon)
 
     @builds(Op.L2_NORMALIZE, quantized=requantized)
     def l2_normalize(
@@ -144,10 +127,7 @@ class Norms(Family):
         `s` is the sum of the squares within `depth_radius` positions along the last axis. `alpha`
         is not divided by their number.
         """
-        data = tensor(x)
-        require_rank(data, 1, "input x")
-        y = normalization.local_response(widened(data), depth_radius, bias, alpha, beta)
-        return e.cast(y, dtype=data.dtype)
+        return normalization.local_response(tensor(x), depth_radius, bias, alpha, beta)
 
     @builds(Op.SOFTMAX, quantized=requantized)
     def softmax(self, x: Floats, *, axis: Int = -1, quant: OutputQuant = None) -> Tensor:

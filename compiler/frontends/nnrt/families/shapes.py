@@ -5,14 +5,14 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Annotated
 
-from .....ir.checks import require_at_most, require_equal
+from .....ir.checks import require_equal
 from .....ir.graph import DTYPES, Tensor
 from .....ir.limits import check_parts
 from .....ir.operator import from_known, normalize_axes, normalize_axis
 from .....ir.symbolic import Extent, format_shape
 from .....runtime.errors import Error
 from ....ops import arranging, movement
-from ....ops.requirements import divided, non_negative, require_shape
+from ....ops.requirements import non_negative, require_shape
 from ..enums import Op, PaddingMode
 from ..operands import (
     AnyData,
@@ -41,7 +41,6 @@ from ..registry import Family, builds
 
 TwoOrMore = Annotated[Sequence[Operand], Input(DTYPES, at_least=2)]
 
-_LARGEST_INT32 = 2**31 - 1
 _PAD_MODES: dict[int, movement.PadMode] = {
     PaddingMode.CONSTANT: "constant",
     PaddingMode.REFLECT: "reflect",
@@ -53,11 +52,7 @@ class Shaping(Family):
     @builds(Op.SHAPE, quantized=stored)
     def shape(self, x: AnyData) -> Tensor:
         """Return the extents of `x`, as int32. The result may serve as a constant operand."""
-        shape = tensor(x).shape
-        for axis, extent in enumerate(shape):
-            limit = f"; the int32 result holds at most {_LARGEST_INT32}"
-            require_at_most(extent, _LARGEST_INT32, f"axis {axis} has extent ", extent, limit)
-        return from_known(shape, "int32")
+        return arranging.shape_as_int32(tensor(x))
 
     @builds(Op.RANK, quantized=stored)
     def rank(self, x: AnyData) -> Tensor:
@@ -124,14 +119,10 @@ class Shaping(Family):
         Without `dims`, there is a multiple for each axis, and any more come first and add axes.
         """
         data, counts = tensor(x), non_negative(extents(multiples, "multiples"), "input multiples")
-        found = f"input multiples is {format_shape(counts)}"
         if dims is None:
-            if len(counts) < data.rank:
-                raise Error(f"{found}; it must have a number for each axis of {data}")
-            return arranging.tile(
-                movement.expand_dims(data, range(len(counts) - data.rank)), counts
-            )
+            return arranging.tile(data, counts)
         if len(dims) != len(counts):
+            found = f"input multiples is {format_shape(counts)}"
             raise Error(f"{found} and parameter dims is {list(dims)}; they must have one length")
         by_axis = dict(zip(normalize_axes(dims, data.rank, "parameter dims"), counts, strict=True))
         return arranging.tile(data, [by_axis.get(axis, 1) for axis in range(data.rank)])
@@ -184,8 +175,7 @@ class Shaping(Family):
             if not output_num:
                 raise Error("the number of parts is not known; give output_num or size_splits")
             check_parts(output_num, "parameter output_num")
-            size = divided(extent, output_num, f"without size_splits, the extent of axis {axis}")
-            return arranging.split(tensor(x), axis, (size,) * output_num)
+            return arranging.split_evenly(tensor(x), axis, output_num)
         found = f"parameter size_splits is {list(size_splits)}"
         if output_num not in (0, len(size_splits)):
             raise Error(f"{found}; it must hold {output_num} sizes, one for each output")
@@ -204,7 +194,7 @@ class Shaping(Family):
         constant_value: Float = 0.0,
         padding_mode: Annotated[int, Parameter("int32", one_of(*PaddingMode))] = 0,
     ) -> Tensor:
-        """Add `paddings[i] = [before, after]` cells to each axis `i`, as `np.pad` does.
+        """Add `paddings[i] = [before, after]` elements to each axis `i`, as `np.pad` does.
 
         Mode 0 writes `constant_value`, cast to the dtype of `x` or quantised as `x` is. Mode 1
         (reflect) mirrors without the edge, so it adds less than the extent on a side. Mode 2

@@ -18,6 +18,11 @@ from ....ops.requirements import as_scalar, require_broadcasts
 from ..operands import require_choice
 from ..registry import converter, unsupported
 
+converter("Elu")(activations.elu)
+converter("HardSwish")(activations.hard_swish)
+converter("Mish")(activations.mish)
+converter("Softplus")(activations.softplus)
+converter("Softsign")(activations.softsign)
 converter("Relu")(e.relu)
 converter("Sigmoid")(e.sigmoid)
 converter("Tanh")(e.tanh)
@@ -31,7 +36,7 @@ def leaky_relu(x: Tensor, *, alpha: float = 0.01) -> Tensor:
 @converter("PRelu")
 def parametric_relu(x: Tensor, slope: Tensor) -> Tensor:
     require_broadcasts(slope, x.shape, "slope")
-    return below_zero(x, e.multiply(x, slope))
+    return activations.prelu(x, slope)
 
 
 @converter("ThresholdedRelu")
@@ -40,18 +45,12 @@ def thresholded_relu(x: Tensor, *, alpha: float = 1.0) -> Tensor:
     return e.where(e.less(number(alpha, x.dtype), x), x, number(0, x.dtype))
 
 
-@converter("Elu")
-@rounded_once
-def elu(x: Tensor, *, alpha: float = 1.0) -> Tensor:
-    return below_zero(x, affine(e.exp(x), alpha, -alpha))
-
-
 @converter("Selu")
 @rounded_once
 def selu(
     x: Tensor, *, alpha: float = 1.67326319217681884765625, gamma: float = 1.05070102214813232421875
 ) -> Tensor:
-    return affine(elu(x, alpha=alpha), gamma, 0)
+    return affine(activations.elu(x, alpha=alpha), gamma, 0)
 
 
 @converter("Celu")
@@ -71,41 +70,9 @@ def hard_sigmoid(x: Tensor, *, alpha: float = 0.2, beta: float = 0.5) -> Tensor:
     return activations.hard_sigmoid(x, slope=alpha, offset=beta)
 
 
-@converter("HardSwish")
-def hard_swish(x: Tensor) -> Tensor:
-    return activations.hard_swish(x)
-
-
 @converter("Swish")
 def swish(x: Tensor, *, alpha: float = 1.0) -> Tensor:
     return activations.swish(x, slope=alpha)
-
-
-@converter("Softplus")
-@rounded_once
-def softplus(x: Tensor) -> Tensor:
-    t = e.exp(e.negative(e.absolute(x)))
-    # 1 + t drops the digits of a small t, so there log(1 + t) comes from four terms of its series.
-    series = affine(t, -1 / 4, 1 / 3)
-    for coefficient in -1 / 2, 1, 0:
-        series = affine(e.multiply(series, t), 1, coefficient)
-    is_small = e.less(t, number(np.finfo(x.dtype).eps ** (1 / 5), x.dtype))
-    return e.add(e.relu(x), e.where(is_small, series, e.log(affine(t, 1, 1))))
-
-
-@converter("Mish")
-@rounded_once
-def mish(x: Tensor) -> Tensor:
-    # With p = exp(x), tanh(log(1 + p)) is n / (n + 2) for n = p * (p + 2), and is 1 from x = 20.
-    p = e.exp(e.minimum(x, number(20, x.dtype)))
-    n = e.multiply(p, affine(p, 1, 2))
-    return e.multiply(x, e.quotient(n, affine(n, 1, 2)))
-
-
-@converter("Softsign")
-@rounded_once
-def softsign(x: Tensor) -> Tensor:
-    return e.quotient(x, affine(e.absolute(x), 1, 1))
 
 
 @converter("Shrink")

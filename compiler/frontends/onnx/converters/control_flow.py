@@ -41,7 +41,7 @@ def if_else(
 
 @converter("Loop")
 def loop(
-    most_turns: Tensor | None = None,
+    max_iterations: Tensor | None = None,
     condition: Tensor | None = None,
     *initial: Tensor,
     body: Subgraph,
@@ -49,18 +49,18 @@ def loop(
     """As in ONNX Runtime, the body's condition counts even if the node is given none."""
     body.require_counts(2 + len(initial), 1 + len(initial))
 
-    def turn(index: Extent, carried: Sequence[Tensor]) -> Turn:
+    def iteration(index: Extent, carried: Sequence[Tensor]) -> Turn:
         given = from_known(index, "int64"), number(True, "bool")
         goes_on, *results = body(*map(_as_declared, given, body.inputs), *carried)
         flag = known_flag(goes_on, "the body's condition")
         return Turn(results[: len(carried)], results[len(carried) :], flag)
 
     limit = None
-    if most_turns:
-        (limit,) = known_extents(as_scalar(most_turns, "M"), "M")
+    if max_iterations:
+        (limit,) = known_extents(as_scalar(max_iterations, "M"), "M")
         limit = named([maximum(limit, 0)], "limit")[0] if is_measured(limit) else limit
     starts = known_flag(condition, "the condition") if condition else 1
-    last, stacks, _ = repeat(limit, starts, initial, turn)
+    last, stacks, _ = repeat(limit, starts, initial, iteration)
     return [*last, *stacks]
 
 
@@ -140,7 +140,7 @@ def _scan(
 ) -> tuple[Sequence[Tensor], Sequence[Tensor]]:
     """Each sequence comes with its axis, and whether it is read backward."""
 
-    def turn(index: Extent, carried: Sequence[Tensor]) -> Turn:
+    def iteration(index: Extent, carried: Sequence[Tensor]) -> Turn:
         rows = [
             squeeze(narrow(x, axis, length - 1 - index if backward else index, 1), [axis])
             for x, axis, backward in sequences
@@ -148,7 +148,7 @@ def _scan(
         results = body(*carried, *rows)
         return Turn(results[: len(carried)], results[len(carried) :])
 
-    return repeat(length, 1, states, turn)[:2]
+    return repeat(length, 1, states, iteration)[:2]
 
 
 def _divided(

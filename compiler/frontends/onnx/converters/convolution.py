@@ -209,7 +209,7 @@ def causal_conv(
     else:
         require_shape(past, (images, channels, history), "past_state")
         whole = concat(past, x, axis=2)
-    # With no new cell, one of padding gives the window room.
+    # With no new pixel, one of padding gives the window room.
     window = replace(window, after=(maximum(1 - length, 0),))
     if not isinstance(channels, int):
         raise unsupported(f"the weight is {weight}; fix its extents with --shape")

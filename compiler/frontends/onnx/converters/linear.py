@@ -1,4 +1,4 @@
-"""Matrix products, and other linear algebra."""
+"""Matmul, and other linear algebra."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ from ..registry import converter, unsupported
 
 
 def with_vectors(multiply: Callable[[Tensor, Tensor], Tensor], a: Tensor, b: Tensor) -> Tensor:
-    """Apply a product of matrices, taking an operand of rank 1 as a row or a column."""
+    """Apply a matmul, taking an operand of rank 1 as a row or a column."""
     require_rank(a, 1, "A")
     require_rank(b, 1, "B")
     if b.rank == 1:

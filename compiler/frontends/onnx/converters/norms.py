@@ -6,7 +6,6 @@ from collections.abc import Sequence
 
 from onnx import TensorProto
 
-from .....ir.checks import require_equal
 from .....ir.graph import Tensor
 from .....ir.operator import normalize_axes, normalize_axis, number
 from .....ir.symbolic import product
@@ -16,7 +15,16 @@ from ....ops.arithmetic import affine
 from ....ops.broadcasting import stretched_to
 from ....ops.gathering import positions
 from ....ops.movement import expand_dims, reshape
-from ....ops.normalization import batch_norm, inverse_root, per_channel, scale_channels
+from ....ops.normalization import (
+    batch_norm,
+    by_group,
+    instance_norm,
+    inverse_root,
+    layer_norm,
+    per_channel,
+    rms_norm,
+    scale_channels,
+)
 from ....ops.ranking import arg_extreme
 from ....ops.reduction import mean, reduce, standardize, widened
 from ....ops.requirements import require_rank
@@ -62,26 +70,14 @@ def batch_normalization(
 def instance_normalization(
     x: Tensor, scale: Tensor, bias: Tensor, *, epsilon: float = 1e-5
 ) -> Tensor:
-    require_rank(x, 3)
-    standard = standardize(widened(x), range(2, x.rank), epsilon)
-    return e.cast(scale_channels(standard, scale, bias), dtype=x.dtype)
-
-
-def _grouped(x: Tensor, groups: int) -> Tensor:
-    """Return `[N, groups, everything else]`."""
-    require_rank(x, 2)
-    batch, channels, *image = x.shape
-    message = (f"num_groups is {groups}; it must be positive and divide ", channels, " channels")
-    require_equal(channels % groups if groups > 0 else 1, 0, *message)
-    return reshape(x, shape=(batch, groups, channels // groups * product(image)))
+    return instance_norm(x, scale, bias, epsilon)
 
 
 @converter("GroupNormalization")
 def group_normalization_scaled_by_group(
     x: Tensor, scale: Tensor, bias: Tensor, *, num_groups: int, epsilon: float = 1e-5
 ) -> Tensor:
-    result = instance_normalization(_grouped(x, num_groups), scale, bias, epsilon=epsilon)
-    return reshape(result, shape=x.shape)
+    return reshape(instance_norm(by_group(x, num_groups), scale, bias, epsilon), shape=x.shape)
 
 
 @converter("GroupNormalization", since=21)
@@ -94,7 +90,7 @@ def group_normalization(
     epsilon: float = 1e-5,
     stash_type: int = TensorProto.FLOAT,
 ) -> Tensor:
-    standard = standardize(_grouped(_stashed(x, stash_type), num_groups), [2], epsilon)
+    standard = standardize(by_group(_stashed(x, stash_type), num_groups), [2], epsilon)
     return e.cast(scale_channels(reshape(standard, shape=x.shape), scale, bias), dtype=x.dtype)
 
 
@@ -111,11 +107,8 @@ def layer_normalization(
 ) -> list[Tensor]:
     wide, axes = _stashed(x, stash_type), range(normalize_axis(axis, x.rank), x.rank)
     scale = stretched_to(scale, x.shape, "Scale")
-    result = e.multiply(standardize(wide, axes, epsilon), e.cast(scale, dtype=wide.dtype))
-    if bias is not None:
-        bias = stretched_to(bias, x.shape, "B")
-        result = e.add(result, e.cast(bias, dtype=wide.dtype))
-    results = [e.cast(result, dtype=x.dtype)]
+    bias = bias and stretched_to(bias, x.shape, "B")
+    results = [e.cast(layer_norm(wide, axes, scale, bias, epsilon), dtype=x.dtype)]
     if output_count > 1:
         centre = mean(wide, axes)
         centred = e.subtract(wide, centre)
@@ -136,8 +129,7 @@ def rms_normalization(
 ) -> Tensor:
     wide, axes = _stashed(x, stash_type), range(normalize_axis(axis, x.rank), x.rank)
     scale = stretched_to(scale, x.shape, "scale")
-    standard = e.multiply(wide, inverse_root(mean(e.multiply(wide, wide), axes), epsilon))
-    return e.cast(e.multiply(standard, e.cast(scale, dtype=wide.dtype)), dtype=scale.dtype)
+    return e.cast(rms_norm(wide, axes, scale, epsilon), dtype=scale.dtype)
 
 
 @converter("LpNormalization")

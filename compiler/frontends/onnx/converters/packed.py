@@ -22,10 +22,10 @@ _NONLINEAR = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 8
 # Twice the 4-bit floats. The scales that go with them, powers of two or 8-bit floats, are halved.
 _FLOAT4 = [sign * size for sign in (1, -1) for size in (0, 1, 2, 3, 4, 6, 8, 12)]
 _POWERS = [2.0 ** (exponent - 128) for exponent in range(256)]
-_FLOAT8 = [
-    (code % 8 + 8 * (code % 128 > 7)) * 2.0 ** (max(code % 128 // 8, 1) - 11) * (code != 127)
-    for code in range(256)
-]
+_SUBNORMAL_FLOAT8 = [mantissa * 2.0**-10 for mantissa in range(8)]
+_NORMAL_FLOAT8 = [(8 + code % 8) * 2.0 ** (code // 8 - 11) for code in range(8, 128)]
+_FLOAT8 = (_SUBNORMAL_FLOAT8 + _NORMAL_FLOAT8) * 2  # the sign bit is ignored
+_FLOAT8[127] = 0.0  # NaN
 
 
 def _int(value: int | Sequence[int]) -> Tensor:
@@ -190,5 +190,5 @@ def dequantize_packed(
         return number(0, dtype, wanted)
     decoded = decode(e.cast(reshape(x, shape=(blocks, size)), dtype="int32"))
     result = reshape(e.cast(decoded, dtype=dtype), shape=wanted)
-    # Weights are decoded now, large as that makes them, so that products can pack them.
+    # Weights are decoded now, large as that makes them, so that GEMMs can pack them.
     return result if (value := constant_value(result)) is None else constant(value)

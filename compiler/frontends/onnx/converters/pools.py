@@ -63,9 +63,9 @@ def max_pool(
                 e.quotient(rest, side),
                 e.add(e.multiply(places, side), e.fmod(rest, side)),
             )
-    channels, cells = (from_known(n, "int64") for n in (x.shape[1], product(x.shape[2:])))
+    channels, pixels = (from_known(n, "int64") for n in (x.shape[1], product(x.shape[2:])))
     plane = e.add(e.multiply(positions(x.shape, 0), channels), positions(x.shape, 1))
-    indices = e.add(from_core(e.cast(places, dtype="int64")), e.multiply(plane, cells))
+    indices = e.add(from_core(e.cast(places, dtype="int64")), e.multiply(plane, pixels))
     return from_core(largest), indices
 
 

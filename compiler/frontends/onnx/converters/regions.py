@@ -60,7 +60,9 @@ def roi_align(
     require_choice(mode.lower(), ("avg", "max"), "mode")
     _check(x, rois, 4, bins)
     require_shape(batch_indices, rois.shape[:1], "batch_indices")
-    require_at_most(1, x.shape[2] * x.shape[3], "the image is empty; it needs a cell to sample")
+    require_at_most(
+        1, x.shape[2] * x.shape[3], "the feature map is empty; it needs a pixel to sample"
+    )
     if not 0 <= sampling_ratio <= _MAX_SAMPLES:
         raise Error(f"sampling_ratio is {sampling_ratio}; it must be from 0 to {_MAX_SAMPLES}")
     corners = affine(widened(rois), spatial_scale, -0.5 if transform == "half_pixel" else 0)
@@ -106,8 +108,8 @@ def max_roi_pool(
         counted = e.cast(positions((bins,), 0), dtype=wide.dtype)
         first = _whole(e.add(e.floor(e.multiply(counted, side)), start), 0, extent)
         end = _whole(e.add(e.ceil(e.multiply(affine(counted, 1, 1), side)), start), 0, extent)
-        cells = from_known(x.shape[2 + axis], "int64")  # as a float, it may have rounded up
-        first, end = e.minimum(first, cells), e.minimum(end, cells)
+        pixels = from_known(x.shape[2 + axis], "int64")  # as a float, it may have rounded up
+        first, end = e.minimum(first, pixels), e.minimum(end, pixels)
         tables.append(concat(first, e.relu(e.subtract(end, first)), axis=1))
     batch = _whole(squeeze(narrow(wide, 1, 0, 1), [1]), -(2**31), number(2**31, wide.dtype))
     return from_core(regions.pool_boxes(to_core(x), _images(batch, x), *tables))

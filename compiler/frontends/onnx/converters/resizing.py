@@ -64,7 +64,7 @@ class _Stretch:
         return _number(self.factor)
 
     def widened(self, reach: int) -> Extent:
-        """Return a bound on the cells that `reach` outputs span, if that is more."""
+        """Return a bound on the pixels that `reach` outputs span, if that is more."""
         if isinstance(self.factor, float):
             return max(math.ceil(reach / self.factor), reach)
         doubled = 2 * self.new - (self.factor is not None)  # `new` may have been rounded up
@@ -113,7 +113,7 @@ def _scaled(extent: Extent, scale: float) -> Extent | None:
     longest = int(misses[0]) - 1 if misses.size else _MAX_TRIED
     if longest < _USUAL_EXTENT:
         return None
-    found = ("a scaled axis has ", extent, " cells")
+    found = ("a scaled axis has ", extent, " pixels")
     require_at_most(extent, longest, *found, f"; with the scale {scale} it may have {longest}")
     return extent * ratio.numerator // ratio.denominator
 
@@ -205,7 +205,7 @@ def _extrapolated(x: Tensor, result: Tensor, places: dict[int, Tensor], value: f
 
 @dataclass(frozen=True)
 class _Filter:
-    """How the cells around a position are weighted."""
+    """How the pixels around a position are weighted."""
 
     mode: str
     antialias: bool = False
@@ -215,12 +215,12 @@ class _Filter:
     def apply(self, x: Tensor, stretches: dict[int, _Stretch], places: dict[int, Tensor]) -> Tensor:
         if not places:
             return x
-        # With every axis listed, most turn out unchanged, and a pass for each reads fewer cells.
+        # With every axis listed, most turn out unchanged, and a pass for each reads fewer pixels.
         is_few = len(places) < min(x.rank, 4)
         if self.mode == "linear" and not self.antialias and is_few and x.dtype in FLOATS:
             return resizing.resize(x, places, linear=True)
 
-        def turn(axis: int) -> int:
+        def priority(axis: int) -> int:
             """The innermost axis must gather, so it goes when the image is smallest."""
             shrinks = estimate(stretches[axis].new) < estimate(stretches[axis].old)
             return axis - 2 * x.rank if shrinks else -axis
@@ -231,7 +231,7 @@ class _Filter:
             if x.dtype in FLOATS
             else e.cast(x, dtype="float32" if is_small else "float64")
         )
-        for axis in sorted(places, key=turn):
+        for axis in sorted(places, key=priority):
             result = self._along(result, axis, stretches[axis], places[axis])
         return sampling.saturated(result, x.dtype)
 
@@ -252,10 +252,10 @@ class _Filter:
         counts = e.logical_not(e.equal(weights, _number(0)))
         if self.antialias or self.exclude_outside:
             weights = e.quotient(weights, reduce(weights, axes=(0,), reducer="sum"))
-        cells = sampling.only_where(counts, sampling.clamped(whole, stretch.old))
-        shape = replaced((1,) * x.rank, axis, cells.size)
-        tables = (reshape(table, shape=shape) for table in (cells, e.cast(weights, dtype=x.dtype)))
-        return sampling.blend(x, *tables, axis=axis, taps=cells.shape[0], length=stretch.new)
+        pixels = sampling.only_where(counts, sampling.clamped(whole, stretch.old))
+        shape = replaced((1,) * x.rank, axis, pixels.size)
+        tables = (reshape(table, shape=shape) for table in (pixels, e.cast(weights, dtype=x.dtype)))
+        return sampling.blend(x, *tables, axis=axis, taps=pixels.shape[0], length=stretch.new)
 
 
 def _given(operand: Tensor | None) -> Tensor | None:
@@ -299,8 +299,8 @@ def resize(
     else:
         places = {i: _positions(s, transform) for i, s in stretches.items() if not s.is_identity}
     if mode == "nearest":
-        cells = {axis: _ROUNDINGS[nearest_mode](place) for axis, place in places.items()}
-        result = resizing.resize(x, cells, linear=False)
+        pixels = {axis: _ROUNDINGS[nearest_mode](place) for axis, place in places.items()}
+        result = resizing.resize(x, pixels, linear=False)
     else:
         weighting = _Filter(mode, bool(antialias), bool(exclude_outside), cubic_coeff_a)
         result = weighting.apply(x, stretches, places)
@@ -315,11 +315,11 @@ def upsample(x: Tensor, *, scales: Sequence[_Number], mode: str = "nearest") -> 
     if mode == "linear":
         return _Filter(mode).apply(x, stretches, places)
     # These opsets name no rounding. ONNX Runtime's is up when shrinking, and else down.
-    cells = {
+    pixels = {
         axis: e.where(e.less(stretches[axis].scale, _number(1)), e.ceil(place), e.floor(place))
         for axis, place in places.items()
     }
-    return resizing.resize(x, cells, linear=False)
+    return resizing.resize(x, pixels, linear=False)
 
 
 @converter("Upsample", since=9)

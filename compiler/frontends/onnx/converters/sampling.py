@@ -27,18 +27,18 @@ from .convolution import biased, filter_window, from_core, to_core
 _CUBIC_A = -0.75  # GridSample has no attribute for it
 
 
-def _cells(whole: Tensor, extent: Extent, padding: str, align_corners: int = 0) -> Tensor:
-    """Return the cell that each whole position reads, which is negative for a zero."""
+def _pixels(whole: Tensor, extent: Extent, padding: str, align_corners: int = 0) -> Tensor:
+    """Return the pixel that each whole position reads, which is negative for a zero."""
     if padding == "reflection":
         period = as_float(
             maximum(2 * (extent - 1), 1) if align_corners else 2 * extent, whole.dtype
         )
-        turn = e.subtract(whole, e.multiply(e.floor(e.quotient(whole, period)), period))
-        whole = e.minimum(turn, e.subtract(affine(period, 1, 0 if align_corners else -1), turn))
-    cells = sampling.clamped(whole, extent)
+        phase = e.subtract(whole, e.multiply(e.floor(e.quotient(whole, period)), period))
+        whole = e.minimum(phase, e.subtract(affine(period, 1, 0 if align_corners else -1), phase))
+    pixels = sampling.clamped(whole, extent)
     if padding == "zeros":
-        return sampling.only_where(sampling.is_inside(whole, extent), cells)
-    return cells
+        return sampling.only_where(sampling.is_inside(whole, extent), pixels)
+    return pixels
 
 
 def _unnormalized(share: Tensor, extent: Extent, padding: str, align_corners: int) -> Tensor:
@@ -79,9 +79,9 @@ def grid_sample(
         else:
             whole, distance = sampling.neighbours(place, 2)
             weights = sampling.cubic_weights(distance, _CUBIC_A)
-        by_axis.append(Taps(_cells(whole, extent, padding_mode, align_corners), weights))
+        by_axis.append(Taps(_pixels(whole, extent, padding_mode, align_corners), weights))
     if mode == "nearest":
-        samples = _nearest(to_core(x), [taps.cells for taps in by_axis])
+        samples = _nearest(to_core(x), [taps.pixels for taps in by_axis])
     else:
         wide = widened(x) if x.dtype in FLOATS else e.cast(x, dtype="float64")
         samples = sampling.saturated(sampling.interpolate(to_core(wide), by_axis), x.dtype)
@@ -89,11 +89,11 @@ def grid_sample(
 
 
 def _nearest(image: Tensor, by_axis: Sequence[Tensor]) -> Tensor:
-    cells = by_axis[0]
+    pixels = by_axis[0]
     for inner, extent in zip(by_axis[1:], image.shape[2:-1], strict=True):
-        cells = sampling.joined(cells, inner, extent)
-    at = positions(cells.shape, 0), e.cast(e.relu(cells), dtype="int64")
-    is_outside = expand_dims(e.less(cells, number(0, "int32")), [2])
+        pixels = sampling.joined(pixels, inner, extent)
+    at = positions(pixels.shape, 0), e.cast(e.relu(pixels), dtype="int64")
+    is_outside = expand_dims(e.less(pixels, number(0, "int32")), [2])
     return e.where(is_outside, number(0, image.dtype), pick(sampling.as_rows(image), at))
 
 
@@ -171,7 +171,9 @@ def deformable_conv(
         )
         place = e.add(e.add(start, affine(tap, window.dilations[axis], 0)), shift)
         whole, distance = sampling.neighbours(reshape(place, shape=row), 1)
-        by_axis.append(Taps(_cells(whole, image[axis], "zeros"), sampling.linear_weights(distance)))
+        by_axis.append(
+            Taps(_pixels(whole, image[axis], "zeros"), sampling.linear_weights(distance))
+        )
     # The offset groups are one more axis of the image, with a single tap that holds the mask.
     groups = broadcast_to(e.cast(positions(points, len(points) - 1), dtype="int32"), shape=points)
     factors = (

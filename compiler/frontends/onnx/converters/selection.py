@@ -55,8 +55,8 @@ def _along(x: Tensor, axis: int | None) -> tuple[Tensor, int]:
 def non_max_suppression(
     boxes: Tensor,
     scores: Tensor,
-    most_boxes: Tensor | None = None,
-    most_overlap: Tensor | None = None,
+    max_boxes: Tensor | None = None,
+    max_overlap: Tensor | None = None,
     least_score: Tensor | None = None,
     *,
     center_point_box: int = 0,
@@ -66,7 +66,7 @@ def non_max_suppression(
     images, _, count = scores.shape
     require_shape(boxes, (images, count, 4), "boxes")
     role = "max_output_boxes_per_class"
-    (most,) = known_extents(as_scalar(most_boxes, role), role) if most_boxes else (0,)
+    (most,) = known_extents(as_scalar(max_boxes, role), role) if max_boxes else (0,)
     limit = minimum(maximum(most, 0), count)
     if least_score:
         competes = e.less(as_scalar(least_score, "score_threshold"), scores)
@@ -74,7 +74,7 @@ def non_max_suppression(
         competes = e.logical_not(e.is_nan(scores))
     kept = surviving_boxes(
         *(_corners(boxes, bool(center_point_box)), scores, competes),
-        as_scalar(most_overlap, "iou_threshold") if most_overlap else number(0, boxes.dtype),
+        as_scalar(max_overlap, "iou_threshold") if max_overlap else number(0, boxes.dtype),
         limit=named([limit], "limit")[0] if is_measured(limit) else limit,
     )
     places = nonzero(e.less_equal(number(0, "int64"), kept))

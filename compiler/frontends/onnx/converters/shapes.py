@@ -19,11 +19,11 @@ from .....ir.symbolic import (
     product,
 )
 from .....runtime.errors import Error
-from ....ops import arranging, movement
+from ....ops import arranging, blocks, movement
 from ....ops import elementwise as e
 from ....ops.broadcasting import stretch, stretched_shapes
 from ....ops.movement import PadMode, broadcast_to, expand_dims, narrow, reshape, transpose
-from ....ops.requirements import as_scalar, divided, require_rank
+from ....ops.requirements import as_scalar
 from ...common.dynamic_shapes import is_measured, named
 from ..operands import known_axes, known_extents, known_shape, require_choice
 from ..registry import converter
@@ -145,7 +145,7 @@ def _pad(x: Tensor, pads: Sequence[Extent], axes: Sequence[int], mode: str, valu
         before[axis], after[axis] = maximum(low, 0), maximum(high, 0)
         start, extent = before[axis] - low, x.shape[axis]
         cropped = start + after[axis] - high
-        message = ("pads removes ", cropped, f" cells of axis {axis}; it has only ", extent)
+        message = ("pads removes ", cropped, f" elements of axis {axis}; it has only ", extent)
         require_at_most(cropped, extent, *message)
         parts = (before[axis], after[axis], start, extent - cropped)
         before[axis], after[axis], *window = named(parts, "pad") if is_measured(*parts) else parts
@@ -157,26 +157,11 @@ def _pad(x: Tensor, pads: Sequence[Extent], axes: Sequence[int], mode: str, valu
 
 @converter("DepthToSpace")
 def depth_to_space(x: Tensor, *, blocksize: int, mode: str = "DCR") -> Tensor:
-    n, channels, height, width = _blocked_image(x, blocksize, mode)
-    c, b = divided(channels, blocksize**2, "the channels"), blocksize
-    if mode == "DCR":
-        blocks = transpose(reshape(x, shape=(n, b, b, c, height, width)), order=(0, 3, 4, 1, 5, 2))
-    else:
-        blocks = transpose(reshape(x, shape=(n, c, b, b, height, width)), order=(0, 1, 4, 2, 5, 3))
-    return reshape(blocks, shape=(n, c, height * b, width * b))
+    require_choice(mode, ("DCR", "CRD"), "mode")
+    return blocks.depth_to_space(x, blocksize, mode, "NCHW")
 
 
 @converter("SpaceToDepth")
 def space_to_depth(x: Tensor, *, blocksize: int, mode: str = "DCR") -> Tensor:
-    n, c, height, width = _blocked_image(x, blocksize, mode)
-    h, w = divided(height, blocksize, "the height"), divided(width, blocksize, "the width")
-    blocks = reshape(x, shape=(n, c, h, blocksize, w, blocksize))
-    order = (0, 3, 5, 1, 2, 4) if mode == "DCR" else (0, 1, 3, 5, 2, 4)
-    return reshape(transpose(blocks, order=order), shape=(n, c * blocksize**2, h, w))
-
-
-def _blocked_image(x: Tensor, blocksize: int, mode: str) -> Shape:
-    require_rank(x, 4, exact=True)
     require_choice(mode, ("DCR", "CRD"), "mode")
-    require_at_most(1, blocksize, f"blocksize is {blocksize}; it must be positive")
-    return x.shape
+    return blocks.space_to_depth(x, blocksize, mode, "NCHW")

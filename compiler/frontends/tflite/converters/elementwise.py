@@ -2,48 +2,79 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import reduce
 
 import numpy as np
 
-from .....ir.graph import FLOATS, Tensor, constant
+from .....ir.graph import FLOATS, UNSIGNED, Tensor, constant
 from .....ir.operator import known_value, number
 from .....ir.symbolic import at_most
-from ....ops import activations, arithmetic
+from ....ops import activations, arithmetic, gathering
 from ....ops import elementwise as e
-from ...nnrt.enums import Op
+from ....ops.normalization import rsqrt
 from ..model import Entry
-from ..operands import as_nnrt
 from ..registry import Takes, converter
 from ..values import Value
 
-_UNARY = {
-    "HARD_SWISH": Op.HSWISH,
-    "LOGISTIC": Op.SIGMOID,
-    **{op.name: op for op in (Op.ABS, Op.CEIL, Op.COS, Op.EXP, Op.FLOOR, Op.LOG, Op.LOGICAL_NOT)},
-    **{op.name: op for op in (Op.NEG, Op.RELU, Op.RELU6, Op.ROUND, Op.RSQRT, Op.SIN, Op.SQRT)},
-    **{op.name: op for op in (Op.SQUARE, Op.TANH)},
+_UNARY: dict[str, Callable[[Tensor], Tensor]] = {
+    "ABS": e.absolute,
+    "CEIL": e.ceil,
+    "COS": e.cos,
+    "ELU": activations.elu,
+    "EXP": e.exp,
+    "FLOOR": e.floor,
+    "HARD_SWISH": activations.hard_swish,
+    "LOG": e.log,
+    "LOGICAL_NOT": e.logical_not,
+    "LOGISTIC": e.sigmoid,
+    "NEG": e.negative,
+    "RELU": e.relu,
+    "RELU6": lambda x: arithmetic.clip(x, 0, 6),
+    "RELU_0_TO_1": lambda x: arithmetic.clip(x, 0, 1),
+    "RELU_N1_TO_1": lambda x: arithmetic.clip(x, 0 if x.dtype in UNSIGNED else -1, 1),
+    "ROUND": e.round_to_even,
+    "RSQRT": rsqrt,
+    "SIN": e.sin,
+    "SQRT": e.sqrt,
+    "SQUARE": lambda x: e.multiply(x, x),
+    "TANH": e.tanh,
 }
-_BINARY = (
-    *(Op.ADD, Op.SUB, Op.MUL, Op.DIV, Op.POW, Op.MAXIMUM, Op.MINIMUM, Op.SQUARED_DIFFERENCE),
-    *(Op.EQUAL, Op.NOT_EQUAL, Op.LESS, Op.LESS_EQUAL, Op.GREATER, Op.GREATER_EQUAL),
-    *(Op.LOGICAL_AND, Op.LOGICAL_OR),
-)
+_BINARY: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
+    "ADD": e.add,
+    "DIV": arithmetic.divide,
+    "EQUAL": e.equal,
+    "GREATER": lambda a, b: e.less(b, a),
+    "GREATER_EQUAL": lambda a, b: e.less_equal(b, a),
+    "LESS": e.less,
+    "LESS_EQUAL": e.less_equal,
+    "LOGICAL_AND": e.logical_and,
+    "LOGICAL_OR": e.logical_or,
+    "MAXIMUM": e.maximum,
+    "MINIMUM": e.minimum,
+    "MUL": e.multiply,
+    "NOT_EQUAL": lambda a, b: e.logical_not(e.equal(a, b)),
+    "POW": arithmetic.power,
+    "PRELU": activations.prelu,
+    "SQUARED_DIFFERENCE": arithmetic.squared_difference,
+    "SUB": e.subtract,
+}
 
 
-def _register_unary(kind: str, op: Op) -> None:
-    converter(kind)(lambda x: as_nnrt(op, x))
+# A converter's signature gives its number of inputs, which a core operator's does not.
+def _register_unary(kind: str) -> None:
+    converter(kind)(lambda x: _UNARY[kind](x))
 
 
-def _register_binary(op: Op) -> None:
-    converter(op.name)(lambda a, b: as_nnrt(op, a, b))
+def _register_binary(kind: str) -> None:
+    converter(kind)(lambda a, b: _BINARY[kind](a, b))
 
 
-for _kind, _op in _UNARY.items():
-    _register_unary(_kind, _op)
-for _op in _BINARY:
-    _register_binary(_op)
+for _kind in _UNARY:
+    _register_unary(_kind)
+for _kind in _BINARY:
+    _register_binary(_kind)
+converter("SELECT", takes=Takes.LEVELS)(gathering.select)
 
 
 @converter("ADD_N")
@@ -80,39 +111,14 @@ def floor_mod(a: Tensor, b: Tensor) -> Tensor:
     return rest if _are_counts(a, b) else e.where(_overshoots(rest, b), e.add(rest, b), rest)
 
 
-@converter("RELU_N1_TO_1")
-def relu_n1_to_1(x: Tensor) -> Sequence[Tensor]:
-    return as_nnrt(Op.CLIP, x, min=-1.0, max=1.0)
-
-
-@converter("RELU_0_TO_1")
-def relu_0_to_1(x: Tensor) -> Sequence[Tensor]:
-    return as_nnrt(Op.CLIP, x, min=0.0, max=1.0)
-
-
 @converter("LEAKY_RELU")
-def leaky_relu(x: Tensor, *, alpha: float = 0.0) -> Sequence[Tensor]:
-    return as_nnrt(Op.LEAKY_RELU, x, negative_slope=alpha)
-
-
-@converter("PRELU")
-def prelu(x: Tensor, slope: Tensor) -> Tensor:
-    return activations.below_zero(x, e.multiply(x, slope))
-
-
-@converter("ELU")
-def elu(x: Tensor) -> Tensor:
-    return activations.below_zero(x, arithmetic.affine(e.exp(x), 1, -1))
+def leaky_relu(x: Tensor, *, alpha: float = 0.0) -> Tensor:
+    return activations.leaky_relu(x, slope=alpha)
 
 
 @converter("GELU")
 def gelu(x: Tensor, *, approximate: bool = False) -> Tensor:
     return arithmetic.gelu(x, approximate)
-
-
-@converter("SELECT", takes=Takes.LEVELS)
-def select(condition: Tensor, a: Tensor, b: Tensor) -> Sequence[Tensor]:
-    return as_nnrt(Op.SELECT, condition, a, b)
 
 
 @converter("SELECT_V2", takes=Takes.LEVELS)

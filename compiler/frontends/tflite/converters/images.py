@@ -1,30 +1,28 @@
-"""Pools, resizes, and moving blocks of an `[N, H, W, C]` image."""
+"""Pools, resizes, and moving blocks of an `[N, H, W, C]` feature map."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 
-from .....ir.checks import require_at_most
 from .....ir.graph import FLOATS, Tensor
 from .....ir.problems import Window
 from .....ir.symbolic import Shape, maximum, minimum
 from .....runtime.errors import Error
-from ....ops import convolution, resizing
+from ....ops import blocks, convolution, resizing
 from ....ops import elementwise as e
 from ....ops.arithmetic import affine
-from ....ops.movement import arange, expand_dims, narrow, squeeze
+from ....ops.movement import arange, expand_dims, squeeze
 from ....ops.qlinear import round_away
 from ....ops.reduction import mean
 from ....ops.requirements import require_rank
-from ...nnrt.enums import Op
 from ..model import Entry, damaged
-from ..operands import as_nnrt, counts, exactly, integers
+from ..operands import counts, exactly, integers
 from ..registry import Takes, converter
 from ..values import Value
 from .shapes import pad_levels
 
 SAME, VALID = 0, 1
-_NO_MARGINS = ((0, 0), (0, 0))
 
 
 def window_of(
@@ -64,13 +62,13 @@ def average_pool_2d(
 
 
 def _places(x: Tensor, size: Tensor, corners: bool, centres: bool) -> dict[int, Tensor]:
-    """Scale each new position in just LiteRT's steps, whose rounding decides the nearest cell."""
+    """Scale each new position in just LiteRT's steps, whose rounding decides the nearest pixel."""
     require_rank(x, 4, exact=True)
     places = {}
     for axis, new in enumerate(exactly(2, counts(size, "the size"), "the size"), 1):
         corner = minimum(maximum(new - 1, 0), 1) if corners else 0
         sides = (resizing.as_float(n - corner, "float32") for n in (x.shape[axis], new))
-        counted = affine(e.cast(arange(length=new), dtype="float32"), 1, centres / 2)
+        counted = affine(e.cast(arange(length=new), dtype="float32"), 1, 0.5 if centres else 0)
         places[axis] = e.multiply(counted, e.quotient(*sides))
     return places
 
@@ -82,7 +80,7 @@ def resize_bilinear(
     if align_corners and half_pixel_centers:
         raise Error("align_corners and half_pixel_centers are both set; set at most one")
     places = {
-        axis: affine(place, 1, -half_pixel_centers / 2)
+        axis: affine(place, 1, -0.5 if half_pixel_centers else 0)
         for axis, place in _places(x, size, align_corners, half_pixel_centers).items()
         if place.size != x.shape[axis]
     }
@@ -94,28 +92,31 @@ def resize_nearest_neighbor(
     x: Tensor, size: Tensor, *, align_corners: bool = False, half_pixel_centers: bool = False
 ) -> Tensor:
     places = {
-        axis: e.floor(affine(e.cast(place, dtype="float64"), 1, align_corners / 2))
+        axis: e.floor(affine(e.cast(place, dtype="float64"), 1, 0.5 if align_corners else 0))
         for axis, place in _places(x, size, align_corners, half_pixel_centers).items()
     }
     return resizing.resize(x, places, linear=False)
 
 
 @converter("DEPTH_TO_SPACE", takes=Takes.LEVELS)
-def depth_to_space(x: Tensor, *, block_size: int) -> Sequence[Tensor]:
-    return [x] if block_size == 1 else as_nnrt(Op.DEPTH_TO_SPACE, x, block_size=block_size)
+def depth_to_space(x: Tensor, *, block_size: int) -> Tensor:
+    return x if block_size == 1 else blocks.depth_to_space(x, block_size)
 
 
 @converter("SPACE_TO_DEPTH", takes=Takes.LEVELS)
-def space_to_depth(x: Tensor, *, block_size: int) -> Sequence[Tensor]:
-    return [x] if block_size == 1 else as_nnrt(Op.SPACE_TO_DEPTH, x, block_size=block_size)
+def space_to_depth(x: Tensor, *, block_size: int) -> Tensor:
+    return x if block_size == 1 else blocks.space_to_depth(x, block_size)
 
 
-def _blocks(op: Op, x: Tensor, block: Tensor, keywords: tuple[str, str]) -> Tensor:
-    """Apply a block operator without margins. A sequence is an image of one column."""
-    sides = exactly(x.rank - 2, integers(block, "the block"), "the block")
-    added = [2] * (x.rank == 3)
-    parameters = dict(zip(keywords, ((*sides, 1)[:2], _NO_MARGINS), strict=True))
-    return squeeze(as_nnrt(op, expand_dims(x, added), **parameters)[0], added)
+def _in_blocks(
+    apply: Callable[[Tensor, Sequence[int]], Tensor], x: Tensor, block: Tensor
+) -> Tensor:
+    """A sequence is a feature map of one column."""
+    sides = integers(block, "the block")
+    exactly(x.rank - 2, sides, "the block")
+    if x.rank == 3:
+        return squeeze(apply(expand_dims(x, [2]), (*sides, 1)), [2])
+    return apply(x, sides)
 
 
 def _margins(x: Tensor, margins: Tensor, role: str) -> Shape:
@@ -128,20 +129,12 @@ def space_to_batch_nd(
     x: Value, block: Value, paddings: Value, *, outputs: Sequence[Entry]
 ) -> Value:
     margins = (0, 0, *_margins(x.tensor, paddings.tensor, "the paddings"), 0, 0)
-    y = _blocks(
-        Op.SPACE_TO_BATCH_ND, pad_levels(x, margins), block.tensor, ("block_shape", "paddings")
-    )
+    y = _in_blocks(blocks.space_to_batch, pad_levels(x, margins), block.tensor)
     return Value.of_levels(y, outputs[0])
 
 
 @converter("BATCH_TO_SPACE_ND", takes=Takes.LEVELS)
 def batch_to_space_nd(x: Tensor, block: Tensor, crops: Tensor) -> Tensor:
     margins = _margins(x, crops, "the crops")
-    y = _blocks(Op.BATCH_TO_SPACE_ND, x, block, ("block_size", "crops"))
-    for axis, (before, after) in enumerate(zip(margins[::2], margins[1::2], strict=True), 1):
-        cut, extent = before + after, y.shape[axis]
-        require_at_most(
-            cut, extent, "the crops cut ", cut, f" cells of axis {axis}; it has ", extent
-        )
-        y = narrow(y, axis, before, extent - cut)
-    return y
+    pairs = list(zip(margins[::2], margins[1::2], strict=True))
+    return _in_blocks(partial(blocks.batch_to_space, crops=pairs), x, block)

@@ -2,24 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-
 from .....ir.graph import Tensor
-from .....ir.operator import from_known, normalize_axis, number
+from .....ir.operator import normalize_axis, number
 from .....ir.symbolic import product
 from .....runtime.errors import Error
 from ....ops import elementwise as e
-from ....ops import gathering, guards, scatter
+from ....ops import gathering, guards, scatter, slicing
 from ....ops.movement import broadcast_to, reshape
 from ....ops.requirements import as_scalar, require_shape
-from ...nnrt.enums import Op
-from ..operands import as_nnrt, counts, exactly, extents
+from ..operands import counts, exactly, extents, integers
 from ..registry import Takes, converter
 
 
 @converter("SLICE", takes=Takes.LEVELS)
-def slice_(x: Tensor, begin: Tensor, size: Tensor) -> Sequence[Tensor]:
-    return as_nnrt(Op.SLICE, x, begin, size)
+def slice_(x: Tensor, begin: Tensor, size: Tensor) -> Tensor:
+    return slicing.slice_(x, extents(begin, "begin"), extents(size, "size"))
 
 
 @converter("STRIDED_SLICE", takes=Takes.LEVELS)
@@ -35,31 +32,20 @@ def strided_slice(
     new_axis_mask: int = 0,
     shrink_axis_mask: int = 0,
     offset: bool = False,
-) -> Sequence[Tensor]:
-    starts = extents(begin, "begin")
+) -> Tensor:
+    starts, stops = extents(begin, "begin"), extents(end, "end")
+    if offset:
+        lengths = exactly(len(starts), stops, "end")
+        stops = tuple(start + n for start, n in zip(starts, lengths, strict=True))
+        for i, (start, stop) in enumerate(zip(starts, stops, strict=True)):
+            # A slice that starts from the end may run up to it, which 0 would not say.
+            if isinstance(start, int) and isinstance(stop, int) and start < 0 <= stop:
+                end_mask |= 1 << i
     # LiteRT masks the index of an axis that is removed too.
     masked = begin_mask & shrink_axis_mask
-    begin = from_known([0 if masked >> i & 1 else n for i, n in enumerate(starts)], begin.dtype)
-    if offset:
-        lengths = exactly(len(starts), extents(end, "end"), "end")
-        stops = [a + n for a, n in zip(starts, lengths, strict=True)]
-        # A slice that starts from the end may run up to it, which 0 would not say.
-        reaches = [
-            isinstance(a, int) and isinstance(b, int) and a < 0 <= b
-            for a, b in zip(starts, stops, strict=True)
-        ]
-        end_mask |= sum(flag << i for i, flag in enumerate(reaches))
-        end = from_known(stops, end.dtype)
-    every = (1 << len(starts)) - 1
-    return as_nnrt(
-        Op.STRIDED_SLICE,
-        *(x, begin, end, strides),
-        begin_mask=begin_mask & every,
-        end_mask=end_mask & every,
-        ellipsis_mask=ellipsis_mask & every,
-        new_axis_mask=new_axis_mask & every,
-        shrink_axis_mask=shrink_axis_mask & every,
-    )
+    starts = tuple(0 if masked & (1 << i) else start for i, start in enumerate(starts))
+    masks = slicing.Masks(begin_mask, end_mask, ellipsis_mask, new_axis_mask, shrink_axis_mask)
+    return slicing.strided_slice(x, starts, stops, integers(strides, "strides"), masks)
 
 
 @converter("GATHER", takes=Takes.LEVELS)
@@ -84,15 +70,14 @@ def embedding_lookup(indices: Tensor, table: Tensor) -> Tensor:
 
 
 @converter("GATHER_ND", takes=Takes.LEVELS)
-def gather_nd(x: Tensor, indices: Tensor) -> Sequence[Tensor]:
-    return as_nnrt(Op.GATHER_ND, x, indices)
+def gather_nd(x: Tensor, indices: Tensor) -> Tensor:
+    return gathering.gather_nd(x, indices)
 
 
 @converter("ONE_HOT", takes=Takes.LEVELS)
-def one_hot(
-    indices: Tensor, depth: Tensor, on: Tensor, off: Tensor, *, axis: int = 0
-) -> Sequence[Tensor]:
-    return as_nnrt(Op.ONE_HOT, indices, depth, on, off, axis=axis)
+def one_hot(indices: Tensor, depth: Tensor, on: Tensor, off: Tensor, *, axis: int = 0) -> Tensor:
+    (extent,) = counts(as_scalar(depth, "the depth"), "the depth")
+    return gathering.one_hot(indices, extent, on, off, axis)
 
 
 @converter("SCATTER_ND", takes=Takes.STORED)

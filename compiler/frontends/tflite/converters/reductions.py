@@ -13,10 +13,11 @@ from ....ops import elementwise as e
 from ....ops import ranking, reduction
 from ....ops.arithmetic import affine
 from ....ops.movement import squeeze
+from ....ops.normalization import local_response
+from ....ops.requirements import as_scalar
 from ....ops.scans import running_total
-from ...nnrt.enums import Op
 from ..model import Entry, unsupported
-from ..operands import as_nnrt, integer, integers
+from ..operands import extents, integer, integers
 from ..registry import Takes, converter
 
 _REDUCERS: dict[str, reduction.Reducer | None] = {
@@ -48,13 +49,13 @@ for _kind, _reducer in _REDUCERS.items():
 
 
 @converter("SOFTMAX")
-def softmax(x: Tensor, *, beta: float) -> Sequence[Tensor]:
-    return as_nnrt(Op.SOFTMAX, affine(x, beta, 0))
+def softmax(x: Tensor, *, beta: float) -> Tensor:
+    return reduction.softmax(affine(x, beta, 0), axis=normalize_axis(-1, x.rank))
 
 
 @converter("LOG_SOFTMAX")
-def log_softmax(x: Tensor) -> Sequence[Tensor]:
-    return as_nnrt(Op.LOG_SOFTMAX, x, axis=-1)
+def log_softmax(x: Tensor) -> Tensor:
+    return reduction.log_softmax(x, normalize_axis(-1, x.rank))
 
 
 @converter("L2_NORMALIZATION")
@@ -64,10 +65,8 @@ def l2_normalization(x: Tensor) -> Tensor:
 
 
 @converter("LOCAL_RESPONSE_NORMALIZATION")
-def local_response_normalization(
-    x: Tensor, *, radius: int, bias: float, alpha: float, beta: float
-) -> Sequence[Tensor]:
-    return as_nnrt(Op.LRN, x, depth_radius=radius, bias=bias, alpha=alpha, beta=beta)
+def lrn(x: Tensor, *, radius: int, bias: float, alpha: float, beta: float) -> Tensor:
+    return local_response(x, radius, bias, alpha, beta)
 
 
 @converter("CUMSUM")
@@ -91,5 +90,6 @@ _register_arg_extreme("ARG_MIN", largest=False)
 
 @converter("TOPK_V2", takes=Takes.LEVELS)
 def top_k(x: Tensor, k: Tensor, *, outputs: Sequence[Entry]) -> tuple[Tensor, Tensor]:
-    values, indices = as_nnrt(Op.TOP_K, x, e.cast(k, dtype="int32"), axis=-1)
+    (count,) = extents(as_scalar(e.cast(k, dtype="int32"), "k"), "k")
+    values, indices = ranking.top_k(x, normalize_axis(-1, x.rank), count, "int32", name="k")
     return values, e.cast(indices, dtype=outputs[-1].dtype)

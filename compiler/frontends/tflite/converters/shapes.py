@@ -14,22 +14,22 @@ from .....ir.symbolic import Extent, Shape, ceil_div, maximum
 from .....runtime.errors import Error
 from ....ops import arranging, movement
 from ....ops import elementwise as e
-from ....ops.requirements import as_scalar
-from ...nnrt.enums import Op
-from ..model import Entry
-from ..operands import as_nnrt, counts, exactly, extents, integer, integers, known
+from ....ops.requirements import as_scalar, require_shape
+from ..model import Entry, damaged
+from ..operands import counts, exactly, extents, integer, integers, known
 from ..registry import Takes, converter
 from ..values import Value
 
 
 @converter("SHAPE", takes=Takes.STORED)
-def shape(x: Tensor, *, outputs: Sequence[Entry]) -> Sequence[Tensor]:
-    return [from_known(x.shape, "int64")] if outputs[0].dtype == "int64" else as_nnrt(Op.SHAPE, x)
+def shape(x: Tensor, *, outputs: Sequence[Entry]) -> Tensor:
+    is_wide = outputs[0].dtype == "int64"
+    return from_known(x.shape, "int64") if is_wide else arranging.shape_as_int32(x)
 
 
 @converter("RANK", takes=Takes.STORED)
-def rank(x: Tensor) -> Sequence[Tensor]:
-    return as_nnrt(Op.RANK, x)
+def rank(x: Tensor) -> Tensor:
+    return from_known(x.rank, "int32")
 
 
 @converter("FILL", takes=Takes.LEVELS)
@@ -84,8 +84,9 @@ def squeeze(x: Tensor, *, squeeze_dims: Sequence[int] = ()) -> Tensor:
 
 
 @converter("TRANSPOSE", takes=Takes.LEVELS)
-def transpose(x: Tensor, order: Tensor) -> Sequence[Tensor]:
-    return as_nnrt(Op.TRANSPOSE, x, from_known(integers(order, "the order"), "int64"))
+def transpose(x: Tensor, order: Tensor) -> Tensor:
+    axes = normalize_axes(integers(order, "the order"), x.rank, "the order")
+    return movement.transpose(x, order=axes)
 
 
 @converter("BROADCAST_TO", takes=Takes.LEVELS)
@@ -99,8 +100,8 @@ def broadcast_args(a: Tensor, b: Tensor) -> Tensor:
 
 
 @converter("TILE", takes=Takes.LEVELS)
-def tile(x: Tensor, multiples: Tensor) -> Sequence[Tensor]:
-    return as_nnrt(Op.TILE, x, multiples)
+def tile(x: Tensor, multiples: Tensor) -> Tensor:
+    return arranging.tile(x, counts(multiples, "multiples"))
 
 
 @converter("REVERSE_V2", takes=Takes.LEVELS)
@@ -128,8 +129,11 @@ def unpack(x: Tensor, *, axis: int = 0, outputs: Sequence[Entry]) -> list[Tensor
 
 
 @converter("SPLIT", takes=Takes.LEVELS)
-def split(axis: Tensor, x: Tensor, *, outputs: Sequence[Entry]) -> Sequence[Tensor]:
-    return as_nnrt(Op.SPLIT, x, axis=integer(axis, "the axis"), output_num=len(outputs))
+def split(axis: Tensor, x: Tensor, *, outputs: Sequence[Entry]) -> list[Tensor]:
+    if not outputs:
+        raise damaged("it has no outputs")
+    along = normalize_axis(integer(axis, "the axis"), x.rank)
+    return arranging.split_evenly(x, along, len(outputs))
 
 
 @converter("SPLIT_V", takes=Takes.LEVELS)
@@ -166,5 +170,11 @@ def pad(
 
 
 @converter("MIRROR_PAD", takes=Takes.LEVELS)
-def mirror_pad(x: Tensor, paddings: Tensor, *, mode: int = 0) -> Sequence[Tensor]:
-    return as_nnrt(Op.PAD, x, paddings, padding_mode=mode + 1)
+def mirror_pad(x: Tensor, paddings: Tensor, *, mode: int = 0) -> Tensor:
+    if mode not in (0, 1):
+        raise damaged(f"the mode is number {mode}, which is neither REFLECT nor SYMMETRIC")
+    require_shape(paddings, (x.rank, 2), "the paddings")
+    margins = counts(paddings, "the paddings")
+    mirror: movement.PadMode = "symmetric" if mode else "reflect"
+    zero = np.zeros((), x.dtype).item()
+    return movement.pad(x, before=margins[::2], after=margins[1::2], mode=mirror, value=zero)
