@@ -163,11 +163,9 @@ def max_pool(x: Tensor, *, window: Window) -> Tensor:
 
 @operator(Kind.ANCHOR)
 def find_in_windows(x: Tensor, wanted: Tensor, *, window: Window) -> Tensor:
-    """Return the first pixel of each window that holds `wanted`, as its row-major place in int32."""
+    """Return the first pixel of each window that holds `wanted`, as a row-major int32 index."""
     pixels, none = product(x.shape[1:-1]), 2**31 - 1
-    require_at_most(
-        pixels, none, "the feature map has ", pixels, f" pixels; at most {none} can be counted"
-    )
+    require_at_most(pixels, none, "the input has ", pixels, f" pixels; the limit is {none}")
 
     def element(*at: Scalar) -> Scalar:
         taps = [reduce_axis(extent) for extent in window.size]

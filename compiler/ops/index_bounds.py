@@ -126,7 +126,7 @@ class Scope:
             sides: Sequence[Extent | None] = self.index(condition.a), self.index(condition.b)
             small, large = sides if kind in (tirx.LT, tirx.LE) else reversed(sides)
             if small is not None and large is not None:
-                margin = large - small - (kind in (tirx.LT, tirx.GT))
+                margin = large - small - 1 if kind in (tirx.LT, tirx.GT) else large - small
                 yield margin if holds else -margin - 1
 
 

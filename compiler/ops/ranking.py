@@ -54,7 +54,8 @@ def extreme(
         return te.comm_reducer(combine, identity, "extreme")(pair, axis=[k])
 
     def build() -> TeTensor:
-        return te.compute([to_tir(n) for n in shape], lambda *at: element(*at))[give != "value"]
+        values, indices = te.compute([to_tir(n) for n in shape], lambda *at: element(*at))
+        return values if give == "value" else indices
 
     shape = replaced(x.shape, axis, 1)
     return Computed(x.dtype if give == "value" else give, shape, build=build)

@@ -64,7 +64,7 @@ def sample_boxes(
             edge = scalar.multiply(scalar.cast(position, x.dtype), side)
             way = scalar.multiply(scalar.add(scalar.cast(sample, x.dtype), 0.5), side)
             place = scalar.add(scalar.add(starts[r, axis], edge), scalar.divide(way, count))
-            return _two_cells(p, p.let(place), x.shape[axis + 1])
+            return _two_pixels(p, p.let(place), x.shape[axis + 1])
 
         with p.loop(bins[1]) as j:
             lowest = scalar.select(scalar.equal(samples, 0), 0, scalar.lowest(x.dtype))
@@ -94,7 +94,7 @@ def sample_boxes(
     return procedure(operands, [Tensor(x.dtype, shape)], shape[0] * shape[1], row_of_bins)[0]
 
 
-def _two_cells(p: Procedure, place: Scalar, extent: Extent) -> list[tuple[Scalar, Scalar]]:
+def _two_pixels(p: Procedure, place: Scalar, extent: Extent) -> list[tuple[Scalar, Scalar]]:
     """Return the pixels around a position and their weights, which are 0 past a pixel outside."""
     dtype, last = dtype_of(place), to_tir(extent - 1)
     end = scalar.cast(to_tir(extent), dtype)

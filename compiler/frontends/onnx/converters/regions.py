@@ -60,9 +60,7 @@ def roi_align(
     require_choice(mode.lower(), ("avg", "max"), "mode")
     _check(x, rois, 4, bins)
     require_shape(batch_indices, rois.shape[:1], "batch_indices")
-    require_at_most(
-        1, x.shape[2] * x.shape[3], "the feature map is empty; it needs a pixel to sample"
-    )
+    require_at_most(1, x.shape[2] * x.shape[3], "the input is empty; it needs a pixel to sample")
     if not 0 <= sampling_ratio <= _MAX_SAMPLES:
         raise Error(f"sampling_ratio is {sampling_ratio}; it must be from 0 to {_MAX_SAMPLES}")
     corners = affine(widened(rois), spatial_scale, -0.5 if transform == "half_pixel" else 0)

@@ -67,7 +67,8 @@ class _Stretch:
         """Return a bound on the pixels that `reach` outputs span, if that is more."""
         if isinstance(self.factor, float):
             return max(math.ceil(reach / self.factor), reach)
-        doubled = 2 * self.new - (self.factor is not None)  # `new` may have been rounded up
+        # With a factor, `new` may have been rounded up.
+        doubled = 2 * self.new if self.factor is None else 2 * self.new - 1
         return maximum(ceil_div(2 * reach * self.old, maximum(doubled, 1)), reach)
 
 

@@ -27,7 +27,7 @@ from .convolution import biased, filter_window, from_core, to_core
 _CUBIC_A = -0.75  # GridSample has no attribute for it
 
 
-def _pixels(whole: Tensor, extent: Extent, padding: str, align_corners: int = 0) -> Tensor:
+def _indices(whole: Tensor, extent: Extent, padding: str, align_corners: int = 0) -> Tensor:
     """Return the pixel that each whole position reads, which is negative for a zero."""
     if padding == "reflection":
         period = as_float(
@@ -79,7 +79,7 @@ def grid_sample(
         else:
             whole, distance = sampling.neighbours(place, 2)
             weights = sampling.cubic_weights(distance, _CUBIC_A)
-        by_axis.append(Taps(_pixels(whole, extent, padding_mode, align_corners), weights))
+        by_axis.append(Taps(_indices(whole, extent, padding_mode, align_corners), weights))
     if mode == "nearest":
         samples = _nearest(to_core(x), [taps.pixels for taps in by_axis])
     else:
@@ -172,7 +172,7 @@ def deformable_conv(
         place = e.add(e.add(start, affine(tap, window.dilations[axis], 0)), shift)
         whole, distance = sampling.neighbours(reshape(place, shape=row), 1)
         by_axis.append(
-            Taps(_pixels(whole, image[axis], "zeros"), sampling.linear_weights(distance))
+            Taps(_indices(whole, image[axis], "zeros"), sampling.linear_weights(distance))
         )
     # The offset groups are one more axis of the image, with a single tap that holds the mask.
     groups = broadcast_to(e.cast(positions(points, len(points) - 1), dtype="int32"), shape=points)
