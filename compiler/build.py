@@ -69,10 +69,10 @@ def lower(graph: Graph, target: Target, options: ScheduleOptions) -> Lowered:
 
 def _lower(graph: Graph, target: Target, options: ScheduleOptions, model: Graph) -> Lowered:
     """`graph` is the whole `model`, or one of its bodies."""
-    graph, homes = _with_own_outputs(with_size_checks(graph))
-    groups, placements = fuse_in_place(graph, set(homes))
+    graph, output_buffers = _with_own_outputs(with_size_checks(graph))
+    groups, placements = fuse_in_place(graph, set(output_buffers))
     if isinstance(target, Cpu):
-        groups = chain_convolutions(graph, groups, {*homes, *placements}, target.l2_bytes)
+        groups = chain_convolutions(graph, groups, {*output_buffers, *placements}, target.l2_bytes)
     hosted = dict.fromkeys(checks_of_inputs(graph, groups) if isinstance(target, Gpu) else [])
 
     def item(group: Group) -> Lowering | SyncPoint:
@@ -88,7 +88,9 @@ def _lower(graph: Graph, target: Target, options: ScheduleOptions, model: Graph)
         bodies = group.root.attributes.get("bodies", ())
         return SyncPoint(group.root, tuple(_lower(x.graph, target, options, model) for x in bodies))
 
-    return Lowered(graph, homes, placements, list(map(item, dict.fromkeys([*hosted, *groups]))))
+    return Lowered(
+        graph, output_buffers, placements, list(map(item, dict.fromkeys([*hosted, *groups])))
+    )
 
 
 def link_program(
@@ -111,17 +113,17 @@ def link_program(
 
 def _with_own_outputs(graph: Graph) -> tuple[Graph, dict[Tensor, str]]:
     """Find for each output a computed tensor of its own, to be stored in the caller's memory."""
-    outputs, homes = {}, {}
+    outputs, output_buffers = {}, {}
     for name, tensor in graph.outputs.items():
-        home = tensor
+        stored = tensor
         # Before the last sync point, the checks that make the sizes equal may not have been made.
-        while (view := home.made_by(reshape)) and _is_in_last_block(graph, view.inputs[0]):
-            home = view.inputs[0]
-        if home.node is None or is_sync_point(home.node) or home in homes:
+        while (view := stored.made_by(reshape)) and _is_in_last_block(graph, view.inputs[0]):
+            stored = view.inputs[0]
+        if stored.node is None or is_sync_point(stored.node) or stored in output_buffers:
             with translating(f"output {name!r}"):
-                home = tensor = copy(tensor)
-        outputs[name], homes[home] = tensor, name
-    return replace(graph, outputs=outputs), homes
+                stored = tensor = copy(tensor)
+        outputs[name], output_buffers[stored] = tensor, name
+    return replace(graph, outputs=outputs), output_buffers
 
 
 def _is_in_last_block(graph: Graph, tensor: Tensor) -> bool:

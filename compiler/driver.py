@@ -67,7 +67,7 @@ def compile(
         winograd: Whether 3-tap convolutions may use Winograd's algorithm. It is much quicker, but
             an infinity or NaN in the input then spreads to a tile of up to 4x4 outputs.
         precision: "float16" lets the tensor cores of the target "cuda" round the operands of
-            float32 products and convolutions to half precision. Sums stay float32.
+            float32 matmuls and convolutions to half precision. Accumulators stay float32.
         dump: A folder for the graph after each pass, and each kernel's TIR and assembly or source.
         progress: Called with a stage's name, how much of it is done, and out of how much.
         timings: A dict to fill with the seconds of each stage, and of each "stage/pass".

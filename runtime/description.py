@@ -74,7 +74,7 @@ class StepInfo:
     shape: tuple[Formula, ...]
     flops: Formula
     place: Place = "host"
-    repeats: bool = False  # it is inside a loop, and `flops` are those of one turn
+    repeats: bool = False  # it is inside a loop, and `flops` are those of one iteration
 
 
 @dataclass(frozen=True)

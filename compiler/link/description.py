@@ -16,7 +16,7 @@ from ..program.program import COPY, Action, Buffer, Program, Step
 
 
 def describe(
-    program: Program, target: Target, layout: MemoryPlan, options: Mapping[str, Any] | None
+    program: Program, target: Target, plan: MemoryPlan, options: Mapping[str, Any] | None
 ) -> str:
     repeated = program.repeated_steps
     document = {
@@ -27,19 +27,19 @@ def describe(
         "inputs": [_tensor(buffer) for buffer in program.inputs],
         "outputs": [_tensor(buffer) for buffer in program.outputs],
         "ranges": {name: list(map(int, ends)) for name, ends in sorted(program.ranges.items())},
-        "weight_bytes": layout.weight_bytes,
-        "arena_bytes": _fixed(layout.arenas),
+        "weight_bytes": plan.weight_bytes,
+        "arena_bytes": _fixed(plan.arenas),
         "steps": [_step(step, i in repeated) for i, step in enumerate(program.steps)],
     }
     if options:
         document["options"] = options
     if program.blocks:
         document["symbols"] = [symbol.name for symbol in program.symbols]
-    if isinstance(target, Gpu) and layout.device:
+    if isinstance(target, Gpu) and plan.device:
         document["device"] = {
             "api": target.api,
             "architectures": target.architectures,
-            "arena_bytes": _fixed(layout.device.arenas),
+            "arena_bytes": _fixed(plan.device.arenas),
         }
     return json.dumps(document, separators=(",", ":"))
 

@@ -140,11 +140,11 @@ def write_model_files(
     program = with_heap_buffers(program)
     if isinstance(target, Gpu):
         program = with_transfers(program, target.alignment)
-    layout, cpu = MemoryPlan(program), host_of(target)
+    plan, cpu = MemoryPlan(program), host_of(target)
     if isinstance(target, Gpu):
-        layout.add_device(code, target.alignment)
+        plan.add_device(code, target.alignment)
     source, data = folder / "entry.c", folder / "data.o"
-    source.write_text(entry_source(program, cpu, layout, function))
-    description = describe(program, target, layout, options)
-    write_data_object(data, description, layout.chunks, like=linker.runtime_object(cpu))
+    source.write_text(entry_source(program, cpu, plan, function))
+    description = describe(program, target, plan, options)
+    write_data_object(data, description, plan.chunks, like=linker.runtime_object(cpu))
     return source, data
