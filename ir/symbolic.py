@@ -114,6 +114,10 @@ class Expr:
     def __hash__(self) -> int:
         return self._hash
 
+    def __reduce__(self) -> tuple[type[Expr], tuple[object]]:
+        """Leave out what is memoised: a hash holds only in the process that took it."""
+        return Expr, (self.terms,)
+
     def __repr__(self) -> str:
         return self._text
 

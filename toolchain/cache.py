@@ -9,7 +9,6 @@ import hashlib
 import os
 import re
 import secrets
-import shutil
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
@@ -25,11 +24,9 @@ _FORMAT = b"nnkiln cache entry 2\n"  # a checksum and the content follow
 _KINDS: tuple[Kind, ...] = ("kernels", "runtime")
 # With the middle part, an entry is still being written, or its writer was killed.
 _NAME = re.compile(r"[0-9a-f]{64}(\.[0-9a-f]{8})?\.nnkiln")
-_FIRST_FORMAT = b"nnkiln kernel 1\n"
-_FIRST_RUNTIME = re.compile(r"\w+-linux-[\w.-]+-[0-9a-f]{32}(-[0-9a-f]{16})?\.o")
 
 # This file has a byte for each block in use, so that writers add to it with no lock, and the
-# folder is listed only when it is full.
+# folder, which may hold 100,000 entries, is listed only when it is full.
 _TALLY = "usage.nnkiln"
 _BLOCK_BYTES = 4096
 _SHARE_KEPT = 0.8
@@ -72,7 +69,7 @@ def cache(*, clear: bool = False) -> CacheFacts:
             (folder / _TALLY).unlink()
         for entry in entries:
             try:
-                _remove(entry)
+                entry.path.unlink(missing_ok=True)
             except OSError as error:
                 message = f"cannot clear the cache {folder}: {error.strerror}"
                 raise Error(message, ReturnCode.INVALID_PATH) from None
@@ -87,7 +84,10 @@ def load(kind: Kind, key: str) -> bytes | None:
     if (folder := _folder()) is None:
         return None
     path = folder / kind / f"{key}.nnkiln"
-    stored = _read(path).removeprefix(_FORMAT)
+    stored = b""
+    with suppress(OSError):
+        if path.is_file():  # reading a pipe would never end
+            stored = path.read_bytes().removeprefix(_FORMAT)
     checksum, content = stored[:32], stored[32:]
     if checksum != _checksum(key, content):
         return None
@@ -102,17 +102,17 @@ def save(kind: Kind, key: str, content: bytes) -> bool:
     blocks = _blocks(len(stored))
     if folder is None or blocks * _BLOCK_BYTES > size_limit() * _SHARE_KEPT:
         return False
-    builder = folder / kind / f"{key}.{secrets.token_hex(4)}.nnkiln"
+    partial = folder / kind / f"{key}.{secrets.token_hex(4)}.nnkiln"
     try:
-        builder.parent.mkdir(parents=True, exist_ok=True)
+        partial.parent.mkdir(parents=True, exist_ok=True)
         _make_room(folder, blocks)
-        builder.write_bytes(stored)
-        builder.replace(builder.with_name(f"{key}.nnkiln"))
+        partial.write_bytes(stored)
+        partial.replace(partial.with_name(f"{key}.nnkiln"))
     except OSError:
         return False
     finally:
         with suppress(OSError):
-            builder.unlink()
+            partial.unlink()
     return True
 
 
@@ -153,20 +153,20 @@ def _folder() -> Path | None:
 
 def _make_room(folder: Path, blocks: int) -> None:
     """Count `blocks` more. If they do not fit, remove the entries that were used longest ago."""
-    most = size_limit() // _BLOCK_BYTES
+    limit = size_limit() // _BLOCK_BYTES
     flags = os.O_WRONLY | os.O_CREAT | os.O_APPEND | os.O_NOFOLLOW | os.O_NONBLOCK
     tally = os.open(folder / _TALLY, flags, 0o666)
     try:
         counted = os.fstat(tally).st_size
-        if counted == 0 or counted + blocks > most:
+        if counted == 0 or counted + blocks > limit:
             entries = sorted(_entries(folder), reverse=True)
             used = sum(entry.blocks for entry in entries)
-            wanted = most if used + blocks <= most and counted == 0 else most * _SHARE_KEPT
+            wanted = limit if used + blocks <= limit and counted == 0 else limit * _SHARE_KEPT
             while entries and used + blocks > wanted:
-                used -= entries[-1].blocks
+                oldest = entries.pop()
+                used -= oldest.blocks
                 with suppress(OSError):
-                    _remove(entries[-1])
-                del entries[-1]
+                    oldest.path.unlink()
             os.ftruncate(tally, used + max(os.fstat(tally).st_size - counted, 0))
         os.write(tally, bytes(blocks))
     finally:
@@ -179,40 +179,9 @@ def _entries(folder: Path) -> Iterator[_Entry]:
         with suppress(OSError), os.scandir(folder / kind) as listing:
             for file in listing:
                 with suppress(OSError):
-                    path = Path(file.path)
-                    if not file.is_dir() and (_NAME.fullmatch(file.name) or _is_first_format(path)):
+                    if _NAME.fullmatch(file.name) and not file.is_dir():
                         facts = file.stat(follow_symlinks=False)
-                        yield _Entry(facts.st_mtime_ns, _blocks(facts.st_size), path)
-    # With the first format zig had a cache here. Elsewhere, a folder so named may be the user's.
-    with suppress(OSError):
-        zig = folder / "zig"
-        if folder.name == "nnkiln" and not zig.is_symlink() and any(zig.glob("o/*/all.o")):
-            yield _Entry(0, sum(_blocks(path.lstat().st_size) for path in zig.rglob("*")), zig)
-
-
-def _is_first_format(path: Path) -> bool:
-    if re.fullmatch(r"[0-9a-f]{64}", path.name):
-        return _read(path, len(_FIRST_FORMAT)) == _FIRST_FORMAT
-    content = _read(path) if _FIRST_RUNTIME.fullmatch(path.name) else b""
-    return hashlib.sha256(content[:-32]).digest() == content[-32:]
-
-
-def _remove(entry: _Entry) -> None:
-    with suppress(FileNotFoundError):
-        if entry.path.name == "zig":
-            shutil.rmtree(entry.path)
-        else:
-            entry.path.unlink()
-
-
-def _read(path: Path, most: int = -1) -> bytes:
-    try:
-        if not path.is_file():  # reading a pipe would never end
-            return b""
-        with path.open("rb") as file:
-            return file.read(most)
-    except OSError:
-        return b""
+                        yield _Entry(facts.st_mtime_ns, _blocks(facts.st_size), Path(file.path))
 
 
 def _checksum(key: str, content: bytes) -> bytes:

@@ -84,7 +84,7 @@ def _cuda_images(units: Sequence[str], gpu: Gpu) -> list[Image]:
             except InternalError as error:
                 kernels = ", ".join(_kernels_at_fault(source, error.args[0]))
                 raise InternalError(f"failed to compile {kernels}: {error.args[0]}") from error
-            build_cache.save(key, build_cache.encode(compiled))
+            build_cache.save(key, compiled)
         return compiled
 
     capabilities, images = gpu.capabilities, []

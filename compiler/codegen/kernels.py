@@ -58,13 +58,13 @@ def build_kernels(
     ]
     progress("kernels", len(built), len(distinct))
     # Even a lone kernel is built in a worker, since LLVM ends the process in which it fails.
-    workers: Workers[int, bytes] = Workers(lambda i: jobs[i].encoded(), usable_cores())
+    workers: Workers[int, Built] = Workers(lambda i: jobs[i].build(), usable_cores())
     with closing(workers):
         for position, answer in workers.each(range(len(jobs))):
             job = jobs[position]
             if isinstance(answer, WorkerFailure):
                 raise job.failure(answer) from WorkerError(answer.details or answer.reason)
-            built[job.key] = build_cache.decode(answer)
+            built[job.key] = answer
             build_cache.save(job.key, answer)
             progress("kernels", len(built), len(distinct))
     return [built[key] for key in keys]
@@ -88,9 +88,6 @@ class _Job:
                 return self._build()
             except InternalError as error:
                 raise InternalError(f"failed to build {self}: {error.args[0]}") from error
-
-    def encoded(self) -> bytes:
-        return build_cache.encode(self.build())
 
     def failure(self, failure: WorkerFailure) -> Error:
         report = f"failed to build {self}: {failure.reason}\n{failure.details}"

@@ -1,9 +1,7 @@
 """The cache stays within its size, and nothing that happens to it changes a library."""
 
-import hashlib
 import json
 import os
-import pickle
 import pwd
 import shutil
 import subprocess
@@ -17,6 +15,7 @@ import nnkiln
 from nnkiln.cli.app import app
 from nnkiln.compiler.codegen import build_cache
 from nnkiln.compiler.codegen.source_digest import SOURCE_DIGEST, source_digest
+from nnkiln.ir.symbolic import symbol
 from nnkiln.toolchain import cache, linker
 from small_models import model
 
@@ -43,10 +42,10 @@ def test_damage_to_every_file_is_repaired(site, monkeypatch):
     site.assert_untouched()
 
 
-@pytest.mark.parametrize("damage", ["empty", "folder", "pipe", "another key's", "a pickle"])
+@pytest.mark.parametrize("damage", ["empty", "folder", "pipe", "another key's", "no pickle"])
 def test_what_is_not_an_entry_is_missing(site, damage):
     for number in 1, 2:
-        build_cache.save(key(number), build_cache.encode((number, b"code")))
+        build_cache.save(key(number), (number, b"code"))
     assert build_cache.load(key(1)) == (1, b"code")
     path, other = sorted(site.cache.glob("kernels/*"))
     path.unlink()
@@ -55,15 +54,22 @@ def test_what_is_not_an_entry_is_missing(site, damage):
         "folder": path.mkdir,
         "pipe": lambda: os.mkfifo(path),
         "another key's": lambda: shutil.copy(other, path),
-        "a pickle": lambda: build_cache.save(key(1), pickle.dumps(1)),
+        "no pickle": lambda: cache.save("kernels", key(1), b'{"class": []}'),
     }[damage]()
     assert build_cache.load(key(1)) is None
 
 
-def test_an_entry_names_only_plain_classes(site):
-    for name in ["pathlib", "PosixPath"], ["nnkiln.toolchain.cache", "trim"], ["absent", "Plan"]:
-        build_cache.save(key(1), json.dumps({"class": name, "fields": {}}).encode())
+def test_an_entry_whose_class_has_moved_is_missing(site):
+    for name in b"absent\nPlan", b"nnkiln.toolchain.cache\nAbsent":
+        cache.save("kernels", key(1), b"c" + name + b"\n.")  # pickle's GLOBAL, then STOP
         assert build_cache.load(key(1)) is None
+
+
+def test_an_entry_does_not_keep_the_hashes_of_its_writer(site):
+    extent = symbol("n") + 1
+    vars(extent)["_hash"] = 7  # as with another PYTHONHASHSEED
+    build_cache.save(key(1), extent)
+    assert build_cache.load(key(1)) in {symbol("n") + 1}
 
 
 @pytest.mark.parametrize("trouble", ["a file", "files inside", "no home", "full", "no size"])
@@ -142,22 +148,15 @@ def test_a_compile_obeys_a_lowered_limit_and_outlives_a_clearing(site, monkeypat
         nnkiln.compile(scaling(), site.library)
 
 
-@pytest.mark.parametrize("name", ["nnkiln", "home"])
-def test_the_command_clears_only_what_is_ours(tmp_path, monkeypatch, name):
-    folder = tmp_path / name
+def test_the_command_clears_only_what_is_ours(tmp_path, monkeypatch):
+    folder = tmp_path / "nnkiln"
     monkeypatch.setenv("NNKILN_CACHE_DIR", str(folder))
-    theirs = dict.fromkeys(
-        ["notes", "kernels/conv.cu", f"kernels/{key(7)}", "runtime/a.o"], b"mine"
-    )
-    earlier = {
-        f"kernels/{key(8)}": b"nnkiln kernel 1\n...",
-        f"runtime/x86_64-linux-gnu.2.17-{'0' * 32}.o": b"ELF" + hashlib.sha256(b"ELF").digest(),
-    }
-    (earlier if name == "nnkiln" else theirs)["zig/o/1/all.o"] = b"ELF"
-    for path, content in (theirs | earlier).items():
+    theirs = {"notes", "kernels/conv.cu", f"kernels/{key(7)}", "runtime/a.o", "zig/o/1/all.o"}
+    for path in theirs:
         (folder / path).parent.mkdir(parents=True, exist_ok=True)
-        (folder / path).write_bytes(content)
+        (folder / path).write_bytes(b"mine")
     cache.save("runtime", key(1), b"code")
+    cache.save("kernels", key(2), b"code")
 
     def command(*arguments):
         result = CliRunner().invoke(app, ["cache", *arguments], catch_exceptions=False)
@@ -165,17 +164,17 @@ def test_the_command_clears_only_what_is_ours(tmp_path, monkeypatch, name):
         return result.output
 
     shown = json.loads(command("--json"))
-    assert (shown["folder"], shown["entries"]) == (str(folder), len(earlier) + 1)
+    assert (shown["folder"], shown["entries"]) == (str(folder), 2)
     assert shown["limit_bytes"] == 10**9 and str(folder) in command()
     cleared = json.loads(command("--clear", "--json"))
     assert (cleared["bytes"], cleared["removed_bytes"]) == (0, shown["bytes"])
-    assert {str(p.relative_to(folder)) for p in folder.rglob("*") if p.is_file()} == theirs.keys()
+    assert {str(p.relative_to(folder)) for p in folder.rglob("*") if p.is_file()} == theirs
 
 
 def test_a_library_depends_only_on_the_model_and_the_options(site, tmp_path, monkeypatch):
     """This process has compiled much. The other has its own hashes, one core and another cache."""
-    text = """looping (float[n, 4] x, int64 turns) => (float[?, 4] y) <bool go = {1}> {
-        y = Loop(turns, go, x)
+    text = """looping (float[n, 4] x, int64 count) => (float[?, 4] y) <bool go = {1}> {
+        y = Loop(count, go, x)
         <body = body (int64 i, bool c, float[?, 4] a) => (bool d, float[?, 4] b) {
             d = Identity(c)  folded = Exp(w)  e = Mul(a, folded)  b = Concat<axis = 0>(e, x)
         }>
