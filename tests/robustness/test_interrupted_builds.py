@@ -82,22 +82,17 @@ def test_a_rival_cannot_come_between_a_header_and_its_library(tmp_path, monkeypa
 
     monkeypatch.setattr(Path, "replace", replace_and_wait)
     monkeypatch.setattr(publishing, "try_lock", noted)
-    monkeypatch.setattr(publishing, "_PATIENCE_SECONDS", WAIT)
+    monkeypatch.setattr(publishing, "_LOCK_TIMEOUT_SECONDS", WAIT)
     publishing.publish(dict.fromkeys(paths, b"first"))
     rival.join(WAIT)
     assert contents(tmp_path) == {"m.h": b"rival", "m.so": b"rival"}
 
 
-@pytest.mark.parametrize("has_nameless_files", [True, False])
 @pytest.mark.parametrize("before", [{}, {"m.h": b"old", "m.so": b"old"}])
-def test_a_header_goes_back_if_its_library_cannot_follow(
-    tmp_path, monkeypatch, before, has_nameless_files
-):
+def test_a_header_goes_back_if_its_library_cannot_follow(tmp_path, monkeypatch, before):
     for name, content in before.items():
         (tmp_path / name).write_bytes(content)
     files, replace = {tmp_path / "m.h": b"new", tmp_path / "m.so": b"new"}, Path.replace
-    if not has_nameless_files:
-        monkeypatch.setattr(os, "O_TMPFILE", os.O_DIRECTORY)  # as an old kernel reads it
     with monkeypatch.context() as patch, pytest.raises(OSError):
         patch.setattr(
             Path, "replace", lambda a, b: no_space() if b.name == "m.so" else replace(a, b)
@@ -115,9 +110,7 @@ def test_publishing_in_a_work_folder_does_not_wait_for_itself(tmp_path, monkeypa
         assert contents(folder) == {"m.so": b"new"}
 
 
-@pytest.mark.parametrize("may_share", [True, False])
-def test_a_library_has_the_users_permissions(site, monkeypatch, may_share):
-    monkeypatch.setattr(publishing, "_is_as_a_copy_would_be", lambda *_: may_share)
+def test_a_library_has_the_users_permissions(site):
     usual = os.umask(0o027)
     try:
         nnkiln.compile(scaling(), site.library)
@@ -157,8 +150,8 @@ POINTS = {
     "a kernel": (kernels, "generate"),
     "a cache entry": (Path, "write_bytes"),
     "linking": (linker, "link"),
-    "copying": (publishing, "_fill"),
-    "naming": (publishing, "_give_name"),
+    "copying": (publishing, "_write"),
+    "locking": (publishing, "try_lock"),
 }
 
 
@@ -171,7 +164,10 @@ def test_a_killed_compile(site, monkeypatch, point):
 
     assert signalled_after(monkeypatch, *POINTS[point], signal.SIGKILL, work) == signal.SIGKILL
     left = contents(site.out)
-    assert left.items() >= site.before.items() and len(left) == 2 + (point == "naming")
+    assert left.items() >= site.before.items()
+    litter = left.keys() - site.before.keys()
+    assert len(litter) == (1 if point in ("copying", "locking") else 0)
+    assert all(name.startswith(".nnkiln-work-") for name in litter)
     site.assert_compiles(factor)
 
 
@@ -198,9 +194,9 @@ def test_only_a_dead_build_is_swept(tmp_path):
     assert contents(tmp_path) == {"nnkiln-notes": False}
 
 
-def within(most_bytes, work):
+def within(max_bytes, work):
     def limited():
-        resource.setrlimit(resource.RLIMIT_FSIZE, (most_bytes, most_bytes))
+        resource.setrlimit(resource.RLIMIT_FSIZE, (max_bytes, max_bytes))
         return work()
 
     return Child(limited).outcome()
@@ -212,11 +208,11 @@ def assert_is_clear(error, text):
 
 
 # What does not fit: a kernel's object, the tables, the weights, and what the linker writes.
-@pytest.mark.parametrize("most_bytes", [100, 2500, 200_000, 410_000])
-def test_no_room_for_temporary_files(site, most_bytes):
+@pytest.mark.parametrize("max_bytes", [100, 2500, 200_000, 410_000])
+def test_no_room_for_temporary_files(site, max_bytes):
     text = "large (float[100000] x) => (float[100000] y) { a = Add(x, w)  y = Mul(a, factor) }"
     large = model(text, w=(100_000,), factor=np.float32(unseen()))
-    error = within(most_bytes, lambda: nnkiln.compile(large, site.library))
+    error = within(max_bytes, lambda: nnkiln.compile(large, site.library))
     assert_is_clear(error, "File too large")
     site.assert_untouched()
     site.assert_compiles(3)
@@ -235,7 +231,7 @@ def test_no_room_for_the_library_or_a_dump(site, monkeypatch, tmp_path):
     with pytest.raises(nnkiln.Error) as caught:
         nnkiln.compile(scaling(), site.library, dump=tmp_path)
     assert_is_clear(caught.value, "1-imported.txt: No space left")
-    monkeypatch.setattr(publishing, "_fill", no_space)
+    monkeypatch.setattr(publishing, "_write", no_space)
     with pytest.raises(nnkiln.Error) as caught:
         nnkiln.compile(scaling(name="other"), site.library)
     assert_is_clear(caught.value, f"cannot write {site.library}: No space left")
