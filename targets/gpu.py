@@ -18,7 +18,7 @@ class Gpu:
     shared_bytes: int  # the most for one block
     has_tensor_cores: bool
     has_float64: bool
-    has_float16: bool  # as a type for arithmetic
+    has_float16: bool  # as a type for arithmetic; only `nnkiln targets --json` reads it
     architectures: tuple[str, ...] = ()  # CUDA's, oldest first
 
     @property
@@ -41,9 +41,30 @@ def host_of(target: Target) -> Cpu:
 
 def cuda(host: Cpu) -> Gpu:
     """The A100's 108 multiprocessors and the H100's 132 both want about 128 blocks."""
-    return Gpu("cuda", "cuda", host, 128, 1024, 48 << 10, True, True, True, ("sm_80", "sm_90"))
+    return Gpu(
+        name="cuda",
+        api="cuda",
+        host=host,
+        multiprocessors=128,
+        block_threads=1024,
+        shared_bytes=48 << 10,
+        has_tensor_cores=True,
+        has_float64=True,
+        has_float16=True,
+        architectures=("sm_80", "sm_90"),
+    )
 
 
 def opencl(host: Cpu) -> Gpu:
     """The limits are the least that common OpenCL 1.2 devices have, those in phones included."""
-    return Gpu("opencl", "opencl", host, 16, 256, 32 << 10, False, False, False)
+    return Gpu(
+        name="opencl",
+        api="opencl",
+        host=host,
+        multiprocessors=16,
+        block_threads=256,
+        shared_bytes=32 << 10,
+        has_tensor_cores=False,
+        has_float64=False,
+        has_float16=False,
+    )

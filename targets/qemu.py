@@ -60,13 +60,14 @@ def find_qemu(architecture: str, is_musl: bool = False, vector_bits: int = 128) 
         missing = {name: "qemu-user"} if program is None else {}
         if sysroot is None:
             missing[f"its C library (/{loader} in /usr/{system}, or in $QEMU_LD_PREFIX)"] = libc
-        multiarch = f"dpkg --add-architecture {machine.debian} && apt update && "
+        install = f"apt install {' '.join(missing.values())}"
+        if is_musl and sysroot is None:
+            install = f"dpkg --add-architecture {machine.debian} && apt update && {install}"
         raise Error(
             f"running code for {architecture} on {os.uname().machine} needs "
-            f"{' and '.join(missing)}; on Debian or Ubuntu: "
-            f"{multiarch * (is_musl and sysroot is None)}apt install {' '.join(missing.values())}",
+            f"{' and '.join(missing)}; on Debian or Ubuntu: {install}",
             ReturnCode.UNSUPPORTED,
         )
-    vectors = f",vlen={vector_bits},vext_spec=v1.0" * (architecture == "riscv64")
+    vectors = f",vlen={vector_bits},vext_spec=v1.0" if architecture == "riscv64" else ""
     cpu = os.environ.get("QEMU_CPU") or machine.cpu + vectors
     return Qemu(program, sysroot, cpu, system if is_musl else f"{system}.{machine.glibc}")

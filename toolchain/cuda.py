@@ -18,7 +18,7 @@ from .folders import temporary_root, work_folder
 from .process import ending, raise_shortage, run_tool
 
 # The defaults, spelled out: nothing approximate, and no subnormal number flushed to zero.
-# Schedules write their own FMAs; a model's product and sum round twice, as on a CPU.
+# Schedules write their own FMAs; a model's multiply and add round twice, as on a CPU.
 _OPTIONS = ("--fmad=false", "--ftz=false", "--prec-div=true", "--prec-sqrt=true", "-w")
 
 

@@ -29,12 +29,12 @@ def resource_error(doing: str, error: OSError | MemoryError) -> ResourceError:
     """`doing` completes "cannot ...", as "write model.so" does."""
     if isinstance(error, MemoryError) or error.errno == errno.ENOMEM:
         return ResourceError(f"cannot {doing}: there is not enough memory", ReturnCode.MEMORY_ERROR)
-    advice = "; make room there, or choose another place" * (error.errno in _FULL)
+    advice = "; make room there, or choose another place" if error.errno in _FULL else ""
     return ResourceError(f"cannot {doing}: {error.strerror or error}{advice}", ReturnCode.FAILED)
 
 
 def shortage_in(report: str, status: int = 0) -> OSError | None:
-    """Return what a tool or a worker ran out of, going by its last words and its exit status."""
+    """Return what a tool or a worker ran out of, going by its stderr and its exit status."""
     if status == -signal.SIGXFSZ:
         return OSError(errno.EFBIG, os.strerror(errno.EFBIG))
     for number, spellings in _SPELLINGS.items():

@@ -1,7 +1,7 @@
 """Runs a tool for a process that reaps its own children, and says how the tool ended.
 
 It is a script that needs only the standard library. Its standard input is a file with the request,
-as a line of JSON, to which it adds the answer.
+as a line of JSON, to which it adds the reply.
 """
 
 import ctypes
@@ -26,10 +26,10 @@ def main() -> None:
             stdin=subprocess.DEVNULL,
             preexec_fn=lambda: prctl(_SET_PARENT_DEATH_SIGNAL, ctypes.c_ulong(signal.SIGKILL)),
         )
-        answer = {"status": done.returncode}
+        reply = {"status": done.returncode}
     except OSError as error:
-        answer = {"errno": error.errno or 0}
-    os.write(sys.stdin.fileno(), json.dumps(answer).encode())
+        reply = {"errno": error.errno or 0}
+    os.write(sys.stdin.fileno(), json.dumps(reply).encode())
 
 
 if __name__ == "__main__":

@@ -24,7 +24,7 @@ _prctl = ctypes.CDLL(None).prctl
 def others_are_asleep() -> bool:
     """Say whether no other Python thread is at work, which holds for the next few milliseconds.
 
-    OpenBLAS never returns from a fork that comes while a thread is in one of NumPy's products.
+    OpenBLAS never returns from a fork that comes while a thread is in a NumPy matmul.
     """
     ours = threading.get_native_id()
     others = [n for thread in threading.enumerate() if (n := thread.native_id) and n != ours]
@@ -64,11 +64,7 @@ def detach(pipe: int, log: int) -> None:
     """Make a new child end with its parent, and keep no descriptors but these and its output."""
     _prctl(_SET_PARENT_DEATH_SIGNAL, ctypes.c_ulong(signal.SIGKILL))
     gc.freeze()  # the parent's garbage may have finalizers, which are not ours to run
-    _let_go(pipe, log)
-
-
-def _let_go(pipe: int, log: int) -> None:
-    """Give up the signal handlers, sockets and locked files of the program that was forked."""
+    # Give up the signal handlers, sockets and locked files of the program that was forked.
     faulthandler.disable()
     signal.set_wakeup_fd(-1)
     for number in signal.valid_signals():

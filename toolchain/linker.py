@@ -69,7 +69,7 @@ def runtime_object(target: Cpu, api: str = "") -> bytes:
         return (work / "all.o").read_bytes()
 
     driver = target.cc and (target.cc, run_driver(target.cc, ["--version"]), Path.cwd())
-    return _kept(build, "runtime", target.linker_triple, api, driver, _runtime_digest())
+    return _cached(build, "runtime", target.linker_triple, api, driver, _runtime_digest())
 
 
 def compile_entry(source: Path, target: Cpu) -> Path:
@@ -115,7 +115,7 @@ def build_program(source: Path, linker_triple: str, folder: Path) -> Path:
         return (work / "program").read_bytes()
 
     path = folder / source.stem
-    path.write_bytes(_kept(build, source.read_bytes(), linker_triple, _runtime_digest()))
+    path.write_bytes(_cached(build, source.read_bytes(), linker_triple, _runtime_digest()))
     path.chmod(0o700)
     return path
 
@@ -137,12 +137,12 @@ def _libraries(
                 archive.writestr(zipfile.ZipInfo(path.name), path.read_bytes())
         return packed.getvalue()
 
-    with zipfile.ZipFile(io.BytesIO(_kept(build, target.linker_triple, patterns))) as archive:
+    with zipfile.ZipFile(io.BytesIO(_cached(build, target.linker_triple, patterns))) as archive:
         archive.extractall(folder)
         return archive.namelist()
 
 
-def _kept(build: Callable[[Path], bytes], *recipe: object) -> bytes:
+def _cached(build: Callable[[Path], bytes], *recipe: object) -> bytes:
     """Return what `build` makes in a private folder. `recipe` has all else that it depends on."""
     key = hashlib.sha256(ascii((_toolchain_digest(), recipe)).encode()).hexdigest()
     content = cache.load("runtime", key)

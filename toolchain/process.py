@@ -19,7 +19,7 @@ from .errors import shortage_in
 # For the helpers that a killed compiler had started, which hold its pipes until they end.
 _HELPERS_SECONDS = 3.0
 _NEARLY_FULL_BYTES = 1 << 20
-_RELAY = Path(__file__).with_name("exit_status.py")
+_EXIT_STATUS_SCRIPT = Path(__file__).with_name("exit_status.py")
 
 
 def run_tool(
@@ -30,11 +30,11 @@ def run_tool(
     """Return how a program ended. Raise `OSError` if it cannot start."""
     # A process that ignores or handles SIGCHLD takes the status, and a failure would read as 0.
     if signal.getsignal(signal.SIGCHLD) != signal.SIG_DFL and sys.executable:
-        return _run_through_relay(command, folder, environment)
+        return _run_through_script(command, folder, environment)
     return _run(command, folder, environment, subprocess.DEVNULL)
 
 
-def _run_through_relay(
+def _run_through_script(
     command: Sequence[str | Path], folder: Path | None, environment: Mapping[str, str] | None
 ) -> subprocess.CompletedProcess[str]:
     variables = dict(os.environ if environment is None else environment)
@@ -42,12 +42,13 @@ def _run_through_relay(
     with tempfile.TemporaryFile(dir=folder) as messages:
         messages.write(request)
         messages.seek(0)
-        done = _run([sys.executable, "-I", "-S", _RELAY], None, None, messages.fileno())
+        helper: list[str | Path] = [sys.executable, "-I", "-S", _EXIT_STATUS_SCRIPT]
+        done = _run(helper, None, None, messages.fileno())
         messages.seek(len(request))
-        answer = json.loads(messages.read() or '{"status": 1}')
-    if "errno" in answer:
-        raise OSError(answer["errno"], os.strerror(answer["errno"]), str(command[0]))
-    return subprocess.CompletedProcess(command, answer["status"], done.stdout, done.stderr)
+        reply = json.loads(messages.read() or '{"status": 1}')
+    if "errno" in reply:
+        raise OSError(reply["errno"], os.strerror(reply["errno"]), str(command[0]))
+    return subprocess.CompletedProcess(command, reply["status"], done.stdout, done.stderr)
 
 
 def _run(

@@ -19,14 +19,15 @@ from .forking import detach, memory_file, others_are_asleep, state_and_ticks, un
 from .process import blocking, ending
 
 Request = TypeVar("Request")
-Answer = TypeVar("Answer")
+Result = TypeVar("Result")
 
 # With no limit, a call that sleeps through so long waits for a lock that was held at the fork.
 _STUCK_SECONDS = 10.0
-_LAST_WORDS_BYTES = 4000
+_STDERR_TAIL_BYTES = 4000
 # How long to wait for a moment at which to fork, and between looks.
-_PATIENCE_SECONDS, _PAUSE_SECONDS = 0.25, 0.002
-_one_at_a_time = threading.Lock()  # for calls in this process, as LLVM has global options
+_FORK_TIMEOUT_SECONDS = 0.25
+_POLL_SECONDS = 0.002
+_in_process_lock = threading.Lock()  # for calls in this process, as LLVM has global options
 
 
 class WorkerError(Exception):
@@ -35,10 +36,10 @@ class WorkerError(Exception):
 
 @dataclass(frozen=True)
 class WorkerFailure:
-    """Stands for the answer of a call that raised, crashed or hung."""
+    """Stands for the result of a call that raised, crashed or hung."""
 
     reason: str
-    details: str = field(default="", compare=False)  # a traceback, or a process's last words
+    details: str = field(default="", compare=False)  # a traceback, or the stderr tail
     error: Error | None = field(default=None, compare=False)  # if it raised one of ours
 
 
@@ -56,34 +57,34 @@ class _Process:
     log: int  # the descriptor of its standard error
 
 
-class Workers(Generic[Request, Answer]):
+class Workers(Generic[Request, Result]):
     """Up to `count` forks that call `function`. Executors can neither stop nor outlive a hang.
 
     They are forked so that none spends three seconds on importing TVM, and not by
     `multiprocessing`, which refuses to in a daemon.
     """
 
-    def __init__(self, function: Callable[[Request], Answer], count: int) -> None:
+    def __init__(self, function: Callable[[Request], Result], count: int) -> None:
         self._function, self.count = function, count
         self._processes: dict[Connection, _Process] = {}
 
     def each(
         self, requests: Sequence[Request], limit_seconds: float | None = None
-    ) -> Iterator[tuple[Request, Answer | WorkerFailure]]:
-        """Yield each request with its answer, as they come. Each call has `limit_seconds`.
+    ) -> Iterator[tuple[Request, Result | WorkerFailure]]:
+        """Yield each request with its result, as they come. Each call has `limit_seconds`.
 
         A lack of disk space or the like is not a request's fault, so it is raised. With no
         limit, a call is made in this process if its other threads leave no safe moment to fork.
         """
-        patience, must_fork = _PATIENCE_SECONDS, limit_seconds is not None
+        fork_timeout, must_fork = _FORK_TIMEOUT_SECONDS, limit_seconds is not None
         seconds = _STUCK_SECONDS if limit_seconds is None else limit_seconds
         waiting = [(request, False) for request in reversed(requests)]
         busy: dict[Connection, _Call[Request]] = {}
         try:
             while waiting or busy:
                 while waiting and len(busy) < self.count:
-                    if (pipe := self._idle(busy, patience, must_fork)) is None:
-                        patience = 0
+                    if (pipe := self._idle(busy, fork_timeout, must_fork)) is None:
+                        fork_timeout = 0
                         break
                     request, is_retry = waiting.pop()
                     busy[pipe] = _Call(request, time.monotonic() + seconds, is_retry)
@@ -91,20 +92,20 @@ class Workers(Generic[Request, Answer]):
                         pipe.send(request)
                 if not busy:
                     request = waiting.pop()[0]
-                    with _one_at_a_time:
-                        result = self._function(request)
-                    yield request, result
+                    with _in_process_lock:
+                        computed = self._function(request)
+                    yield request, computed
                     continue
                 soonest = min(call.deadline for call in busy.values())
                 ready = wait(list(busy), max(soonest - time.monotonic(), 0))
                 for pipe, call in list(busy.items()):
                     if pipe in ready:
-                        answer = self._receive(pipe)
+                        result = self._receive(pipe)
                     elif time.monotonic() < call.deadline:
                         continue
                     elif limit_seconds is not None:
                         self._stop(pipe)
-                        answer = WorkerFailure(f"it did not end within {limit_seconds:.3g} s")
+                        result = WorkerFailure(f"it did not end within {limit_seconds:.3g} s")
                     elif _is_working(self._processes[pipe].pid, call):
                         call.deadline = time.monotonic() + seconds
                         continue
@@ -113,9 +114,9 @@ class Workers(Generic[Request, Answer]):
                         if not call.is_retry:
                             waiting.append((busy.pop(pipe).request, True))
                             continue
-                        answer = WorkerFailure("its process got stuck")
+                        result = WorkerFailure("its process got stuck")
                     del busy[pipe]
-                    yield call.request, answer
+                    yield call.request, result
         finally:
             for pipe in busy.keys() & self._processes.keys():
                 self._stop(pipe)
@@ -127,18 +128,20 @@ class Workers(Generic[Request, Answer]):
         for pipe in list(self._processes):
             self._stop(pipe)
 
-    def _idle(self, busy: Container[Connection], patience: float, must: bool) -> Connection | None:
+    def _idle(
+        self, busy: Container[Connection], fork_timeout: float, must: bool
+    ) -> Connection | None:
         """Find or start a worker. Return None if forking is not safe now, unless it `must` be."""
         for pipe in [pipe for pipe in self._processes if pipe not in busy]:
             if not pipe.poll():
                 return pipe
             self._stop(pipe)  # it ended with the thread that forked it
-        deadline = time.monotonic() + patience
+        deadline = time.monotonic() + fork_timeout
         try:
             while not (started := self._fork(must and time.monotonic() >= deadline)):
                 if time.monotonic() >= deadline and not must:
                     break
-                time.sleep(_PAUSE_SECONDS)
+                time.sleep(_POLL_SECONDS)
         except OSError as error:
             raise resource_error("start a worker process", error) from error
         return started
@@ -159,34 +162,34 @@ class Workers(Generic[Request, Answer]):
                 unused.pop_all()
         return ours
 
-    def _receive(self, pipe: Connection) -> Answer | WorkerFailure:
+    def _receive(self, pipe: Connection) -> Result | WorkerFailure:
         try:
-            answer: Answer | WorkerFailure = pipe.recv()
+            result: Result | WorkerFailure = pipe.recv()
         except (EOFError, OSError) as error:
             if isinstance(error, TimeoutError):
                 raise
-            status, words = self._stop(pipe)
-            if shortage := shortage_in(words, status):
+            status, stderr_tail = self._stop(pipe)
+            if shortage := shortage_in(stderr_tail, status):
                 raise resource_error("go on in a worker process", shortage) from None
-            return WorkerFailure(f"its process died ({ending(status)})", words)
-        if isinstance(answer, WorkerFailure) and isinstance(answer.error, ResourceError):
-            raise answer.error
-        return answer
+            return WorkerFailure(f"its process died ({ending(status)})", stderr_tail)
+        if isinstance(result, WorkerFailure) and isinstance(result.error, ResourceError):
+            raise result.error
+        return result
 
     def _stop(self, pipe: Connection) -> tuple[int, str]:
-        """Return its exit status and its last words."""
+        """Return its exit status and the tail of its stderr."""
         process, status = self._processes.pop(pipe), 0
         try:
             # The program around us may reap children itself.
             with suppress(ProcessLookupError, ChildProcessError):
                 os.kill(process.pid, signal.SIGKILL)
                 status = os.waitstatus_to_exitcode(os.waitpid(process.pid, 0)[1])
-            start = max(os.fstat(process.log).st_size - _LAST_WORDS_BYTES, 0)
-            words = os.pread(process.log, _LAST_WORDS_BYTES, start)
+            start = max(os.fstat(process.log).st_size - _STDERR_TAIL_BYTES, 0)
+            stderr_tail = os.pread(process.log, _STDERR_TAIL_BYTES, start)
         finally:
             os.close(process.log)
             pipe.close()
-        return status, words.decode(errors="replace").strip()
+        return status, stderr_tail.decode(errors="replace").strip()
 
 
 def _is_working(pid: int, call: _Call[Request]) -> bool:
@@ -195,7 +198,7 @@ def _is_working(pid: int, call: _Call[Request]) -> bool:
 
 
 def _serve(
-    function: Callable[[Request], Answer], pipe: Connection, log: int, parent: int
+    function: Callable[[Request], Result], pipe: Connection, log: int, parent: int
 ) -> NoReturn:
     try:
         detach(pipe.fileno(), log)
