@@ -18,18 +18,25 @@ from typer.testing import CliRunner
 
 import nnkiln
 from nnkiln.cli.app import app
+from releases import RELEASES, unpack
 from small_models import model
 from tflite_files import File
 
 ROOT = Path(__file__).parents[1]
-PAGES = {path.name: path for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
-# Commands that need a farm, a vendor's SDK, a GPU or qemu are only parsed. Other tests run them.
+
+
+def pages(root):
+    return {path.name: path for path in [root / "README.md", *sorted(root.glob("docs/*.md"))]}
+
+
+PAGES = pages(ROOT)
+# Commands that need a farm, a vendor's SDK or a GPU are only parsed. Other tests run them.
 ELSEWHERE = re.compile(r"--scheduler|\$OHOS_SDK|--target cuda")
 BRIEFLY = {"bench": ["--seconds", "0.01"], "tune": ["--seconds", "0.1"]}
 
 
 def blocks(page, language):
-    return re.findall(rf"```{language}\n(.*?)```", PAGES[page].read_text(), re.DOTALL)
+    return re.findall(rf"```{language}\n(.*?)```", page.read_text(), re.DOTALL)
 
 
 def commands(page, program):
@@ -40,10 +47,9 @@ def commands(page, program):
                 yield number, shlex.split(line, comments=True)[1:]
 
 
-@pytest.fixture
-def folder(tmp_path, monkeypatch):
-    """Has the files that the examples name. The model is small_convnet's in all but its layers."""
-    monkeypatch.chdir(tmp_path)
+def enter_with_example_files(folder, monkeypatch):
+    """Make the files that the examples name. The model is small_convnet's in all but its layers."""
+    monkeypatch.chdir(folder)
     text = """g (float[1, 3, 96, 96] image) => (float[1, 10] probabilities) {
         a = GlobalAveragePool(image)  b = Flatten(a)  probabilities = MatMul(b, w)
     }"""
@@ -52,17 +58,19 @@ def folder(tmp_path, monkeypatch):
     lite = File()
     lite.output(lite.op("TANH", [lite.input((1, 4))]))
     lite.save(Path("model.tflite"))
-    return tmp_path
 
 
-@pytest.mark.parametrize(
-    "page", [page for page in PAGES if blocks(page, "python") and page != "architecture.md"]
-)
-def test_python_examples(page, folder, monkeypatch):
+@pytest.fixture
+def folder(tmp_path, monkeypatch):
+    enter_with_example_files(tmp_path, monkeypatch)
+
+
+def run_python_examples(page, root, monkeypatch):
+    """`root` has the source that the page was written for, and may quote."""
     tune = partial(nnkiln.tune, seconds=0.1)
     monkeypatch.setattr(nnkiln, "tune", lambda *arguments, seconds: tune(*arguments))
     names = {"nnkiln": nnkiln}
-    if page == "onnx.md":
+    if page.name == "onnx.md":
         source = model(
             "g (int64[batch, n] input_ids) => (int64[batch, n] y) { y = Neg(input_ids) }"
         )
@@ -70,15 +78,14 @@ def test_python_examples(page, folder, monkeypatch):
         names |= {"model": source, "x": np.ones((1, 3), "int64")}
     for block in blocks(page, "python"):
         if block.startswith("@converter"):
-            sources = ROOT.glob("compiler/frontends/*/converters/*.py")
+            sources = root.glob("compiler/frontends/*/converters/*.py")
             assert any(block in path.read_text() for path in sources)
         else:
-            exec(compile(block, page, "exec"), names)
+            exec(compile(block, page.name, "exec"), names)
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if any(commands(page, "nnkiln"))])
-def test_commands(page, folder):
-    group, unrunnable = get_command(app), set()
+def run_commands(page):
+    group, unrunnable, lacking = get_command(app), set(), []
     for block, (name, *words) in commands(page, "nnkiln"):
         if ELSEWHERE.search(" ".join(words)):
             unrunnable.add(block)
@@ -86,7 +93,46 @@ def test_commands(page, folder):
             group.commands[name].make_context(name, words)
             continue
         result = CliRunner().invoke(app, [name, *words, *BRIEFLY.get(name, [])])
-        assert result.exit_code == 0 or "apt install qemu" in result.output, (words, result.output)
+        if result.exit_code and "apt install qemu" in result.output:
+            lacking.append(result.output)
+        else:
+            assert result.exit_code == 0, (words, result.output)
+    if lacking:  # only now, so that the other commands are still checked
+        pytest.skip(lacking[0])
+
+
+@pytest.mark.parametrize(
+    "name", [name for name in PAGES if blocks(PAGES[name], "python") and name != "architecture.md"]
+)
+def test_python_examples(name, folder, monkeypatch):
+    run_python_examples(PAGES[name], ROOT, monkeypatch)
+
+
+@pytest.mark.parametrize("name", [name for name in PAGES if any(commands(PAGES[name], "nnkiln"))])
+def test_commands(name, folder):
+    run_commands(PAGES[name])
+
+
+@pytest.fixture(scope="module")
+def release(tmp_path_factory):
+    return unpack(RELEASES[-1], tmp_path_factory.mktemp("release"))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("language", ["python", "sh"])
+def test_the_examples_of_the_last_release_still_run(release, language, tmp_path, monkeypatch):
+    """architecture.md is left out: it is about the source, which is private."""
+    released = [page for name, page in pages(release).items() if name != "architecture.md"]
+    with_examples = [page for page in released if blocks(page, language)]
+    assert len(with_examples) >= 5
+    for page in with_examples:
+        (tmp_path / page.stem).mkdir()
+        with monkeypatch.context() as patch:
+            enter_with_example_files(tmp_path / page.stem, patch)
+            if language == "python":
+                run_python_examples(page, release, patch)
+            else:
+                run_commands(page)
 
 
 def test_make_has_every_target_that_is_mentioned():
@@ -117,11 +163,11 @@ def test_links_lead_somewhere_and_the_readme_lists_every_page():
 def test_adding_an_operator_a_schedule_and_a_target(tmp_path):
     package = tmp_path / "source" / "nnkiln"
     shutil.copytree(ROOT / ".dev" / "nnkiln", package)
-    for block in blocks("architecture.md", "python"):
+    for block in blocks(PAGES["architecture.md"], "python"):
         path = package / block.partition("\n")[0].removeprefix("# ")
         path.parent.mkdir(exist_ok=True)
         path.write_text(block)
-    for block in blocks("architecture.md", "diff"):
+    for block in blocks(PAGES["architecture.md"], "diff"):
         name, *lines = block.splitlines()
         old, new = ("\n".join(x[1:] for x in lines if x[0] != sign) for sign in "+-")
         path = package / name.removeprefix("# ")

@@ -14,10 +14,10 @@ from onnx.reference import ReferenceEvaluator
 
 import nnkiln
 from nnkiln import nnrt
+from releases import RELEASES, unpack
 from small_models import mlp, model
 
 HERE = Path(__file__).parent
-RELEASES = ["c02e50b", "f7febef", "b76ee8e"]
 
 pytestmark = pytest.mark.slow
 
@@ -35,13 +35,8 @@ MODELS = {"plain": (mlp, (300, 64)), "convolution": (convolution, (1, 24, 24, 16
 
 @pytest.fixture(scope="module", params=RELEASES)
 def stored(request, tmp_path_factory):
-    source, folder = tmp_path_factory.mktemp("release"), tmp_path_factory.mktemp("stored")
-    archive = subprocess.run(
-        ["git", "archive", request.param], cwd=HERE.parents[1], capture_output=True
-    )
-    if archive.returncode:
-        pytest.skip(f"this checkout lacks the commit {request.param}")
-    subprocess.run(["tar", "-x"], input=archive.stdout, cwd=source, check=True)
+    source = unpack(request.param, tmp_path_factory.mktemp("release"))
+    folder = tmp_path_factory.mktemp("stored")
     for name, (make, _) in MODELS.items():
         onnx.save(make(), folder / f"{name}.onnx")
     selecting = model("g (float[n] x) => (int64[1, k] at) { at = NonZero(x) }")
