@@ -162,7 +162,7 @@ class Cases:
 def _difference(found, wanted, tolerance):
     if tolerance:
         with np.errstate(invalid="ignore"):
-            limit = tolerance * max(np.abs(wanted[np.isfinite(wanted)]).max(initial=0), 1)
+            limit = tolerance * np.abs(wanted[np.isfinite(wanted)]).max(initial=0)
             right = (np.abs(found - wanted) <= limit) | (found == wanted)
     else:
         right = found == wanted

@@ -13,7 +13,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 
 import nnkiln
-from nnkiln.runtime.errors import ReturnCode
+from nnkiln.runtime.errors import InternalError, ReturnCode
 
 SCALE = np.array([0.5, -1, 2, 3], np.float32)
 SCENARIOS = {}
@@ -41,6 +41,8 @@ def check(net, rows):
 def refusal(code, action, *words):
     try:
         action()
+    except InternalError:
+        raise
     except nnkiln.Error as error:
         assert error.code == code and all(word in str(error) for word in words), (error.code, error)
     else:

@@ -1,4 +1,5 @@
-"""The contract's case files.
+"""The cases in data/: cases.json, whose "oracle" names what computed each expected result (an
+ONNX Runtime operator, or NumPy), and invalid.json, which must be refused.
 
 A family's cases share a library. Run one family alone with `-k indexing`, say. When a library
 cannot be built or run, each of its cases gets its own, so that only those at fault fail.

@@ -1,4 +1,4 @@
-"""Nothing of the contract is left out of the builders, the tests or the reference page."""
+"""Nothing in data/operators.json is left out of the builders, the tests or docs/operators.md."""
 
 from pathlib import Path
 

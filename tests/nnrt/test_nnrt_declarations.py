@@ -1,4 +1,4 @@
-"""The enumerations and the builders' signatures, against the contract's operators.json."""
+"""The enumerations and the builders' signatures, against data/operators.json."""
 
 import inspect
 

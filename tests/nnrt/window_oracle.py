@@ -1,4 +1,4 @@
-"""The contract's formulas for convolution, pooling and resizing, in NumPy and float64."""
+"""NNRt's convolution, pooling and resizing (see docs/operators.md), in NumPy and float64."""
 
 import numpy as np
 

@@ -19,6 +19,7 @@ from pathlib import Path
 import numpy as np
 
 import nnkiln
+from nnkiln.runtime.errors import InternalError
 
 SCENARIOS = {}
 
@@ -37,6 +38,8 @@ def check(net, rows, seed=0):
 def refusal(call):
     try:
         call()
+    except InternalError:
+        raise
     except nnkiln.Error as error:
         return error
     raise AssertionError("it was not refused")
