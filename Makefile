@@ -48,7 +48,8 @@ test-random: install
 test-mutation: install
 	$(BIN)/python -m tests.mutation --cases $(or $(CASES),20000) --seed $(or $(SEED),0)
 
-# Every node case of onnx.backend.test, likewise. It writes the table in docs/onnx.md.
+# Every node case of onnx.backend.test, likewise. It writes the table in docs/onnx.md, and the
+# baseline that ARGS=--check compares a run with.
 # make conformance [ARGS="Conv Resize"] runs those of some operators.
 conformance: install
 	$(BIN)/python -m tests.conformance --jobs 2 $(or $(ARGS),--write-table)

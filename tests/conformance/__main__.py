@@ -1,4 +1,4 @@
-"""python -m tests.conformance [OPERATOR ...] [-k PATTERN] [--log FILE] [--write-table]"""
+"""python -m tests.conformance [OPERATOR ...] [-k PATTERN] [--log FILE] [--write-table | --check]"""
 
 import argparse
 import json
@@ -9,6 +9,7 @@ from collections import Counter
 from dataclasses import asdict
 from pathlib import Path
 
+from .baseline import read_baseline, regressions, write_baseline
 from .cases import all_modules, load_cases
 from .judging import VERDICTS, Outcome, judge_apart
 from .table import write_table
@@ -24,10 +25,12 @@ def parse():
     parser.add_argument("--log", type=Path, help="add outcomes here, and skip the cases it has")
     parser.add_argument("--retry", action="store_true", help="of those, skip only the passes")
     parser.add_argument("--seconds", type=float, help="stop after about this long")
-    parser.add_argument("--write-table", action="store_true", help="update docs/onnx.md")
+    whole = parser.add_mutually_exclusive_group()
+    whole.add_argument("--write-table", action="store_true", help="update docs and baseline.json")
+    whole.add_argument("--check", action="store_true", help="fail if worse than baseline.json")
     options = parser.parse_args()
-    if options.write_table and (options.operators or options.k or options.x):
-        parser.error("the table is written from all the cases; choose none")
+    if (options.write_table or options.check) and (options.operators or options.k or options.x):
+        parser.error("--write-table and --check take all the cases; choose none")
     return options
 
 
@@ -76,6 +79,9 @@ def main():
         sys.exit(f"{len(cases) - len(judged)} cases are still to run")
     if options.write_table:
         write_table(judged)
+        write_baseline(judged)
+    if options.check and (worse := regressions(judged, read_baseline())):
+        sys.exit("\n".join(worse))
     return any(outcome.verdict in ("wrong", "crash") for _, outcome in judged)
 
 

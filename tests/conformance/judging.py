@@ -14,6 +14,7 @@ from onnx import defs
 from onnx.backend.test import BackendTest
 
 from nnkiln import onnx_backend
+from nnkiln.compiler.codegen import kernels
 from nnkiln.runtime.errors import Error, InternalError
 
 VERDICTS = ("pass", "unmatchable", "refused", "wrong", "crash")
@@ -121,8 +122,25 @@ def _start(cases):
     return ours, process
 
 
+class _InProcess:
+    """Stands in for `Workers`, whose fork for each case would take a quarter of the run's time.
+
+    The process that judges a case is already one that may crash.
+    """
+
+    def __init__(self, function, count):
+        self._function = function
+
+    def each(self, requests):
+        return ((request, self._function(request)) for request in requests)
+
+    def close(self):
+        pass
+
+
 def _serve(cases, parent_end, pipe):
     parent_end.close()
+    kernels.Workers = _InProcess
     with suppress(EOFError, ConnectionError):  # the parent was stopped
         while (index := pipe.recv()) is not None:
             signal.alarm(_SECONDS_A_CASE)

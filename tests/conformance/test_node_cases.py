@@ -2,12 +2,14 @@
 
 import os
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 
 from . import judging
+from .baseline import regressions, summary
 from .cases import load_cases
-from .judging import judge, judge_apart
+from .judging import Outcome, judge, judge_apart
 
 # Of these modules, the first case and the last, which is often an expansion.
 SAMPLED = """
@@ -52,3 +54,15 @@ def test_the_runner_sees_wrong_answers_and_outlives_a_crash(monkeypatch):
     monkeypatch.setattr(judging, "judge", lambda c: os._exit(9) if c is deadly else judge(c))
     verdicts = [outcome.verdict for _, outcome in judge_apart([deadly, wrong, right])]
     assert verdicts == ["crash", "wrong", "pass"]
+
+
+def test_only_a_worse_run_than_the_baseline_is_a_regression():
+    def run(*verdicts):
+        return [(SimpleNamespace(name=f"case{i}"), Outcome(v)) for i, v in enumerate(verdicts)]
+
+    baseline = summary(run("pass", "refused"))
+    for same_or_better in run("pass", "refused"), run("pass", "pass", "pass"):
+        assert regressions(same_or_better, baseline) == []
+    for worse in run("refused", "pass"), run("pass", "wrong"), run("pass"):
+        assert len(regressions(worse, baseline)) == 1
+    assert regressions(run("wrong"), summary(run("wrong")))
