@@ -65,7 +65,7 @@ def test_a_kernel_that_cannot_be_built(site, monkeypatch, text):
         factor=np.float32(unseen()),
     )
     monkeypatch.setattr(kernels, *FAULTS[text])
-    monkeypatch.setattr(workers, "_PATIENCE_SECONDS", WAIT)  # never in this process
+    monkeypatch.setattr(workers, "_FORK_TIMEOUT_SECONDS", WAIT)  # never in this process
     for source, node in (scaling(name="scaled"), "scaled"), (folded, "folded"):
         with pytest.raises(InternalError, match=f"the kernel [0-9a-f]+ .*{node}.*Mul") as caught:
             nnkiln.compile(source, site.library)
@@ -219,7 +219,7 @@ def test_a_lock_that_another_thread_holds_does_not_stop_a_worker(site, monkeypat
         patch.setattr(workers, "_STUCK_SECONDS", WAIT)
         site.assert_compiles(5)
     monkeypatch.setattr(workers, "_STUCK_SECONDS", 0.05)
-    monkeypatch.setattr(workers, "_PATIENCE_SECONDS", WAIT)
+    monkeypatch.setattr(workers, "_FORK_TIMEOUT_SECONDS", WAIT)
     monkeypatch.setattr(kernels, "schedule", lambda builder: threading.Event().wait())
     with pytest.raises(InternalError, match="its process got stuck"):
         nnkiln.compile(scaling(6), site.library)
