@@ -13,8 +13,8 @@ from onnx import helper, numpy_helper
 from onnx.backend.base import BackendRep, namedtupledict
 
 from .compiler.driver import compile
+from .compiler.frontends.common.operands import RankFromInputError
 from .compiler.frontends.onnx.names import with_text_names
-from .compiler.frontends.onnx.operands import RankFromInputError
 from .compiler.frontends.onnx.reading import initializers
 from .compiler.frontends.onnx.registry import NEWEST_OPSET
 from .runtime.arrays import Array

@@ -66,7 +66,7 @@ def loop(
     *operands: Tensor,
     start: Assignments,
     condition: Extent,
-    turn: Expr,
+    index: Expr,
     count: Expr,
     carried: int,
     bodies: tuple[Body, ...],
@@ -75,8 +75,8 @@ def loop(
 ) -> tuple[Tensor, ...]:
     """After `start`, run the one body for as long as `condition` is above 0.
 
-    Its first `carried` outputs are its first inputs in the next turn, and the rest are stacked.
-    `count` is the number of turns that have ended. Inside the body, `turn` has the same value.
+    Its first `carried` outputs are its first inputs in the next iteration; the rest are stacked.
+    `count` is the number of iterations that have ended, and inside the body so is `index`.
     """
     return _results(types)
 

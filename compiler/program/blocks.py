@@ -94,7 +94,7 @@ class ProgramBuilder:
         carried, count = node.attributes["carried"], node.attributes["count"]
         stores = map(Store, results[:carried], operands[:carried])
         self.end_block([*stores, *_sets(node.attributes["start"])])
-        iteration = Set(_symbol(node.attributes["turn"]), count)
+        iteration = Set(_symbol(node.attributes["index"]), count)
         header = self.end_block([iteration], node.attributes["condition"])
         outputs = emit_body([*results[:carried], *operands[carried:]])
         pairs = list(zip(results, outputs, strict=True))

@@ -176,7 +176,9 @@ def test_scan_outputs_must_keep_their_shape(sketch):
         """,
     )
     m.check(outputs=["y"], reference=True)
-    m.check_fails({"x": np.float32([[1, 0, 2], [0, 0, 4]])}, "is [1, 1] in turn 1, but was [1, 2]")
+    m.check_fails(
+        {"x": np.float32([[1, 0, 2], [0, 0, 4]])}, "is [1, 1] in iteration 1, but was [1, 2]"
+    )
 
 
 RECURRENCE = """body = b (float[2] s, float[2] u, float[2] v) => (

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import nnkiln
-from nnkiln.compiler.frontends.onnx.operands import RankFromInputError
+from nnkiln.compiler.frontends.common.operands import RankFromInputError
 from nnkiln.nnrt import ReturnCode
 
 LOW, HIGH = np.iinfo(np.int64).min, np.iinfo(np.int64).max

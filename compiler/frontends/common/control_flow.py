@@ -29,8 +29,8 @@ class RanksDifferError(Error):
 
 
 @dataclass(frozen=True)
-class Turn:
-    """What one turn of a loop gives. There is another turn only if `goes_on` is above 0."""
+class Iteration:
+    """What one iteration of a loop gives. There is another only if `goes_on` is above 0."""
 
     carried: Sequence[Tensor]
     rows: Sequence[Tensor]
@@ -132,17 +132,17 @@ def repeat(
     limit: Extent | None,
     starts: Extent,
     initial: Sequence[Tensor],
-    body: Callable[[Extent, Sequence[Tensor]], Turn],
+    body: Callable[[Extent, Sequence[Tensor]], Iteration],
 ) -> tuple[Sequence[Tensor], Sequence[Tensor], Extent]:
-    """Return the last carried values, each turn's rows stacked, and the number of turns.
+    """Return the last carried values, each iteration's rows stacked, and the number of iterations.
 
-    There are at most `limit` turns, and none unless `starts` is above 0. `body` is given the turn's
-    number and the carried values, and may be traced several times.
+    There are at most `limit` iterations, and none unless `starts` is above 0. `body` is given the
+    loop index and the carried values, and may be traced several times.
     """
     builder = current_builder()
-    count = builder.new_symbol("turns")
-    turn = builder.new_symbol("turn", None if limit is None or at_most(limit, 0) else limit - 1)
-    trace, carried, goes_on, varying = _settled_trace(turn, initial, body)
+    count = builder.new_symbol("iterations")
+    index = builder.new_symbol("index", None if limit is None or at_most(limit, 0) else limit - 1)
+    trace, carried, goes_on, varying = _settled_trace(index, initial, body)
     graph, captured = _closed(trace, carried)
     start: list[tuple[Expr, Extent]] = [(count, 0)]
     after: list[tuple[Expr, Extent]] = [(count, count + 1)]
@@ -161,14 +161,14 @@ def repeat(
         condition = minimum(condition, alive)
 
     types = [(x.dtype, x.shape) for x in carried]
-    changing = symbols(turn, *varying.values(), *graph.run_time_extents)
+    changing = symbols(index, *varying.values(), *graph.run_time_extents)
     checks: list[Check] = []
     for position, row in enumerate(trace.results[len(carried) :]):
         shape = tuple(
             n if changing.isdisjoint(symbols(n)) else builder.new_symbol("row") for n in row.shape
         )
         message = (
-            *(f"scan output {position} is ", *shape_text(row.shape), " in turn ", count),
+            *(f"scan output {position} is ", *shape_text(row.shape), " in iteration ", count),
             *(", but was ", *shape_text(shape), "; it must keep its shape"),
         )
         for held, extent in zip(shape, row.shape, strict=True):
@@ -184,36 +184,36 @@ def repeat(
         *captured,
         start=tuple(start),
         condition=condition,
-        turn=turn,
+        index=index,
         count=count,
         carried=len(carried),
         bodies=(control_flow.Body(replace(graph, checks=(*graph.checks, *checks)), tuple(after)),),
         types=tuple(types),
-        defines=(turn, *(name for name, _ in start), *graph.run_time_extents),
+        defines=(index, *(name for name, _ in start), *graph.run_time_extents),
     )
     builder.add_sync_point(token)
     return results[: len(carried)], results[len(carried) :], total
 
 
 def _settled_trace(
-    turn: Expr, initial: Sequence[Tensor], body: Callable[[Extent, Sequence[Tensor]], Turn]
+    index: Expr, initial: Sequence[Tensor], body: Callable[[Extent, Sequence[Tensor]], Iteration]
 ) -> tuple[_Trace, list[Tensor], Extent, dict[tuple[int, int], Expr]]:
-    """Trace again until every carried extent that a turn changes has a symbol of its own."""
+    """Trace again until every carried extent that an iteration changes has a symbol of its own."""
     varying: dict[tuple[int, int], Expr] = {}
-    turns: list[Turn] = []
+    traced: list[Iteration] = []
 
     def shape_of(position: int) -> Shape:
         return tuple(varying.get((position, i), n) for i, n in enumerate(initial[position].shape))
 
     def results() -> list[Tensor]:
-        turns.append(body(turn, carried))
-        return [*turns[-1].carried, *turns[-1].rows]
+        traced.append(body(index, carried))
+        return [*traced[-1].carried, *traced[-1].rows]
 
     while True:
         carried = [Tensor(x.dtype, shape_of(position)) for position, x in enumerate(initial)]
-        with _tracing_again() if turns else nullcontext():
+        with _tracing_again() if traced else nullcontext():
             trace, settled = _trace(results), len(varying)
-        for position, (old, new) in enumerate(zip(carried, turns[-1].carried, strict=True)):
+        for position, (old, new) in enumerate(zip(carried, traced[-1].carried, strict=True)):
             found = f"carried value {position} goes from {old} to {new}"
             if old.dtype != new.dtype:
                 raise Error(f"{found}; it must keep its dtype")
@@ -223,7 +223,7 @@ def _settled_trace(
                 if old.shape[axis] != new.shape[axis] and (position, axis) not in varying:
                     varying[position, axis] = current_builder().new_symbol("carried")
         if len(varying) == settled:
-            return trace, carried, turns[-1].goes_on, varying
+            return trace, carried, traced[-1].goes_on, varying
 
 
 def _tracing_again() -> AbstractContextManager[None]:

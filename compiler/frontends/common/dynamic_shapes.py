@@ -42,7 +42,7 @@ def _value_number(tensor: Tensor) -> int:
     return of(tensor)
 
 
-def measure(x: Tensor, hint: str, *, signed: bool = True) -> Shape:
+def read_as_extents(x: Tensor, hint: str, *, signed: bool = True) -> Shape:
     """Return the elements of a tensor of a fixed size, cast to int64: symbols, unless constant.
 
     Without `signed`, the caller sees to it that none is negative.
@@ -88,7 +88,7 @@ def _is_plain(value: Expr) -> bool:
     return isinstance(atom := as_atom(value), Symbol) and not atom.signed
 
 
-def is_measured(*values: Extent) -> bool:
+def is_from_data(*values: Extent) -> bool:
     """Say whether any of these comes from data, and so may have any sign and size."""
     return any(found.signed for found in symbols(*values))
 

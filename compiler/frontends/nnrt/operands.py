@@ -12,6 +12,7 @@ from ....ir.graph import DTYPES, FLOATS, NUMBERS, Tensor
 from ....ir.operator import known_value
 from ....ir.symbolic import Extent, Shape, format_shape
 from ....runtime.errors import Error
+from ..common.operands import known_extents
 from .values import QuantParam, Value
 
 # What a user may pass. By the time that a builder runs, it is a `Value`.
@@ -63,10 +64,10 @@ def known(operand: Operand) -> NDArray[Any]:
 
 def extents(operand: Operand, name: str) -> Shape:
     """Return a `const` operand that is a list of ints and dynamic extents."""
-    array = known(operand)
-    if array.ndim > 1:
-        raise Error(f"input {name} has shape {format_shape(array.shape)}; it must be a flat list")
-    return tuple(array.ravel().tolist())
+    x = tensor(operand)
+    if x.rank > 1:
+        raise Error(f"input {name} has shape {format_shape(x.shape)}; it must be a flat list")
+    return tuple(known_extents(x, f"input {name}"))
 
 
 def integers(operand: Operand, name: str) -> tuple[int, ...]:

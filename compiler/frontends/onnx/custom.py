@@ -12,9 +12,9 @@ from ....ir.graph import Tensor
 from ....runtime.errors import Error
 from ...ops.custom import apply_trace
 from ..common.custom import ONNX_OPERATORS
+from ..common.unsupported import unsupported
 from .external import Folder
 from .reading import read_tensor
-from .registry import unsupported
 
 _NUMBERS = (AttributeProto.FLOAT, AttributeProto.INT, AttributeProto.FLOATS, AttributeProto.INTS)
 

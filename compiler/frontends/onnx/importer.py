@@ -14,6 +14,8 @@ from ....runtime.errors import Error
 from ...options import CompileOptions
 from ..common.custom import ONNX_OPERATORS
 from ..common.dynamic_shapes import shortened
+from ..common.operands import RankFromInputError
+from ..common.unsupported import unsupported
 from .broadcasting import broadcast_operands, softmax_sources
 from .custom import translate_custom
 from .expansion import called_functions
@@ -21,10 +23,9 @@ from .external import Folder
 from .functions import Expansion, expand
 from .inputs import output_labels, read_inputs
 from .names import with_text_names
-from .operands import RankFromInputError
 from .ordering import describe, needed_nodes, outer_names, reads
 from .reading import damaged, initializers, inlined, read_model, read_tensor
-from .registry import find_converter, unsupported
+from .registry import find_converter
 from .schemas import find_schema, operator_name
 from .subgraphs import Subgraph
 from .support import require_supported, standard_opset

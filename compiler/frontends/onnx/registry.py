@@ -20,7 +20,7 @@ from functools import cached_property
 from typing import Any, TypeAlias, TypeVar
 
 from ....ir.graph import Tensor
-from ....runtime.errors import Error, ReturnCode
+from ..common.unsupported import unsupported
 
 OLDEST_OPSET = 7
 # An operator that a later opset revises is refused until its converter is held to that revision.
@@ -76,7 +76,3 @@ def find_converter(op_type: str, opset: int) -> Converter | None:
     versions = CONVERTERS.get(op_type, {})
     since = max((since for since in versions if since <= opset), default=None)
     return None if since is None else versions[since]
-
-
-def unsupported(message: str) -> Error:
-    return Error(message, ReturnCode.UNSUPPORTED)

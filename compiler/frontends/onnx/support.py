@@ -9,12 +9,12 @@ import onnx
 from onnx import defs
 
 from ..common.custom import ONNX_OPERATORS, STANDARD_DOMAINS
-from ..common.unsupported import refuse_operators
+from ..common.unsupported import refuse_operators, unsupported
 from . import converters as converters  # importing them registers them
 from .functions import is_function
 from .ordering import node_name
 from .reading import damaged
-from .registry import NEWEST_OPSET, OLDEST_OPSET, find_converter, unsupported
+from .registry import NEWEST_OPSET, OLDEST_OPSET, find_converter
 from .schemas import definition
 
 _OTHER_KINDS = {

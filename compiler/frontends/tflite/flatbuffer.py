@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from .model import unsupported
+from ..common.unsupported import unsupported
 
 
 def schema() -> Any:

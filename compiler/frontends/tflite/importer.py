@@ -15,9 +15,9 @@ from ...options import CompileOptions
 from ..common.cycles import cycle_text, depth_first
 from ..common.dynamic_shapes import shortened
 from ..common.input_shapes import Declared, resolve_shapes
-from ..common.unsupported import refuse_operators
+from ..common.unsupported import refuse_operators, unsupported
 from . import converters as converters  # importing them registers them
-from .model import Entry, Model, Operation, damaged, unsupported
+from .model import Entry, Model, Operation, damaged
 from .reading import read_model
 from .registry import CONVERTERS
 from .values import Value

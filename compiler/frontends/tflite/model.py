@@ -16,10 +16,6 @@ def damaged(problem: str) -> Error:
     return Error(f"{problem}; convert or download the model again", ReturnCode.INVALID_FILE)
 
 
-def unsupported(message: str) -> Error:
-    return Error(message, ReturnCode.UNSUPPORTED)
-
-
 @dataclass(frozen=True, eq=False)
 class Quantization:
     """A stored `q` stands for `(q - zero) * scale`. Both arrays broadcast to the tensor."""

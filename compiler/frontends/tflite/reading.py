@@ -18,8 +18,9 @@ from ....ir.limits import check_nodes
 from ....runtime.errors import Error, ReturnCode
 from ....runtime.formats import TFLITE
 from ..common.file_types import HEAD_BYTES, impostor
+from ..common.unsupported import unsupported
 from .flatbuffer import enum_names, schema, tables, union, vector
-from .model import Entry, Model, Operation, damaged, unsupported
+from .model import Entry, Model, Operation, damaged
 from .tensors import read_entry
 
 _VERSION = 3

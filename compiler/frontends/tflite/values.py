@@ -13,7 +13,8 @@ from ....ir.operator import number
 from ...ops import elementwise as e
 from ...ops.qlinear import QuantizedTensor, requantize, round_steps
 from ...ops.quantized import dequantize
-from .model import Entry, Quantization, unsupported
+from ..common.unsupported import unsupported
+from .model import Entry, Quantization
 
 # What each fused activation lets through, by its number in the schema.
 _RANGES = {0: (-math.inf, math.inf), 1: (0, math.inf), 2: (-1, 1), 3: (0, 6)}

@@ -1,6 +1,6 @@
 """The converters, a module for each family. Importing this package registers them all."""
 
-from . import (
+from . import (  # noqa: F401
     activations,
     attention,
     classical,
@@ -28,32 +28,3 @@ from . import (
     signals,
     slicing,
 )
-
-__all__ = [
-    "activations",
-    "attention",
-    "classical",
-    "constants",
-    "control_flow",
-    "convolution",
-    "counting",
-    "elementwise",
-    "indexing",
-    "linear",
-    "norms",
-    "packed",
-    "pools",
-    "quantized",
-    "random",
-    "ranking",
-    "recurrent",
-    "reductions",
-    "regions",
-    "resizing",
-    "sampling",
-    "scattering",
-    "selection",
-    "shapes",
-    "signals",
-    "slicing",
-]

@@ -15,8 +15,9 @@ from ....ops.guards import guard
 from ....ops.movement import broadcast_to
 from ....ops.reduction import widened
 from ....ops.requirements import as_scalar, require_broadcasts
-from ..operands import require_choice
-from ..registry import converter, unsupported
+from ...common.operands import require_choice
+from ...common.unsupported import unsupported
+from ..registry import converter
 
 converter("Elu")(activations.elu)
 converter("HardSwish")(activations.hard_swish)

@@ -11,7 +11,7 @@ from ....ops.attention import attend
 from ....ops.movement import concat, reshape, transpose
 from ....ops.reduction import accumulator_dtype
 from ....ops.requirements import divided, require_rank
-from ..operands import require_choice
+from ...common.operands import require_choice
 from ..reading import read_dtype
 from ..registry import converter
 

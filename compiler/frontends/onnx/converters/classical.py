@@ -16,8 +16,9 @@ from ....ops.movement import expand_dims, reshape, squeeze, take, transpose
 from ....ops.ranking import arg_extreme
 from ....ops.reduction import reduce, softmax, sum_of_squares
 from ....ops.requirements import require_broadcasts, require_rank
-from ..operands import require_choice
-from ..registry import converter, unsupported
+from ...common.operands import require_choice
+from ...common.unsupported import unsupported
+from ..registry import converter
 
 _POST_TRANSFORMS: dict[str, Callable[[Tensor], Tensor]] = {
     "NONE": lambda x: x,

@@ -18,8 +18,8 @@ from ....ops import elementwise as e
 from ....ops.movement import BEYOND_ANY_EXTENT, arange, broadcast_to
 from ....ops.reduction import widened
 from ....ops.requirements import as_scalar
-from ...common.dynamic_shapes import is_measured, measure, named
-from ..operands import known_extents, known_shape, require_choice
+from ...common.dynamic_shapes import is_from_data, named, read_as_extents
+from ...common.operands import known_extents, known_shape, require_choice
 from ..registry import converter
 
 _RANGE_RULE = "; start, limit and delta must be finite, and delta must not be 0"
@@ -100,7 +100,7 @@ def _range_length(first: Any, limit: Any, step: Any) -> Extent | None:
     stride = maximum(step, -step)
     require_at_most(1, stride, "delta is 0; it must be positive or negative")
     length = maximum(ceil_div((limit - first) * (1 - 2 * is_negative(step)), stride), 0)
-    return named([length], "length")[0] if is_measured(length) else length
+    return named([length], "length")[0] if is_from_data(length) else length
 
 
 def _measured_length(start: Tensor, limit: Tensor, delta: Tensor) -> Extent:
@@ -108,6 +108,6 @@ def _measured_length(start: Tensor, limit: Tensor, delta: Tensor) -> Extent:
     count = e.ceil(e.quotient(*wide))
     is_sound = e.less(e.absolute(count), number(BEYOND_ANY_EXTENT, "float64"))
     count = e.where(is_sound, e.maximum(count, number(0, "float64")), number(-1, "float64"))
-    (length,) = measure(count, "value")
+    (length,) = read_as_extents(count, "value")
     require_at_most(0, length, f"the range has no end{_RANGE_RULE}")
     return named([maximum(length, 0)], "length")[0]

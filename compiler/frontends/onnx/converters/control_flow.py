@@ -14,9 +14,9 @@ from .....runtime.errors import Error
 from ....ops.arranging import select
 from ....ops.movement import narrow, pad, replaced, reshape, slice_axis, squeeze, transpose
 from ....ops.requirements import as_scalar, require_rank, require_shape
-from ...common.control_flow import RanksDifferError, Turn, choose, repeat
-from ...common.dynamic_shapes import inputs_behind, is_measured, named
-from ..operands import RankFromInputError, known_count, known_extents, known_flag
+from ...common.control_flow import Iteration, RanksDifferError, choose, repeat
+from ...common.dynamic_shapes import inputs_behind, is_from_data, named
+from ...common.operands import RankFromInputError, known_count, known_extents, known_flag
 from ..registry import converter
 from ..subgraphs import Subgraph
 
@@ -49,16 +49,16 @@ def loop(
     """As in ONNX Runtime, the body's condition counts even if the node is given none."""
     body.require_counts(2 + len(initial), 1 + len(initial))
 
-    def iteration(index: Extent, carried: Sequence[Tensor]) -> Turn:
+    def iteration(index: Extent, carried: Sequence[Tensor]) -> Iteration:
         given = from_known(index, "int64"), number(True, "bool")
         goes_on, *results = body(*map(_as_declared, given, body.inputs), *carried)
         flag = known_flag(goes_on, "the body's condition")
-        return Turn(results[: len(carried)], results[len(carried) :], flag)
+        return Iteration(results[: len(carried)], results[len(carried) :], flag)
 
     limit = None
     if max_iterations:
         (limit,) = known_extents(as_scalar(max_iterations, "M"), "M")
-        limit = named([maximum(limit, 0)], "limit")[0] if is_measured(limit) else limit
+        limit = named([maximum(limit, 0)], "limit")[0] if is_from_data(limit) else limit
     starts = known_flag(condition, "the condition") if condition else 1
     last, stacks, _ = repeat(limit, starts, initial, iteration)
     return [*last, *stacks]
@@ -113,7 +113,7 @@ def scan_batches(
     if lengths:
         require_shape(lengths, (batch,), "sequence_lens")
 
-    def item(index: Extent, _: Sequence[Tensor]) -> Turn:
+    def item(index: Extent, _: Sequence[Tensor]) -> Iteration:
         def own(x: Tensor) -> Tensor:
             return select(x, 0, index, "the item")
 
@@ -121,7 +121,7 @@ def scan_batches(
         require_at_most(length, longest, "sequence_lens holds ", length, "; the most is ", longest)
         scanned = [(own(x), 0, way) for x, way in zip(sequences, backward, strict=True)]
         last, stacks = _scan(body, list(map(own, states)), scanned, length)
-        return Turn((), [*last, *(_filled_up(stack, longest) for stack in stacks)])
+        return Iteration((), [*last, *(_filled_up(stack, longest) for stack in stacks)])
 
     return repeat(batch, 1, (), item)[1]
 
@@ -140,13 +140,13 @@ def _scan(
 ) -> tuple[Sequence[Tensor], Sequence[Tensor]]:
     """Each sequence comes with its axis, and whether it is read backward."""
 
-    def iteration(index: Extent, carried: Sequence[Tensor]) -> Turn:
+    def iteration(index: Extent, carried: Sequence[Tensor]) -> Iteration:
         rows = [
             squeeze(narrow(x, axis, length - 1 - index if backward else index, 1), [axis])
             for x, axis, backward in sequences
         ]
         results = body(*carried, *rows)
-        return Turn(results[: len(carried)], results[len(carried) :])
+        return Iteration(results[: len(carried)], results[len(carried) :])
 
     return repeat(length, 1, states, iteration)[:2]
 

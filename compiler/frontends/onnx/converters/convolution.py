@@ -19,8 +19,9 @@ from ....ops.conv_transpose import convolve_transposed, overlap_add
 from ....ops.movement import concat, narrow, pad, reshape, transpose
 from ....ops.reduction import widened
 from ....ops.requirements import require_rank, require_shape
-from ..operands import known_shape, require_choice
-from ..registry import converter, unsupported
+from ...common.operands import known_shape, require_choice
+from ...common.unsupported import unsupported
+from ..registry import converter
 
 # A stride or a pad is multiplied by extents, and the product must fit in 64 bits.
 _MAX_STEP = 2**31 - 1

@@ -16,8 +16,9 @@ from ....ops import elementwise as e
 from ....ops.movement import broadcast_to, concat, expand_dims, narrow, squeeze, take
 from ....ops.reduction import reduce
 from ....ops.requirements import require_shape
-from ..operands import require_choice
-from ..registry import converter, unsupported
+from ...common.operands import require_choice
+from ...common.unsupported import unsupported
+from ..registry import converter
 
 # Each is a pass over the sequence, with a kernel of its own.
 _MAX_SKIPS = 256

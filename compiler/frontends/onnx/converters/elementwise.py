@@ -14,7 +14,7 @@ from ....ops import elementwise as e
 from ....ops.activations import rounded_once
 from ....ops.arithmetic import affine
 from ....ops.reduction import widened
-from ..operands import require_choice
+from ...common.operands import require_choice
 from ..reading import read_dtype
 from ..registry import Translation, converter
 

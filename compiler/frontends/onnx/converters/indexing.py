@@ -14,7 +14,7 @@ from ....ops import elementwise as e
 from ....ops.gathering import pick, positions
 from ....ops.movement import expand_dims, narrow, pad, replaced
 from ....ops.requirements import as_scalar, require_rank, require_shape
-from ..operands import known_count, known_shape
+from ...common.operands import known_count, known_shape
 from ..registry import converter
 
 

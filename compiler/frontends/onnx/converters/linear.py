@@ -16,8 +16,9 @@ from ....ops.gathering import positions
 from ....ops.movement import expand_dims, squeeze, transpose
 from ....ops.reduction import softmax, widened
 from ....ops.requirements import require_rank
+from ...common.unsupported import unsupported
 from ..reading import read_dtype
-from ..registry import converter, unsupported
+from ..registry import converter
 
 
 def with_vectors(multiply: Callable[[Tensor, Tensor], Tensor], a: Tensor, b: Tensor) -> Tensor:

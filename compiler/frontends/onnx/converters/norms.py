@@ -28,8 +28,9 @@ from ....ops.normalization import (
 from ....ops.ranking import arg_extreme
 from ....ops.reduction import mean, reduce, standardize, widened
 from ....ops.requirements import require_rank
-from ..operands import require_choice
-from ..registry import converter, unsupported
+from ...common.operands import require_choice
+from ...common.unsupported import unsupported
+from ..registry import converter
 
 
 def _stashed(x: Tensor, stash_type: int) -> Tensor:

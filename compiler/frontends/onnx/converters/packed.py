@@ -14,7 +14,7 @@ from ....ops.arithmetic import affine
 from ....ops.bitwise import bitwise_and, reinterpret, shift
 from ....ops.movement import concat, expand_dims, narrow, reshape, take
 from ....ops.requirements import divided, non_negative, require_shape
-from ..operands import require_choice
+from ...common.operands import require_choice
 from ..reading import read_dtype
 from ..registry import converter
 

@@ -21,7 +21,7 @@ from ....ops.normalization import sliding_sum
 from ....ops.reduction import mean, reduce, widened
 from ....ops.requirements import non_negative, require_rank, require_shape
 from ....ops.scatter import place_slices
-from ..operands import known_shape, require_choice
+from ...common.operands import known_shape, require_choice
 from ..registry import converter
 from .convolution import from_core, read_window, to_core
 

@@ -7,7 +7,7 @@ from .....ir.operator import normalize_axis
 from .....ir.symbolic import Extent
 from ....ops import ranking
 from ....ops.movement import squeeze
-from ..operands import known_count
+from ...common.operands import known_count
 from ..registry import converter
 
 

@@ -16,7 +16,7 @@ from ....ops.cells import ACTIVATIONS, PLAIN_LSTM, Activation, Cell
 from ....ops.gathering import positions, within
 from ....ops.movement import broadcast_to, concat, expand_dims, narrow, reshape, transpose
 from ....ops.requirements import require_rank, require_shape
-from ..operands import require_choice
+from ...common.operands import require_choice
 from ..registry import converter
 
 _BACKWARDS = {"forward": (False,), "reverse": (True,), "bidirectional": (False, True)}

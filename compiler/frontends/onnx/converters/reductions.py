@@ -13,7 +13,7 @@ from ....ops import elementwise as e
 from ....ops.movement import squeeze
 from ....ops.reduction import mean, reduce, sum_of_squares, widened
 from ....ops.scans import running_total
-from ..operands import known_axes, known_axis
+from ...common.operands import known_axes, known_axis
 from ..registry import converter
 
 Axes: TypeAlias = tuple[int, ...]

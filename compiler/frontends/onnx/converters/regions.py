@@ -17,7 +17,7 @@ from ....ops.movement import broadcast_to, concat, expand_dims, narrow, squeeze
 from ....ops.reduction import widened
 from ....ops.requirements import require_rank, require_shape
 from ....ops.resizing import as_float
-from ..operands import require_choice
+from ...common.operands import require_choice
 from ..registry import converter
 from .convolution import from_core, to_core
 

@@ -23,7 +23,7 @@ from ....ops.arithmetic import affine
 from ....ops.arranging import select
 from ....ops.movement import arange, concat, replaced, reshape, stack
 from ....ops.reduction import reduce, widened
-from ..operands import known_shape, require_choice
+from ...common.operands import known_shape, require_choice
 from ..registry import converter
 
 # A float32 that is known now, or else only in the run.

@@ -20,7 +20,7 @@ from ....ops.reduction import widened
 from ....ops.requirements import divided, require_rank, require_shape
 from ....ops.resizing import as_float
 from ....ops.sampling import Taps
-from ..operands import known_shape, require_choice
+from ...common.operands import known_shape, require_choice
 from ..registry import converter
 from .convolution import biased, filter_window, from_core, to_core
 

@@ -17,7 +17,7 @@ from ....ops.movement import broadcast_to, expand_dims, replaced
 from ....ops.reduction import widened
 from ....ops.requirements import require_rank, require_shape
 from ....ops.scatter import Combiner, place_slices, slice_places
-from ..operands import require_choice
+from ...common.operands import require_choice
 from ..registry import converter
 from .indexing import element_places
 

@@ -12,8 +12,8 @@ from ....ops.movement import broadcast_to, concat, narrow, reshape, stack, take,
 from ....ops.reduction import reduce
 from ....ops.requirements import as_scalar, require_rank, require_shape
 from ....ops.selection import coordinates, distinct_rows, surviving_boxes
-from ...common.dynamic_shapes import is_measured, measure, named
-from ..operands import known_extents, require_choice
+from ...common.dynamic_shapes import is_from_data, named, read_as_extents
+from ...common.operands import known_extents, require_choice
 from ..registry import converter
 
 
@@ -21,7 +21,7 @@ from ..registry import converter
 def nonzero(x: Tensor) -> Tensor:
     mask = e.cast(x, dtype="bool")
     total = reduce(e.cast(mask, dtype="int64"), axes=tuple(range(x.rank)), reducer="sum")
-    (count,) = measure(total, "count", signed=False)
+    (count,) = read_as_extents(total, "count", signed=False)
     if x.rank == 0:
         return broadcast_to(number(0, "int64"), shape=(0, count))
     return coordinates(mask, count=count)
@@ -41,7 +41,7 @@ def unique(x: Tensor, *, axis: int | None = None, sorted: int = 1) -> tuple[Tens
     moved = transpose(x, order=(along, *(i for i in range(x.rank) if i != along)))
     rows = reshape(moved, shape=(moved.shape[0], product(moved.shape[1:])))
     firsts, counts, numbers, total = distinct_rows(rows, ordered=bool(sorted))
-    (count,) = measure(total, "count", signed=False)
+    (count,) = read_as_extents(total, "count", signed=False)
     firsts, counts = (narrow(column, 0, 0, count) for column in (firsts, counts))
     return take(x, firsts, axis=along), firsts, numbers, counts
 
@@ -75,7 +75,7 @@ def non_max_suppression(
     kept = surviving_boxes(
         *(_corners(boxes, bool(center_point_box)), scores, competes),
         as_scalar(max_overlap, "iou_threshold") if max_overlap else number(0, boxes.dtype),
-        limit=named([limit], "limit")[0] if is_measured(limit) else limit,
+        limit=named([limit], "limit")[0] if is_from_data(limit) else limit,
     )
     places = nonzero(e.less_equal(number(0, "int64"), kept))
     at = [select(places, 0, axis, "the axis") for axis in range(3)]

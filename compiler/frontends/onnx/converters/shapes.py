@@ -24,8 +24,8 @@ from ....ops import elementwise as e
 from ....ops.broadcasting import stretch, stretched_shapes
 from ....ops.movement import PadMode, broadcast_to, expand_dims, narrow, reshape, transpose
 from ....ops.requirements import as_scalar
-from ...common.dynamic_shapes import is_measured, named
-from ..operands import known_axes, known_extents, known_shape, require_choice
+from ...common.dynamic_shapes import is_from_data, named
+from ...common.operands import known_axes, known_extents, known_shape, require_choice
 from ..registry import converter
 
 
@@ -40,7 +40,7 @@ def reshape_to(x: Tensor, shape: Tensor, *, allowzero: int = 0) -> Tensor:
 
 
 def _may_be_special(value: Extent) -> bool:
-    return is_measured(value) and not at_most(0, value)
+    return is_from_data(value) and not at_most(0, value)
 
 
 def _shape_at_run_time(x: Tensor, wanted: Shape, zero_copies: bool) -> Shape:
@@ -148,7 +148,7 @@ def _pad(x: Tensor, pads: Sequence[Extent], axes: Sequence[int], mode: str, valu
         message = ("pads removes ", cropped, f" elements of axis {axis}; it has only ", extent)
         require_at_most(cropped, extent, *message)
         parts = (before[axis], after[axis], start, extent - cropped)
-        before[axis], after[axis], *window = named(parts, "pad") if is_measured(*parts) else parts
+        before[axis], after[axis], *window = named(parts, "pad") if is_from_data(*parts) else parts
         x = narrow(x, axis, window[0], window[1])
     return movement.pad(
         x, before=tuple(before), after=tuple(after), mode=cast(PadMode, mode), value=value

@@ -16,7 +16,7 @@ from ....ops.gathering import positions
 from ....ops.movement import expand_dims, narrow, pad, replaced, take, transpose
 from ....ops.reduction import widened
 from ....ops.requirements import as_scalar, require_rank, require_shape
-from ..operands import known_axis, known_count
+from ...common.operands import known_axis, known_count
 from ..reading import read_dtype
 from ..registry import converter
 

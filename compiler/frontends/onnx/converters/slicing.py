@@ -12,8 +12,8 @@ from .....runtime.errors import Error
 from ....ops import arranging
 from ....ops import elementwise as e
 from ....ops.movement import BEYOND_ANY_EXTENT, arange, narrow, slice_axis, take
-from ...common.dynamic_shapes import is_measured, named
-from ..operands import known_axes, known_extents, known_shape
+from ...common.dynamic_shapes import is_from_data, named
+from ...common.operands import known_axes, known_extents, known_shape
 from ..registry import converter
 
 # Exporters that think in 32 bits write this for "to the end".
@@ -53,7 +53,7 @@ def _slice(
     if len(set(lengths)) > 1:
         raise Error(f"starts, ends, axes and steps have the lengths {lengths}; they must be equal")
     for axis, start, end, step in zip(axes, starts, ends, steps, strict=True):
-        if not isinstance(step, int) or is_measured(start, end):
+        if not isinstance(step, int) or is_from_data(start, end):
             x = _slice_at_run_time(x, axis, start, end, step)
             continue
         if step < 0 and start != -1:

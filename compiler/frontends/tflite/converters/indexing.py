@@ -10,7 +10,8 @@ from ....ops import elementwise as e
 from ....ops import gathering, guards, scatter, slicing
 from ....ops.movement import broadcast_to, reshape
 from ....ops.requirements import as_scalar, require_shape
-from ..operands import counts, exactly, extents, integers
+from ...common.operands import exactly
+from ..operands import counts, extents, integers
 from ..registry import Takes, converter
 
 

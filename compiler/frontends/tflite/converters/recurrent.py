@@ -9,7 +9,8 @@ from ....ops import movement
 from ....ops.cells import Activation, Cell
 from ....ops.recurrent import layer
 from ....ops.requirements import require_rank
-from ..model import damaged, unsupported
+from ...common.unsupported import unsupported
+from ..model import damaged
 from ..registry import Takes, converter
 from ..values import Value
 

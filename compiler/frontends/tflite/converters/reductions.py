@@ -16,7 +16,8 @@ from ....ops.movement import squeeze
 from ....ops.normalization import local_response
 from ....ops.requirements import as_scalar
 from ....ops.scans import running_total
-from ..model import Entry, unsupported
+from ...common.unsupported import unsupported
+from ..model import Entry
 from ..operands import extents, integer, integers
 from ..registry import Takes, converter
 

@@ -15,8 +15,9 @@ from .....runtime.errors import Error
 from ....ops import arranging, movement
 from ....ops import elementwise as e
 from ....ops.requirements import as_scalar, require_shape
+from ...common.operands import exactly, known_number
 from ..model import Entry, damaged
-from ..operands import counts, exactly, extents, integer, integers, known
+from ..operands import counts, extents, integer, integers
 from ..registry import Takes, converter
 from ..values import Value
 
@@ -46,7 +47,7 @@ def zeros_like(x: Tensor) -> Tensor:
 def range_(start: Tensor, limit: Tensor, delta: Tensor) -> Tensor:
     def read(x: Tensor, role: str) -> Any:
         x = as_scalar(x, role)
-        return known(x, role).item() if x.dtype in FLOATS else extents(x, role)[0]
+        return known_number(x, role) if x.dtype in FLOATS else extents(x, role)[0]
 
     first, end, step = read(start, "the start"), read(limit, "the limit"), read(delta, "the delta")
     if not isinstance(step, int | float) or step == 0:

@@ -6,14 +6,21 @@ from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 from ....ir.graph import FLOATS, Tensor
+from ....ir.limits import MAX_PARTS, MAX_RUN_TIME_EXTENTS, past_limit
 from ....ir.operator import known_value
-from ....ir.symbolic import Extent, Shape, maximum
+from ....ir.symbolic import Extent, Shape, format_shape, maximum
 from ....runtime.errors import Error, ReturnCode
 from ...evaluate import constant_value, is_constant
 from ...ops.requirements import as_scalar, non_negative
-from ..common.dynamic_shapes import Unknown, elements_of, inputs_behind, is_measured, measure, named
-from ..common.lists import check_length
-from .registry import unsupported
+from .dynamic_shapes import (
+    Unknown,
+    elements_of,
+    inputs_behind,
+    is_from_data,
+    named,
+    read_as_extents,
+)
+from .unsupported import unsupported
 
 _FIX_SHAPES = "fix the input extents that it comes from with --shape"
 
@@ -56,7 +63,7 @@ def known_extents(tensor: Tensor, role: str) -> list[Extent]:
 
     One that only the run can tell may have any sign. A float among those is cast to int64.
     """
-    check_length(tensor, role)
+    _check_length(tensor, role)
     if (value := known_value(tensor)) is not None:
         return list(value.ravel().tolist())
     if tensor.dtype in FLOATS and is_constant(tensor):
@@ -65,14 +72,14 @@ def known_extents(tensor: Tensor, role: str) -> list[Extent]:
         problem = f"{role} is {tensor}, but its length must be fixed, as ranks are; {_FIX_SHAPES}"
         raise RankFromInputError(problem, inputs_behind(tensor))
     return [
-        measure(x.tensor, "value")[x.position] if isinstance(x, Unknown) else x
+        read_as_extents(x.tensor, "value")[x.position] if isinstance(x, Unknown) else x
         for x in elements_of(tensor)
     ]
 
 
 def known_numbers(tensor: Tensor, role: str) -> list[Any]:
     """Return the elements of an operand that must be constant."""
-    check_length(tensor, role)
+    _check_length(tensor, role)
     value = constant_value(tensor)
     if value is not None:
         return list(value.ravel().tolist())
@@ -88,8 +95,8 @@ def known_number(tensor: Tensor, role: str) -> Any:
 def known_shape(tensor: Tensor, role: str) -> Shape:
     """As `known_extents`, for elements that must not be negative."""
     values = non_negative(tuple(known_extents(tensor, role)), role)
-    plain = iter(named([maximum(n, 0) for n in values if is_measured(n)], "extent"))
-    return tuple(next(plain) if is_measured(n) else n for n in values)
+    plain = iter(named([maximum(n, 0) for n in values if is_from_data(n)], "extent"))
+    return tuple(next(plain) if is_from_data(n) else n for n in values)
 
 
 def known_count(tensor: Tensor, role: str) -> Extent:
@@ -100,10 +107,23 @@ def known_flag(tensor: Tensor, role: str) -> Extent:
     """Return a bool as 0 or 1."""
     (flag,) = elements_of(as_scalar(tensor, role))
     if isinstance(flag, Unknown):
-        return measure(flag.tensor, "flag", signed=False)[flag.position]
+        return read_as_extents(flag.tensor, "flag", signed=False)[flag.position]
     return flag
 
 
 def require_choice(value: str | int, choices: Collection[str | int], name: str) -> None:
     if value not in choices:
         raise unsupported(f"{name} is {value!r}; it must be {' or '.join(map(repr, choices))}")
+
+
+def exactly(count: int, values: Sequence[Extent], role: str) -> Shape:
+    if len(values) != count:
+        raise Error(f"{role} is {format_shape(values)}; it must hold {count} numbers")
+    return tuple(values)
+
+
+def _check_length(operand: Tensor, role: str) -> None:
+    """A model can declare any length, and each element becomes a Python object."""
+    limit = MAX_RUN_TIME_EXTENTS if operand.data is None else MAX_PARTS
+    if isinstance(operand.size, int) and operand.size > limit:
+        raise past_limit(f"the length of {role} is {operand.size:,}", limit, "use fewer numbers")
