@@ -44,23 +44,7 @@ _ATTRIBUTES = {
 }
 _MODULES = {"nnrt": ".nnrt", "onnx_backend": ".onnx_backend"}
 
-__all__ = [
-    "Builder",
-    "Error",
-    "Network",
-    "bench",
-    "cache",
-    "compile",
-    "inspect",
-    "load",
-    "nnrt",
-    "onnx_backend",
-    "operator",
-    "profile",
-    "to_relax",
-    "tune",
-    "verify",
-]
+__all__ = [*_ATTRIBUTES, *_MODULES]
 
 
 def __getattr__(name: str) -> Any:

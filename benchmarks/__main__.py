@@ -16,11 +16,10 @@ from typing import Any
 
 import nnkiln
 from nnkiln.cli.json_output import plain, to_json
-from nnkiln.runtime.cores import usable_cores
 from nnkiln.runtime.errors import InternalError
-from nnkiln.tools.machine import cpu_model
+from nnkiln.runtime.resource_limits import usable_cores
 from nnkiln.tools.peers import import_peer
-from nnkiln.tools.timing import check_seconds
+from nnkiln.tools.timing import check_seconds, cpu_model
 
 from .costs import measure_compiling, measure_startup
 from .report import geometric_means, markdown, summary

@@ -21,7 +21,7 @@ import numpy as np
 
 import nnkiln
 from nnkiln.runtime.arrays import Array
-from nnkiln.tools.inputs import Feed, read_arrays
+from nnkiln.runtime.feeds import Feed, read_arrays
 from nnkiln.tools.peers import onnxruntime_session
 from nnkiln.tools.timing import time_interleaved
 

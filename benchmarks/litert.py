@@ -18,7 +18,7 @@ from pathlib import Path
 import nnkiln
 from nnkiln.nnrt import ReturnCode
 from nnkiln.tools.benchmarking import OURS, bench
-from nnkiln.tools.machine import cpu_model
+from nnkiln.tools.timing import cpu_model
 from nnkiln.tools.verification import verify
 
 PEER = "litert"

@@ -15,10 +15,9 @@ from pathlib import Path
 import numpy as np
 
 import nnkiln
-from nnkiln.tools.inputs import Feed
-from nnkiln.tools.machine import cpu_model
+from nnkiln.runtime.feeds import Feed
 from nnkiln.tools.peers import onnxruntime_session
-from nnkiln.tools.timing import time_interleaved
+from nnkiln.tools.timing import cpu_model, time_interleaved
 
 # The phonemes in each text of a batch.
 BATCHES = ((1,), (12,), (60,), (200,), (30, 17))

@@ -13,7 +13,7 @@ import time
 from pathlib import Path
 
 import nnkiln
-from nnkiln.tools.inputs import read_arrays
+from nnkiln.runtime.feeds import read_arrays
 from nnkiln.tools.peers import import_peer, onnxruntime_session
 
 

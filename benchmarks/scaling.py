@@ -12,7 +12,7 @@ import onnx
 from onnx import numpy_helper
 
 import nnkiln
-from nnkiln.tools.inputs import read_arrays
+from nnkiln.runtime.feeds import read_arrays
 
 from .suite import Model
 

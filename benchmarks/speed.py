@@ -8,9 +8,9 @@ from pathlib import Path
 
 import nnkiln
 from nnkiln.runtime.arrays import Array
+from nnkiln.runtime.feeds import Feed
 from nnkiln.tools.benchmarking import bench
 from nnkiln.tools.comparison import TOLERANCE, Comparison, compare
-from nnkiln.tools.inputs import Feed
 from nnkiln.tools.peers import failures_of, onnxruntime_session
 from nnkiln.tools.timing import Timing
 

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import numpy as np
 
-from nnkiln.tools.inputs import Feed, read_arrays
+from nnkiln.runtime.feeds import Feed, read_arrays
 
 HERE = Path(__file__).parent
 BUILD = HERE.parent / "build" / "benchmarks"

@@ -13,11 +13,12 @@ from typer import Argument, Exit, Option, Typer
 
 from .. import __version__
 from ..runtime.errors import Error
+from ..targets import catalog
 from ..toolchain import cache as build_cache
 from ..tools import benchmarking, inspection, profiling, verification
 from ..tools.comparison import TOLERANCE
 from ..tools.timing import Progress
-from . import catalog, compiling, options, running, tuning, views
+from . import compiling, options, running, tuning, views
 from .json_output import to_json
 from .options import parse_names, parse_shapes
 from .terminal import complain, live_view, progress_bar
@@ -315,7 +316,7 @@ def inspect(
 @app.command()
 def targets(json: options.Json = False) -> None:
     """List what a library can be compiled for."""
-    _show(catalog.list_targets(), views.targets, json)
+    _show(catalog.available(), views.targets, json)
 
 
 @app.command()

@@ -9,7 +9,7 @@ from typing import Annotated
 
 from typer import Argument, BadParameter, Option
 
-from ..tools.inputs import DEFAULT_BATCH, DEFAULT_EXTENT
+from ..runtime.feeds import DEFAULT_BATCH, DEFAULT_EXTENT
 
 Model = Annotated[Path, Argument(metavar="MODEL", help="An ONNX or TFLite file.")]
 ModelOrLibrary = Annotated[Path, Argument(metavar="MODEL", help="A model's file or a library.")]

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ..runtime.arrays import Array
+from ..runtime.feeds import Inputs, Shapes, make_feed, shapes_of, write_arrays
 from ..targets.emulation import load_or_emulate
-from ..tools.inputs import Inputs, Shapes, make_feed, shapes_of, write_arrays
 from ..tools.libraries import File, check_not_among, require_library
 
 _SHOWN = 6

@@ -8,6 +8,7 @@ import sys
 import warnings
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
+from typing import Any
 
 from rich import box
 from rich.console import Console, RenderableType
@@ -21,6 +22,14 @@ from ..runtime.text import inert
 from ..tools.timing import Progress
 
 _UNLIMITED_WIDTH = 10_000
+
+# No thread redraws a display: one would disturb timings, and the compiler forks.
+_LIVE: dict[str, Any] = {
+    "auto_refresh": False,
+    "transient": True,
+    "redirect_stdout": False,
+    "redirect_stderr": False,
+}
 
 
 def say(text: str, style: str = "") -> None:
@@ -60,16 +69,7 @@ def progress_bar() -> Iterator[Progress]:
     """Show progress on standard error, if that is a terminal."""
     console = _console(stderr=True)
     columns = TextColumn("{task.description}", markup=False), BarColumn(), MofNCompleteColumn()
-    # No thread redraws it: one would disturb timings, and the compiler forks.
-    bars = Bars(
-        *columns,
-        console=console,
-        auto_refresh=False,
-        transient=True,
-        redirect_stdout=False,
-        redirect_stderr=False,
-        disable=not console.is_terminal,
-    )
+    bars = Bars(*columns, console=console, disable=not console.is_terminal, **_LIVE)
     task = bars.add_task("", total=1)
 
     def report(stage: str, done: int, total: int) -> None:
@@ -83,13 +83,7 @@ def progress_bar() -> Iterator[Progress]:
 def live_view() -> Iterator[Callable[[RenderableType], None]]:
     """Keep showing the latest picture on standard error, if that is a terminal."""
     console = _console(stderr=True)
-    live = Live(
-        console=console,
-        auto_refresh=False,
-        transient=True,
-        redirect_stdout=False,
-        redirect_stderr=False,
-    )
+    live = Live(console=console, **_LIVE)
     with live if console.is_terminal else nullcontext(), _warnings_on(console):
         yield lambda picture: live.update(picture, refresh=console.is_terminal)
 

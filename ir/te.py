@@ -45,15 +45,17 @@ def int64(value: int) -> Scalar:
     return tirx.IntImm("int64", (value + 2**63) % 2**64 - 2**63)
 
 
-def polynomial(value: Extent, translate: Callable[[Atom], Scalar]) -> Scalar:
-    """Spell out an extent as int64 sums and products of its translated atoms."""
+def polynomial(
+    value: Extent, translate: Callable[[Atom], Scalar], number: Callable[[int], Scalar] = int64
+) -> Scalar:
+    """Spell out an extent as sums and products of its translated atoms."""
     total = None
     for monomial, coefficient in symbolic.terms(value):
-        term = None if coefficient == 1 and monomial else int64(coefficient)
+        term = None if coefficient == 1 and monomial else number(coefficient)
         for atom in monomial:
             term = translate(atom) if term is None else tirx.Mul(translate(atom), term)
         total = term if total is None else tirx.Add(total, term)
-    return int64(0) if total is None else total
+    return number(0) if total is None else total
 
 
 def to_tir(value: Extent) -> Scalar:

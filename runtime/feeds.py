@@ -1,4 +1,4 @@
-"""The arrays to run a model on: from a file, or seeded and random."""
+"""The arrays that commands read, make up and write."""
 
 from __future__ import annotations
 
@@ -25,6 +25,8 @@ Inputs: TypeAlias = Mapping[str, Any] | str | os.PathLike[str]
 DEFAULT_BATCH = 1
 DEFAULT_EXTENT = 64  # a multiple of the strides of the usual image networks
 _TOKEN_IDS = 100  # below the size of any ordinary vocabulary
+
+_MAX_MEMBER = 65_535  # in bytes, of a name in a zip file
 
 
 def make_feed(
@@ -135,3 +137,22 @@ def _random(tensor: TensorInfo, shape: tuple[int, ...], generator: np.random.Gen
     if dtype.itemsize == 1:  # pixels, or quantised values
         return generator.integers(np.iinfo(dtype).min, np.iinfo(dtype).max + 1, shape)
     return generator.integers(0, _TOKEN_IDS, shape)
+
+
+def write_arrays(path: Path, arrays: Mapping[str, Array]) -> None:
+    members: dict[str, Array] = {}
+    for name, array in arrays.items():
+        member = f"{terminable(name)}.npy"
+        if member in members or len(member.encode()) > _MAX_MEMBER:
+            problem = "is taken once NUL is spelled out" if member in members else "is too long"
+            message = f'cannot write {path}: the name "{name[:80]}" {problem}; rename that output'
+            raise Error(message)
+        members[member] = array
+    # `numpy.savez` would rename the file, and cannot store an array that is called "file".
+    try:
+        with zipfile.ZipFile(path, "w") as archive:
+            for member, array in members.items():
+                with archive.open(member, "w", force_zip64=True) as file:
+                    np.save(file, array, allow_pickle=False)
+    except OSError as error:
+        raise Error(f"cannot write {path}: {error.strerror}", ReturnCode.INVALID_PATH) from None

@@ -13,13 +13,13 @@ from numpy import dtype, empty, ndarray
 
 from .arrays import DENSE, Arrays, checked_output, dense_input, front_of, in_order
 from .binding import Code, Context, Library, Pool, Shape
-from .cores import usable_cores
 from .description import Description, description_of
 from .elf import invalid
 from .errors import Error, ReturnCode
 from .memory import ADDRESSES, ALIGN_FROM_BYTES, Array, byte_count
 from .opening import dlopen, open_library
 from .recycling import Recycler
+from .resource_limits import usable_cores
 from .seal import check_seal
 
 _openers: dict[str, int] = {}  # by API, the process that first loaded a library for it

@@ -12,8 +12,8 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from .cgroups import memory_limits
 from .errors import Error, ReturnCode
+from .resource_limits import memory_limits
 
 Array: TypeAlias = NDArray[Any]
 

@@ -35,3 +35,13 @@ def resolve_cpu(name: str) -> Cpu:
     if name in _ACCELERATORS:
         raise Error(f"{name!r} is an accelerator; choose a CPU, such as 'host'")
     return detect_host() if name == "host" else _PORTABLE[name]
+
+
+def available() -> list[gpu.Target]:
+    found = []
+    for name in names():
+        try:
+            found.append(resolve(name))
+        except Error:
+            continue  # a machine that is no target itself can still compile for the others
+    return found

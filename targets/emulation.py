@@ -9,12 +9,12 @@ from typing import BinaryIO, Self
 import numpy as np
 
 from ..runtime.arrays import Array, Arrays, dense_input, in_order
-from ..runtime.cores import usable_cores
 from ..runtime.description import TensorInfo, description_of, read_description
 from ..runtime.elf import needs_musl
 from ..runtime.errors import Error, ReturnCode
 from ..runtime.loader import Network, check_threads, load
 from ..runtime.opening import open_library
+from ..runtime.resource_limits import usable_cores
 from ..runtime.seal import check_seal
 from ..toolchain import linker
 from ..toolchain.folders import work_folder

@@ -8,12 +8,11 @@ from functools import partial
 from pathlib import Path
 
 from ..runtime.errors import Error
+from ..runtime.feeds import Inputs, Shapes, make_feed, shapes_of
 from ..runtime.loader import load
-from .inputs import Inputs, Shapes, make_feed, shapes_of
 from .libraries import File, is_library, library_of, require_library, target_for
-from .machine import cpu_model
 from .peers import peer_call, require_readable
-from .timing import Call, Progress, Timing, check_seconds, silent, time_interleaved
+from .timing import Call, Progress, Timing, check_seconds, cpu_model, silent, time_interleaved
 
 OURS = "nnkiln"
 

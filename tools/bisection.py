@@ -10,10 +10,10 @@ from ..compiler.instrument import Instrument
 from ..compiler.options import CompileOptions
 from ..runtime.description import Description
 from ..runtime.errors import Error
+from ..runtime.feeds import Shapes
 from ..targets.emulation import load_or_emulate
 from ..toolchain.folders import work_folder
 from .comparison import Comparison, Oracle, Step, judge
-from .inputs import Shapes
 from .timing import Progress
 
 

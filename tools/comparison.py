@@ -12,7 +12,7 @@ import numpy as np
 
 from ..runtime.arrays import Array
 from ..runtime.dtypes import is_float
-from .inputs import Feed
+from ..runtime.feeds import Feed
 
 TOLERANCE = 1e-4
 

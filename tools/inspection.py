@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING
 
 from ..runtime.description import DeviceInfo, Place, TensorInfo, read_description
 from ..runtime.errors import Error, InternalError
+from ..runtime.feeds import Shapes
 from ..runtime.formats import ONNX, TFLITE, format_of
-from .inputs import Shapes
 from .libraries import File, is_library
 
 if TYPE_CHECKING:

@@ -12,8 +12,8 @@ import numpy as np
 from ..compiler.frontends.tflite.model import Entry
 from ..compiler.frontends.tflite.reading import read_model
 from ..runtime.arrays import Array
+from ..runtime.feeds import Feed
 from .comparison import Step
-from .inputs import Feed
 from .peers import failures_of, litert_call
 
 # Given float data and 8-bit weights, LiteRT rounds the data to 8 bits too.

@@ -13,8 +13,8 @@ from typing import Any
 
 from ..runtime.arrays import Array
 from ..runtime.errors import Error, ReturnCode
+from ..runtime.feeds import Feed
 from ..runtime.formats import format_of
-from .inputs import Feed
 from .timing import Call, time_interleaved
 
 _EXTRAS = {"onnxruntime": "verify", "openvino": "bench", "litert": "litert"}

@@ -2,24 +2,27 @@
 
 from __future__ import annotations
 
+import json
 import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from typing import TypeAlias
 
 import numpy as np
 
 from ..runtime.description import Place, evaluate
+from ..runtime.errors import Error, ReturnCode
+from ..runtime.feeds import Feed, Inputs, Shapes, make_feed, shapes_of
 from ..runtime.loader import Network, load
-from .inputs import Feed, Inputs, Shapes, make_feed, shapes_of
 from .libraries import File, check_not_among, library_of, target_for
-from .machine import cpu_model
-from .timing import Progress, check_seconds, silent, time_interleaved
-from .trace import Span, write_trace
+from .timing import Progress, check_seconds, cpu_model, silent, time_interleaved
 
 _MIN_RUNS = 3
 _MAX_RUNS = 1000
+
+Span: TypeAlias = tuple[int, int]  # start and end, in nanoseconds
 
 
 @dataclass(frozen=True)
@@ -127,3 +130,29 @@ def _kernel_times(
         )
         kernels.append(kernel)
     return kernels
+
+
+def write_trace(path: Path, kernels: Sequence[KernelTime], spans: Sequence[Span]) -> None:
+    kernel_spans = [spans[kernel.step] for kernel in kernels]
+    events = [
+        {
+            "name": kernel.schedule,
+            "cat": "kernel",
+            "ph": "X",
+            "pid": 1,
+            "tid": 1,
+            "ts": start / 1e3,
+            "dur": (end - start) / 1e3,
+            "args": {
+                "kernel": kernel.kernel,
+                "sources": kernel.sources,
+                "shape": kernel.shape,
+                "flops": kernel.flops,
+            },
+        }
+        for kernel, (start, end) in zip(kernels, kernel_spans, strict=True)
+    ]
+    try:
+        path.write_text(json.dumps({"traceEvents": events, "displayTimeUnit": "ns"}))
+    except OSError as error:
+        raise Error(f"cannot write {path}: {error.strerror}", ReturnCode.INVALID_PATH) from None

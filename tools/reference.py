@@ -11,8 +11,8 @@ from ..compiler.frontends.onnx.inputs import output_labels
 from ..compiler.frontends.onnx.ordering import describe, needed_nodes, node_name, reads
 from ..compiler.frontends.onnx.reading import initializers, inlined, read_model
 from ..runtime.arrays import Array
+from ..runtime.feeds import Feed
 from .comparison import Step
-from .inputs import Feed
 from .peers import failures_of, onnxruntime_session
 
 

@@ -4,9 +4,12 @@ from __future__ import annotations
 
 import gc
 import math
+import os
+import re
 import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import TypeAlias
 
 import numpy as np
@@ -85,3 +88,17 @@ def _block(call: Call, seconds: float, min_calls: int) -> list[int]:
         if collecting:
             gc.enable()
     return samples
+
+
+def cpu_model() -> str:
+    try:
+        text = Path("/proc/cpuinfo").read_text()
+    except OSError:
+        text = ""
+    fields = dict(re.findall(r"^(.+?)\s*: (.+)$", text, re.MULTILINE))
+    name: str = fields.get("model name", os.uname().machine)
+    # A virtual machine often gives only the brand, which spans many generations.
+    numbers = [
+        f"{key} {fields[key]}" for key in ("cpu family", "model", "CPU part") if key in fields
+    ]
+    return f"{name} ({', '.join(numbers).replace('cpu ', '')})" if numbers else name

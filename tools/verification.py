@@ -8,10 +8,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ..runtime.errors import Error
+from ..runtime.feeds import Feed, Inputs, Shapes, make_feed, shapes_of
 from ..runtime.formats import format_of
 from ..targets.emulation import load_or_emulate
 from .comparison import TOLERANCE, Comparison, Oracle, judge
-from .inputs import Feed, Inputs, Shapes, make_feed, shapes_of
 from .libraries import File, is_library, library_of, require_library, target_for
 from .peers import import_peer
 from .timing import Progress, silent

@@ -120,7 +120,7 @@ def _failure(reason: str, is_lost: bool = False) -> str:
 
 
 def _serve() -> None:
-    from ..runtime.cores import usable_cores
+    from ..runtime.resource_limits import usable_cores
     from ..runtime.trial import run_trial
 
     replies = os.fdopen(os.dup(1), "w")

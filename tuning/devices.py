@@ -5,7 +5,7 @@ from __future__ import annotations
 from concurrent.futures import Future
 from typing import Protocol
 
-from ..runtime.cores import usable_cores
+from ..runtime.resource_limits import usable_cores
 from ..runtime.trial import Outcome, Trial, run_trial
 from ..toolchain.workers import WorkerFailure, Workers
 

@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from dataclasses import dataclass, replace
 
-from ..runtime.cores import usable_cores
+from ..runtime.resource_limits import usable_cores
 from ..runtime.trial import Comparison, Outcome, Trial
 from ..toolchain.workers import WorkerFailure, Workers
 from .candidates import CandidateBuilder, Variant

@@ -13,8 +13,8 @@ import tempfile
 from pathlib import Path
 
 import nnkiln
-from nnkiln.runtime.cores import usable_cores
-from nnkiln.tools.machine import cpu_model
+from nnkiln.runtime.resource_limits import usable_cores
+from nnkiln.tools.timing import cpu_model
 
 from ..report import markdown_table
 from ..suite import BUILD, MODELS, build_missing

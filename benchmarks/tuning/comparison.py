@@ -13,8 +13,8 @@ import numpy as np
 
 import nnkiln
 from nnkiln.runtime.arrays import Array
+from nnkiln.runtime.feeds import Feed
 from nnkiln.tools.comparison import compare
-from nnkiln.tools.inputs import Feed
 from nnkiln.tools.timing import Call, time_interleaved
 
 _SAMPLE_SECONDS = 0.2

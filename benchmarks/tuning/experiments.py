@@ -17,8 +17,8 @@ from unittest import mock
 import numpy as np
 
 import nnkiln
+from nnkiln.runtime.feeds import shapes_of
 from nnkiln.schedules.choices import Choices
-from nnkiln.tools.inputs import shapes_of
 from nnkiln.tools.peers import onnxruntime_session
 
 from ..suite import HERE, Model

@@ -9,8 +9,8 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
-from ...runtime.cores import usable_cores
 from ...runtime.errors import InternalError
+from ...runtime.resource_limits import usable_cores
 from ...targets.gpu import Gpu
 from ...toolchain import cuda
 from . import build_cache

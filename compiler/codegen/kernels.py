@@ -12,8 +12,8 @@ from typing import Any
 
 from ...ir.builder import GraphBuilder
 from ...ir.problems import Plan
-from ...runtime.cores import usable_cores
 from ...runtime.errors import Error, InternalError
+from ...runtime.resource_limits import usable_cores
 from ...schedules.choices import Choices
 from ...schedules.cpu.dispatch import schedule
 from ...schedules.cpu.llvm import generate
@@ -27,7 +27,6 @@ from ...toolchain.workers import WorkerError, WorkerFailure, Workers
 from ..instrument import Progress, write_dump
 from . import build_cache
 from .lowering import Lowering
-from .source_digest import SOURCE_DIGEST
 
 _SOURCE_SUFFIXES = {"cuda": ".cu", "opencl": ".cl"}
 
@@ -142,4 +141,6 @@ class _Job:
 
 def _key(lowering: Lowering, target: Target) -> str:
     text = f"{target} {host_of(target).llvm_options()}\n{lowering.signature}"
-    return hashlib.sha256(SOURCE_DIGEST + text.encode(errors="surrogatepass")).hexdigest()
+    return hashlib.sha256(
+        build_cache.SOURCE_DIGEST + text.encode(errors="surrogatepass")
+    ).hexdigest()

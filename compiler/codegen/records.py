@@ -13,8 +13,8 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any, Literal, get_args
 
-from ...runtime.cores import usable_cores
 from ...runtime.errors import Error, ReturnCode
+from ...runtime.resource_limits import usable_cores
 from ...targets.cpu import Cpu
 from ...targets.gpu import Gpu
 

@@ -1,4 +1,4 @@
-/* How many cores and how much memory this process may use. cgroups.py has the same rules. */
+/* How many cores and how much memory this process may use. The .py has the same rules. */
 #include "runtime.h"
 
 #include <limits.h>

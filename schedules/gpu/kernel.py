@@ -14,7 +14,7 @@ from tvm import ir, tirx
 from ...ir import symbolic
 from ...ir.problems import Grid
 from ...ir.symbolic import Atom, Expr, Extent, Symbol, as_atom, at_most
-from ...ir.te import Scalar, int64
+from ...ir.te import Scalar, int64, polynomial
 from ...targets.gpu import Gpu
 from ..emit.kernel import SCALAR, Kernel, Lanes, sequence
 from ..emit.values import Value, Variable, item_bytes, vector_type
@@ -225,13 +225,9 @@ class ThreadKernel(Kernel):
         dtype = "int32" if self._reach(value) <= _INT32_MAX else "int64"
         if atom := as_atom(value):
             return _as(dtype, self._atom(atom))
-        total = None
-        for monomial, coefficient in symbolic.terms(value):
-            term = None if coefficient == 1 and monomial else _as(dtype, int64(coefficient))
-            for factor in (_as(dtype, self._atom(atom)) for atom in monomial):
-                term = factor if term is None else tirx.Mul(factor, term)
-            total = term if total is None else tirx.Add(total, term)
-        return tirx.const(0, dtype) if total is None else total
+        return polynomial(
+            value, lambda atom: _as(dtype, self._atom(atom)), lambda n: _as(dtype, int64(n))
+        )
 
     def _atom(self, atom: Atom) -> Scalar:
         if isinstance(atom, Symbol):

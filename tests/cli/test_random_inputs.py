@@ -5,7 +5,7 @@ import pytest
 
 import nnkiln
 from nnkiln.runtime.description import TensorInfo
-from nnkiln.tools.inputs import make_feed, read_arrays, shapes_of, write_arrays
+from nnkiln.runtime.feeds import make_feed, read_arrays, shapes_of, write_arrays
 
 NAMES = ("input_ids", "attention_mask", "token_type_ids", "position_ids")
 

@@ -14,7 +14,7 @@ from typer.testing import CliRunner
 import nnkiln
 from nnkiln.cli.app import app
 from nnkiln.compiler.codegen import build_cache
-from nnkiln.compiler.codegen.source_digest import SOURCE_DIGEST, source_digest
+from nnkiln.compiler.codegen.build_cache import SOURCE_DIGEST, source_digest
 from nnkiln.ir.symbolic import symbol
 from nnkiln.toolchain import cache, linker
 from small_models import model

@@ -16,7 +16,7 @@ import nnkiln
 from nnkiln import onnx_backend
 from nnkiln.cli import terminal
 from nnkiln.cli.app import app
-from nnkiln.tools.inputs import write_arrays
+from nnkiln.runtime.feeds import write_arrays
 from tflite_files import File
 
 EVERYTHING = "\"'\\ */ /* ??/ %s%n ../ [bold][/x] $^$ \x1b[2J\x9b\u202e\r\nforged\\"

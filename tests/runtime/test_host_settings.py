@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import nnkiln
-from nnkiln.runtime import cgroups
+from nnkiln.runtime import resource_limits
 from nnkiln.runtime.errors import ReturnCode
 from nnkiln.toolchain.linker import RUNTIME_SOURCES
 
@@ -51,8 +51,8 @@ def test_c_and_python_keep_to_cgroups_of_both_versions(host, library, tmp_path, 
     for path, text in {membership: "", **{root / k: v for k, v in GROUPS.items()}}.items():
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_text(text + "\n")
-    monkeypatch.setattr(cgroups, "ROOT", root)
-    monkeypatch.setattr(cgroups, "MEMBERSHIP", membership)
+    monkeypatch.setattr(resource_limits, "ROOT", root)
+    monkeypatch.setattr(resource_limits, "MEMBERSHIP", membership)
     short = ReturnCode.SUCCESS if SWAP else ReturnCode.MEMORY_ERROR
     for groups, threads, code in [
         ("0::/pod/app", 1, ReturnCode.SUCCESS),

@@ -10,8 +10,8 @@ from typing import TypeAlias
 from ....ir.limits import check_rank, check_size
 from ....ir.symbolic import Shape, symbol
 from ....runtime.errors import Error
+from ....runtime.feeds import Shapes as Shapes
 
-Shapes: TypeAlias = Mapping[str, Sequence[int | str]]
 # A number, a name, or None for a dynamic extent without a name.
 Declared: TypeAlias = int | str | None
 

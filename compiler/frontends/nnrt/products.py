@@ -12,13 +12,13 @@ from ....ir.graph import Tensor, constant
 from ....ir.symbolic import Extent
 from ....runtime.errors import Error, ReturnCode
 from ...ops import elementwise as e
+from ...ops.arithmetic import clip
 from ...ops.movement import reshape
 from ...ops.qlinear import Multiply, Product, QuantizedTensor, requantize
 from ...ops.quantized import BYTES
 from ...ops.reduction import widened
 from ...ops.requirements import require_shape
 from .enums import FuseType
-from .fused_activation import activate
 from .operands import Operand, quant_of, tensor
 from .quantization import required, scale_and_zero
 from .values import QuantParam
@@ -119,3 +119,9 @@ def _activate_steps(activation: int, scale: Tensor, steps: Tensor) -> Tensor:
         six = np.minimum(6 / scale.data, np.finfo(np.float32).max)
         steps = e.minimum(steps, constant(six, "float32"))
     return steps
+
+
+def activate(y: Tensor, activation_type: int) -> Tensor:
+    if activation_type == FuseType.RELU6:
+        return clip(y, 0, 6)
+    return e.relu(y) if activation_type == FuseType.RELU else y

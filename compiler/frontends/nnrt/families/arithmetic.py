@@ -14,9 +14,9 @@ from ....ops.reduction import widened
 from ....ops.requirements import require_broadcasts, require_shape
 from ..arrays import to_array
 from ..enums import EltwiseMode, Op
-from ..fused_activation import activate
 from ..operands import Numbers, tensor
 from ..parameters import Activation, Float, Int, OutputQuant, Parameter, one_of
+from ..products import activate
 from ..quantization import requantized, requantized_in_float64
 from ..registry import Family, builds
 

@@ -20,10 +20,9 @@ from ....ops.quantized import BYTES
 from ....ops.reduction import mean, reduce
 from ....ops.requirements import require_rank
 from ..enums import CoordinateTransformMode, Op, PadMode, RoundMode
-from ..fused_activation import activate
 from ..operands import Floats, Input, Numbers, Operand, tensor
 from ..parameters import Activation, Flag, OutputQuant, Parameter, at_least, one_of
-from ..products import Factor, biased_product
+from ..products import Factor, activate, biased_product
 from ..quantization import requantized, stored
 from ..registry import Family, builds
 from ..values import QuantParam

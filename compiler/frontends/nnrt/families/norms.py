@@ -14,9 +14,9 @@ from ....ops.normalization import inverse_root
 from ....ops.reduction import widened
 from ....ops.requirements import require_rank, require_shape
 from ..enums import NormRegion, Op
-from ..fused_activation import activate
 from ..operands import Floats, Operand, tensor
 from ..parameters import Activation, Float, Int, IntList, OutputQuant, Parameter, at_least, one_of
+from ..products import activate
 from ..quantization import requantized
 from ..registry import Family, builds
 

@@ -1,30 +1,7 @@
 """The converters, a module for each family. Importing this package registers them all."""
 
-from . import (  # noqa: F401
-    activations,
-    attention,
-    classical,
-    constants,
-    control_flow,
-    convolution,
-    counting,
-    elementwise,
-    indexing,
-    linear,
-    norms,
-    packed,
-    pools,
-    quantized,
-    random,
-    ranking,
-    recurrent,
-    reductions,
-    regions,
-    resizing,
-    sampling,
-    scattering,
-    selection,
-    shapes,
-    signals,
-    slicing,
-)
+from importlib import import_module
+from pkgutil import iter_modules
+
+for _family in iter_modules(__path__):
+    import_module(f".{_family.name}", __name__)

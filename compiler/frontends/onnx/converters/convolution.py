@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import cast
+from typing import Any, cast
 
 from .....ir.checks import require_at_most, require_equal, shape_text
 from .....ir.graph import Tensor
@@ -76,11 +76,11 @@ def read_window(
 def filter_window(
     x: Tensor,
     weight: Tensor,
-    kernel_shape: Sequence[int],
-    strides: Sequence[int],
-    dilations: Sequence[int],
-    pads: Sequence[int],
-    auto_pad: str,
+    kernel_shape: Sequence[int] = (),
+    strides: Sequence[int] = (),
+    dilations: Sequence[int] = (),
+    pads: Sequence[int] = (),
+    auto_pad: str = "NOTSET",
 ) -> Window:
     require_rank(x, 3)
     require_rank(weight, x.rank, f"for an input of {x}, the weight", exact=True)
@@ -111,18 +111,9 @@ def _sized(weight: Tensor, window: Window, *channels: Extent) -> Tensor:
 
 @converter("Conv")
 def conv(
-    x: Tensor,
-    weight: Tensor,
-    bias: Tensor | None = None,
-    *,
-    auto_pad: str = "NOTSET",
-    dilations: Sequence[int] = (),
-    group: int = 1,
-    kernel_shape: Sequence[int] = (),
-    pads: Sequence[int] = (),
-    strides: Sequence[int] = (),
+    x: Tensor, weight: Tensor, bias: Tensor | None = None, *, group: int = 1, **geometry: Any
 ) -> Tensor:
-    window = filter_window(x, weight, kernel_shape, strides, dilations, pads, auto_pad)
+    window = filter_window(x, weight, **geometry)
     filters = conv_filters(x, weight, window, group, bias)
     return biased(convolution.convolve(to_core(x), filters, window, group), bias)
 
@@ -134,15 +125,12 @@ def conv_transpose(
     bias: Tensor | None = None,
     *,
     auto_pad: str = "NOTSET",
-    dilations: Sequence[int] = (),
     group: int = 1,
-    kernel_shape: Sequence[int] = (),
     output_padding: Sequence[int] = (),
     output_shape: Sequence[int] = (),
-    pads: Sequence[int] = (),
-    strides: Sequence[int] = (),
+    **geometry: Any,
 ) -> Tensor:
-    window = filter_window(x, weight, kernel_shape, strides, dilations, pads, auto_pad)
+    window = filter_window(x, weight, auto_pad=auto_pad, **geometry)
     window = _cuts(x, window, auto_pad, output_padding, output_shape)
     weight = _sized(weight, window, x.shape[1], weight.shape[1])
     inputs, outputs, *size = weight.shape

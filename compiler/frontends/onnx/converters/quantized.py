@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import partial
-from typing import Literal
+from typing import Any, Literal
 
 from .....ir.checks import require_at_most
 from .....ir.graph import FLOATS, Tensor
@@ -165,14 +165,10 @@ def conv_integer(
     x_zero: Tensor | None = None,
     weight_zero: Tensor | None = None,
     *,
-    auto_pad: str = "NOTSET",
-    dilations: Sequence[int] = (),
     group: int = 1,
-    kernel_shape: Sequence[int] = (),
-    pads: Sequence[int] = (),
-    strides: Sequence[int] = (),
+    **geometry: Any,
 ) -> Tensor:
-    window = filter_window(x, weight, kernel_shape, strides, dilations, pads, auto_pad)
+    window = filter_window(x, weight, **geometry)
     zeros = _conv_zeros(x, x_zero, weight, weight_zero)
     filters = conv_filters(x, weight, window, group)
     return from_core(qlinear.convolve(window, group, to_core(x), filters, zeros))
@@ -211,14 +207,10 @@ def qlinear_conv(
     y_zero: Tensor,
     bias: Tensor | None = None,
     *,
-    auto_pad: str = "NOTSET",
-    dilations: Sequence[int] = (),
     group: int = 1,
-    kernel_shape: Sequence[int] = (),
-    pads: Sequence[int] = (),
-    strides: Sequence[int] = (),
+    **geometry: Any,
 ) -> Tensor:
-    window = filter_window(x, weight, kernel_shape, strides, dilations, pads, auto_pad)
+    window = filter_window(x, weight, **geometry)
     x_zero, weight_zero = _conv_zeros(x, x_zero, weight, weight_zero)
     filters = conv_filters(x, weight, window, group)
     if bias is not None:

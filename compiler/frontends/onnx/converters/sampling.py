@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
 
 from .....ir.graph import FLOATS, Tensor
 from .....ir.operator import number
@@ -99,15 +100,9 @@ def _nearest(image: Tensor, by_axis: Sequence[Tensor]) -> Tensor:
 
 @converter("GridSample")
 def grid_sample_by_old_names(
-    x: Tensor,
-    grid: Tensor,
-    *,
-    align_corners: int = 0,
-    mode: str = "bilinear",
-    padding_mode: str = "zeros",
+    x: Tensor, grid: Tensor, *, mode: str = "bilinear", **others: Any
 ) -> Tensor:
-    mode = mode.removeprefix("bi")
-    return grid_sample(x, grid, align_corners=align_corners, mode=mode, padding_mode=padding_mode)
+    return grid_sample(x, grid, mode=mode.removeprefix("bi"), **others)
 
 
 @converter("AffineGrid")
@@ -138,15 +133,12 @@ def deformable_conv(
     bias: Tensor | None = None,
     mask: Tensor | None = None,
     *,
-    dilations: Sequence[int] = (),
     group: int = 1,
-    kernel_shape: Sequence[int] = (),
     offset_group: int = 1,
-    pads: Sequence[int] = (),
-    strides: Sequence[int] = (),
+    **geometry: Any,
 ) -> Tensor:
     """Sample each pixel's taps into a row of their own, and convolve along those rows."""
-    window = filter_window(x, weight, kernel_shape, strides, dilations, pads, "NOTSET")
+    window = filter_window(x, weight, **geometry)
     if offset_group < 1:
         raise Error(f"offset_group is {offset_group}; it must be positive")
     (images, channels, *image), core = x.shape, to_core(widened(x))

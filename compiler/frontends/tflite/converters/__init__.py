@@ -1,5 +1,7 @@
 """The converters, a module for each family. Importing this package registers them all."""
 
-from . import elementwise, images, indexing, products, recurrent, reductions, shapes
+from importlib import import_module
+from pkgutil import iter_modules
 
-__all__ = ["elementwise", "images", "indexing", "products", "recurrent", "reductions", "shapes"]
+for _family in iter_modules(__path__):
+    import_module(f".{_family.name}", __name__)

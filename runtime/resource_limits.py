@@ -1,7 +1,8 @@
-"""The limits that cgroups put on this process. csrc/resource_limits.c has the same rules."""
+"""The cores and memory that this process may use. csrc/resource_limits.c has the same rules."""
 
 from __future__ import annotations
 
+import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
@@ -45,3 +46,8 @@ def _limits(controller: str, unified: Sequence[str], legacy: Sequence[str]) -> I
                 continue
             if numbers and min(numbers) > 0:
                 yield numbers
+
+
+def usable_cores() -> int:
+    """Return the size of the affinity mask, or the cgroup's CPU quota if that is less."""
+    return min([len(os.sched_getaffinity(0)), *cpu_quotas()])
