@@ -170,7 +170,10 @@ def test_all_the_operators_that_are_not_supported_are_named_at_once(tmp_path):
         (lambda f, x: f.op("ABS", [f.tensor("string")]), "is string; the supported dtypes"),
         (lambda f, x: f.op("CONV_2D", [x, x]), "its options lack padding"),
         (lambda f, x: f.op("ADD", [x, x], options("Add", fused_activation_function=4)), "fused"),
-        (lambda f, x: f.op("TRANSPOSE", [x, f.input([1, 0], "int32")]), "not known until the run"),
+        (
+            lambda f, x: f.op("TRANSPOSE", [x, f.input([1, 0], "int32")]),
+            "the order depends on the data of an input",
+        ),
         (lambda f, x: f.constant((2, 3), "int8", ([1, 2], 0, 1)), "2 scales for axis 1"),
     ],
 )
