@@ -81,6 +81,7 @@ def compile(
     records: options.Records = None,
     shape: options.Shapes = None,
     output_names: options.OutputNames = None,
+    signature: options.Signature = None,
     threads: Annotated[int | None, Option(min=1, help="The count to plan for; any runs.")] = None,
     winograd: options.Winograd = True,
     precision: options.Precision = "float32",
@@ -103,6 +104,7 @@ def compile(
             shapes=parse_shapes(shape),
             threads=threads,
             output_names=parse_names(output_names),
+            signature=signature,
             winograd=winograd,
             precision=precision,
             dump=dump,
@@ -144,6 +146,7 @@ def verify(
     records: options.Records = None,
     shape: options.Shapes = None,
     output_names: options.OutputNames = None,
+    signature: options.Signature = None,
     threads: options.Threads = None,
     seed: options.Seed = 0,
     json: options.Json = False,
@@ -159,6 +162,7 @@ def verify(
             records=records,
             shapes=parse_shapes(shape),
             output_names=parse_names(output_names),
+            signature=signature,
             threads=threads,
             seed=seed,
             progress=progress,
@@ -217,6 +221,7 @@ def profile(
     records: options.Records = None,
     shape: options.Shapes = None,
     output_names: options.OutputNames = None,
+    signature: options.Signature = None,
     seed: options.Seed = 0,
     json: options.Json = False,
 ) -> None:
@@ -231,6 +236,7 @@ def profile(
             records=records,
             shapes=parse_shapes(shape),
             output_names=parse_names(output_names),
+            signature=signature,
             seed=seed,
             trace=trace,
             progress=progress,
@@ -258,6 +264,7 @@ def tune(
     ] = None,
     inputs: options.Inputs = None,
     output_names: options.OutputNames = None,
+    signature: options.Signature = None,
     winograd: options.Winograd = True,
     precision: options.Precision = "float32",
     threads: Annotated[int | None, Option(min=1, help="Default: the device's cores.")] = None,
@@ -284,6 +291,7 @@ def tune(
             at=parse_shapes(at, "--at"),
             inputs=inputs,
             output_names=parse_names(output_names),
+            signature=signature,
             winograd=winograd,
             precision=precision,
             threads=threads,
@@ -301,12 +309,16 @@ def inspect(
     model: options.ModelOrLibrary,
     shape: options.Shapes = None,
     output_names: options.OutputNames = None,
+    signature: options.Signature = None,
     json: options.Json = False,
 ) -> None:
     """Describe a model or a library, without running it."""
     with _working(json):
         facts = inspection.inspect(
-            model, shapes=parse_shapes(shape), output_names=parse_names(output_names)
+            model,
+            shapes=parse_shapes(shape),
+            output_names=parse_names(output_names),
+            signature=signature,
         )
     _show(facts, views.inspection, json)
     if isinstance(facts, inspection.ModelFacts) and facts.refusal:

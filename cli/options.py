@@ -39,6 +39,9 @@ Shapes = Annotated[
 OutputNames = Annotated[
     list[str] | None, Option(metavar="A,B", help="The values at which to end the model.")
 ]
+Signature = Annotated[
+    str | None, Option(metavar="NAME", help="The signature of a TFLite model to use.")
+]
 Inputs = Annotated[
     Path | None, Option(metavar="FILE.npz", help="Arrays by input name. The rest are random.")
 ]

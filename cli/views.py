@@ -175,6 +175,8 @@ def inspection(facts: LibraryFacts | ModelFacts) -> None:
         opsets = ", ".join(f"{domain} {version}" for domain, version in facts.opsets.items())
         versions = f"; opsets: {opsets or 'none'}" if facts.format == "ONNX" else ""
         say(f"{facts.format} model, {_size(facts.bytes)}{versions}")
+        if facts.signatures:
+            say(f"signatures: {', '.join(facts.signatures)}")
         _ports(facts)
         table(["Operator", "Nodes"], facts.operators.items(), {"Nodes"})
         if facts.refusal:

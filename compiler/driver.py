@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, TypeAlias, cast
 
 from ..ir.graph import Graph
 from ..runtime.errors import Error, ReturnCode
-from ..runtime.formats import format_of
+from ..runtime.formats import TFLITE, format_of
 from ..toolchain import cache
 from ..toolchain.errors import stage
 from .build import build_library
@@ -43,6 +43,7 @@ def compile(
     records: str | os.PathLike[str] | None = None,
     threads: int | None = None,
     output_names: Sequence[str] | None = None,
+    signature: str | None = None,
     winograd: bool = True,
     precision: str = "float32",
     dump: str | os.PathLike[str] | None = None,
@@ -64,6 +65,7 @@ def compile(
         threads: The count whose records to use; by default, the one in the file that is nearest
             to the cores here. Any count runs, and the default schedules are the same for all.
         output_names: For ONNX and TFLite, the values at which to end the model.
+        signature: For TFLite, the signature to compile, whose names the inputs and outputs take.
         winograd: Whether 3-tap convolutions may use Winograd's algorithm. It is much quicker, but
             an infinity or NaN in the input then spreads to a tile of up to 4x4 outputs.
         precision: "float16" lets the tensor cores of the target "cuda" round the operands of
@@ -75,7 +77,8 @@ def compile(
     A failure raises `nnkiln.Error` and leaves an earlier library at `path` as it was.
     """
     options = CompileOptions(
-        target, mcpu, mattr, cc, shapes, output_names, winograd, precision, records, threads
+        *(target, mcpu, mattr, cc, shapes, output_names, winograd, precision, records, threads),
+        signature=signature,
     )
     destination, folder = _path("path", path), None if dump is None else _path("dump", dump)
     if timings is not None and not isinstance(timings, MutableMapping):
@@ -155,8 +158,14 @@ def _reporting(progress: Progress | None) -> Iterator[Progress]:
         raise carrier.args[0] from carrier.args[0].__cause__
 
 
+def _is_tflite(model: AnyModel) -> bool:
+    return isinstance(model, str | os.PathLike) and format_of(model) is TFLITE
+
+
 def read_graph(model: AnyModel, options: CompileOptions = CompileOptions()) -> Graph:  # noqa: B008
     """Translate any model that `compile` takes into core operators."""
+    if options.signature is not None and not _is_tflite(model):
+        raise Error(f"signature is {options.signature!r}, but only a TFLite file has signatures")
     # Each frontend is imported only when it is needed, since ONNX alone takes 0.3 s.
     if isinstance(model, str | os.PathLike):
         frontend = import_module(f".frontends.{format_of(model).frontend}.importer", __package__)

@@ -17,7 +17,10 @@ from ..targets.gpu import Gpu, Target, host_of
 from ..toolchain.cc import find_driver
 
 # `cc` is a path of one machine, and `records` and `threads` only say where tuning records are.
-_RECORDED = ("target", "mcpu", "mattr", "shapes", "output_names", "winograd", "precision")
+_RECORDED = (
+    *("target", "mcpu", "mattr", "shapes", "output_names", "winograd", "precision"),
+    "signature",
+)
 
 
 @dataclass(frozen=True)
@@ -32,6 +35,7 @@ class CompileOptions:
     precision: str = "float32"
     records: str | os.PathLike[str] | None = None
     threads: int | None = None
+    signature: str | None = None
 
     def __post_init__(self) -> None:
         if self.shapes is not None and not isinstance(self.shapes, Mapping):
@@ -39,6 +43,8 @@ class CompileOptions:
             raise Error(f"shapes is {self.shapes!r}; give them by input, such as {example}")
         if isinstance(names := self.output_names, str):
             raise Error(f"output_names is {names!r}; give a list, such as [{names!r}]")
+        if not isinstance(self.signature, str | None):
+            raise Error(f"signature is {self.signature!r}; give the name of one, or None")
         if self.precision not in ("float32", "float16"):
             raise Error(f"precision is {self.precision!r}; give 'float32' or 'float16'")
         check_threads(self.threads)

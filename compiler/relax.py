@@ -31,6 +31,7 @@ def to_relax(
     *,
     shapes: Shapes | None = None,
     output_names: Sequence[str] | None = None,
+    signature: str | None = None,
     checks: bool = True,
 ) -> IRModule:
     """Return a `tvm.IRModule` whose "main" stock TVM compiles.
@@ -38,12 +39,13 @@ def to_relax(
     "main" takes the inputs in order, and returns the output, or a tuple if there are several.
 
     Args:
-        model, shapes, output_names: As for `nnkiln.compile`.
+        model, shapes, output_names, signature: As for `nnkiln.compile`.
         checks: Whether "main" asserts what a library checks as it runs: ties and ranges of
             extents, indices and divisors. Without them it is a pure function of one dataflow
             block, and bad input may make it read outside a tensor or, in a scatter, write there.
     """
-    graph = read_graph(model, CompileOptions(shapes=shapes, output_names=output_names))
+    options = CompileOptions(shapes=shapes, output_names=output_names, signature=signature)
+    graph = read_graph(model, options)
     if graph.sync_points and (node := graph.sync_points[0].node):
         raise Error(
             f"{node.source}: data decides an extent, a branch or a loop here, which `to_relax` "

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 from ..runtime.description import DeviceInfo, Place, TensorInfo, read_description
 from ..runtime.errors import Error, InternalError
 from ..runtime.feeds import Shapes
-from ..runtime.formats import ONNX, TFLITE, format_of
+from ..runtime.formats import TFLITE, format_of
 from .libraries import File, is_library
 
 if TYPE_CHECKING:
@@ -61,14 +61,21 @@ class ModelFacts:
     operators: dict[str, int]  # how many nodes use each
     refusal: str | None  # why the model cannot be imported
     format: str = "ONNX"
+    signatures: tuple[str, ...] = ()  # of a TFLite file
 
 
 def inspect(
-    model: File, *, shapes: Shapes | None = None, output_names: Sequence[str] | None = None
+    model: File,
+    *,
+    shapes: Shapes | None = None,
+    output_names: Sequence[str] | None = None,
+    signature: str | None = None,
 ) -> LibraryFacts | ModelFacts:
     """Describe a library for any target, or a model's file, even one that cannot be compiled."""
     if not is_library(model):
-        return _model_facts(Path(model), shapes, output_names)
+        return _model_facts(Path(model), shapes, output_names, signature)
+    if signature is not None:
+        raise Error(f"{model} is already compiled; to choose a signature, give the model")
     if shapes or output_names:
         raise Error(f"{model} is already compiled; to choose shapes or outputs, give the model")
     description = read_description(model)
@@ -91,13 +98,13 @@ def inspect(
 
 
 def _model_facts(
-    path: Path, shapes: Shapes | None, output_names: Sequence[str] | None
+    path: Path, shapes: Shapes | None, output_names: Sequence[str] | None, signature: str | None
 ) -> ModelFacts:
     from ..compiler.driver import read_graph
     from ..compiler.options import CompileOptions
 
-    options = CompileOptions(shapes=shapes, output_names=output_names)
-    declared = {ONNX: _onnx_facts, TFLITE: _tflite_facts}[format_of(path)](path)
+    options = CompileOptions(shapes=shapes, output_names=output_names, signature=signature)
+    declared = _tflite_facts(path, signature) if format_of(path) is TFLITE else _onnx_facts(path)
     try:
         graph = read_graph(path, options)
     except InternalError:
@@ -109,22 +116,24 @@ def _model_facts(
     return replace(declared, inputs=inputs, outputs=outputs)
 
 
-def _tflite_facts(path: Path) -> ModelFacts:
+def _tflite_facts(path: Path, signature: str | None) -> ModelFacts:
     from ..compiler.frontends.tflite.model import Entry
     from ..compiler.frontends.tflite.reading import read_model
 
     def port(name: str, entry: Entry) -> Port:
         return Port(name, entry.dtype, tuple("?" if n is None else n for n in entry.shape))
 
-    model = read_model(path)
+    model = read_model(path, signature)
+    operations = (x for graph in model.reachable() for x in graph.operations)
     return ModelFacts(
         inputs=[port(entry.name, entry) for entry in model.inputs],
         outputs=[port(*item) for item in model.outputs.items()],
         opsets={},
         bytes=path.stat().st_size,
-        operators=dict(Counter(operation.kind for operation in model.operations).most_common()),
+        operators=dict(Counter(operation.kind for operation in operations).most_common()),
         refusal=None,
         format=TFLITE.name,
+        signatures=model.signatures,
     )
 
 

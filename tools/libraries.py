@@ -49,6 +49,8 @@ def library_of(model: File, progress: Progress = silent, **options: Any) -> Iter
     if is_library(model):
         if options.get("output_names"):
             raise Error(f"{model} is already compiled; to choose its outputs, give the model")
+        if options.get("signature"):
+            raise Error(f"{model} is already compiled; to choose a signature, give only the model")
         if options.get("records"):
             raise Error(f"{model} is already compiled; to use records, give only the model")
         yield Path(model)

@@ -24,10 +24,10 @@ _PRODUCTS = (
 
 
 class LiteRtReference:
-    def __init__(self, path: Path, feed: Feed) -> None:
+    def __init__(self, path: Path, feed: Feed, signature: str | None = None) -> None:
         self.path = path
         self.feed = feed
-        self._model = read_model(path)
+        self._model = read_model(path, signature)
 
     def steps(self, names: Sequence[str]) -> list[Step]:
         operations = self._model.needed_for(list(self._model.find(names).values()))
@@ -78,7 +78,8 @@ class LiteRtReference:
             for weight in operation.inputs
             if weight and weight.quant and weight.data is not None
         }
-        if not narrow and list(outputs) == list(self._model.outputs.values()):
+        is_whole = list(outputs) == list(self._model.outputs.values())
+        if not narrow and is_whole and self._model.signature is None:
             return self.path
         schema = import_module("ai_edge_litert.schema_py_generated")
         content = self.path.read_bytes()
@@ -87,7 +88,10 @@ class LiteRtReference:
             if buffer.offset > 1:
                 buffer.data = np.frombuffer(content, np.uint8, buffer.size, buffer.offset)
                 buffer.offset = buffer.size = 0
-        graph, model.signatureDefs = model.subgraphs[0], None
+        graphs, own = model.subgraphs, self._model.index
+        graphs[0], graphs[own] = graphs[own], graphs[0]
+        graph, model.signatureDefs = graphs[0], None
+        graph.inputs = [entry.index for entry in self._model.inputs]
         graph.outputs = [entry.index for entry in outputs]
         pairs = zip(graph.operators or (), self._model.operations, strict=True)
         graph.operators = [node for node, operation in pairs if operation in needed]

@@ -61,6 +61,7 @@ def profile(
     inputs: Inputs | None = None,
     shapes: Shapes | None = None,
     output_names: Sequence[str] | None = None,
+    signature: str | None = None,
     records: File | None = None,
     seed: int = 0,
     trace: File | None = None,
@@ -69,7 +70,12 @@ def profile(
     """Time each kernel of a model or library. `trace` gets the median run, for Perfetto."""
     check_seconds(seconds)
     check_not_among(trace, model, inputs, records)
-    options = {"shapes": shapes, "output_names": output_names, "records": records}
+    options = {
+        "shapes": shapes,
+        "output_names": output_names,
+        "signature": signature,
+        "records": records,
+    }
     compiled = library_of(
         model, progress, target=target_for(model, target), threads=threads, **options
     )

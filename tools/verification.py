@@ -39,6 +39,7 @@ def verify(
     inputs: Inputs | None = None,
     shapes: Shapes | None = None,
     output_names: Sequence[str] | None = None,
+    signature: str | None = None,
     threads: int | None = None,
     records: File | None = None,
     seed: int = 0,
@@ -59,7 +60,12 @@ def verify(
     if library:
         require_library(library)
     target, peer = target_for(library or model, target), format_of(model).engines[0]
-    options = {"shapes": shapes, "output_names": output_names, "records": records}
+    options = {
+        "shapes": shapes,
+        "output_names": output_names,
+        "signature": signature,
+        "records": records,
+    }
     import_peer(peer)
     with (
         library_of(library or model, progress, target=target, threads=threads, **options) as path,
@@ -69,7 +75,9 @@ def verify(
         names, found = [tensor.name for tensor in net.outputs], net.run(feed)
 
     progress(peer, 0, 1)
-    reference = _oracle(peer, Path(model), feed)
+    reference = _oracle(
+        peer, Path(model), feed, net.description.document.get("options", {}).get("signature")
+    )
     pairs = zip(names, found, reference.values(names), strict=True)
     outputs = [judge(reference, *pair, tolerance) for pair in pairs]
     node = explanation = None
@@ -82,11 +90,11 @@ def verify(
     return Verification(not wrong, tolerance, shapes_of(feed), outputs, node, explanation, title)
 
 
-def _oracle(peer: str, model: Path, feed: Feed) -> Oracle:
+def _oracle(peer: str, model: Path, feed: Feed, signature: str | None) -> Oracle:
     if peer == "litert":
         from .litert import LiteRtReference
 
-        return LiteRtReference(model, feed)
+        return LiteRtReference(model, feed, signature)
     from .reference import Reference
 
     return Reference(model, feed)

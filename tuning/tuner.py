@@ -57,6 +57,7 @@ def tune(
     at: Shapes | None = None,
     inputs: Inputs | None = None,
     output_names: Sequence[str] | None = None,
+    signature: str | None = None,
     winograd: bool = True,
     precision: str = "float32",
     start: Mapping[str, str] | None = None,
@@ -68,8 +69,8 @@ def tune(
 
     Args:
         model: Anything that `compile` takes. So are `target`, `mcpu`, `mattr`, `cc`, `shapes`,
-            `output_names`, `winograd` and `precision`. Records found with extents fixed also serve
-            where they are dynamic.
+            `output_names`, `signature`, `winograd` and `precision`. Records found with extents
+            fixed also serve where they are dynamic.
         records: A run resumes from what this file holds. Give it to `compile`.
         seconds: For everything, the first build and the end-to-end A/B included.
         threads: The count to tune for; by default, the cores of the device.
@@ -83,7 +84,9 @@ def tune(
     """
     began = time.monotonic()
     options = CompileOptions(
-        target, mcpu, mattr, cc, shapes, output_names, winograd, precision, threads=threads
+        *(target, mcpu, mattr, cc, shapes, output_names, winograd, precision),
+        threads=threads,
+        signature=signature,
     )
     resolved, path = options.find_target(), Path(records)
     if not isinstance(seconds, Real) or not 0 < seconds < math.inf:

@@ -12,8 +12,8 @@ from ....ir.graph import Tensor
 from ....runtime.errors import Error
 from ...ops.custom import apply_trace
 from ..common.custom import ONNX_OPERATORS
+from ..common.external import Folder
 from ..common.unsupported import unsupported
-from .external import Folder
 from .reading import read_tensor
 
 _NUMBERS = (AttributeProto.FLOAT, AttributeProto.INT, AttributeProto.FLOATS, AttributeProto.INTS)

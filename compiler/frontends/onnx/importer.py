@@ -14,12 +14,12 @@ from ....runtime.errors import Error
 from ...options import CompileOptions
 from ..common.custom import ONNX_OPERATORS
 from ..common.dynamic_shapes import shortened
+from ..common.external import Folder
 from ..common.operands import RankFromInputError
 from ..common.unsupported import unsupported
 from .broadcasting import broadcast_operands, softmax_sources
 from .custom import translate_custom
 from .expansion import called_functions
-from .external import Folder
 from .functions import Expansion, expand
 from .inputs import output_labels, read_inputs
 from .names import with_text_names

@@ -16,10 +16,11 @@ from onnx.external_data_helper import uses_external_data
 from ....ir import limits
 from ....ir.graph import DTYPES, Tensor, constant
 from ....runtime.errors import Error, ReturnCode
+from ..common.external import Folder
 from ..common.file_types import HEAD_BYTES, impostor
 from ..common.sparse import zeros_for
 from .expansion import check_expansion
-from .external import Folder, read_external
+from .external import read_external
 from .names import escape_names
 
 Stored: TypeAlias = TensorProto | SparseTensorProto

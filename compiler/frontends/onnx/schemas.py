@@ -13,7 +13,7 @@ from onnx import AttributeProto, defs
 from ....ir.graph import DTYPES, Tensor
 from ....runtime.errors import Error
 from ..common.custom import STANDARD_DOMAINS
-from .external import Folder
+from ..common.external import Folder
 from .reading import read_tensor
 
 _ONNX_NAMES = {"float32": "float", "float64": "double"}

@@ -48,3 +48,35 @@ def union(table: Any, field: str, enum: str) -> Any:
     found = getattr(schema(), str(kind))()
     found.Init(stored.Bytes, stored.Pos)
     return found
+
+
+def text(stored: bytes | None) -> str:
+    return (stored or b"").rstrip(b"\0").decode(errors="backslashreplace")
+
+
+class Slots:
+    """A table's fields by their position in the schema, for those that the package lacks."""
+
+    def __init__(self, table: Any) -> None:
+        self._table = getattr(table, "_tab", table)
+
+    def number(self, position: int, kind: str) -> int:
+        """`kind` is as in "Uint32"."""
+        flags = getattr(import_module("flatbuffers.number_types"), f"{kind}Flags")
+        return int(self._table.GetSlot(_slot(position), 0, flags))
+
+    def text(self, position: int) -> str:
+        offset = self._table.Offset(_slot(position))
+        return text(self._table.String(offset + self._table.Pos)) if offset else ""
+
+    def tables(self, position: int) -> list[Slots]:
+        outer = self._table
+        if not (offset := outer.Offset(_slot(position))):
+            return []
+        places = (outer.Vector(offset) + 4 * i for i in range(outer.VectorLen(offset)))
+        return [Slots(type(outer)(outer.Bytes, outer.Indirect(place))) for place in places]
+
+
+def _slot(position: int) -> int:
+    """A table's list of offsets starts with two sizes, and each entry takes two bytes."""
+    return 4 + 2 * position

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
@@ -25,7 +26,11 @@ from .values import Value
 
 def import_model(path: Path, options: CompileOptions) -> Graph:
     """Return a model's graph. Nodes that no output needs are not looked at."""
-    model = read_model(path)
+    model = read_model(path, options.signature)
+    if options.signature is None and len(model.signatures) > 1:
+        listed = ", ".join(f'"{name}"' for name in model.signatures)
+        message = f"{path} has the signatures {listed}, and only its first subgraph is used"
+        warnings.warn(f"{message}; choose one with --signature, or signature=", stacklevel=2)
     outputs = model.outputs if options.output_names is None else model.find(options.output_names)
     if not outputs:
         raise Error("the list of output names is empty; name at least one tensor")

@@ -5,11 +5,15 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from difflib import get_close_matches
+from functools import cached_property
 from typing import Any
 
 from numpy.typing import NDArray
 
 from ....runtime.errors import Error, ReturnCode
+
+RESOURCE = "resource"  # the dtype of a variable's handle
+_ON_VARIABLES = ("ASSIGN_VARIABLE", "READ_VARIABLE")
 
 
 def damaged(problem: str) -> Error:
@@ -50,7 +54,8 @@ class Operation:
     is_custom: bool
     inputs: tuple[Entry | None, ...]
     outputs: tuple[Entry, ...]
-    options: Mapping[str, Any]
+    options: Mapping[str, Any]  # one that names a subgraph holds it, under a name without "_index"
+    intermediates: tuple[Entry, ...] = ()  # they hold the scales inside a quantised LSTM
 
     @property
     def name(self) -> str:
@@ -58,21 +63,50 @@ class Operation:
 
     @property
     def is_constant(self) -> bool:
-        return all(x.data is not None for x in self.inputs if x)
+        return not self.uses_state and all(x.data is not None for x in self.inputs if x)
+
+    @property
+    def subgraphs(self) -> list[Subgraph]:
+        return [x for x in self.options.values() if isinstance(x, Subgraph)]
+
+    @cached_property
+    def uses_state(self) -> bool:
+        return (
+            self.kind in _ON_VARIABLES
+            or any(x.is_state for x in self.inputs if x)
+            or any(graph.uses_state for graph in self.subgraphs)
+        )
 
     def __str__(self) -> str:
         return f'node "{self.name}" ({self.kind})'
 
 
-@dataclass(frozen=True)
-class Model:
-    """A file's first subgraph."""
-
-    version: int
+@dataclass(frozen=True, eq=False)
+class Subgraph:
+    index: int
     entries: Sequence[Entry]
     operations: Sequence[Operation]
     inputs: Sequence[Entry]
     outputs: Mapping[str, Entry]
+
+    @cached_property
+    def uses_state(self) -> bool:
+        return any(operation.uses_state for operation in self.operations)
+
+    @cached_property
+    def depth(self) -> int:
+        """How many levels of subgraphs lie below this one."""
+        return max((1 + x.depth for each in self.operations for x in each.subgraphs), default=0)
+
+    def reachable(self) -> list[Subgraph]:
+        """Return this subgraph, and once each all that it calls, at any depth."""
+        found: dict[Subgraph, None] = {}
+        pending = [self]
+        while pending:
+            if (graph := pending.pop()) not in found:
+                found[graph] = None
+                pending += [x for operation in graph.operations for x in operation.subgraphs]
+        return list(found)
 
     def find(self, names: Sequence[str]) -> dict[str, Entry]:
         known = {entry.name: entry for entry in self.entries} | dict(self.outputs)
@@ -83,11 +117,23 @@ class Model:
                 raise Error(f'output "{name}" is not a tensor in the model; {remedy}')
         return {name: known[name] for name in names}
 
-    def needed_for(self, outputs: Sequence[Entry]) -> list[Operation]:
-        """Return the operations that make `outputs`, in the file's order, which is the run's."""
+    def needed_for(self, outputs: Sequence[Entry], state: bool = False) -> list[Operation]:
+        """Return the operations that make `outputs`, in the file's order, which is the run's.
+
+        With `state`, also those that make the final state.
+        """
         wanted, needed = set(outputs), []
         for operation in reversed(self.operations):
-            if not wanted.isdisjoint(operation.outputs):
+            if not wanted.isdisjoint(operation.outputs) or (state and operation.uses_state):
                 needed.append(operation)
                 wanted.update(filter(None, operation.inputs))
+                state |= operation.uses_state  # whatever changed the state before it counts
         return needed[::-1]
+
+
+@dataclass(frozen=True, eq=False)
+class Model(Subgraph):
+    """The subgraph to compile: that of `signature`, or else the first."""
+
+    signature: str | None
+    signatures: tuple[str, ...]

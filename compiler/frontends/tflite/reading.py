@@ -4,32 +4,31 @@ from __future__ import annotations
 
 import re
 import struct
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from functools import cache
-from importlib import import_module
 from inspect import isfunction
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-from numpy.typing import NDArray
-
-from ....ir.limits import check_nodes
+from ....ir.limits import MAX_NESTING, check_nodes, past_limit
 from ....runtime.errors import Error, ReturnCode
 from ....runtime.formats import TFLITE
 from ..common.file_types import HEAD_BYTES, impostor
 from ..common.unsupported import unsupported
-from .flatbuffer import enum_names, schema, tables, union, vector
-from .model import Entry, Model, Operation, damaged
+from .buffers import Buffers
+from .flatbuffer import Slots, enum_names, schema, tables, text, union, vector
+from .model import Entry, Model, Operation, Subgraph, damaged
 from .tensors import read_entry
 
 _VERSION = 3
 _ABSENT = -1  # in place of an optional input
+_WIDE_CODE = 3  # the position of an operator code's newer field
 # What the generated accessors raise when an offset or a length leads outside the file.
 _OUT_OF_BOUNDS = (struct.error, IndexError, OverflowError, TypeError, ValueError)
 
 
-def read_model(path: Path) -> Model:
+def read_model(path: Path, signature: str | None = None) -> Model:
     try:
         content = path.read_bytes()
     except OSError as error:
@@ -40,7 +39,7 @@ def read_model(path: Path) -> Model:
             raise Error(f"{path} is not a TFLite model: it is {what}", ReturnCode.INVALID_FILE)
         raise damaged(f'{path} ({len(content)} bytes) is not a TFLite model: it lacks "TFL3"')
     try:
-        return _model(schema().Model.GetRootAs(content, 0), content)
+        return _Reader(content, path).model(signature)
     except Error as error:
         if error.code is ReturnCode.INVALID_FILE:
             error.args = (f"{path}: {error.args[0]}",)
@@ -49,41 +48,106 @@ def read_model(path: Path) -> Model:
         raise damaged(f"{path} ({len(content)} bytes) is cut short or damaged") from None
 
 
-def _model(root: Any, content: bytes) -> Model:
-    if root.Version() != _VERSION:
-        raise unsupported(f"the model has schema version {root.Version()}; it must be {_VERSION}")
-    if not root.SubgraphsLength():
-        raise damaged("it holds no graph")
-    graph = root.Subgraphs(0)
-    if graph.OperatorsLength() < len(content):  # or else the count itself is damaged
-        check_nodes(graph.OperatorsLength())
-    buffers = [_buffer(buffer, content) for buffer in tables(root, "Buffers")]
-    kinds = [_kind(code) for code in tables(root, "OperatorCodes")]
-    names: dict[str, int] = {}
-    entries = [
-        read_entry(tensor, i, _unique(_text(tensor.Name()) or f"tensor_{i}", names), buffers)
-        for i, tensor in enumerate(tables(graph, "Tensors"))
-    ]
-    operations = [_operation(node, kinds, entries) for node in tables(graph, "Operators")]
-    inputs = [_entry(entries, i) for i in dict.fromkeys(vector(graph, "Inputs").tolist())]
-    outputs: dict[str, Entry] = {}
-    for index in vector(graph, "Outputs").tolist():
-        entry = _entry(entries, index)
-        outputs[_unique(entry.name, names) if entry.name in outputs else entry.name] = entry
-    if not outputs:
-        raise damaged("its graph has no outputs")
-    return Model(root.Version(), entries, operations, inputs, outputs)
+@dataclass(frozen=True)
+class _Signature:
+    """The inputs and outputs are the indices of tensors, by the names that it gives them."""
+
+    subgraph: int
+    inputs: Mapping[str, int]
+    outputs: Mapping[str, int]
+
+    @property
+    def tensor_names(self) -> dict[int, str]:
+        """An input keeps a name that an output has too."""
+        outputs = {i: name for name, i in self.outputs.items() if name not in self.inputs}
+        return outputs | {i: name for name, i in self.inputs.items()}
 
 
-def _buffer(buffer: Any, content: bytes) -> NDArray[np.uint8]:
-    # A flatbuffer ends at 2 GB, so a large model has its weights after it. 1 is a placeholder.
-    if buffer.Offset() > 1:
-        return np.frombuffer(content, np.uint8, buffer.Size(), buffer.Offset())
-    return vector(buffer, "Data")
+class _Reader:
+    """Reads one subgraph, and those that it calls."""
+
+    def __init__(self, content: bytes, path: Path) -> None:
+        self._root = root = schema().Model.GetRootAs(content, 0)
+        if (version := root.Version()) != _VERSION:
+            raise unsupported(f"the model has schema version {version}; it must be {_VERSION}")
+        if not root.SubgraphsLength():
+            raise damaged("it holds no graph")
+        self._size = len(content)
+        self._buffers = Buffers(root, content, path)
+        self._kinds = [_kind(code) for code in tables(root, "OperatorCodes")]
+        self._read: dict[int, Subgraph] = {}
+        self._open: list[int] = []
+        self._nodes = 0
+
+    def model(self, name: str | None) -> Model:
+        signatures = dict(map(_signature, tables(self._root, "SignatureDefs")))
+        if name is not None and name not in signatures:
+            known = " or ".join(f'"{each}"' for each in signatures)
+            remedy = f"choose {known}" if known else "it has none, so leave the option out"
+            raise Error(f'the model has no signature "{name}"; {remedy}')
+        chosen = None if name is None else signatures[name]
+        graph = self._subgraph(chosen.subgraph if chosen else 0, chosen)
+        if not graph.outputs:
+            raise damaged("its graph has no outputs")
+        inputs = list(dict.fromkeys(graph.inputs))
+        parts = graph.index, graph.entries, graph.operations, inputs, graph.outputs
+        return Model(*parts, name, tuple(signatures))
+
+    def _called(self, index: int) -> Subgraph:
+        if index in self._open:
+            raise unsupported(f"subgraph {index} calls itself; write the recursion as a loop")
+        below = self._read[index].depth if index in self._read else 0
+        if len(self._open) + below > MAX_NESTING:
+            raise past_limit("subgraphs are nested too deeply", MAX_NESTING, "flatten some")
+        if index not in self._read:
+            self._read[index] = self._subgraph(index)
+        return self._read[index]
+
+    def _subgraph(self, index: int, signature: _Signature | None = None) -> Subgraph:
+        if not 0 <= index < self._root.SubgraphsLength():
+            raise damaged(f"it refers to subgraph {index}, and has {self._root.SubgraphsLength()}")
+        graph = self._root.Subgraphs(index)
+        if graph.OperatorsLength() < self._size:  # or else the count itself is damaged
+            self._nodes += graph.OperatorsLength()
+            check_nodes(self._nodes)
+        renamed = signature.tensor_names if signature else {}
+        names = dict.fromkeys(renamed.values(), 0)
+        entries = []
+        for i, tensor in enumerate(tables(graph, "Tensors")):
+            name = renamed.get(i) or _unique(text(tensor.Name()) or f"tensor_{i}", names)
+            entries.append(read_entry(tensor, i, name, self._buffers))
+        self._open.append(index)
+        operations = [self._operation(node, entries) for node in tables(graph, "Operators")]
+        self._open.pop()
+        inputs = _entries(graph, "Inputs", entries)
+        if signature:
+            inputs = (*(_entry(entries, i) for i in signature.inputs.values()), *inputs)
+            outputs = {name: _entry(entries, i) for name, i in signature.outputs.items()}
+        else:
+            outputs = {}
+            for entry in _entries(graph, "Outputs", entries):
+                outputs[_unique(entry.name, names) if entry.name in outputs else entry.name] = entry
+        return Subgraph(index, entries, operations, inputs, outputs)
+
+    def _operation(self, node: Any, entries: Sequence[Entry]) -> Operation:
+        places = vector(node, "Inputs").tolist()
+        inputs = tuple(None if i == _ABSENT else _entry(entries, i) for i in places)
+        kind, is_custom = self._kinds[node.OpcodeIndex()]
+        options = _options(node)
+        for keyword in [keyword for keyword in options if keyword.endswith("_subgraph_index")]:
+            options[keyword.removesuffix("_index")] = self._called(options.pop(keyword))
+        if is_custom:
+            options["custom_options"] = vector(node, "CustomOptions").tobytes()
+        outputs, inner = (_entries(node, field, entries) for field in ("Outputs", "Intermediates"))
+        return Operation(kind, is_custom, inputs, outputs, options, inner)
 
 
-def _text(stored: bytes | None) -> str:
-    return (stored or b"").rstrip(b"\0").decode(errors="backslashreplace")
+def _signature(stored: Any) -> tuple[str, _Signature]:
+    inputs, outputs = (
+        {text(port.Name()): port.TensorIndex() for port in tables(stored, field)}
+        for field in ("Inputs", "Outputs")
+    )
+    return text(stored.SignatureKey()), _Signature(stored.SubgraphIndex(), inputs, outputs)
 
 
 def _unique(name: str, taken: dict[str, int]) -> str:
@@ -100,10 +164,10 @@ def _kind(code: Any) -> tuple[str, bool]:
     """Return an operator's name, and whether it is a custom one."""
     # Old files fill only the narrow field, and some writers only the wide one, which the
     # package's own accessor then ignores.
-    wide = code._tab.GetSlot(10, 0, import_module("flatbuffers.number_types").Int32Flags)
+    wide = Slots(code).number(_WIDE_CODE, "Int32")
     number = max(code.DeprecatedBuiltinCode(), wide)
     name = enum_names("BuiltinOperator").get(number, f"built-in operator {number}")
-    return (_text(code.CustomCode()), True) if name == "CUSTOM" else (name, False)
+    return (text(code.CustomCode()), True) if name == "CUSTOM" else (name, False)
 
 
 def _entry(entries: Sequence[Entry], index: int) -> Entry:
@@ -112,16 +176,18 @@ def _entry(entries: Sequence[Entry], index: int) -> Entry:
     return entries[index]
 
 
-def _operation(node: Any, kinds: Sequence[tuple[str, bool]], entries: Sequence[Entry]) -> Operation:
-    inputs = (None if i == _ABSENT else _entry(entries, i) for i in vector(node, "Inputs").tolist())
-    outputs = (_entry(entries, i) for i in vector(node, "Outputs").tolist())
-    table = union(node, "BuiltinOptions", "BuiltinOptions")
-    options = {
+def _entries(table: Any, field: str, entries: Sequence[Entry]) -> tuple[Entry, ...]:
+    return tuple(_entry(entries, i) for i in vector(table, field).tolist())
+
+
+def _options(node: Any) -> dict[str, Any]:
+    # A union has room for 255 kinds, so the schema has a second one.
+    unions = (union(node, field, field) for field in ("BuiltinOptions", "BuiltinOptions2"))
+    return {
         keyword: tuple(vector(table, field).tolist()) if is_vector else getattr(table, field)()
-        for keyword, field, is_vector in (_fields(type(table).__name__) if table else ())
+        for table in filter(None, unions)
+        for keyword, field, is_vector in _fields(type(table).__name__)
     }
-    kind, is_custom = kinds[node.OpcodeIndex()]
-    return Operation(kind, is_custom, tuple(inputs), tuple(outputs), options)
 
 
 @cache

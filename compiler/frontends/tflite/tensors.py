@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from ....ir.graph import NUMPY_DTYPES
 from ....ir.limits import check_rank
 from ..common.sparse import zeros_for
+from .buffers import Buffers
 from .flatbuffer import enum_names, schema, tables, union, vector
 from .model import Entry, Quantization, damaged
 
@@ -19,10 +20,10 @@ from .model import Entry, Quantization, damaged
 _QUANTIZED = ("int8", "uint8", "int16")
 
 
-def read_entry(tensor: Any, index: int, name: str, buffers: Sequence[NDArray[np.uint8]]) -> Entry:
+def read_entry(tensor: Any, index: int, name: str, buffers: Buffers) -> Entry:
     role = f'tensor "{name}"'
     kind = enum_names("TensorType").get(tensor.Type(), f"type {tensor.Type()}").lower()
-    stored = buffers[tensor.Buffer()] if tensor.Buffer() else np.empty(0, np.uint8)
+    stored = buffers.of(tensor, role)
     sizes, signature = (vector(tensor, field).tolist() for field in ("Shape", "ShapeSignature"))
     check_rank(len(sizes), role)
     extents = signature if len(signature) == len(sizes) and not stored.size else sizes
