@@ -93,7 +93,7 @@ class GraphBuilder:
     def finish(
         self, inputs: Mapping[str, Tensor], outputs: Mapping[str, Tensor], **others: Any
     ) -> Graph:
-        """Return the graph. `others` are its `ranges` and `assertions`."""
+        """Return the graph. `others` are more of its fields, such as `ranges`."""
         return Graph(
             inputs,
             outputs,

@@ -134,6 +134,7 @@ class Graph:
     sync_points: tuple[Tensor, ...] = ()
     budget: Budget = field(default_factory=Budget)  # as the frontend left it
     variables: Variables = field(default_factory=Variables)
+    rounds_each_node: bool = True  # if not, float16 intermediates may be carried in float32
 
     @cached_property
     def nodes(self) -> list[Node]:

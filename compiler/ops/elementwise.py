@@ -193,6 +193,8 @@ def _cast(x: Tensor, *, dtype: str) -> Tensor:
 
 where = Operator("where", Kind.ELEMENTWISE, _where, on_extents=lambda c, a, b: a if c else b)
 cast = Operator("cast", Kind.ELEMENTWISE, _cast, on_extents=lambda x, dtype: x)
+# A cast to float16 that the model asks for. It still rounds after the pass `widen-float16`.
+explicit_cast = Operator("explicit_cast", Kind.ELEMENTWISE, _cast)
 
 
 def log_of_one_plus(x: Tensor) -> Tensor:

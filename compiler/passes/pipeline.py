@@ -15,6 +15,7 @@ from . import peephole
 from .activations import recognize_activations
 from .attention import recognize_attention
 from .conv3d import convolve_by_planes
+from .float16 import widen_float16
 from .folding import fold_constants
 from .padding import pad_in_window
 from .pointwise import convolve_before_enlarging, scale_channels
@@ -33,6 +34,7 @@ def _rules(*rules: Rule) -> Pass:
 
 # Every `rewrite` also eliminates common subexpressions and dead code.
 PASSES: Mapping[str, Pass] = {
+    "widen-float16": widen_float16,
     "simplify-bodies": lambda g: rewrite(g, _simplify_bodies) if g.sync_points else g,
     "fold-constants": partial(fold_constants, keep=dequantize),
     "lower-qdq": _rules(delay_dequantization, multiply_integers, peephole.concatenate_in_rounds),

@@ -65,7 +65,7 @@ def import_model(model: Path | onnx.ModelProto, options: CompileOptions) -> Grap
             error.name_inputs(inputs)
             raise
     results = {label: values[name] for label, name in output_labels(outputs).items()}
-    return builder.finish(inputs, results)
+    return builder.finish(inputs, results, rounds_each_node=False)
 
 
 def _weights(

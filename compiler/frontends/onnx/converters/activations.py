@@ -98,6 +98,9 @@ def clip_to_attributes(
 @converter("Clip", since=11)
 def clip(x: Tensor, low: Tensor | None = None, high: Tensor | None = None) -> Tensor:
     """A bound that is left out is the dtype's furthest finite number."""
+    if x.dtype == "float16":  # which may be carried in float32, and be beyond its own range
+        bounds = (bound and widened(bound) for bound in (low, high))
+        return e.cast(clip(widened(x), *bounds), dtype=x.dtype)
     limits = ml_dtypes.finfo(x.dtype) if x.dtype in FLOATS else np.iinfo(x.dtype)  # type: ignore[no-untyped-call]
     x = e.maximum(x, as_scalar(low, "min") if low else number(limits.min, x.dtype))
     return e.minimum(x, as_scalar(high, "max") if high else number(limits.max, x.dtype))

@@ -168,12 +168,16 @@ def power(base: Tensor, exponent: Tensor) -> Tensor:
 # `saturate` and `round_mode` bear only on 8-bit floats, which are refused.
 @converter("Cast")
 def cast(x: Tensor, *, to: int, saturate: int = 1, round_mode: str = "up") -> Tensor:
-    return e.cast(x, dtype=read_dtype(to, "the dtype to cast to"))
+    return _cast(x, read_dtype(to, "the dtype to cast to"))
 
 
 @converter("CastLike")
 def cast_like(x: Tensor, like: Tensor, *, saturate: int = 1, round_mode: str = "up") -> Tensor:
-    return e.cast(x, dtype=like.dtype)
+    return _cast(x, like.dtype)
+
+
+def _cast(x: Tensor, dtype: str) -> Tensor:
+    return (e.explicit_cast if dtype == "float16" else e.cast)(x, dtype=dtype)
 
 
 def _double(x: Tensor) -> Tensor:
