@@ -48,7 +48,7 @@ class Converter:
     ) -> Sequence[Tensor]:
         keywords = {"output_count": output_count} if "output_count" in self._keywords else {}
         for name, value in attributes.items():
-            keyword = re.sub("(?=[A-Z])", "_", name).lower()
+            keyword = re.sub("(?<=.)(?=[A-Z])", "_", name).lower()
             if keyword not in self._keywords and not self._takes_any:
                 raise unsupported(f"the attribute {name} is not supported; export without it")
             keywords[keyword] = value

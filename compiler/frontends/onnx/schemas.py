@@ -20,7 +20,7 @@ _ONNX_NAMES = {"float32": "float", "float64": "double"}
 
 
 @dataclass(frozen=True)
-class _Input:
+class Input:
     name: str
     optional: bool
     dtypes: tuple[str, ...]
@@ -29,13 +29,17 @@ class _Input:
 
 @dataclass(frozen=True)
 class Schema:
-    opset: int
-    inputs: tuple[_Input, ...]
+    opset: int | None  # None if the schema is not ONNX's own
+    inputs: tuple[Input, ...]
     most_inputs: int
     fewest_inputs: int
     most_outputs: int
     attributes: Mapping[str, int]
     required: tuple[str, ...]
+
+    @property
+    def _version(self) -> str:
+        return "" if self.opset is None else f"in opset {self.opset} "
 
     def check_operands(self, node: onnx.NodeProto, operands: Sequence[Tensor | None]) -> None:
         if len(operands) > self.most_inputs:
@@ -52,7 +56,7 @@ class Schema:
                 continue
             found = f'input {formal.name} ("{node.input[position]}") is {operand.dtype}'
             if operand.dtype not in formal.dtypes:
-                raise Error(f"{found}; in opset {self.opset} it must be {_either(formal.dtypes)}")
+                raise Error(f"{found}; {self._version}it must be {_either(formal.dtypes)}")
             if formal.variable:
                 dtype, first = first_of.setdefault(formal.variable, (operand.dtype, found))
                 if dtype != operand.dtype:
@@ -65,7 +69,7 @@ class Schema:
             name = attribute.name
             if name not in self.attributes:
                 known = ", ".join(sorted(self.attributes)) or "none"
-                raise Error(f"it has the attribute {name}; in opset {self.opset} it takes {known}")
+                raise Error(f"it has the attribute {name}; {self._version}it takes {known}")
             if attribute.ref_attr_name or attribute.type != self.attributes[name]:
                 found, wanted = _kind(attribute.type), _kind(self.attributes[name])
                 raise Error(f"the attribute {name} is of type {found}; it must hold {wanted}")
@@ -79,6 +83,10 @@ class Schema:
             if name not in values:
                 raise Error(f"the attribute {name} is missing; it is required")
         return values
+
+
+# The operators that contrib.py declares, by name.
+DECLARED: dict[str, Schema] = {}
 
 
 def operator_name(node: onnx.NodeProto) -> str:
@@ -97,8 +105,10 @@ def definition(name: str, opset: int) -> Any:  # onnx's stubs leave out that enu
 @cache
 def find_schema(name: str, opset: int) -> Schema:
     schema = definition(name, opset)
+    if schema is None:
+        return DECLARED[name]
     inputs = tuple(
-        _Input(
+        Input(
             formal.name,
             formal.option == defs.OpSchema.FormalParameterOption.Optional,
             tuple(d for d in DTYPES if f"tensor({_ONNX_NAMES.get(d, d)})" in formal.types),

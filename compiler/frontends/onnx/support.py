@@ -15,7 +15,7 @@ from .functions import is_function
 from .ordering import node_name
 from .reading import damaged
 from .registry import NEWEST_OPSET, OLDEST_OPSET, find_converter
-from .schemas import definition
+from .schemas import DECLARED, definition
 
 _OTHER_KINDS = {
     "tensor(string)": "strings",
@@ -68,6 +68,10 @@ def _obstacle(domain: str, op_type: str, opset: int) -> str | None:
     is_standard = domain in STANDARD_DOMAINS
     name = op_type if is_standard else f"{domain}.{op_type}"
     schema = definition(name, opset) if isinstance(op_type, str) and "." not in op_type else None
+    if schema is None and name in DECLARED:
+        return None
+    if schema is None and domain == "com.microsoft.nchwc":
+        return f"{name} (it is laid out for one CPU; optimise with ORT_ENABLE_EXTENDED at most)"
     if schema is None:
         reason = f"opset {opset} has no such operator" if is_standard else "not a standard operator"
         return f"{name} ({reason})"

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from onnx import TensorProto
 
-from .....ir.graph import Tensor
+from .....ir.graph import FLOATS, Tensor
 from .....ir.operator import normalize_axes, normalize_axis, number
 from .....ir.symbolic import product
 from ....ops import elementwise as e
@@ -30,6 +30,7 @@ from ....ops.reduction import mean, reduce, standardize, widened
 from ....ops.requirements import require_rank
 from ...common.operands import require_choice
 from ...common.unsupported import unsupported
+from ..contrib import declare
 from ..registry import converter
 
 
@@ -117,6 +118,26 @@ def layer_normalization(
         dtype = "float32" if stash_type == TensorProto.FLOAT else "float64"
         results += [e.cast(centre, dtype=dtype), e.cast(inverse, dtype=dtype)]
     return results
+
+
+# ONNX Runtime has these in the standard domain, in every opset.
+_NORM_ATTRIBUTES = "axis:INT? epsilon:FLOAT? stash_type:INT?"
+declare("LayerNormalization", "X:T Scale:V B:V?", _NORM_ATTRIBUTES, 3, T=FLOATS, V=FLOATS)
+declare("SimplifiedLayerNormalization", "X:T scale:V", _NORM_ATTRIBUTES, 2, T=FLOATS, V=FLOATS)
+
+
+@converter("SimplifiedLayerNormalization")
+def simplified_layer_normalization(
+    x: Tensor,
+    scale: Tensor,
+    *,
+    axis: int = -1,
+    epsilon: float = 1e-5,
+    stash_type: int = TensorProto.FLOAT,
+) -> list[Tensor]:
+    result = rms_normalization(x, scale, axis=axis, epsilon=epsilon, stash_type=stash_type)
+    wide, axes = _stashed(x, stash_type), range(normalize_axis(axis, x.rank), x.rank)
+    return [result, inverse_root(mean(e.multiply(wide, wide), axes), epsilon)]
 
 
 @converter("RMSNormalization")
