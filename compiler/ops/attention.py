@@ -1,8 +1,9 @@
-"""Multi-head attention, in the form that the passes make into one kernel."""
+"""Multi-head attention, in the form that the passes make into one kernel, and rotary embedding."""
 
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from functools import reduce as fold
 
 from ...ir.checks import require_at_most, require_equal
@@ -14,10 +15,52 @@ from .arithmetic import affine
 from .broadcasting import stretched_to
 from .gathering import positions
 from .linear import dot
-from .movement import pad, reshape, transpose
+from .movement import concat, narrow, pad, reshape, stack, transpose
 from .normalization import inverse_root
-from .reduction import reduce, softmax
-from .requirements import require_rank, require_shape
+from .reduction import reduce, softmax, widened
+from .requirements import divided, require_rank, require_shape
+
+
+def split_heads(x: Tensor, heads: int, role: str) -> Tensor:
+    """Turn `[batch, sequence, heads * features]` into `[batch, heads, sequence, features]`."""
+    features = divided(x.shape[2], heads, f"the last extent of {role}")
+    return transpose(reshape(x, shape=(*x.shape[:2], heads, features)), order=(0, 2, 1, 3))
+
+
+def merge_heads(x: Tensor) -> Tensor:
+    batch, heads, length, features = x.shape
+    return reshape(transpose(x, order=(0, 2, 1, 3)), shape=(batch, length, heads * features))
+
+
+def rotate(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> Tensor:
+    """Rotary embedding: turn pairs of the first features of each head, and keep the rest.
+
+    `cos` and `sin` have an element for each pair on their last axis, and broadcast on the others.
+    A pair is two neighbours if `interleaved`, and otherwise one from each half.
+    """
+    axis, pairs, depth = x.rank - 1, cos.shape[-1], x.shape[-1]
+    require_at_most(2 * pairs, depth, "it rotates ", 2 * pairs, " features; a head has ", depth)
+    wide, cos, sin = widened(x), widened(cos), widened(sin)
+    second, step = (1, 2) if interleaved else (pairs, 1)
+    a, b = (narrow(wide, axis, start, pairs, step) for start in (0, second))
+    parts = [
+        e.subtract(e.multiply(a, cos), e.multiply(b, sin)),
+        e.add(e.multiply(b, cos), e.multiply(a, sin)),
+    ]
+    if interleaved:
+        parts = [reshape(stack(parts, -1), shape=(*x.shape[:-1], 2 * pairs))]
+    if depth != 2 * pairs:
+        parts.append(narrow(wide, axis, 2 * pairs, depth - 2 * pairs))
+    return e.cast(concat(*parts, axis=axis), dtype=x.dtype)
+
+
+def attend_with_biases(
+    query: Tensor, key: Tensor, value: Tensor, biases: Sequence[Tensor], scale: float | None
+) -> tuple[Tensor, Tensor]:
+    """Return the result and the scores, for operands with equally many heads and additive masks."""
+    products = dot(query, transpose(key, order=(0, 1, 3, 2)))
+    scores = fold(e.add, biases, e.multiply(products, _scale(scale, query.shape[3], query.dtype)))
+    return dot(softmax(scores, axis=3), value), scores
 
 
 def attend(

@@ -59,6 +59,8 @@ class Sketch:
         read = {name for node in self.graph.node for name in node.input}
         made = [name for node in self.graph.node for name in node.output]
         opsets = [helper.make_opsetid("", self.opset), helper.make_opsetid("local", 1)]
+        if any(node.domain == "com.microsoft" for node in self.graph.node):
+            opsets.append(helper.make_opsetid("com.microsoft", 1))
         model = helper.make_model(
             self.graph, opset_imports=opsets, functions=self.functions, ir_version=10
         )

@@ -20,6 +20,8 @@ from .registry import Function, converter
 from .schemas import DECLARED, Input, Schema
 
 DOMAIN = "com.microsoft"
+# The attributes that all convolutions and pools have.
+WINDOW = "auto_pad:STRING? pads:INTS? strides:INTS?"
 
 
 def contrib(

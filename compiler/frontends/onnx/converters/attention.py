@@ -7,10 +7,10 @@ from .....ir.graph import FLOATS, Tensor
 from .....ir.operator import require_dtype
 from .....ir.symbolic import Extent
 from .....runtime.errors import Error
-from ....ops.attention import attend
-from ....ops.movement import concat, reshape, transpose
+from ....ops.attention import attend, merge_heads, split_heads
+from ....ops.movement import concat
 from ....ops.reduction import accumulator_dtype
-from ....ops.requirements import divided, require_rank
+from ....ops.requirements import require_rank
 from ...common.operands import require_choice
 from ..reading import read_dtype
 from ..registry import converter
@@ -67,9 +67,7 @@ def attention(
         lengths=lengths,
     )
     if is_flat:
-        batch, heads, queries, features = result.shape
-        merged = (batch, queries, heads * features)
-        result = reshape(transpose(result, order=(0, 2, 1, 3)), shape=merged)
+        result = merge_heads(result)
     return [result, key, value, scores[qk_matmul_output_mode]]
 
 
@@ -82,5 +80,4 @@ def _by_head(x: Tensor, heads: int | None, is_flat: bool, role: str) -> Tensor:
         return x
     if heads is None or heads < 1:
         raise Error(f"{role} has a rank of 3, so q_num_heads and kv_num_heads must be at least 1")
-    features = divided(x.shape[2], heads, f"the last extent of {role}")
-    return transpose(reshape(x, shape=(*x.shape[:2], heads, features)), order=(0, 2, 1, 3))
+    return split_heads(x, heads, role)

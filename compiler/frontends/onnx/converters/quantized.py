@@ -23,7 +23,7 @@ from .convolution import conv_filters, filter_window, from_core, to_core
 from .linear import with_vectors
 
 
-def _along(x: Tensor, parameter: Tensor, axis: int, role: str) -> Tensor:
+def along(x: Tensor, parameter: Tensor, axis: int, role: str) -> Tensor:
     """Line up one number, or one for each position along `axis`, with `x`."""
     if parameter.size == 1 and parameter.rank <= 1:
         return reshape(parameter, shape=())
@@ -43,8 +43,8 @@ def _apply(
 ) -> Tensor:
     """Apply an operator with parameters by tensor, by axis or by block. `dtype` is the zero's."""
     if not block_size or scale.size == 1:
-        offset = number(0, dtype) if zero is None else _along(x, zero, axis, "the zero point")
-        return operator(x, _along(x, scale, axis, "the scale"), offset)
+        offset = number(0, dtype) if zero is None else along(x, zero, axis, "the zero point")
+        return operator(x, along(x, scale, axis, "the scale"), offset)
     require_at_most(1, block_size, f"block_size is {block_size}; it must not be negative")
     axis = normalize_axis(axis, x.rank)
     extent, nothing = x.shape[axis], (0,) * x.rank
@@ -125,9 +125,9 @@ def _zero(x: Tensor, zero: Tensor | None, axis: int, role: str) -> Tensor:
 
 
 def _by_line(x: Tensor, parameter: Tensor, axis: int, role: str) -> Tensor:
-    """As `_along`, but a parameter of a higher rank is lined up already."""
+    """As `along`, but a parameter of a higher rank is lined up already."""
     if parameter.rank <= 1:
-        return _along(x, parameter, axis, role)
+        return along(x, parameter, axis, role)
     require_broadcasts(parameter, x.shape, role)
     return parameter
 
@@ -216,7 +216,7 @@ def qlinear_conv(
     if bias is not None:
         require_shape(bias, filters.shape[:1], "B")
     left = _quantized(to_core(x), _single(x_scale, "x_scale"), x_zero)
-    right = _quantized(filters, _along(filters, weight_scale, 0, "w_scale"), weight_zero)
+    right = _quantized(filters, along(filters, weight_scale, 0, "w_scale"), weight_zero)
     total = Product(partial(qlinear.convolve, window, group), left, right, 0).accumulate(bias)
     return from_core(_requantized(total, y_scale, y_zero))
 
@@ -227,4 +227,4 @@ def _conv_zeros(
     left = number(0, x.dtype) if x_zero is None else _single(x_zero, "x_zero_point")
     if weight_zero is None:
         return left, number(0, weight.dtype)
-    return left, _along(weight, weight_zero, 0, "w_zero_point")
+    return left, along(weight, weight_zero, 0, "w_zero_point")

@@ -125,6 +125,6 @@ def _short_lengths(lengths: Tensor, x: Tensor) -> Tensor | None:
     return within(lengths, steps, "a length in sequence_lens")
 
 
-converter("LSTM")(partial(_layer, PLAIN_LSTM))
+lstm = converter("LSTM")(partial(_layer, PLAIN_LSTM))
 converter("GRU")(partial(_layer, Cell("gru", PLAIN_LSTM.activations[:2])))
 converter("RNN")(partial(_layer, Cell("rnn", (Activation("tanh"),))))
