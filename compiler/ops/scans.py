@@ -6,12 +6,15 @@ import math
 from collections.abc import Callable
 
 from ...ir import scalar
-from ...ir.graph import NUMBERS, Tensor
+from ...ir.graph import FLOATS, NUMBERS, Tensor
 from ...ir.operator import Kind, operator, require_dtype
-from ...ir.symbolic import product
+from ...ir.symbolic import at_most, product
 from ...ir.te import Scalar, to_tir
 from .movement import unravel
 from .procedures import Array, Procedure, procedure
+
+# A longer sum would drift, and is kept in float64.
+_SHORT_SUM = 256
 
 
 def _log_add_exp(a: Scalar, b: Scalar) -> Scalar:
@@ -37,20 +40,22 @@ def running_total(
     require_dtype(x, NUMBERS)
     take_in, start = _TOTALS[combine]
     outer, length, inner = x.shape[:axis], x.shape[axis], x.shape[axis + 1 :]
+    is_long_sum = combine != "product" and x.dtype in FLOATS and not at_most(length, _SHORT_SUM)
+    dtype = "float64" if is_long_sum else x.dtype
 
     def scan(p: Procedure, task: Scalar, x: Array, y: Array) -> None:
         is_wide = product(inner) != 1
-        totals = p.array(x.dtype, [product(inner)] if is_wide else [])
+        totals = p.array(dtype, [product(inner)] if is_wide else [])
         with p.loop(product(inner), independent=True) as j:
-            totals[(j,) if is_wide else ()] = scalar.constant(start, x.dtype)
+            totals[(j,) if is_wide else ()] = scalar.constant(start, dtype)
         with p.loop(length) as i, p.loop(product(inner), independent=True) as j:
             step = to_tir(length - 1) - i if reverse else i
             own = (j,) if is_wide else ()
             at = (*unravel(task, outer), step, *unravel(j, inner))
             if exclusive:
-                y[at] = totals[own]
-            totals[own] = take_in(totals[own], x[at])
+                y[at] = scalar.cast(totals[own], x.dtype)
+            totals[own] = take_in(totals[own], scalar.cast(x[at], dtype))
             if not exclusive:
-                y[at] = totals[own]
+                y[at] = scalar.cast(totals[own], x.dtype)
 
     return procedure([x], [Tensor(x.dtype, x.shape)], product(outer), scan)[0]

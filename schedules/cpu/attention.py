@@ -21,9 +21,10 @@ from ...ir.symbolic import (
 from ...ir.te import TensorRef
 from ..emit.builder import Algorithm, KernelBuilder
 from ..emit.evaluator import Evaluator
-from ..emit.functions import exp_of_non_positive
+from ..emit.functions import softmax_numerator
 from ..emit.kernel import Lanes
 from ..emit.memory import Memory
+from ..emit.sums import BlockedSum
 from ..emit.values import Value
 from .arithmetic import FLOAT32
 from .microkernel import Accumulators, Tile, choose_tile
@@ -85,6 +86,7 @@ class _Head:
         self._scores = scratch((tile.rows, key_panels * tile.columns + self._row_width))
         self._results = scratch((tile.rows, value_panels * tile.columns))
         self._shares = scratch((tile.rows,))
+        self._numerator = softmax_numerator(self._kernel.index_value(self._keys))
 
     def attend_block(self, at: Shape, first: Extent, size: int) -> None:
         k, rows = self._kernel, self._tile.rows
@@ -108,16 +110,19 @@ class _Head:
         # The keys may need transposing, which a single panel does without leaving L1.
         with k.loop(keys.shape[0]) as panel:
             pack_panel(keys, (0,), panel * tile.columns, self._keys, key)
-            acc = Accumulators(k, FLOAT32, tile)
+            acc = Accumulators(k, FLOAT32, tile, keys.shape[1])
             acc.add(keys.shape[1], query, lambda i, j, lanes: keys.read((0, i, j), lanes))
             acc.store(self._scores, lambda r, column: (r, panel * tile.columns + column))
         self._exponentiate(at, 0, 0)
 
         def weigh(column: Extent, lanes: Lanes) -> None:
             total = k.variable("float32", lanes.width, 0)
+            blocks = BlockedSum(k, [total], self._keys, in_scratch=True)
             with k.loop(self._keys) as position:
                 value = self._read(problem.value, (*at, position, column), lanes)
                 total.set(self._scores.read((0, position)).fma(value, total.value))
+                blocks.count()
+            blocks.finish()
             self._finish((*at, 0, column), total.value * self._shares.read((0,)), lanes)
 
         features = estimate(problem.result.shape[-1])  # it is fixed
@@ -173,7 +178,7 @@ class _Head:
             return FLOAT32.read(k, lambda i, lanes: read(r, i, lanes), step)
 
         with k.loop(panels.shape[0]) as panel:
-            acc = Accumulators(k, FLOAT32, tile)
+            acc = Accumulators(k, FLOAT32, tile, panels.shape[1])
             acc.add(panels.shape[1], left, lambda i, j, lanes: panels.read((panel, i, j), lanes))
             acc.store(into, lambda r, column: (r, panel * tile.columns + column))
 
@@ -197,13 +202,16 @@ class _Head:
             largest.set(larger(value, largest.value))
 
         def power(key: Extent, lanes: Lanes) -> None:
-            value = exp_of_non_positive(self._scores.read((r, key), lanes) - peak)
+            value = self._numerator(self._scores.read((r, key), lanes) - peak)
             self._scores.write((r, key), value, lanes)
             total.set(total.value + value)
+            blocks.count()
 
         k.vectors(self._keys, width, score)
         peak = largest.value.fold(larger)
+        blocks = BlockedSum(k, [total], ceil_div(self._keys, width), in_scratch=True)
         k.vectors(round_up(self._keys, width), width, power)
+        blocks.finish()
         whole = k.variable("float32", 1, total.value.fold(Value.__add__))
         with k.when(problem.zero_nans and ~whole.value.equals(whole.value)):
             whole.set(0)

@@ -19,6 +19,8 @@ _ROWS_TO_HIDE_MEMORY = 48
 _ROWS_IN_SHARED_CACHE = 256
 # A thinner K slice spends more on spilling its accumulators than any cache gives back.
 _MIN_K_SLICE = 64
+# The slices' sums are added in one chain, which must not be long enough to drift.
+_MAX_K_SLICES = 128
 _MAX_TILES_IN_BLOCK = 4096
 
 
@@ -119,4 +121,5 @@ def _slices(gemm: Gemm, tile: Tile, cpu: Cpu) -> int:
     if not gemm.is_one_k_range or not isinstance(k_size, int):
         return 1
     fewest = -(-k_size * tile.columns * item_bytes(gemm.dtype) * 8 // cpu.l2_bytes)
+    fewest = min(fewest, _MAX_K_SLICES // 2)
     return next((n for n in range(fewest, 2 * fewest) if k_size % n == 0), 1)

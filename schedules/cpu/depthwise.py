@@ -20,6 +20,7 @@ from ..emit.builder import Algorithm, Argument, KernelBuilder
 from ..emit.evaluator import Evaluator
 from ..emit.kernel import Lanes, both
 from ..emit.memory import Memory
+from ..emit.sums import GEMM_BLOCKS, BlockedSum
 from ..emit.values import Value, Variable, item_bytes
 from .conv_geometry import Geometry, packed_in_run, store_channels_last
 
@@ -161,9 +162,12 @@ class Row:
 
         def channels(channel: Extent, lanes: Lanes) -> None:
             acc = [k.variable(dtype, lanes.width, 0) for _ in range(count)]
+            blocks = BlockedSum(k, acc, geometry.taps * group, GEMM_BLOCKS, in_scratch=True)
             with k.loop(end_tap, first_tap, last=window.size[0] - 1) as p:
                 for j in range(group):
                     accumulate(acc, p, channel, lanes, j)
+                blocks.count(window.size[1] * group)
+            blocks.finish()
             k.interleave([partial(finish, s, i, channel, lanes) for i, s in enumerate(acc)])
 
         k.vectors(problem.result.shape[-1], k.width(dtype) * self.vectors, channels)

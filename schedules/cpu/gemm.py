@@ -147,9 +147,9 @@ class GemmEmitter:
 
     def _accumulate(self, place: _Place, tile: Tile, k_ranges: Iterator[KRange]) -> Accumulators:
         gemm, panels = self.gemm, self.panels
-        acc = Accumulators(self.kernel, gemm.arithmetic, tile)
         matrix = self.matrix(place.batch)
         slices = self.blocking.slices
+        acc = Accumulators(self.kernel, gemm.arithmetic, tile, gemm.steps // slices)
         length = gemm.steps // slices if slices > 1 else panels.shape[2]
         skipped = place.slice * length
         following = panels.position((matrix, place.panel, skipped + length, 0))

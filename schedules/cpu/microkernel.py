@@ -10,6 +10,7 @@ from ...targets.cpu import Cpu
 from ..choices import Choices
 from ..emit.kernel import Kernel, Lanes
 from ..emit.memory import Memory
+from ..emit.sums import GEMM_BLOCKS, BlockedSum
 from ..emit.values import Value, item_bytes
 from .arithmetic import Arithmetic
 
@@ -136,7 +137,8 @@ def for_height(
 class Accumulators:
     """The accumulators of a register tile. A small one keeps several copies, to hide latency."""
 
-    def __init__(self, kernel: Kernel, arithmetic: Arithmetic, tile: Tile) -> None:
+    def __init__(self, kernel: Kernel, arithmetic: Arithmetic, tile: Tile, steps: Extent) -> None:
+        """`steps` is how many all the calls of `add` will take between them."""
         self._kernel, self._tile, self._arithmetic = kernel, tile, arithmetic
         dtype = arithmetic.dtype
         size, copies = tile.rows * tile.vectors, 1
@@ -149,6 +151,8 @@ class Accumulators:
             ]
             for _ in range(copies)
         ]
+        every = [total for copy in self._copies for row in copy for total in row]
+        self._blocks = BlockedSum(kernel, every, steps, GEMM_BLOCKS, in_scratch=True)
 
     def add(
         self,
@@ -177,6 +181,7 @@ class Accumulators:
 
         if isinstance(k_size, int) and k_size <= _SHORT_K:
             steps(0, k_size)
+            self._blocks.count(k_size)
             return
         with k.loop(k_size // unroll) as iteration:
             if each_iteration:
@@ -186,6 +191,7 @@ class Accumulators:
                 steps(iteration, unroll, k_size // unroll)
             else:
                 steps(iteration * unroll, unroll)
+            self._blocks.count(unroll)
         if k_size % unroll != 0:
             with k.loop(k_size % unroll) as rest:
                 steps(k_size // unroll * unroll + rest, 1)
@@ -216,6 +222,7 @@ class Accumulators:
                 memory.write(at(r, v * lanes.width + lanes.index), total, lanes)
 
     def totals(self) -> list[list[Value]]:
+        self._blocks.finish()
         first, *others = self._copies
         return [
             [sum((copy[r][v].value for copy in others), total.value) for v, total in enumerate(row)]

@@ -99,7 +99,7 @@ class _Task:
         with k.loop(count) as iteration:
             # Every other step starts with the panels that the last one left in the nearest cache.
             panel = k.let(iteration + step % 2 * (count - 1 - 2 * iteration), count - 1)
-            acc = Accumulators(k, Arithmetic(result.dtype, result.dtype), tile)
+            acc = Accumulators(k, Arithmetic(result.dtype, result.dtype), tile, k_size)
             acc.add(
                 k_size,
                 lambda r, u: hidden.read((r, u), k.lanes_of(u)),

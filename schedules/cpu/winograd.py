@@ -267,7 +267,8 @@ class _PointGemms:
         def right(step: Extent, column: Extent, lanes: Lanes) -> Value:
             return self._filters.read((panel, point, step, column), lanes)
 
-        acc, steps, fetch = Accumulators(k, arithmetic, tile), self._plan.steps, None
+        steps, fetch = self._plan.steps, None
+        acc = Accumulators(k, arithmetic, tile, steps)
         if self._plan.fetches_panels:
             fetch = panel_fetcher(self._filters, following, steps, group, groups, tile)
         acc.add(steps, lambda r, step: arithmetic.read(k, partial(read, r), step), right, fetch)

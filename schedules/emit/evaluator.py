@@ -33,12 +33,14 @@ from .bfloat16 import from_bits, to_bits
 from .kernel import SCALAR, Condition, Kernel, Lanes, both, negated
 from .memory import Memory
 from .nests import Nest, cheapest_nest
+from .sums import BlockedSum
 from .values import Value, item_bytes
 
 Source: TypeAlias = Memory | Callable[[Shape, Lanes], Value]
 Combine: TypeAlias = Callable[[Sequence[Value], Sequence[Value]], list[Value]]
-# Given a vector width and a reduction's loop, emits the reduction and returns its accumulators.
-Totals: TypeAlias = Callable[[int, Callable[[Callable[[Shape, Lanes], None]], None]], list[Value]]
+Loop: TypeAlias = Callable[[Callable[[Shape, Lanes], None]], None]
+# Given a vector width, a loop and its count of steps, emits a reduction and returns its totals.
+Totals: TypeAlias = Callable[[int, Loop, Extent], list[Value]]
 # An int64 expression of indices alone stays an `Extent`, so that it can be simplified, and a
 # condition that is decided at compile time is a Python bool.
 _Result: TypeAlias = Value | Extent
@@ -290,9 +292,10 @@ class Evaluator:
             results = [self._value(result, scope) for result in combiner.result]
             return [k.hold(result.expr, result.dtype, result.width, 0) for result in results]
 
-        def run(width: int, loop: Callable[[Callable[[Shape, Lanes], None]], None]) -> list[Value]:
+        def run(width: int, loop: Loop, steps: Extent) -> list[Value]:
             identities = [self._value(x, frame) for x in combiner.identity_element]
             totals = [k.variable(x.dtype, width, x) for x in identities]
+            blocks = BlockedSum(k, totals, steps if _is_sum(combiner) else 0)
 
             def step(at: Shape, lanes: Lanes) -> None:
                 is_spread = frame.lanes.width == 1 and width > 1
@@ -308,8 +311,10 @@ class Evaluator:
                 updated = combine([total.value for total in totals], values)
                 for total, new in zip(totals, updated, strict=True):
                     total.set(new)
+                blocks.count()
 
             loop(step)
+            blocks.finish()
             return [total.value for total in totals]
 
         widest = max((held_dtype(dtype_of(x)) for x in reduction.source), key=item_bytes)
@@ -325,7 +330,7 @@ class Evaluator:
         has_lanes = lanes.width > 1 or lanes.condition is not None
 
         def emit(nest: Nest) -> list[Value]:
-            return run(max(nest.width, lanes.width), nest.serial)
+            return run(max(nest.width, lanes.width), nest.serial, nest.steps)
 
         vector_dtype = None if has_lanes else dtype
         totals = emit(cheapest_nest(self.kernel, extents, vector_dtype, reduces=True, emit=emit))
@@ -338,6 +343,11 @@ class Evaluator:
         bound = self._evaluate(expr, frame)
         assert not isinstance(bound, Value), "a reduction's range depends on data"
         return symbolic.maximum(bound, 0) if isinstance(bound, int) else bound
+
+
+def _is_sum(combiner: Any) -> bool:
+    (result, *others), operands = combiner.result, {*combiner.lhs, *combiner.rhs}
+    return not others and isinstance(result, tirx.Add) and {result.a, result.b} == operands
 
 
 def _converted(number: Value, dtype: str) -> Value:

@@ -353,11 +353,11 @@ class Kernel:
                 self._statements += [statement for statement in group if statement is not None]
 
     @contextmanager
-    def when(self, condition: Condition) -> Iterator[None]:
+    def when(self, condition: Condition, likelihood: float = 0.5) -> Iterator[None]:
         if condition is True:
             yield
             return
-        with self._block(0.5 if condition is not False else 0) as body:
+        with self._block(likelihood if condition is not False else 0) as body:
             yield
         if isinstance(condition, Value) and body:
             self.emit(tirx.IfThenElse(condition.expr, sequence(body), None))

@@ -39,6 +39,10 @@ class Nest:
     def inner(self) -> Shape:
         return self.shape[len(self.shape) - self.merged :]
 
+    @property
+    def steps(self) -> Extent:
+        return product(self.outer) * ceil_div(product(self.inner), self.width)
+
     def serial(self, body: Body) -> None:
         with ExitStack() as loops:
             row = tuple(loops.enter_context(self.kernel.loop(extent)) for extent in self.outer)

@@ -15,7 +15,8 @@ from ...ir.problems import Attention
 from ...ir.symbolic import Extent, Shape, broadcast_indices, ceil_div, estimate, minimum, product
 from ...ir.te import TensorRef
 from ...targets.gpu import Gpu
-from ..emit.functions import exp_of_non_positive
+from ..emit.functions import exp_of_non_positive, softmax_numerator
+from ..emit.sums import BlockedSum
 from ..emit.values import Value
 from .builder import GpuKernelBuilder
 from .evaluator import ThreadEvaluator
@@ -93,6 +94,9 @@ class _Block:
         self._peak, self._total = (k.variable("float32", 1, x) for x in (-math.inf, 0))
         self._quads = [n + self._member for n in range(0, -(-self._features // QUAD), _TEAM)]
         self._acc = [[k.variable("float32", 1, 0) for _ in range(QUAD)] for _ in self._quads]
+        self._sums = [self._total, *itertools.chain(*self._acc)]
+        self._blocks = BlockedSum(k, self._sums, problem.key.shape[-1])
+        self._numerator = softmax_numerator(k.index_value(problem.key.shape[-1]))
         self._stage(self._queries, problem.query, first)
 
     def attend(self, first: Extent) -> None:
@@ -111,15 +115,17 @@ class _Block:
         # Until some score is above -inf, every power is 0.
         peak = self._peak.value.equals(-math.inf).select(0, self._peak.value)
         for key, score in zip(mine, scores, strict=True):
-            self._powers.write((self._row, key), exp_of_non_positive(score - peak))
+            self._powers.write((self._row, key), self._numerator(score - peak))
         scale = exp_of_non_positive(before - peak)
-        for variable in self._total, *itertools.chain(*self._acc):
+        for variable in *self._sums, *self._blocks.totals:
             variable.set(variable.value * scale)
         k.barrier()
         self._weigh()
+        self._blocks.count(self._tile.keys)
         k.barrier()
 
     def finish(self, builder: GpuKernelBuilder) -> None:
+        self._blocks.finish()
         k, problem, total = self._k, self._problem, self._total.value
         has_no_keys = k.index_value(problem.key.shape[-1]).equals(0)
         is_void = has_no_keys | ~(total > 0) if problem.zero_nans else has_no_keys

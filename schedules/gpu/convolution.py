@@ -15,6 +15,7 @@ from ...ir.problems import Convolution
 from ...ir.symbolic import Extent, Shape, ceil_div, product, unravel
 from ...ir.te import TensorRef
 from ..emit.kernel import Condition, both
+from ..emit.sums import GEMM_BLOCKS, BlockedSum
 from ..emit.values import Variable
 from .builder import GpuKernelBuilder
 from .evaluator import ThreadEvaluator
@@ -134,6 +135,7 @@ def _depthwise(problem: Convolution, builder: GpuKernelBuilder) -> None:
             sample, *pixel, part = k.unravel(index, grid)
             corner, outputs = _corner(k, problem, pixel), [part * run + i for i in range(run)]
             acc = [k.variable(result.dtype, 1, 0) for _ in outputs]
+            sums = BlockedSum(k, acc, product(size), GEMM_BLOCKS)
             with ExitStack() as loops:
                 tap = [loops.enter_context(k.loop(extent)) for extent in size]
                 inputs = [k.variable(result.dtype, 1, 0) for _ in outputs]
@@ -144,5 +146,7 @@ def _depthwise(problem: Convolution, builder: GpuKernelBuilder) -> None:
                 for channel, register, total in zip(outputs, inputs, acc, strict=True):
                     weight = weights.read((*tap, channel)).cast(result.dtype)
                     total.set(register.value.fma(weight, total.value))
+                sums.count()
+            sums.finish()
             places = [(sample, *pixel, channel) for channel in outputs]
             builder.finish(evaluator, places, [total.value for total in acc])

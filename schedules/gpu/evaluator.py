@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 
-from ...ir.symbolic import Extent, Shape, product
+from ...ir.symbolic import Extent, Shape, ceil_div, product
 from ...ir.te import TensorRef
 from ..emit.evaluator import Combine, Evaluator, Source, Totals
 from ..emit.kernel import SCALAR, Lanes
@@ -45,13 +45,14 @@ class ThreadEvaluator(Evaluator):
 
         # A barrier must be reached by every thread.
         if team is None or team.size == 1 or not k.is_outermost:
-            return run(1, alone)
+            return run(1, alone, product(extents))
 
         def together(step: Callable[[Shape, Lanes], None]) -> None:
             with k.shared_out(product(extents), team.member, team.size) as index:
                 step(tuple(k.unravel(index, extents)), SCALAR)
 
-        return self._pooled(run(1, together), team, combine)
+        steps = ceil_div(product(extents), team.size)
+        return self._pooled(run(1, together, steps), team, combine)
 
     def _pooled(self, totals: list[Value], team: Team, combine: Combine) -> list[Value]:
         """Give every member the combination of all the members' accumulators."""

@@ -30,6 +30,7 @@ from ...ir.symbolic import (
 )
 from ...ir.te import TensorRef
 from ..emit.builder import Argument
+from ..emit.sums import GEMM_BLOCKS, BlockedSum
 from ..emit.values import Value, Variable, item_bytes
 from .accumulators import TensorAccumulators, ThreadAccumulators
 from .builder import GpuKernelBuilder
@@ -204,6 +205,9 @@ class _Block:
                 with k.below(index, right_quads) as quad:
                     self._fetch_right(piece, quad, registers, packed)
 
+        every = [total for *_, run in acc.runs() for total in run]
+        terms = tile.k_size // tile.slices
+        blocks = BlockedSum(k, every, steps * terms, GEMM_BLOCKS)
         fetch(0)
         with k.rolled_loop(steps) as step:
             for index, registers in lefts:
@@ -217,7 +221,9 @@ class _Block:
                 with k.below(step + 1, steps) as following:
                     fetch(following)
             acc.add()
+            blocks.count(terms)
             k.barrier()
+        blocks.finish()
 
     def _shares(self, quads: int) -> list[tuple[Extent, list[Variable]]]:
         """Return the quads of an operand's piece that this thread fetches, each with registers."""
