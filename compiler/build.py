@@ -21,11 +21,13 @@ from .codegen.lowering import Lowering
 from .codegen.records import Record
 from .fusion.concat import fuse_in_place
 from .fusion.conv_chains import chain_convolutions
+from .fusion.exactness import exact_results
 from .fusion.groups import Group
 from .fusion.host_placement import checks_of_inputs
 from .instrument import Instrument
 from .link.library import naming_kernels, write_library
 from .ops.control_flow import is_sync_point
+from .ops.convolution import correlate
 from .ops.movement import copy, reshape
 from .options import CompileOptions
 from .program.builder import Lowered, SyncPoint
@@ -64,11 +66,13 @@ def build_library(
 
 def lower(graph: Graph, target: Target, options: ScheduleOptions) -> Lowered:
     with GraphBuilder.for_rewriting(graph).active():
-        return _lower(graph, target, options, graph)
+        return _lower(graph, target, options, graph, exact_results(graph))
 
 
-def _lower(graph: Graph, target: Target, options: ScheduleOptions, model: Graph) -> Lowered:
-    """`graph` is the whole `model`, or one of its bodies."""
+def _lower(
+    graph: Graph, target: Target, options: ScheduleOptions, model: Graph, exact: set[Tensor]
+) -> Lowered:
+    """`graph` is the whole `model`, or one of its bodies. Winograd computes nothing in `exact`."""
     graph, output_buffers = _with_own_outputs(with_size_checks(graph))
     groups, placements = fuse_in_place(graph, set(output_buffers))
     if isinstance(target, Cpu):
@@ -77,16 +81,19 @@ def _lower(graph: Graph, target: Target, options: ScheduleOptions, model: Graph)
 
     def item(group: Group) -> Lowering | SyncPoint:
         if not is_sync_point(group.root):
+            anchor = group.anchor
+            is_exact = anchor and anchor.operator is correlate and anchor.output in exact
             return Lowering(
                 group,
                 model.symbols,
-                options,
+                replace(options, winograd=False) if is_exact else options,
                 placements,
                 variables=model.variables,
                 on_host=group in hosted,
             )
         bodies = group.root.attributes.get("bodies", ())
-        return SyncPoint(group.root, tuple(_lower(x.graph, target, options, model) for x in bodies))
+        lowered = (_lower(body.graph, target, options, model, exact) for body in bodies)
+        return SyncPoint(group.root, tuple(lowered))
 
     return Lowered(
         graph, output_buffers, placements, list(map(item, dict.fromkeys([*hosted, *groups])))
