@@ -18,6 +18,7 @@ from ..targets.catalog import resolve
 from ..toolchain.folders import work_folder
 from .build import build_library
 from .ops.control_flow import is_sync_point
+from .options import CompileOptions
 
 # Nodes never change, so what is known of them holds for as long as they live. Without these, asking
 # about each link of a chain would walk all of it each time.
@@ -100,6 +101,8 @@ def evaluate(tensors: Sequence[Tensor]) -> list[NDArray[Any]]:
     outputs = {str(position): tensor for position, tensor in enumerate(tensors)}
     graph = Graph({}, outputs, variables=current_builder().variables)
     with work_folder() as folder:
-        path = build_library(graph, resolve("host"), folder / "constants.so", header=False)
+        # What will read these constants is not known here, and may need their zeros exact.
+        options, path = CompileOptions(winograd=False), folder / "constants.so"
+        build_library(graph, resolve("host"), path, options=options, header=False)
         with load(path, threads=1) as network:
             return network.run([])
