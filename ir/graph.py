@@ -18,6 +18,7 @@ import ml_dtypes  # noqa: F401 (it gives NumPy the name "bfloat16")
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike, NDArray
 
+from ..runtime.description import Labels
 from ..runtime.text import inert
 from .limits import Budget
 from .symbolic import Atom, Expr, Extent, Shape, Symbol, format_shape, product, symbols

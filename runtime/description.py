@@ -54,6 +54,18 @@ def evaluate(formula: Formula, symbols: Mapping[str, int]) -> int:
 
 
 @dataclass(frozen=True)
+class Labels:
+    """A classifier's labels, and what they are to an output.
+
+    "index": the model gives strings, and each element is the index of one. "column": they name
+    the columns. "key": they name the columns, and the model gives each row as a map.
+    """
+
+    values: tuple[int | str, ...]
+    use: Literal["index", "column", "key"]
+
+
+@dataclass(frozen=True)
 class TensorInfo:
     """An input or output. In `shape` a dynamic extent is text, such as "batch" or "2*seq"."""
 
@@ -61,9 +73,11 @@ class TensorInfo:
     dtype: np.dtype[Any]
     shape: tuple[int | str, ...]
     extents: tuple[Formula, ...]
+    labels: Labels | None = None
 
     def __repr__(self) -> str:
-        return f"TensorInfo(name={self.name!r}, dtype={self.dtype}, shape={self.shape})"
+        labels = f", labels={self.labels}" if self.labels else ""
+        return f"TensorInfo(name={self.name!r}, dtype={self.dtype}, shape={self.shape}{labels})"
 
 
 @dataclass(frozen=True)
@@ -174,7 +188,13 @@ def _tensor(entry: Mapping[str, Any], names: Container[str]) -> TensorInfo:
     shape, extents = _each(entry["shape"], int, str), _formulas(entry["extents"], names)
     if len(shape) != len(extents) or any(isinstance(size, int) and size < 0 for size in shape):
         raise ValueError(f"{list(shape)!r:.40} is not the shape of its tensor")
-    return TensorInfo(_typed(entry["name"], str), numpy_dtype(entry["dtype"]), shape, extents)
+    name, dtype = _typed(entry["name"], str), numpy_dtype(entry["dtype"])
+    labels = _labels(entry["labels"]) if "labels" in entry else None
+    return TensorInfo(name, dtype, shape, extents, labels)
+
+
+def _labels(entry: Mapping[str, Any]) -> Labels:
+    return Labels(_each(entry["values"], int, str), _typed(entry["use"], str))
 
 
 def _step(entry: Mapping[str, Any], names: Container[str]) -> StepInfo:

@@ -8,7 +8,7 @@ from typing import Any
 
 from ... import __version__
 from ...ir.symbolic import Atom, Expr, Extent, Symbol
-from ...runtime.description import FORMAT_VERSION, PLAIN_FORMAT_VERSION, Formula, Place
+from ...runtime.description import FORMAT_VERSION, PLAIN_FORMAT_VERSION, Formula, Labels, Place
 from ...targets.gpu import Gpu, Target, host_of
 from ..program.arena import Arena
 from ..program.memory_plan import MemoryPlan
@@ -25,7 +25,7 @@ def describe(
         "target": target.name,
         "features": host_of(target).features,
         "inputs": [_tensor(buffer) for buffer in program.inputs],
-        "outputs": [_tensor(buffer) for buffer in program.outputs],
+        "outputs": [_tensor(x, program.labels.get(x.name)) for x in program.outputs],
         "ranges": {name: list(map(int, ends)) for name, ends in sorted(program.ranges.items())},
         "weight_bytes": plan.weight_bytes,
         "arena_bytes": _fixed(plan.arenas),
@@ -55,12 +55,13 @@ def _place(step: Step) -> Place:
     return "transfer" if step.kernel == COPY else "host"
 
 
-def _tensor(buffer: Buffer) -> dict[str, object]:
+def _tensor(buffer: Buffer, labels: Labels | None = None) -> dict[str, object]:
     return {
         "name": buffer.name,
         "dtype": buffer.dtype,
         "shape": [str(size) if isinstance(size, Expr) else int(size) for size in buffer.shape],
         "extents": [_formula(extent) for extent in buffer.shape],
+        **({"labels": {"values": labels.values, "use": labels.use}} if labels else {}),
     }
 
 

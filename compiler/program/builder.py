@@ -60,6 +60,7 @@ class Lowered:
             checks=graph.checks if is_one_block else (),
             steps=tuple(builder.steps),
             ranges=graph.ranges,
+            labels=graph.labels,
             blocks=() if is_one_block else tuple(builder.blocks),
         )
 

@@ -26,6 +26,7 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
+from ...runtime.description import Labels
 from ...ir.checks import Check, Message
 from ...ir.problems import Grid
 from ...ir.symbolic import Extent, Shape, Symbol, product
@@ -176,6 +177,7 @@ class Program:
     ranges: Mapping[str, tuple[int, int]] = field(default_factory=dict)  # by symbol, inclusive
     parts: Mapping[Buffer, Part] = field(default_factory=dict)
     blocks: tuple[BasicBlock, ...] = ()  # none is the same as one with all the steps
+    labels: Mapping[str, Labels] = field(default_factory=dict)  # by output
 
     def steps_by_block(self) -> Iterator[tuple[BasicBlock, tuple[Step, ...]]]:
         start = 0

@@ -3,13 +3,18 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
 
 from .....ir.checks import require_equal
 from .....ir.graph import FLOATS, Tensor, constant
 from .....ir.operator import number
 from .....runtime.errors import Error
 from ....ops import elementwise as e
+from ....ops.classification import find_sorted
 from ....ops.guards import fail_where, gather
 from ....ops.linear import dot
 from ....ops.movement import expand_dims, reshape, squeeze, take, transpose
@@ -19,23 +24,7 @@ from ....ops.requirements import require_broadcasts, require_rank
 from ...common.operands import require_choice
 from ...common.unsupported import unsupported
 from ..registry import converter
-
-_POST_TRANSFORMS: dict[str, Callable[[Tensor], Tensor]] = {
-    "NONE": lambda x: x,
-    "LOGISTIC": e.sigmoid,
-    "SOFTMAX": lambda x: softmax(x, axis=1),
-}
-
-
-def _single(x: Tensor) -> Tensor:
-    return e.cast(x, dtype="float32")
-
-
-def _rows(x: Tensor) -> Tensor:
-    """One sample may come as a vector."""
-    rows = expand_dims(x, [0]) if x.rank == 1 else x
-    require_rank(rows, 2, exact=True)
-    return rows
+from ..scores import POST_TRANSFORMS, as_float32, as_rows, best_label, require_features
 
 
 def _by_feature(values: Sequence[float], x: Tensor, name: str) -> Tensor:
@@ -48,7 +37,7 @@ def _by_feature(values: Sequence[float], x: Tensor, name: str) -> Tensor:
 
 @converter("ai.onnx.ml.ArrayFeatureExtractor")
 def extract_features(x: Tensor, indices: Tensor) -> Tensor:
-    return gather(_rows(x) if x.rank < 2 else x, reshape(indices, shape=(indices.size,)), -1)
+    return gather(as_rows(x) if x.rank < 2 else x, reshape(indices, shape=(indices.size,)), -1)
 
 
 @converter("ai.onnx.ml.Binarizer")
@@ -61,9 +50,9 @@ def binarize(x: Tensor, *, threshold: float = 0.0) -> Tensor:
 def scale_features(
     x: Tensor, *, offset: Sequence[float] = (), scale: Sequence[float] = ()
 ) -> Tensor:
-    real = x if x.dtype in FLOATS else _single(x)
+    real = x if x.dtype in FLOATS else as_float32(x)
     centred = e.subtract(real, _by_feature(offset, real, "offset"))
-    return _single(e.multiply(centred, _by_feature(scale, real, "scale")))
+    return as_float32(e.multiply(centred, _by_feature(scale, real, "scale")))
 
 
 @converter("ai.onnx.ml.Imputer")
@@ -92,7 +81,7 @@ def impute(
 def normalize_rows(x: Tensor, *, norm: str = "MAX") -> Tensor:
     """A row whose divisor is 0 stays as it is."""
     require_choice(norm, ("MAX", "L1", "L2"), "norm")
-    rows, axes = _rows(_single(x)), (1,)
+    rows, axes = as_rows(as_float32(x)), (1,)
     if norm == "MAX":
         size = reduce(rows, axes=axes, reducer="max")
     elif norm == "L1":
@@ -112,20 +101,71 @@ def encode_one_hot(x: Tensor, *, cats_int64s: Sequence[int] = (), zeros: int = 1
     if not zeros:
         is_unknown = e.logical_not(reduce(matches, axes=(x.rank,), reducer="any"))
         matches = fail_where(is_unknown, matches, whole, "there is no category ", harmless=0)
-    return _single(matches)
+    return as_float32(matches)
+
+
+@converter("ai.onnx.ml.LabelEncoder")
+def encode_labels(
+    x: Tensor,
+    *,
+    default_float: float = -0.0,
+    default_int64: int = -1,
+    default_string: str = "",  # converters may write it beside numbers
+    default_tensor: Tensor | None = None,
+    keys_floats: Sequence[float] = (),
+    keys_int64s: Sequence[int] = (),
+    keys_tensor: Tensor | None = None,
+    values_floats: Sequence[float] = (),
+    values_int64s: Sequence[int] = (),
+    values_tensor: Tensor | None = None,
+) -> Tensor:
+    """A key that is NaN matches any NaN. Of equal keys the first counts, as in ONNX Runtime."""
+    keys = _listed(keys_tensor, keys_floats, keys_int64s)
+    values = _listed(values_tensor, values_floats, values_int64s)
+    if not len(keys) or len(keys) != len(values):
+        found = f"it has {len(keys)} keys and {len(values)} values"
+        raise Error(f"{found}; it must have as many of each, and at least one")
+    if keys.dtype != x.dtype:
+        raise Error(f"its keys are {keys.dtype} and the input is {x.dtype}; they must be the same")
+    is_float = values.dtype.name in FLOATS
+    default = _listed(default_tensor, [default_float] if is_float else [], [default_int64])
+    if len(default) != 1:
+        raise Error(f"default_tensor has {len(default)} elements; it must have one")
+    keys, firsts = np.unique(keys, return_index=True)  # a NaN comes last
+    flat = reshape(x, shape=(x.size,))
+    positions = find_sorted(flat, constant(keys))
+    if np.isnan(keys[-1]):
+        positions = e.where(e.is_nan(flat), number(len(keys) - 1, "int64"), positions)
+    table = constant(np.append(values[firsts], default.astype(values.dtype)))
+    return reshape(take(table, positions, axis=0), shape=x.shape)
+
+
+def _listed(tensor: Tensor | None, floats: Sequence[float], ints: Sequence[int]) -> NDArray[Any]:
+    if tensor is not None and tensor.data is not None:
+        return tensor.data.ravel()
+    return np.array(floats, np.float32) if floats else np.array(ints, np.int64)
+
+
+@converter("ai.onnx.ml.ZipMap")
+def zip_map(
+    x: Tensor, *, classlabels_int64s: Sequence[int] = (), classlabels_strings: Sequence[bytes] = ()
+) -> Tensor:
+    """Each map is a row, whose keys `class_labels.py` finds."""
+    rows, count = as_rows(x), len(classlabels_strings or classlabels_int64s)
+    columns = rows.shape[1]
+    require_equal(columns, count, "the input has ", columns, f" columns for {count} labels")
+    return rows
 
 
 def _scores(
     x: Tensor, coefficients: Sequence[float], intercepts: Sequence[float], count: int
 ) -> Tensor:
-    rows = _rows(_single(x))
+    rows = as_rows(as_float32(x))
     if count < 1 or len(coefficients) % count or len(intercepts) not in (0, count):
         found = f"it has {len(coefficients)} coefficients and {len(intercepts)} intercepts"
         raise Error(f"{found}; they must divide among {count} scores")
-    features, given = len(coefficients) // count, rows.shape[1]
-    require_equal(
-        given, features, "the input has ", given, f" features; the model takes {features}"
-    )
+    features = len(coefficients) // count
+    require_features(rows, features)
     weights = constant(coefficients, "float32")
     scores = dot(rows, transpose(reshape(weights, shape=(count, features)), order=(1, 0)))
     return e.add(scores, constant(intercepts, "float32")) if intercepts else scores
@@ -141,8 +181,8 @@ def linear_regression(
     targets: int = 1,
 ) -> Tensor:
     # Runtimes disagree on whether a lone score is transformed.
-    require_choice(post_transform, _POST_TRANSFORMS if targets > 1 else ["NONE"], "post_transform")
-    return _POST_TRANSFORMS[post_transform](_scores(x, coefficients, intercepts, targets))
+    require_choice(post_transform, POST_TRANSFORMS if targets > 1 else ["NONE"], "post_transform")
+    return POST_TRANSFORMS[post_transform](_scores(x, coefficients, intercepts, targets))
 
 
 @converter("ai.onnx.ml.LinearClassifier")
@@ -155,11 +195,9 @@ def linear_classification(
     multi_class: int = 0,  # it only says how the model was trained
     post_transform: str = "NONE",
 ) -> tuple[Tensor, Tensor]:
-    require_choice(post_transform, _POST_TRANSFORMS, "post_transform")
+    require_choice(post_transform, POST_TRANSFORMS, "post_transform")
     if len(classlabels_ints) < 2 or len(intercepts) != len(classlabels_ints):
         found = f"it has {len(classlabels_ints)} classes and {len(intercepts)} intercepts"
         raise unsupported(f"{found}; each of at least two classes must have its own")
     scores = _scores(x, coefficients, intercepts, len(intercepts))
-    best = squeeze(arg_extreme(scores, 1, "int64", largest=True), [1])
-    labels = take(constant(classlabels_ints, "int64"), best, axis=0)
-    return labels, _POST_TRANSFORMS[post_transform](scores)
+    return best_label(scores, classlabels_ints), POST_TRANSFORMS[post_transform](scores)
