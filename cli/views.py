@@ -21,6 +21,7 @@ from .compiling import Compilation
 from .running import Run
 from .terminal import complain, make_table, say, table
 
+_LABELS_SHOWN = 10
 _SOURCES_SHOWN = 3
 _TUNING_TITLES = ("Uses", "Default", "Best", "Gain", "Trials", "Shape")
 _LINES_BESIDE_KERNELS = 6
@@ -255,6 +256,12 @@ def _ports(facts: LibraryFacts | ModelFacts) -> None:
     say("")
     table(["", "Name", "Type", "Shape"], rows)
     say("")
+    for port in facts.outputs:
+        if port.labels:
+            role = "indices into" if port.labels.use == "index" else "a column for each of"
+            shown = ", ".join(map(repr, port.labels.values[:_LABELS_SHOWN]))
+            rest = len(port.labels.values[_LABELS_SHOWN:])
+            say(f"{port.name}: {role} {shown}" + (f" and {rest} more" if rest else ""))
 
 
 def _input_shapes(shapes: Mapping[str, Sequence[int]]) -> None:

@@ -135,6 +135,7 @@ class Graph:
     sync_points: tuple[Tensor, ...] = ()
     budget: Budget = field(default_factory=Budget)  # as the frontend left it
     variables: Variables = field(default_factory=Variables)
+    labels: Mapping[str, Labels] = field(default_factory=dict)  # by output of a classifier
     rounds_each_node: bool = True  # if not, float16 intermediates may be carried in float32
 
     @cached_property

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from ..runtime.description import DeviceInfo, Place, TensorInfo, read_description
+from ..runtime.description import DeviceInfo, Labels, Place, TensorInfo, read_description
 from ..runtime.errors import Error, InternalError
 from ..runtime.feeds import Shapes
 from ..runtime.formats import TFLITE, format_of
@@ -25,6 +25,7 @@ class Port:
     name: str
     dtype: str
     shape: tuple[int | str, ...] | None  # None if a model's file gives no rank
+    labels: Labels | None = None
 
 
 @dataclass(frozen=True)
@@ -112,7 +113,7 @@ def _model_facts(
     except Error as error:
         return replace(declared, refusal=str(error))
     inputs = [_imported(*item) for item in graph.inputs.items()]
-    outputs = [_imported(*item) for item in graph.outputs.items()]
+    outputs = [_imported(name, y, graph.labels.get(name)) for name, y in graph.outputs.items()]
     return replace(declared, inputs=inputs, outputs=outputs)
 
 
@@ -153,13 +154,12 @@ def _onnx_facts(path: Path) -> ModelFacts:
 
 
 def _compiled(tensor: TensorInfo) -> Port:
-    return Port(tensor.name, tensor.dtype.name, tensor.shape)
+    return Port(tensor.name, tensor.dtype.name, tensor.shape, tensor.labels)
 
 
-def _imported(name: str, tensor: Tensor) -> Port:
-    return Port(
-        name, tensor.dtype, tuple(n if isinstance(n, int) else str(n) for n in tensor.shape)
-    )
+def _imported(name: str, tensor: Tensor, labels: Labels | None = None) -> Port:
+    shape = tuple(n if isinstance(n, int) else str(n) for n in tensor.shape)
+    return Port(name, tensor.dtype, shape, labels)
 
 
 def _declared(value: onnx.ValueInfoProto) -> Port:

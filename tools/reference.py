@@ -7,6 +7,7 @@ from pathlib import Path
 
 import onnx
 
+from ..compiler.frontends.onnx.class_labels import as_array, without_strings
 from ..compiler.frontends.onnx.inputs import output_labels
 from ..compiler.frontends.onnx.ordering import describe, needed_nodes, node_name, reads
 from ..compiler.frontends.onnx.reading import initializers, inlined, read_model
@@ -45,7 +46,9 @@ class Reference:
         folder = None if whole else self.path.absolute().parent
         with failures_of("onnxruntime", self.path):
             session = onnxruntime_session(model, 1, optimise=False, weights_folder=folder)
-            return list(session.run(list(names), self.feed))
+            answers = session.run(list(names), self.feed)
+        labels = without_strings(self.nodes(names), self._model.graph)[1]
+        return [as_array(x, labels.get(name)) for name, x in zip(names, answers, strict=True)]
 
     def _ending_at(self, names: Sequence[str]) -> onnx.ModelProto:
         graph = self._model.graph

@@ -210,7 +210,7 @@ def _nodes(tests: _Tests, roots: Array) -> tuple[Array, Missing]:
 
 
 def _just_above(bounds: Array) -> Array:
-    """Return what `x` is at least whenever it is above a bound. Kernels take a subnormal for 0."""
+    """Return what `x` is at least whenever it is above a bound. A caller may flush subnormals."""
     with np.errstate(all="ignore"):
         above = np.nextafter(bounds, np.array(np.inf, bounds.dtype))
     smallest = np.finfo(bounds.dtype).smallest_normal

@@ -26,10 +26,10 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from ...runtime.description import Labels
 from ...ir.checks import Check, Message
 from ...ir.problems import Grid
 from ...ir.symbolic import Extent, Shape, Symbol, product
+from ...runtime.description import Labels
 
 # The launcher's own kernel. It copies a byte for each task, from its first buffer to its second.
 COPY = "kiln_copy"

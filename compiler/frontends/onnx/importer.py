@@ -18,6 +18,7 @@ from ..common.external import Folder
 from ..common.operands import RankFromInputError
 from ..common.unsupported import unsupported
 from .broadcasting import broadcast_operands, softmax_sources
+from .class_labels import without_strings
 from .custom import translate_custom
 from .expansion import called_functions
 from .functions import Expansion, expand
@@ -52,7 +53,7 @@ def import_model(model: Path | onnx.ModelProto, options: CompileOptions) -> Grap
             needed_nodes(function.node, set(function.input), function.output)
     opset = standard_opset(flat)
     given = {*initializers(model.graph), *(value.name for value in model.graph.input)}
-    nodes = needed_nodes(flat.graph.node, given, outputs)
+    nodes, classes = without_strings(needed_nodes(flat.graph.node, given, outputs), model.graph)
     require_supported(nodes, opset)
     inputs = read_inputs(model.graph, options.shapes or {})
 
@@ -65,7 +66,8 @@ def import_model(model: Path | onnx.ModelProto, options: CompileOptions) -> Grap
             error.name_inputs(inputs)
             raise
     results = {label: values[name] for label, name in output_labels(outputs).items()}
-    return builder.finish(inputs, results, rounds_each_node=False)
+    labels = {key: classes[name] for key, name in output_labels(outputs).items() if name in classes}
+    return builder.finish(inputs, results, rounds_each_node=False, labels=labels)
 
 
 def _weights(
@@ -74,7 +76,7 @@ def _weights(
     outputs: Sequence[str],
     folder: Folder | None,
 ) -> dict[str, Tensor]:
-    needed = _needed_names(nodes, outputs)
+    needed = _needed_names(nodes, outputs) - {name for node in nodes for name in node.output}
     return {
         name: read_tensor(stored, folder, f'initializer "{name}"')
         for name, stored in initializers(graph).items()

@@ -17,6 +17,8 @@ from .reading import damaged
 from .registry import NEWEST_OPSET, OLDEST_OPSET, find_converter
 from .schemas import DECLARED, definition
 
+# The converters for other domains are all of first versions.
+_NEWEST_VERSIONS = {"ai.onnx.ml": 5}
 _OTHER_KINDS = {
     "tensor(string)": "strings",
     "seq": "sequences",
@@ -77,8 +79,7 @@ def _obstacle(domain: str, op_type: str, opset: int) -> str | None:
         return f"{name} ({reason})"
     if find_converter(name, opset) is None and (_excluded(schema) or not is_function(schema)):
         return name + _excluded(schema)
-    # The converters for other domains are all of first versions.
-    if schema.since_version > (NEWEST_OPSET if is_standard else 1):
+    if schema.since_version > (NEWEST_OPSET if is_standard else _NEWEST_VERSIONS.get(domain, 1)):
         return f"{name} (revised after opset {NEWEST_OPSET})"
     return None
 

@@ -17,10 +17,9 @@ from ....ops import elementwise as e
 from ....ops.classification import find_sorted
 from ....ops.guards import fail_where, gather
 from ....ops.linear import dot
-from ....ops.movement import expand_dims, reshape, squeeze, take, transpose
-from ....ops.ranking import arg_extreme
-from ....ops.reduction import reduce, softmax, sum_of_squares
-from ....ops.requirements import require_broadcasts, require_rank
+from ....ops.movement import expand_dims, reshape, take, transpose
+from ....ops.reduction import reduce, sum_of_squares
+from ....ops.requirements import require_broadcasts
 from ...common.operands import require_choice
 from ...common.unsupported import unsupported
 from ..registry import converter
