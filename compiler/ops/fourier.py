@@ -7,12 +7,13 @@ import math
 import numpy as np
 
 from ...ir import scalar
-from ...ir.graph import Tensor, constant
+from ...ir.graph import FLOATS, Tensor, constant
 from ...ir.operator import Kind, from_known, operator
 from ...ir.symbolic import Extent, product
 from ...ir.te import Scalar, int64, to_tir
 from . import elementwise as e
 from .arithmetic import affine
+from .gathering import positions
 from .linear import dot
 from .movement import arange, narrow, pad, reshape, stack, unravel
 from .procedures import Array, Procedure, procedure
@@ -20,6 +21,9 @@ from .reduction import widened
 
 # Up to this length a GEMM with the transform's matrix, at most 16 MB of float32, is quicker.
 _MAX_PRODUCT = 1024
+
+# Changes nothing. It marks a transform's result for the pass `complete-phases`, which removes it.
+spectrum = e.elementwise("spectrum", lambda x: x, FLOATS)
 
 
 def transform(x: Tensor, count: Extent, inverse: bool = False) -> Tensor:
@@ -29,13 +33,22 @@ def transform(x: Tensor, count: Extent, inverse: bool = False) -> Tensor:
     if isinstance(length, int) and isinstance(count, int) and length <= _MAX_PRODUCT:
         rows = reshape(widened(x), shape=(product(batch), length * parts))
         sums = dot(rows, constant(_matrix(length, count, parts, sign), rows.dtype))
-        return reshape(sums, shape=(*batch, count, 2))
+        return spectrum(reshape(sums, shape=(*batch, count, 2)))
     size = e.cast(from_known(length, "int64"), dtype="float64")
     turns = e.quotient(e.cast(arange(length=length), dtype="float64"), size)
     angles, none = affine(turns, sign * math.tau, 0), (0,) * x.rank
     roots = stack([e.cos(angles), e.sin(angles)], axis=1)
     full = pad(widened(x), before=none, after=(*none[1:], 2 - parts), mode="constant", value=0)
-    return narrow(fast_fourier(full, roots), x.rank - 2, 0, count)
+    sums = narrow(fast_fourier(full, roots), x.rank - 2, 0, count)
+    return spectrum(_with_real_middle(sums, length) if parts == 1 else sums)
+
+
+def _with_real_middle(sums: Tensor, length: Extent) -> Tensor:
+    """A real signal's middle bin is real, like its first, but rounding leaves an imaginary part."""
+    grid = sums.shape[-2:]
+    is_middle = e.equal(affine(positions(grid, 0), 2, 0), from_known(length, "int64"))
+    is_error = e.logical_and(is_middle, e.cast(positions(grid, 1), dtype="bool"))
+    return e.where(is_error, e.subtract(sums, sums), sums)  # which keeps a NaN
 
 
 def _matrix(length: int, count: int, parts: Extent, sign: int) -> np.ndarray:

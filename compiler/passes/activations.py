@@ -10,7 +10,7 @@ from numpy.polynomial import Polynomial
 from ...ir.graph import Node, Tensor
 from ..ops import elementwise as e
 from ..ops.arithmetic import affine, exact_gelu, gated, gelu
-from .rewriting import scalar_value
+from .rewriting import MAX_REASSOCIATED, scalar_value
 
 # The longest spelling, GELU by tanh with its cube as two products, is this deep.
 _MAX_DEPTH = 6
@@ -81,7 +81,7 @@ def _polynomial(tensor: Tensor, x: Tensor, depth: int) -> Polynomial | None:
     if tensor is x:
         return _X
     if (number := scalar_value(tensor)) is not None:
-        return Polynomial([number]) if math.isfinite(number) else None
+        return Polynomial([number]) if abs(number) <= MAX_REASSOCIATED else None
     node = tensor.node
     if not depth or node is None or node.operator not in (e.add, e.multiply, e.quotient):
         return None

@@ -14,10 +14,8 @@ from ..ops import elementwise as e
 from ..ops.convolution import correlate
 from ..ops.linear import dot
 from ..ops.movement import JOINED_IN_A_ROUND, broadcast_to, concat, reshape, transpose
-from .rewriting import Rule, repeat, scalar_value
+from .rewriting import MAX_REASSOCIATED, Rule, repeat, scalar_value
 
-# Adding a larger number rounds digits away, and a model may do so on purpose.
-_MAX_BIAS = 2.0**10
 # A kernel takes seconds to build with this many operands. More are joined in rounds.
 _MAX_JOINED = 128
 
@@ -106,23 +104,31 @@ def scale_weights(graph: Graph) -> Rule:
         old = node.inputs[side].made_by(e.add)
         if (biased := x.made_by(e.add)) and (old is None or graph.used_once(old.inputs[0])):
             x, bias = biased.inputs[0], _per_channel(biased.inputs[1], node.output)
-            if bias is None or x.shape != node.output.shape or np.any(abs(bias) > _MAX_BIAS):
+            if bias is None or x.shape != node.output.shape or _rounds(bias):
                 return None
         product = x.made_by(correlate) or x.made_by(dot)
         if product is None or (weight := product.inputs[1].data) is None:
             return None
         if node.operator is e.add:
-            return None if bias is None else e.add(x, constant(bias + operand))
+            return None if bias is None or _rounds(operand) else e.add(x, constant(bias + operand))
         budget = current_builder().budget  # a long chain would otherwise hold a copy for each link
         if weight.nbytes > budget.room([product.inputs[1]]):
             return None
-        budget.spend_bytes(weight.nbytes)
         channel = (-1, *(1,) * (weight.ndim - 1)) if product.operator is correlate else (-1,)
-        folded = budget.folded(constant(weight * operand.reshape(channel)))
-        scaled: Tensor = repeat(product, [product.inputs[0], folded])
+        try:
+            with np.errstate(over="raise"):
+                folded = constant(weight * operand.reshape(channel))
+        except FloatingPointError:  # a weight would overflow, though the result need not
+            return None
+        budget.spend_bytes(weight.nbytes)
+        scaled: Tensor = repeat(product, [product.inputs[0], budget.folded(folded)])
         return scaled if bias is None else e.add(scaled, constant(bias * operand))
 
     return rule
+
+
+def _rounds(term: np.ndarray) -> bool:
+    return bool(np.any(abs(term) > MAX_REASSOCIATED))
 
 
 def _per_channel(tensor: Tensor, result: Tensor) -> np.ndarray | None:

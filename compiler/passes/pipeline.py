@@ -18,6 +18,7 @@ from .conv3d import convolve_by_planes
 from .float16 import widen_float16
 from .folding import fold_constants
 from .padding import pad_in_window
+from .phases import complete_phases
 from .pointwise import convolve_before_enlarging, scale_channels
 from .qkv import merge_projections
 from .quantization import delay_dequantization, multiply_integers
@@ -37,6 +38,7 @@ PASSES: Mapping[str, Pass] = {
     "widen-float16": widen_float16,
     "simplify-bodies": lambda g: rewrite(g, _simplify_bodies) if g.sync_points else g,
     "fold-constants": partial(fold_constants, keep=dequantize),
+    "complete-phases": complete_phases,
     "lower-qdq": _rules(delay_dequantization, multiply_integers, peephole.concatenate_in_rounds),
     "fold-dequantize": fold_constants,
     "drop-identities": _rules(peephole.merge_views, peephole.drop_neutral_operand),

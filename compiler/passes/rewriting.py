@@ -13,6 +13,8 @@ from ..ops.control_flow import is_sync_point
 # Given a node of the old graph and its inputs in the new one: its replacement, or None to keep it.
 Rule: TypeAlias = Callable[[Node, Sequence[Tensor]], Tensor | tuple[Tensor, ...] | None]
 
+# Adding a larger number rounds digits away, and a model may do so on purpose. So its sums stay.
+MAX_REASSOCIATED = 2.0**10
 # Exporters repeat small constants, and equal ones must be one tensor for patterns to be seen.
 _SMALL_CONSTANT = 16
 
