@@ -13,6 +13,7 @@ becomes part of that definition and adds no node.
 
 from __future__ import annotations
 
+import math
 import reprlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
@@ -30,7 +31,7 @@ from . import limits, scalar
 from .builder import current_builder, translating
 from .graph import INTEGERS, Node, Tensor, constant
 from .problems import Problem
-from .symbolic import Extent, Shape, TooManyTermsError, format_shape
+from .symbolic import Atom, Expr, Extent, Shape, Symbol, TooManyTermsError, format_shape, terms
 from .te import Scalar, TeTensor, dtype_of, int64, to_tir
 
 Parameters = ParamSpec("Parameters")
@@ -38,6 +39,8 @@ Result = TypeVar("Result", bound=Tensor | tuple[Tensor, ...])
 
 # Shapes, axes and paddings are at most this long. Longer integer tensors are data.
 MAX_SHAPE_TENSOR_SIZE = 64
+# A model that holds its extents in int32 is taken to have none above this.
+_LARGE_EXTENT = 2**30
 
 
 class Kind(Enum):
@@ -148,7 +151,7 @@ class Operator(Generic[Parameters, Result]):
         columns = [np.broadcast_to(array, shape).ravel().tolist() for array in arrays]
         rows = zip(*columns, strict=True)
         elements = [self.element(row, attributes, result.dtype) for row in rows]
-        if None in elements:
+        if any(element is None or may_wrap(element, result.dtype) for element in elements):
             return None
         return from_known(np.array(elements, object).reshape(shape), result.dtype)
 
@@ -317,6 +320,26 @@ def as_index(index: Any) -> Scalar:
     if isinstance(index, tirx.IterVar):
         return index.var
     return to_tir(index) if isinstance(index, Extent) else scalar.cast(index, "int64")
+
+
+def may_wrap(element: Extent, dtype: str) -> bool:
+    """Say whether a formula may leave int32. Formulas do not wrap, so a kernel must compute it."""
+    return dtype == "int32" and isinstance(element, Expr) and _magnitude(element) >= 2**31
+
+
+def _magnitude(value: Extent) -> int:
+    """Return a bound on the absolute value, for extents of at most `_LARGE_EXTENT`."""
+
+    def of(atom: Atom) -> int:
+        if isinstance(atom, Symbol):
+            return 2**63 if atom.signed else _LARGE_EXTENT
+        if atom.function == "div":
+            return _magnitude(atom.left)
+        if atom.function == "mod":
+            return _magnitude(atom.right)
+        return max(_magnitude(atom.left), _magnitude(atom.right))
+
+    return sum(abs(factor) * math.prod(map(of, monomial)) for monomial, factor in terms(value))
 
 
 def _fits(element: Extent | None, dtype: str) -> bool:

@@ -12,8 +12,9 @@ from numpy.typing import NDArray
 
 from ....ir import limits
 from ....ir.builder import current_builder
+from ....ir.checks import require_at_most
 from ....ir.graph import FLOATS, Node, Tensor, ancestors
-from ....ir.operator import MAX_SHAPE_TENSOR_SIZE, known_value
+from ....ir.operator import MAX_SHAPE_TENSOR_SIZE, known_value, may_wrap
 from ....ir.symbolic import Expr, Extent, Shape, Symbol, as_atom, symbols
 from ...evaluate import folded_value, is_constant
 from ...ops.control_flow import is_sync_point, read_extents, set_extents
@@ -185,4 +186,9 @@ def _computed(node: Node, row: Sequence[Extent | Unknown]) -> Extent | Unknown |
     known = [element for element in row if not isinstance(element, Unknown)]
     if len(known) < len(row):
         return None
-    return node.operator.element(known, node.attributes, node.output.dtype)
+    element = node.operator.element(known, node.attributes, node.output.dtype)
+    if element is not None and may_wrap(element, node.output.dtype):
+        message = ("a shape or an index is computed in int32, which cannot hold ", element)
+        require_at_most(-(2**31), element, *message, "; compute it in int64")
+        require_at_most(element, 2**31 - 1, *message, "; compute it in int64")
+    return element
