@@ -149,6 +149,9 @@ class Operator(Generic[Parameters, Result]):
             return None
         shape = cast(tuple[int, ...], result.shape)
         columns = [np.broadcast_to(array, shape).ravel().tolist() for array in arrays]
+        pairs = zip(operands, columns, strict=True)
+        if any(may_wrap(element, x.dtype) for x, column in pairs for element in column):
+            return None
         rows = zip(*columns, strict=True)
         elements = [self.element(row, attributes, result.dtype) for row in rows]
         if any(element is None or may_wrap(element, result.dtype) for element in elements):

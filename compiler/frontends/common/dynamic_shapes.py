@@ -151,6 +151,16 @@ def elements_of(tensor: Tensor) -> list[Extent | Unknown]:
     return list(elements(tensor).ravel())
 
 
+def shape_value(x: Tensor) -> NDArray[Any] | None:
+    """As `known_value`, and also for int32 formulas, which are then checked not to wrap."""
+    if x.dtype != "int32" or not _can_follow(x):
+        return known_value(x)
+    elements = elements_of(x)
+    if any(isinstance(element, Unknown) for element in elements):
+        return None
+    return np.array(elements, object).reshape(_unknown(x).shape)
+
+
 def _can_follow(x: Tensor) -> bool:
     node = x.node
     if node is None or not (node.operator.move or node.operator.on_extents):

@@ -8,11 +8,12 @@ from functools import reduce
 import numpy as np
 
 from .....ir.graph import FLOATS, UNSIGNED, Tensor, constant
-from .....ir.operator import known_value, number
+from .....ir.operator import number
 from .....ir.symbolic import at_most
 from ....ops import activations, arithmetic, gathering
 from ....ops import elementwise as e
 from ....ops.normalization import rsqrt
+from ...common.dynamic_shapes import shape_value
 from ..model import Entry
 from ..registry import Takes, converter
 from ..values import Value
@@ -91,7 +92,7 @@ def _overshoots(rest: Tensor, divisor: Tensor) -> Tensor:
 
 def _are_counts(*tensors: Tensor) -> bool:
     """Say whether all elements are known not to be negative. Plain division keeps extents such."""
-    arrays = [known_value(x) if x.dtype not in FLOATS else None for x in tensors]
+    arrays = [shape_value(x) if x.dtype not in FLOATS else None for x in tensors]
     return all(a is not None and all(at_most(0, n) for n in a.ravel().tolist()) for a in arrays)
 
 

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from .....ir.graph import Tensor
-from .....ir.operator import from_known, known_value, normalize_axis, number
+from .....ir.operator import from_known, normalize_axis, number
 from ....ops import elementwise as e
 from ....ops import ranking, reduction
 from ....ops.arithmetic import affine
@@ -16,6 +16,7 @@ from ....ops.movement import squeeze
 from ....ops.normalization import local_response
 from ....ops.requirements import as_scalar
 from ....ops.scans import running_total
+from ...common.dynamic_shapes import shape_value
 from ...common.unsupported import unsupported
 from ..model import Entry
 from ..operands import extents, integer, integers
@@ -38,7 +39,7 @@ def _register_reduction(kind: str, reducer: reduction.Reducer | None) -> None:
     @converter(kind, takes=Takes.LEVELS if reducer in ("max", "min") else Takes.REAL)
     def reduce(x: Tensor, axes: Tensor, *, keep_dims: bool = False) -> Tensor:
         over = tuple(sorted({normalize_axis(axis, x.rank) for axis in integers(axes, "the axes")}))
-        if (values := known_value(x)) is not None and values.dtype == object and reducer in _EXACT:
+        if (values := shape_value(x)) is not None and values.dtype == object and reducer in _EXACT:
             # Keras multiplies the extents of a shape like this, and the product must stay one.
             return from_known(_EXACT[reducer](values, over, keepdims=keep_dims), x.dtype)
         y = reduction.reduce(x, axes=over, reducer=reducer) if reducer else reduction.mean(x, over)
