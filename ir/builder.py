@@ -38,6 +38,7 @@ class GraphBuilder:
     source: str = ""  # the user's node that is being translated
     is_defining: bool = False  # inside an operator's definition, where calls add no nodes
     retracing_depth: int = 0  # how many nested loops are being traced for a second time
+    open_ranks: int = 0  # for how many conditions both ranks are being traced
     symbol_names: set[str] = field(default_factory=set)
     origins: dict[Symbol, Node] = field(default_factory=dict)  # the sync point that defines each
     value_numbers: dict[Hashable, int] = field(default_factory=dict)  # equal for equal values

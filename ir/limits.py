@@ -30,6 +30,8 @@ MAX_NESTING = 32
 MAX_CALL_DEPTH = 100
 # A loop is traced again when a carried shape changes, so each such loop in another doubles that.
 MAX_RESHAPING_LOOPS = 8
+# The nodes after a rank that a run decides are traced for both ranks, and again for each in those.
+MAX_OPEN_RANKS = 3
 # NumPy's own.
 MAX_RANK = 64
 # Leaves room in 64 bits for a tensor's bytes, and for the cycles that it takes.

@@ -37,8 +37,8 @@ def test_log_softmax_keeps_small_results_in_each_spelling():
     ("module", "named"),
     [
         ("string_concat", "StringConcat (it works on strings)"),
-        ("sequenceinsert", "SequenceInsert (it works on sequences)"),
-        ("sequence_map", "SequenceMap (it works on sequences)"),
+        ("sequenceinsert", "is of the kind sequence"),
+        ("sequence_map", "is of the kind sequence"),
         ("momentum", "Momentum (it is for training)"),
     ],
 )

@@ -65,7 +65,7 @@ def test_an_input_without_a_rank_needs_a_shape(pair):
 
 
 def test_output_names_cut_off_what_is_unsupported(pair):
-    pair.graph.node[2].op_type = "SequenceLength"
+    pair.graph.node[2].op_type = "RegexFullMatch"
     assert list(import_onnx(pair, output_names=["Abs1"]).outputs) == ["Abs1"]
     refusal(pair, 'output "Abs" is not a value', 'did you mean "Abs1"', output_names=["Abs"])
 
@@ -73,14 +73,14 @@ def test_output_names_cut_off_what_is_unsupported(pair):
 def test_all_unsupported_operators_are_reported_at_once(sketch):
     m = sketch(13)
     x = m.random(2, 2)
-    m.SequenceLength(x), m.SequenceLength(x), m.Decode(x, domain="com.example"), m.Gelu(x)
+    m.StringNormalizer(x), m.StringNormalizer(x), m.Decode(x, domain="com.example"), m.Gelu(x)
     refusal(
         m.model(),
         "3 operators",
-        'SequenceLength (it works on sequences): nodes "SequenceLength0", "SequenceLength1"',
+        'StringNormalizer (it works on strings): nodes "StringNormalizer0", "StringNormalizer1"',
         'com.example.Decode (not a standard operator): node "Decode2"',
         'Gelu (opset 13 has no such operator): node "Gelu3"',
-        "try:",
+        "try: export the model without StringNormalizer, Decode, Gelu",
         code=ReturnCode.UNSUPPORTED,
     )
 
@@ -132,10 +132,10 @@ def test_invalid_nodes(sketch, build, message):
     refusal(m.model(), f'node "{m.graph.node[0].name}"', message)
 
 
-@pytest.mark.parametrize("opset", [6, 1000])
+@pytest.mark.parametrize("opset", [0, 1000])
 def test_opsets_out_of_range(pair, opset):
     pair.opset_import[0].version = opset
-    refusal(pair, f"opset {opset}", "from 7 to", code=ReturnCode.UNSUPPORTED)
+    refusal(pair, f"opset {opset}", "from 1 to", code=ReturnCode.UNSUPPORTED)
 
 
 def test_an_input_of_strings(pair):

@@ -56,11 +56,10 @@ def called_functions(model: onnx.ModelProto) -> list[onnx.FunctionProto]:
     functions = {(x.domain, x.name, x.overload): x for x in model.functions}
 
     def called(nodes: Iterable[onnx.NodeProto]) -> list[_Name]:
-        return [name for node in _all_nodes(nodes) if (name := _callee(node)) in functions]
+        return [name for node in all_nodes(nodes) if (name := callee(node)) in functions]
 
     def called_by(name: _Name) -> list[_Name]:
-        defaults = [node for x in functions[name].attribute_proto for node in x.g.node]
-        return called([*functions[name].node, *defaults])
+        return called(_with_defaults(functions[name]))
 
     order, cycle = depth_first(called(model.graph.node), called_by)
     if cycle:
@@ -68,6 +67,23 @@ def called_functions(model: onnx.ModelProto) -> list[onnx.FunctionProto]:
         message = f"function {text}; functions must not be recursive, so write a Loop"
         raise Error(message, ReturnCode.INVALID_FILE)
     return [functions[name] for name in order]
+
+
+def call_levels(model: onnx.ModelProto) -> list[list[onnx.FunctionProto]]:
+    """Return the functions that the model uses, each in a later list than all that call it."""
+    depths: dict[_Name, int] = {}
+    levels: dict[int, list[onnx.FunctionProto]] = {}
+    for function in reversed(called_functions(model)):
+        depth = depths.get((function.domain, function.name, function.overload), 0)
+        levels.setdefault(depth, []).append(function)
+        for name in map(callee, all_nodes(_with_defaults(function))):
+            depths[name] = max(depths.get(name, 0), depth + 1)
+    return [levels[depth] for depth in sorted(levels)]
+
+
+def _with_defaults(function: onnx.FunctionProto) -> list[onnx.NodeProto]:
+    """Return its nodes, and those of the graphs that are its default attributes."""
+    return [*function.node, *(node for x in function.attribute_proto for node in x.g.node)]
 
 
 def _check(size: _Size, whole: str) -> None:
@@ -86,7 +102,7 @@ def _check_nesting(nesting: int, whole: str) -> None:
         raise past_limit(found, MAX_NESTING, "move some branches or loops out of the others")
 
 
-def _callee(node: onnx.NodeProto) -> _Name:
+def callee(node: onnx.NodeProto) -> _Name:
     return node.domain, node.op_type, node.overload
 
 
@@ -94,13 +110,13 @@ def _graphs(attribute: onnx.AttributeProto) -> list[onnx.GraphProto]:
     return [attribute.g, *attribute.graphs] if attribute.HasField("g") else [*attribute.graphs]
 
 
-def _all_nodes(nodes: Iterable[onnx.NodeProto], nesting: int = 0) -> Iterator[onnx.NodeProto]:
+def all_nodes(nodes: Iterable[onnx.NodeProto], nesting: int = 0) -> Iterator[onnx.NodeProto]:
     """Those of subgraphs too. Whatever has been through here is shallow enough to recur on."""
     for node in nodes:
         yield node
         for graph in (graph for attribute in node.attribute for graph in _graphs(attribute)):
             _check_nesting(nesting + 1, "the model")
-            yield from _all_nodes(graph.node, nesting + 1)
+            yield from all_nodes(graph.node, nesting + 1)
 
 
 def _size(
@@ -108,13 +124,13 @@ def _size(
 ) -> _Size:
     total = _Size()
     for node in nodes:
-        if _callee(node) not in sizes:
+        if callee(node) not in sizes:
             total.nodes += 1
             for attribute in node.attribute:
                 if attribute.ref_attr_name or _graphs(attribute):
                     total.add(_attribute_size(attribute, sizes))
             continue
-        function, body = sizes[_callee(node)]
+        function, body = sizes[callee(node)]
         # Even a call of nothing takes the inliner time.
         total.add(_Size(max(body.nodes, 1), body.bytes, body.nesting, body.calls))
         for name, attribute in {

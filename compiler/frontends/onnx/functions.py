@@ -69,7 +69,7 @@ def _function(
     if is_fixed:
         function.ParseFromString(schema.get_function_with_opset_version(version))
         return function
-    types = [_type(x).SerializeToString() for x in operands]
+    types = [tensor_type(x).SerializeToString() for x in operands]
     try:
         body = schema.get_context_dependent_function_with_opset_version(
             version, call.SerializeToString(), types
@@ -82,7 +82,7 @@ def _function(
     return function
 
 
-def _type(x: Tensor | None) -> onnx.TypeProto:
+def tensor_type(x: Tensor | None) -> onnx.TypeProto:
     if x is None:
         return onnx.TypeProto()
     shape = [extent if isinstance(extent, int) else None for extent in x.shape]

@@ -22,14 +22,19 @@ from .class_labels import without_strings
 from .custom import translate_custom
 from .expansion import called_functions
 from .functions import Expansion, expand
-from .inputs import output_labels, read_inputs
+from .inlining import opset_of
+from .inputs import declared_ranks, output_labels, read_inputs
+from .kinds import check_kinds
+from .legacy import is_legacy, upgrade
 from .names import with_text_names
 from .ordering import describe, needed_nodes, outer_names, reads
+from .ranks import Values, Walk
 from .reading import damaged, initializers, inlined, read_model, read_tensor
 from .registry import find_converter
 from .schemas import find_schema, operator_name
 from .subgraphs import Subgraph
 from .support import require_supported, standard_opset
+from .values import Value, as_tensor
 
 
 def import_model(model: Path | onnx.ModelProto, options: CompileOptions) -> Graph:
@@ -59,14 +64,17 @@ def import_model(model: Path | onnx.ModelProto, options: CompileOptions) -> Grap
 
     with GraphBuilder().active() as builder:
         builder.declare(inputs.values())
-        values = {**inputs, **_weights(model.graph, nodes, outputs, folder)}
+        values: Values = {**inputs, **_weights(model.graph, nodes, outputs, folder)}
         try:
-            _translate_nodes(nodes, values, outputs, opset, folder)
+            _translate_nodes(nodes, values, outputs, opset, folder, declared_ranks(model.graph))
         except RankFromInputError as error:
             error.name_inputs(inputs)
             raise
-    results = {label: values[name] for label, name in output_labels(outputs).items()}
     labels = {key: classes[name] for key, name in output_labels(outputs).items() if name in classes}
+    results = {
+        label: as_tensor(values[name], f'output "{name}"')
+        for label, name in output_labels(outputs).items()
+    }
     return builder.finish(inputs, results, rounds_each_node=False, labels=labels)
 
 
@@ -90,61 +98,72 @@ def _needed_names(nodes: Sequence[onnx.NodeProto], outputs: Sequence[str]) -> se
 
 def _translate_nodes(
     nodes: Sequence[onnx.NodeProto],
-    values: dict[str, Tensor],
+    values: Values,
     outputs: Sequence[str],
     opset: int,
     folder: Folder | None,
+    ranks: Mapping[str, int],
 ) -> None:
     """Add the nodes' results to `values`."""
     current_builder().budget.spend_nodes(len(nodes))
     needed, before_softmax = _needed_names(nodes, outputs), softmax_sources(nodes)
-    for node in nodes:
+
+    def translate(node: onnx.NodeProto, known: Values) -> None:
         with translating(describe(node)):
-            results = _translate(node, values, opset, folder, before_softmax)
+            results = _translate(node, known, opset_of(node, opset), folder, before_softmax)
             for position, name in enumerate(node.output):
                 if name and position < len(results):
-                    values[name] = shortened(results[position])
+                    result = results[position]
+                    known[name] = shortened(result) if isinstance(result, Tensor) else result
                 elif name and name in needed:
                     raise unsupported(
                         f'output {position} ("{name}") is not supported; export the model so that '
                         "nothing uses it"
                     )
 
+    Walk(nodes, outputs, translate, ranks).run(values)
+
 
 def _translate_graph(
-    outer: Mapping[str, Tensor],
+    outer: Mapping[str, Value],
     opset: int,
     folder: Folder | None,
     graph: onnx.GraphProto,
-    inputs: Mapping[str, Tensor],
-) -> list[Tensor]:
+    inputs: Mapping[str, Value],
+) -> list[Value]:
     """Return the outputs of a node's graph. One that is never called may hold any operator."""
     values = {**{name: outer[name] for name in outer_names(graph)}, **inputs}
     outputs = [value.name for value in graph.output]
     nodes = needed_nodes(graph.node, {*values, *initializers(graph)}, outputs)
     require_supported(nodes, opset)
     values |= _weights(graph, nodes, outputs, folder)
-    _translate_nodes(nodes, values, outputs, opset, folder)
+    _translate_nodes(nodes, values, outputs, opset, folder, declared_ranks(graph))
     return [values[name] for name in outputs]
 
 
 def _translate(
     node: onnx.NodeProto,
-    values: Mapping[str, Tensor],
+    values: Mapping[str, Value],
     opset: int,
     folder: Folder | None,
     before_softmax: Collection[str] = (),
-) -> Sequence[Tensor]:
-    operands = [values[name] if name else None for name in node.input]
+) -> Sequence[Value]:
+    given = [values[name] if name else None for name in node.input]
     if (node.domain, node.op_type) in ONNX_OPERATORS:
-        return translate_custom(node, operands, folder)
+        tensors = [None if x is None else as_tensor(x, "an input") for x in given]
+        return translate_custom(node, tensors, folder)
     name = operator_name(node)
     schema, convert = find_schema(name, opset), find_converter(name, opset)
-    schema.check_operands(node, operands)
+    operands = check_kinds(node, given, schema, name)
     attributes = schema.read_attributes(node, folder)
+    if operands is not None and is_legacy(node, opset):
+        return _translate_function(node, upgrade(node, operands, opset), values, folder)
     for key, value in attributes.items():
         if isinstance(value, onnx.GraphProto):
             attributes[key] = Subgraph(key, value, partial(_translate_graph, values, opset, folder))
+    if operands is None:
+        assert convert is not None
+        return convert(given, attributes, len(node.output))
     if convert:
         return convert(
             broadcast_operands(node, operands, before_softmax), attributes, len(node.output)
@@ -153,8 +172,8 @@ def _translate(
 
 
 def _translate_function(
-    node: onnx.NodeProto, body: Expansion, outer: Mapping[str, Tensor], folder: Folder | None
-) -> Sequence[Tensor]:
+    node: onnx.NodeProto, body: Expansion, outer: Mapping[str, Value], folder: Folder | None
+) -> Sequence[Value]:
     """The body's nodes and errors go by the name of the model's own node."""
     values = {name: outer[name] for name in reads(node) if name}
     outputs = [name for name in node.output if name]

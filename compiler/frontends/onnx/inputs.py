@@ -40,6 +40,12 @@ def output_labels(names: Sequence[str]) -> dict[str, str]:
     return labels
 
 
+def declared_ranks(graph: onnx.GraphProto) -> dict[str, int]:
+    """Return the rank of each output that declares one."""
+    types = {value.name: value.type.tensor_type for value in graph.output}
+    return {name: len(kind.shape.dim) for name, kind in types.items() if kind.HasField("shape")}
+
+
 def _declaration(value: onnx.ValueInfoProto) -> tuple[str, list[Declared] | None]:
     role = f'input "{value.name}"'
     kind = value.type.WhichOneof("value")

@@ -9,8 +9,8 @@ import numpy as np
 import onnx
 from google.protobuf.message import DecodeError  # type: ignore[import-untyped]
 from numpy.typing import NDArray
-from onnx import SparseTensorProto, TensorProto, inliner, numpy_helper
-from onnx.checker import MAXIMUM_PROTOBUF, ValidationError
+from onnx import SparseTensorProto, TensorProto, numpy_helper
+from onnx.checker import MAXIMUM_PROTOBUF
 from onnx.external_data_helper import uses_external_data
 
 from ....ir import limits
@@ -21,6 +21,7 @@ from ..common.file_types import HEAD_BYTES, impostor
 from ..common.sparse import zeros_for
 from .expansion import check_expansion
 from .external import read_external
+from .inlining import inline_calls
 from .names import escape_names
 
 Stored: TypeAlias = TensorProto | SparseTensorProto
@@ -77,16 +78,7 @@ def inlined(model: onnx.ModelProto) -> onnx.ModelProto:
     graph = onnx.GraphProto(
         node=model.graph.node, input=[*model.graph.input, *weights], output=model.graph.output
     )
-    skeleton = onnx.ModelProto(
-        ir_version=model.ir_version,
-        opset_import=model.opset_import,
-        functions=model.functions,
-        graph=graph,
-    )
-    try:
-        return inliner.inline_local_functions(skeleton)
-    except (RuntimeError, ValidationError, ValueError) as error:
-        raise damaged(f"the model's functions cannot be inlined: {error}") from None
+    return inline_calls(model, graph)
 
 
 def read_dtype(code: int, role: str) -> str:

@@ -19,14 +19,14 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, TypeAlias, TypeVar
 
-from ....ir.graph import Tensor
 from ..common.unsupported import unsupported
+from .values import Value
 
-OLDEST_OPSET = 7
+OLDEST_OPSET = 1  # `legacy.py` brings those below 7 up to it
 # An operator that a later opset revises is refused until its converter is held to that revision.
 NEWEST_OPSET = 29
 
-Translation: TypeAlias = Callable[..., Tensor | Sequence[Tensor]]
+Translation: TypeAlias = Callable[..., Value | Sequence[Value]]
 Function = TypeVar("Function", bound=Translation)
 
 
@@ -44,8 +44,8 @@ class Converter:
         return inspect.getfullargspec(self.translate).varkw is not None
 
     def __call__(
-        self, operands: Sequence[Tensor | None], attributes: Mapping[str, Any], output_count: int
-    ) -> Sequence[Tensor]:
+        self, operands: Sequence[Value | None], attributes: Mapping[str, Any], output_count: int
+    ) -> Sequence[Value]:
         keywords = {"output_count": output_count} if "output_count" in self._keywords else {}
         for name, value in attributes.items():
             keyword = re.sub("(?<=.)(?=[A-Z])", "_", name).lower()
@@ -53,7 +53,7 @@ class Converter:
                 raise unsupported(f"the attribute {name} is not supported; export without it")
             keywords[keyword] = value
         results = self.translate(*operands, **keywords)
-        return [results] if isinstance(results, Tensor) else results
+        return results if isinstance(results, Sequence) else [results]
 
 
 # By operator, then by the first opset that the converter serves.

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 
 import onnx
 
-from ....ir.graph import Tensor
 from ....runtime.errors import Error
+from .values import Value
 
 
 @dataclass(frozen=True)
@@ -17,7 +17,7 @@ class Subgraph:
 
     name: str
     proto: onnx.GraphProto
-    translate: Callable[[onnx.GraphProto, Mapping[str, Tensor]], Sequence[Tensor]]
+    translate: Callable[[onnx.GraphProto, Mapping[str, Value]], Sequence[Value]]
 
     @property
     def inputs(self) -> list[onnx.ValueInfoProto]:
@@ -31,6 +31,6 @@ class Subgraph:
                 f"it must have {inputs}, and at least {least_outputs}"
             )
 
-    def __call__(self, *operands: Tensor) -> Sequence[Tensor]:
+    def __call__(self, *operands: Value) -> Sequence[Value]:
         names = (value.name for value in self.inputs)
         return self.translate(self.proto, dict(zip(names, operands, strict=True)))

@@ -12,6 +12,7 @@ from ..common.custom import ONNX_OPERATORS, STANDARD_DOMAINS
 from ..common.unsupported import refuse_operators, unsupported
 from . import converters as converters  # importing them registers them
 from .functions import is_function
+from .inlining import highest_versions, opset_of
 from .ordering import node_name
 from .reading import damaged
 from .registry import NEWEST_OPSET, OLDEST_OPSET, find_converter
@@ -28,11 +29,10 @@ _OTHER_KINDS = {
 
 
 def standard_opset(model: onnx.ModelProto) -> int:
-    versions = [entry.version for entry in model.opset_import if entry.domain in STANDARD_DOMAINS]
     if not model.opset_import:
         raise damaged("the model names no opset")
     # A model made only of other domains' operators is refused for those operators.
-    opset = versions[0] if versions else NEWEST_OPSET
+    opset = highest_versions(model.opset_import).get("", NEWEST_OPSET)
     if not OLDEST_OPSET <= opset <= defs.onnx_opset_version():
         raise unsupported(
             f"the model uses opset {opset}; export it with one from {OLDEST_OPSET} to "
@@ -42,19 +42,21 @@ def standard_opset(model: onnx.ModelProto) -> int:
 
 
 def require_supported(nodes: Sequence[onnx.NodeProto], opset: int) -> None:
-    kinds = dict.fromkeys((node.domain, node.op_type) for node in nodes)
-    obstacles = {kind: found for kind in kinds if (found := _obstacle(*kind, opset))}
+    kinds = [(node.domain, node.op_type, opset_of(node, opset)) for node in nodes]
+    obstacles = {kind: found for kind in dict.fromkeys(kinds) if (found := _obstacle(*kind))}
     uses = [
-        (obstacles[node.domain, node.op_type], node_name(node))
-        for node in nodes
-        if (node.domain, node.op_type) in obstacles
+        (obstacles[kind], node_name(node))
+        for node, kind in zip(nodes, kinds, strict=True)
+        if kind in obstacles
     ]
     hints = [
         f'write your own, as in @nnkiln.operator(onnx="{domain}.{op_type}")'
-        for domain, op_type in obstacles
+        for domain, op_type, _ in obstacles
         if domain not in STANDARD_DOMAINS
     ]
-    refuse_operators(uses, "export the model with the operators in docs/onnx.md", hints[:1])
+    missing = ", ".join(dict.fromkeys(op_type for _, op_type, _ in obstacles))
+    remedy = f"export the model without {missing} (docs/onnx.md lists what is supported)"
+    refuse_operators(uses, remedy, hints[:1])
 
 
 def supported_operators() -> list[tuple[str, str]]:

@@ -14,53 +14,62 @@ from .....runtime.errors import Error
 from ....ops.arranging import select
 from ....ops.movement import narrow, pad, replaced, reshape, slice_axis, squeeze, transpose
 from ....ops.requirements import as_scalar, require_rank, require_shape
-from ...common.control_flow import Iteration, RanksDifferError, choose, repeat
+from ...common.control_flow import Iteration, RanksDifferError, repeat
 from ...common.dynamic_shapes import inputs_behind, is_from_data, named
-from ...common.operands import RankFromInputError, known_count, known_extents, known_flag
+from ...common.operands import known_count, known_extents, known_flag
+from ..flattening import choose_values, repeat_values
+from ..ranks import TwoRanksError, as_assumed
 from ..registry import converter
 from ..subgraphs import Subgraph
+from ..values import Value, as_tensor
 
 
 @converter("If")
 def if_else(
     condition: Tensor, *, then_branch: Subgraph, else_branch: Subgraph, output_count: int
-) -> Sequence[Tensor]:
+) -> Sequence[Value]:
     for branch in then_branch, else_branch:
         branch.require_counts(0, output_count)
+    flag = as_assumed(known_flag(condition, "the condition"))
     try:
-        return choose(
-            known_flag(condition, "the condition"),
-            lambda: then_branch()[:output_count],
-            lambda: else_branch()[:output_count],
+        return choose_values(
+            flag, lambda: then_branch()[:output_count], lambda: else_branch()[:output_count]
         )
     except RanksDifferError as error:
         leaves = inputs_behind(condition)
         remedy = "" if leaves else "; fix the extents that the condition tests with --shape"
-        raise RankFromInputError(f"{error}{remedy}", leaves) from None
+        demands = (
+            ("the condition is true; it must be false",),
+            ("the condition is false; it must be true",),
+        )
+        raise TwoRanksError(f"{error}{remedy}", leaves, flag, demands) from None
 
 
 @converter("Loop")
 def loop(
     max_iterations: Tensor | None = None,
     condition: Tensor | None = None,
-    *initial: Tensor,
+    *initial: Value,
     body: Subgraph,
-) -> list[Tensor]:
+) -> list[Value]:
     """As in ONNX Runtime, the body's condition counts even if the node is given none."""
     body.require_counts(2 + len(initial), 1 + len(initial))
 
-    def iteration(index: Extent, carried: Sequence[Tensor]) -> Iteration:
+    def iteration(
+        index: Extent, carried: Sequence[Value]
+    ) -> tuple[Sequence[Value], Sequence[Tensor], Extent]:
         given = from_known(index, "int64"), number(True, "bool")
         goes_on, *results = body(*map(_as_declared, given, body.inputs), *carried)
-        flag = known_flag(goes_on, "the body's condition")
-        return Iteration(results[: len(carried)], results[len(carried) :], flag)
+        flag = known_flag(as_tensor(goes_on, "the body's condition"), "the body's condition")
+        rows = [as_tensor(row, "a scan output") for row in results[len(carried) :]]
+        return results[: len(carried)], rows, flag
 
     limit = None
     if max_iterations:
         (limit,) = known_extents(as_scalar(max_iterations, "M"), "M")
         limit = named([maximum(limit, 0)], "limit")[0] if is_from_data(limit) else limit
     starts = known_flag(condition, "the condition") if condition else 1
-    last, stacks, _ = repeat(limit, starts, initial, iteration)
+    last, stacks = repeat_values(limit, starts, initial, iteration)
     return [*last, *stacks]
 
 
@@ -145,7 +154,7 @@ def _scan(
             squeeze(narrow(x, axis, length - 1 - index if backward else index, 1), [axis])
             for x, axis, backward in sequences
         ]
-        results = body(*carried, *rows)
+        results = [as_tensor(x, "an output of the body") for x in body(*carried, *rows)]
         return Iteration(results[: len(carried)], results[len(carried) :])
 
     return repeat(length, 1, states, iteration)[:2]

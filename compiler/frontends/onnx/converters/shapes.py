@@ -26,6 +26,7 @@ from ....ops.movement import PadMode, broadcast_to, expand_dims, narrow, reshape
 from ....ops.requirements import as_scalar
 from ...common.dynamic_shapes import is_from_data, named
 from ...common.operands import known_axes, known_extents, known_shape, require_choice
+from ..ranks import TwoRanksError, as_assumed
 from ..registry import converter
 
 
@@ -73,7 +74,17 @@ def flatten(x: Tensor, *, axis: int = 1) -> Tensor:
 def squeeze(x: Tensor, axes_input: Tensor | None = None, *, axes: Sequence[int] = ()) -> Tensor:
     if axes_input is not None:
         axes = known_axes(axes_input)
-    return movement.squeeze(x, axes) if axes else arranging.squeeze_all(x)
+    return movement.squeeze(x, axes or [axis for axis in range(x.rank) if _is_one(x, axis)])
+
+
+def _is_one(x: Tensor, axis: int) -> bool:
+    extent = x.shape[axis]
+    is_one = as_assumed(minimum(extent, 1) * is_negative(extent - 2))
+    if isinstance(is_one, int):
+        return bool(is_one)
+    found = (f"axis {axis} has extent ", extent, "; with no axes given, it must ")
+    demands = (*found, "not be 1"), (*found, "be 1")
+    raise TwoRanksError(f"axis {axis} of {x} may be 1", (), is_one, demands, usual=0)
 
 
 @converter("Unsqueeze")
