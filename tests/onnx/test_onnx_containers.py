@@ -25,6 +25,7 @@ def test_sequences_of_a_fixed_length_and_splits(sketch):
     m.input(m.normal(5, 3), ["n", 3], "x")
     m.input(m.normal(2, 3), name="y")
     m.input(np.int64(1), name="at")
+    m.input(np.int64([1, 0, 2]), ["parts"], "sizes")
     add(
         m,
         """
@@ -40,12 +41,15 @@ def test_sequences_of_a_fixed_length_and_splits(sketch):
         tail = SequenceAt (chunks, last)
         more = SequenceInsert (chunks, y, at)
         again = ConcatFromSequence <axis = 0> (more)
+        uneven = SplitToSequence <axis = 1> (x, sizes)
+        fewer = SequenceErase (uneven, first)
+        rest = ConcatFromSequence <axis = 1> (fewer)
         rows = SplitToSequence <keepdims = 0> (x)
         negated = SequenceMap (rows) <body = b (float[3] r) => (float[3] s) { s = Neg (r) }>
         turned = ConcatFromSequence <axis = -1, new_axis = 1> (negated)
         """,
     )
-    outputs = ["joined", "picked", "column", "count", "tail", "again", "turned"]
+    outputs = ["joined", "picked", "column", "count", "tail", "again", "turned", "rest"]
     m.check({"x": m.normal(4, 3), "at": np.array(-1)}, {"x": m.normal(1, 3)}, outputs=outputs)
     m.check_fails({"at": np.array(3)}, "the position is 3 in a sequence of 3")
 
@@ -58,6 +62,7 @@ def test_loops_and_branches_carry_them(sketch):
     add(
         m,
         """
+        start = SequenceConstruct (x)
         none = SequenceEmpty ()
         rows, heads = Loop (turns, yes, none, none) <body = b (
             int64 i, bool c, seq(float[]) r, seq(float[]) h
@@ -69,6 +74,15 @@ def test_loops_and_branches_carry_them(sketch):
             head = Slice (x, zero, end)
             h1 = SequenceInsert (h, head)
         }>
+        grown = Loop (turns, yes, start) <body = g (
+            int64 j, bool d, seq(float[]) s
+        ) => (bool d1, seq(float[]) s1) {
+            d1 = Identity (d)
+            before = SequenceAt (s, last)
+            after = Add (before, x)
+            s1 = SequenceInsert (s, after)
+        }>
+        sums = ConcatFromSequence <axis = 1> (grown)
         stack = ConcatFromSequence <axis = 1, new_axis = 1> (rows)
         ragged = ConcatFromSequence <axis = 0> (heads)
         some, maybe = If (p) <
@@ -88,7 +102,7 @@ def test_loops_and_branches_carry_them(sketch):
         """.replace("float[]", "float[?,?]").replace("(float[?,?]) r", "(float[?]) r"),
     )
     feeds = {"turns": np.array(1)}, {"p": np.array(False), "turns": np.array(4)}
-    m.check(*feeds, outputs=["stack", "ragged", "end_of_some", "has", "held"])
+    m.check(*feeds, outputs=["sums", "stack", "ragged", "end_of_some", "has", "held"])
     m.check_fails({"turns": np.array(0)}, "the sequence is empty")
 
 

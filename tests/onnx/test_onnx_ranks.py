@@ -34,6 +34,7 @@ def test_both_ranks_are_compiled_where_they_come_together(sketch):
     m.Add(m.Reshape(both, m.Shape(aside)), aside)
     thin = m.Squeeze(x)
     m.Reshape(m.Softmax(thin, axis=0), [-1, 4]), m.Shape(thin)
+    m.Gemm(m.Squeeze(m.ReduceSum(x, [2])), m.normal(4, 2))
     shapes = (3, 4, 1), (1, 4, 2), (1, 4, 1), (0, 4, 2)
     m.check(*({"x": m.normal(*shape)} for shape in shapes))
 

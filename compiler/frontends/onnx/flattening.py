@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from typing import TypeAlias
+from typing import TypeAlias, cast
 
 from ....ir.builder import current_builder
 from ....ir.graph import Tensor
@@ -17,8 +17,11 @@ from ....ir.operator import number
 from ....ir.symbolic import Extent, Shape, symbols
 from ....runtime.errors import Error
 from ..common.control_flow import Iteration, choose, repeat
-from .values import Listed, Maybe, Stacked, TensorSequence, Value, kind_of, stacked, zeros
+from .values import Listed, Maybe, Stacked, TensorSequence, Value, joined, kind_of, stacked, zeros
 
+# The fields of an `Iteration`, with carried values of any kind.
+Step: TypeAlias = tuple[Sequence[Value], Sequence[Tensor], Extent]
+_Body: TypeAlias = Callable[[Extent, Sequence[Value]], Step]
 _Element: TypeAlias = Tensor | TensorSequence
 
 
@@ -143,16 +146,61 @@ def repeat_values(
     limit: Extent | None,
     starts: Extent,
     initial: Sequence[Value],
-    body: Callable[[Extent, Sequence[Value]], tuple[Sequence[Value], Sequence[Tensor], Extent]],
+    body: _Body,
 ) -> tuple[Sequence[Value], Sequence[Tensor]]:
-    """As `repeat`, for carried values of any kind. `body` returns the fields of an `Iteration`."""
+    """As `repeat`, for carried values of any kind."""
     forms = _Forms()
+    given: list[Value] = []
 
     def iteration(index: Extent, carried: Sequence[Tensor]) -> Iteration:
-        values, rows, goes_on = body(index, forms.rebuilt(carried))
-        return Iteration(forms.flattened(values), rows, goes_on)
+        given[:], rows, goes_on = body(index, forms.rebuilt(carried))
+        return Iteration(forms.flattened(given), rows, goes_on)
 
     while True:
         with suppress(_FormChangedError):
             last, stacks, _ = repeat(limit, starts, forms.flattened(initial), iteration)
-            return forms.rebuilt(last), stacks
+            return list(map(_of_kind, forms.rebuilt(last), given)), stacks
+
+
+def _of_kind(value: Value, like: Value) -> Value:
+    """A body may take an optional and give its element, and then so does the loop."""
+    if isinstance(value, Maybe) and value.element and not isinstance(like, Maybe):
+        return value.element
+    return value
+
+
+def repeat_appending(
+    limit: Extent | None,
+    starts: Extent,
+    initial: Sequence[Value],
+    body: _Body,
+    appended: Sequence[int],
+) -> tuple[Sequence[Value], Sequence[Tensor]]:
+    """As `repeat_values`, where all that `body` does with some sequences is to append a tensor.
+
+    Carried, a sequence is copied in each iteration. Tensors of one shape are stacked instead.
+    """
+    if not appended:
+        return repeat_values(limit, starts, initial, body)
+    with current_builder().body():
+        trial, _ = repeat_values(limit, starts, initial, body)
+    empty: dict[int, Value] = {
+        i: Listed(x.dtype, ())
+        for i, x in enumerate(trial)
+        if i in appended and isinstance(x, Stacked) and not x.ragged
+    }
+
+    def emptied(values: Sequence[Value]) -> list[Value]:
+        return [empty.get(i, x) for i, x in enumerate(values)]
+
+    def stacking(index: Extent, carried: Sequence[Value]) -> Step:
+        values, rows, goes_on = body(index, carried)
+        added = [cast(Listed, values[i]).items[0] for i in empty]
+        return emptied(values), [*added, *rows], goes_on
+
+    last, stacks = repeat_values(limit, starts, emptied(initial), stacking)
+    results = list(last)
+    for i, rows in zip(empty, stacks, strict=False):
+        first = cast(TensorSequence, initial[i])
+        results[i] = joined([stacked(first), Stacked(rows)]) if first.length != 0 else Stacked(rows)
+    return results, stacks[len(empty) :]

@@ -17,11 +17,12 @@ from ....ops.requirements import as_scalar, require_rank, require_shape
 from ...common.control_flow import Iteration, RanksDifferError, repeat
 from ...common.dynamic_shapes import inputs_behind, is_from_data, named
 from ...common.operands import known_count, known_extents, known_flag
-from ..flattening import choose_values, repeat_values
+from ..flattening import Step, choose_values, repeat_appending
+from ..ordering import reads
 from ..ranks import TwoRanksError, as_assumed
 from ..registry import converter
 from ..subgraphs import Subgraph
-from ..values import Value, as_tensor
+from ..values import TensorSequence, Value, as_tensor
 
 
 @converter("If")
@@ -55,9 +56,7 @@ def loop(
     """As in ONNX Runtime, the body's condition counts even if the node is given none."""
     body.require_counts(2 + len(initial), 1 + len(initial))
 
-    def iteration(
-        index: Extent, carried: Sequence[Value]
-    ) -> tuple[Sequence[Value], Sequence[Tensor], Extent]:
+    def iteration(index: Extent, carried: Sequence[Value]) -> Step:
         given = from_known(index, "int64"), number(True, "bool")
         goes_on, *results = body(*map(_as_declared, given, body.inputs), *carried)
         flag = known_flag(as_tensor(goes_on, "the body's condition"), "the body's condition")
@@ -69,8 +68,27 @@ def loop(
         (limit,) = known_extents(as_scalar(max_iterations, "M"), "M")
         limit = named([maximum(limit, 0)], "limit")[0] if is_from_data(limit) else limit
     starts = known_flag(condition, "the condition") if condition else 1
-    last, stacks = repeat_values(limit, starts, initial, iteration)
+    sequences = [i for i, x in enumerate(initial) if isinstance(x, TensorSequence)]
+    appended = [i for i in sequences if _only_appends(body, i)]
+    last, stacks = repeat_appending(limit, starts, initial, iteration, appended)
     return [*last, *stacks]
+
+
+def _only_appends(body: Subgraph, position: int) -> bool:
+    """Say whether a carried sequence gets one tensor at its end, and nothing else reads it."""
+    name, outputs = body.inputs[2 + position].name, [value.name for value in body.proto.output]
+    inserts = 0
+    for node in body.proto.node:
+        if name not in reads(node):
+            continue
+        is_insert = node.op_type == "SequenceInsert" and not any(node.input[2:])
+        is_alone = sum(name in reads(other) for other in body.proto.node) == 1
+        if not (is_insert or node.op_type == "Identity") or not is_alone or name in outputs:
+            return False
+        name, inserts = next(iter(node.output), ""), inserts + is_insert
+    is_read = any(name in reads(node) for node in body.proto.node)
+    is_result = outputs[1 + position] == name and outputs.count(name) == 1
+    return inserts == 1 and is_result and not is_read
 
 
 def _as_declared(scalar: Tensor, value: onnx.ValueInfoProto) -> Tensor:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
+from .....ir.builder import current_builder
 from .....ir.graph import HALVES, INTEGERS, Tensor
 from .....ir.operator import number
 from ....ops import elementwise as e
@@ -65,6 +66,9 @@ def gemm(
     trans_a: int = 0,
     trans_b: int = 0,
 ) -> Tensor:
+    a = expand_dims(a, [0]) if a.rank == 1 else a  # as in ONNX Runtime
+    if current_builder().open_ranks:  # more axes do no harm, unless a rank is being chosen
+        require_rank(a, 2, "A", exact=True)
     require_rank(b, 2, "B", exact=True)
     if a.dtype in INTEGERS and (alpha != 1 or beta not in (0, 1)):
         raise unsupported(f"alpha is {alpha} and beta is {beta}; with integers they must be 1")

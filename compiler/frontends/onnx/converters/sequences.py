@@ -23,10 +23,12 @@ from ....ops.movement import (
     reshape,
     squeeze,
     stack,
+    take,
     transpose,
 )
-from ....ops.reduction import reduce
-from ....ops.requirements import as_scalar
+from ....ops.reduction import Reducer, reduce
+from ....ops.requirements import as_scalar, require_rank
+from ....ops.scans import running_total
 from ...common.dynamic_shapes import named, read_as_extents
 from ...common.operands import known_count, known_extents, known_flag, known_shape
 from ..flattening import repeat_values
@@ -46,6 +48,8 @@ from ..values import (
     stacked,
 )
 from .selection import compress
+
+_FACTS: tuple[Reducer, ...] = ("min", "max", "sum")
 
 
 @converter("SequenceEmpty")
@@ -123,6 +127,8 @@ def split_to_sequence(
     x: Tensor, sizes: Tensor | None = None, *, axis: int = 0, keepdims: int = 1
 ) -> TensorSequence:
     axis = normalize_axis(axis, x.rank)
+    if sizes and not isinstance(sizes.size, int):
+        return _split_at_run_time(x, sizes, axis)
     if sizes and sizes.rank:
         return Listed(x.dtype, tuple(split(x, axis, known_shape(sizes, "split"))))
     extent, size = x.shape[axis], known_count(sizes, "split") if sizes else 1
@@ -134,12 +140,33 @@ def split_to_sequence(
         return Listed(x.dtype, tuple(squeeze(y, [axis]) if drops_axis else y for y in parts))
     whole = padded(x, replaced(x.shape, axis, count * size))
     cut = reshape(whole, shape=(*x.shape[:axis], count, size, *x.shape[axis + 1 :]))
-    data = transpose(cut, order=(axis, *(i for i in range(cut.rank) if i != axis)))
+    data = _to_front(cut, axis)
     if count * size == extent:
         return Stacked(squeeze(data, [axis + 1]) if drops_axis else data)
     step = from_known(size, "int64")
     left = e.subtract(from_known(extent, "int64"), e.multiply(arange(length=count), step))
     return Stacked(data, {axis: e.minimum(left, step)})
+
+
+def _split_at_run_time(x: Tensor, sizes: Tensor, axis: int) -> Stacked:
+    """Cut an axis into parts whose number only a run can tell."""
+    require_rank(sizes, 1, "split", exact=True)
+    sizes, extent = e.cast(sizes, dtype="int64"), x.shape[axis]
+    some = concat(sizes, number(0, "int64", (1,)), axis=0)  # so that there is a least and a most
+    facts = concat(*(reduce(some, axes=(0,), reducer=name) for name in _FACTS), axis=0)
+    least, most, total = read_as_extents(facts, "split")
+    require_at_most(0, least, "split holds ", least, "; none may be negative")
+    found = (f"axis {axis} has extent ", extent, " and the parts add up to ", total)
+    require_equal(total, extent, *found, "; they must add up to it")
+    starts = e.subtract(running_total(sizes, axis=0, combine="sum"), sizes)
+    offsets = arange(length=named([maximum(most, 0)], "extent")[0])
+    places = e.minimum(e.add(expand_dims(starts, [1]), offsets), from_known(extent - 1, "int64"))
+    places = e.maximum(places, number(0, "int64"))
+    return Stacked(_to_front(take(x, places, axis=axis), axis), {axis: sizes})
+
+
+def _to_front(x: Tensor, axis: int) -> Tensor:
+    return transpose(x, order=(axis, *(i for i in range(x.rank) if i != axis)))
 
 
 @converter("ConcatFromSequence")
