@@ -44,7 +44,8 @@ def test_sequences_of_a_fixed_length_and_splits(sketch):
         uneven = SplitToSequence <axis = 1> (x, sizes)
         fewer = SequenceErase (uneven, first)
         rest = ConcatFromSequence <axis = 1> (fewer)
-        rows = SplitToSequence <keepdims = 0> (x)
+        single = Constant <value = int64 {1}> ()
+        rows = SplitToSequence <keepdims = 0> (x, single)
         negated = SequenceMap (rows) <body = b (float[3] r) => (float[3] s) { s = Neg (r) }>
         turned = ConcatFromSequence <axis = -1, new_axis = 1> (negated)
         """,

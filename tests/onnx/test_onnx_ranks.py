@@ -22,7 +22,7 @@ def test_the_only_rank_that_fits_is_checked_in_the_run(sketch):
     m.Gemm(m.Relu(squeeze_if_one(m, x, 2)), m.normal(4, 2))
     m.Gemm(m.Squeeze(m.input(m.normal(1, 3, 4), ["b", 3, 4], "y")), m.normal(4, 2))
     m.check({"x": m.normal(1, 4, 1)})
-    m.check_fails({"x": m.normal(3, 4, 2)}, "the condition is false; it must be true, or else")
+    m.check_fails({"x": m.normal(3, 4, 2)}, "axis 2 has extent 2")
     m.check_fails({"y": m.normal(2, 3, 4)}, "axis 0 has extent 2; with no axes given, it must be 1")
 
 

@@ -133,7 +133,8 @@ def split_to_sequence(
         return Listed(x.dtype, tuple(split(x, axis, known_shape(sizes, "split"))))
     extent, size = x.shape[axis], known_count(sizes, "split") if sizes else 1
     require_at_most(1, size, "split is ", size, "; it must be at least 1")
-    drops_axis = not sizes and not keepdims
+    # ONNX ignores keepdims beside any split. ONNX Runtime heeds it beside a 1, as PyTorch expects.
+    drops_axis = not keepdims and size == 1
     count = ceil_div(extent, size)
     if isinstance(count, int) and count <= limits.MAX_RUN_TIME_EXTENTS:
         parts = [narrow(x, axis, i * size, minimum(size, extent - i * size)) for i in range(count)]
