@@ -13,7 +13,6 @@ from ...ir.symbolic import Extent, product
 from ...ir.te import Scalar, int64, to_tir
 from . import elementwise as e
 from .arithmetic import affine
-from .gathering import positions
 from .linear import dot
 from .movement import arange, narrow, pad, reshape, stack, unravel
 from .procedures import Array, Procedure, procedure
@@ -39,16 +38,7 @@ def transform(x: Tensor, count: Extent, inverse: bool = False) -> Tensor:
     angles, none = affine(turns, sign * math.tau, 0), (0,) * x.rank
     roots = stack([e.cos(angles), e.sin(angles)], axis=1)
     full = pad(widened(x), before=none, after=(*none[1:], 2 - parts), mode="constant", value=0)
-    sums = narrow(fast_fourier(full, roots), x.rank - 2, 0, count)
-    return spectrum(_with_real_middle(sums, length) if parts == 1 else sums)
-
-
-def _with_real_middle(sums: Tensor, length: Extent) -> Tensor:
-    """A real signal's middle bin is real, like its first, but rounding leaves an imaginary part."""
-    grid = sums.shape[-2:]
-    is_middle = e.equal(affine(positions(grid, 0), 2, 0), from_known(length, "int64"))
-    is_error = e.logical_and(is_middle, e.cast(positions(grid, 1), dtype="bool"))
-    return e.where(is_error, e.subtract(sums, sums), sums)  # which keeps a NaN
+    return spectrum(narrow(fast_fourier(full, roots), x.rank - 2, 0, count))
 
 
 def _matrix(length: int, count: int, parts: Extent, sign: int) -> np.ndarray:

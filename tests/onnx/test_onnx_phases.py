@@ -28,7 +28,7 @@ def test_a_phase_is_that_of_atan2_on_the_real_axis_too(sketch, tmp_path):
     for frames, ours in zip(signals, results, strict=True):
         exact = np.fft.rfft(frames.astype(np.float64))
         ours, expected = ours.reshape(exact.shape), np.arctan2(exact.imag + 0.0, exact.real)
-        assert np.isfinite(ours).all() and not ours[0].any()
+        assert not ours[0].any() and not ours[1, 1:].any()
         np.testing.assert_allclose(ours[1, 0], np.pi, 1e-6)
         np.testing.assert_allclose(ours[2:], expected[2:], atol=1e-4)
 
