@@ -9,7 +9,7 @@ from functools import partial
 from pathlib import Path
 from typing import Annotated, TypeVar
 
-from typer import Argument, Exit, Option, Typer
+from typer import Argument, Context, Exit, Option, Typer
 
 from .. import __version__
 from ..runtime.errors import Error
@@ -136,11 +136,17 @@ def run(
 
 @app.command()
 def verify(
+    context: Context,
     model: options.Model,
     library: options.Compiled = None,
     target: options.TargetOfModel = None,
     tolerance: Annotated[
-        float, Option(min=0, help="The largest difference, over the largest output.")
+        float,
+        Option(
+            min=0,
+            help="The largest difference, over the largest output. Left out, it is widened for "
+            "a model that magnifies rounding.",
+        ),
     ] = TOLERANCE,
     inputs: options.Inputs = None,
     records: options.Records = None,
@@ -152,6 +158,9 @@ def verify(
     json: options.Json = False,
 ) -> None:
     """Compare the answers with ONNX Runtime's or LiteRT's, and name the first node that differs."""
+    source = context.get_parameter_source("tolerance")
+    if source and source.name == "DEFAULT":
+        tolerance = verification.DEFAULT_TOLERANCE
     with _working(json) as progress:
         result = verification.verify(
             model,

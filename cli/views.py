@@ -13,6 +13,7 @@ from ..targets.cpu import Cpu
 from ..targets.gpu import Gpu, Target
 from ..toolchain.cache import CacheFacts
 from ..tools.benchmarking import OURS, Benchmark
+from ..tools.comparison import Comparison
 from ..tools.inspection import LibraryFacts, ModelFacts
 from ..tools.profiling import Profile
 from ..tools.verification import Verification
@@ -110,16 +111,23 @@ def run(result: Run) -> None:
 
 def verification(result: Verification) -> None:
     _input_shapes(result.input_shapes)
-    rows = [[one.name, f"{one.difference:.1e}", one.problem or "agrees"] for one in result.outputs]
+    rows = [_compared(one.name, one) for one in result.outputs]
+    if result.passed:
+        rows += [_compared(f"{one.name} (flat input)", one) for one in result.flat_outputs or ()]
     table(["Output", "Difference", "Result"], rows, {"Difference"})
     limit = f"{result.tolerance:g} of the largest value"
     theirs = f"{result.reference}'s"
-    if result.passed and any(one.difference > result.tolerance for one in result.outputs):
-        say(f"passed: every output agrees with {theirs}, as far as quantised kernels do", "green")
-    elif result.passed:
-        say(f"passed: every output is within {limit} in {theirs}", "green")
-    else:
+    if not result.passed:
         complain(f"the answer differs from {theirs} (allowed: {limit})\n  {result.explanation}")
+    elif any(one.allowance for one in (*result.outputs, *(result.flat_outputs or ()))):
+        say(f"passed: every output is within {limit} in {theirs}, or its allowance", "green")
+    else:
+        say(f"passed: every output is within {limit} in {theirs}", "green")
+
+
+def _compared(title: str, one: Comparison) -> list[str]:
+    allowance = f" ({one.allowance} allows {one.allowed:.1e})" if one.allowance else ""
+    return [title, f"{one.difference:.1e}", (one.problem or "agrees") + allowance]
 
 
 def _machine(result: Benchmark | Profile) -> None:

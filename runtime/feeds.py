@@ -25,6 +25,8 @@ Inputs: TypeAlias = Mapping[str, Any] | str | os.PathLike[str]
 DEFAULT_BATCH = 1
 DEFAULT_EXTENT = 64  # a multiple of the strides of the usual image networks
 _TOKEN_IDS = 100  # below the size of any ordinary vocabulary
+_FLAT_FLOAT = 0.7  # not exact in binary, so that its sums round
+_FLAT_LEVEL = 100
 
 _MAX_MEMBER = 65_535  # in bytes, of a name in a zip file
 
@@ -39,10 +41,7 @@ def make_feed(
     if seed < 0:
         raise Error(f"the seed is {seed}; give a whole number from 0 up")
     tensors = {tensor.name: tensor for tensor in description.inputs}
-    if isinstance(inputs, str | os.PathLike):
-        names = {terminable(name): name for name in tensors}
-        inputs = {names.get(name, name): array for name, array in read_arrays(Path(inputs)).items()}
-    given = inputs or {}
+    given = given_inputs(description, inputs)
     for name in (*given, *(shapes or {})):
         if name not in tensors:
             known = ", ".join(f'"{name}"' for name in tensors) or "none"
@@ -59,6 +58,29 @@ def make_feed(
                 message = f'cannot allocate input "{name}" as {list(shape)}; give a smaller shape'
                 raise Error(message, ReturnCode.MEMORY_ERROR) from None
     return {name: feed[name] for name in tensors}
+
+
+def flat_feed(description: Description, feed: Feed, inputs: Inputs | None) -> Feed | None:
+    """Return `feed` with one value throughout each input of random data, if it has any.
+
+    Rounding errors that cancel in noise add up on a blank page, or in silence.
+    """
+    given = given_inputs(description, inputs)
+    flat = {
+        name: np.full_like(array, _FLAT_FLOAT if is_float(array.dtype) else _FLAT_LEVEL)
+        for name, array in feed.items()
+        if name not in given
+        and "mask" not in name.lower()
+        and (is_float(array.dtype) or (array.dtype.name in ("int8", "uint8") and array.ndim > 2))
+    }
+    return feed | flat if flat else None
+
+
+def given_inputs(description: Description, inputs: Inputs | None) -> Mapping[str, Any]:
+    if not isinstance(inputs, str | os.PathLike):
+        return inputs or {}
+    names = {terminable(tensor.name): tensor.name for tensor in description.inputs}
+    return {names.get(name, name): array for name, array in read_arrays(Path(inputs)).items()}
 
 
 def read_arrays(path: Path) -> Feed:

@@ -3,25 +3,35 @@
 from __future__ import annotations
 
 import json
-from dataclasses import dataclass, replace
+import math
+from dataclasses import dataclass, field, replace
+
+import numpy as np
 
 from ..compiler.driver import compile_with
 from ..compiler.instrument import Instrument
 from ..compiler.options import CompileOptions
+from ..runtime.arrays import Array
 from ..runtime.description import Description
+from ..runtime.dtypes import DTYPE_CODES
 from ..runtime.errors import Error
 from ..runtime.feeds import Shapes
 from ..targets.emulation import load_or_emulate
 from ..toolchain.folders import work_folder
-from .comparison import Comparison, Oracle, Step, judge
+from .allowances import judge
+from .comparison import Comparison, Oracle, Step
 from .timing import Progress
+
+_JUMP = 30  # an error this many times smaller than a later one is not taken for its cause
+_FEW = 32  # values that are probed all at once
 
 
 @dataclass(frozen=True)
 class Search:
-    """Bisects the model, ending it at one value at a time.
+    """Compiles the model three times or so, with some inner values as its outputs.
 
-    Asking for all values at once would take one compile, but would undo the fusion at fault.
+    First comes the wrong output alone, then values spread over the model, and then all those just
+    before the first wrong one. Asking for all values at once would undo the fusion at fault.
     """
 
     reference: Oracle
@@ -29,62 +39,108 @@ class Search:
     shapes: Shapes | None  # for a library of an earlier release, which records none
     threads: int | None
     tolerance: float
+    widen: bool
     progress: Progress
+    _probed: dict[str, Comparison] = field(default_factory=dict)
+    _with_nan: set[str] = field(default_factory=set)  # where the reference has none
 
     def explain(self, output: str) -> tuple[str | None, str]:
         """Return the name of the first node that differs, if there is one, and a sentence."""
         try:
-            wrong = self._compare(output)
-            if not wrong.problem:
+            self.progress("finding the node", 0, 3)
+            self._probe([output])
+            if not self._probed[output].problem:
                 return None, (
                     f'"{output}" agrees when it is compiled anew and alone; the library may be '
                     "from another model, or from another version of it"
                 )
-            wrong = self._earliest(wrong)
+            wrong = self._probed[self._earliest(output)]
         except Error as error:
             return None, f"the search for the first node that differs failed: {error}"
         nodes = self.reference.steps([wrong.name])
         if not nodes:
             return None, f'"{wrong.name}", which no node computes, {wrong.problem}'
-        return nodes[-1].name, (
-            f"the first to differ is {nodes[-1].description}: its inputs agree, but "
-            f'"{wrong.name}" {wrong.problem}'
+        node, fault = nodes[-1], f'"{wrong.name}" {wrong.problem}'
+        if wrong.name in self._with_nan:
+            return node.name, f"the first to make a NaN is {node.description}: {fault}"
+        inputs = [self._probed[name] for name in node.inputs if name in self._probed]
+        if before := [x.difference for x in inputs if x.problem]:
+            jump = f"the error jumps from {max(before):.1e} to {wrong.difference:.1e}"
+            return node.name, f"{jump} at {node.description}: {fault}"
+        return node.name, (
+            f"the first to differ is {node.description}: its inputs agree, but {fault}"
         )
 
-    def _earliest(self, wrong: Comparison) -> Comparison:
-        agreeing: set[str] = set()
-        cleared: set[str] = set()  # what an agreeing value depends on
+    def _earliest(self, wrong: str) -> str:
+        compiles = 1
         while True:
-            nodes = self.reference.steps([wrong.name])
-            # A Relu can hide an error from one reader, so the node's own inputs are always tried.
-            direct = set(nodes[-1].inputs) if nodes else set()
-            suspects = [
-                n for n in _passed(nodes) if n not in (agreeing if n in direct else cleared)
-            ]
+            nodes = self.reference.steps([wrong])
+            if cause := next((x for x in _passed(nodes) if self._may_cause(x, wrong)), None):
+                wrong = cause
+                continue
+            suspects = self._suspects(nodes)
             if not suspects:
                 return wrong
-            done = len(agreeing)
-            self.progress("finding the node", done, done + len(suspects).bit_length())
-            middle = self._compare(suspects[len(suspects) // 2])
-            if middle.problem:
-                wrong = middle
-            else:
-                agreeing.add(middle.name)
-                cleared.update(_passed(self.reference.steps([middle.name])), agreeing)
+            if compiles == 1 and len(suspects) > _FEW:
+                stride = math.isqrt(len(suspects))
+                suspects = suspects[stride // 2 :: stride]
+            self.progress("finding the node", compiles, max(compiles + 1, 3))
+            self._probe(suspects)
+            compiles += 1
 
-    def _compare(self, name: str) -> Comparison:
+    def _may_cause(self, earlier: str, wrong: str) -> bool:
+        if wrong in self._with_nan:
+            return earlier in self._with_nan
+        found = self._probed.get(earlier)
+        least = min(self._probed[wrong].difference, 1) / _JUMP
+        return bool(found and found.problem and found.difference >= least)
+
+    def _suspects(self, nodes: list[Step]) -> list[str]:
+        """Return the values between the last of these nodes and those that were probed."""
+        if not nodes:
+            return []
+        passed = _passed(nodes)
+        cleared = set(_passed(self.reference.steps([x for x in passed if x in self._probed])))
+        # A Relu can hide an error from one reader, so each suspect's own inputs are tried too.
+        read = {
+            name
+            for node in nodes
+            if cleared.isdisjoint(node.outputs)
+            and (node is nodes[-1] or self._probed.keys().isdisjoint(node.outputs))
+            for name in node.inputs
+        }
+        return [name for name in passed if name in read and name not in self._probed]
+
+    def _probe(self, names: list[str]) -> None:
+        self._probed.update({name: Comparison(name, 0.0, None) for name in names})
+        answers = zip(names, self.reference.values(names), strict=True)
+        expected = {name: value for name, value in answers if _is_tensor(value)}
+        if not expected:
+            return
+        names, wanted = list(expected), list(expected.values())
+        found = self._run(names)
+        results = judge(self.reference, names, found, wanted, self.tolerance, self.widen)
+        for result, ours, theirs in zip(results, found, wanted, strict=True):
+            self._probed[result.name] = result
+            if result.problem and np.isnan(ours).sum() > np.isnan(theirs).sum():
+                self._with_nan.add(result.name)
+
+    def _run(self, names: list[str]) -> list[Array]:
         options = CompileOptions.of_library(self.library)
         shapes = self.shapes if options.shapes is None else options.shapes
-        options = replace(options, shapes=shapes, output_names=[name])
+        options = replace(options, shapes=shapes, output_names=names)
         with work_folder() as folder:
             if records := self.library.document.get("options", {}).get("records"):
                 (folder / "records").write_text("\n".join(map(json.dumps, records)))
                 options = replace(options, records=folder / "records")
             path = compile_with(self.reference.path, folder / "model.so", options, Instrument())
             with load_or_emulate(path, self.threads) as net:
-                (found,) = net.run(self.reference.feed)
-        (expected,) = self.reference.values([name])
-        return judge(self.reference, name, found, expected, self.tolerance)
+                return net.run(self.reference.feed)
+
+
+def _is_tensor(value: object) -> bool:
+    """A sequence or a string can be no library's output."""
+    return isinstance(value, np.ndarray) and value.dtype.name in DTYPE_CODES
 
 
 def _passed(nodes: list[Step]) -> list[str]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
@@ -15,6 +15,7 @@ from ..runtime.dtypes import is_float
 from ..runtime.feeds import Feed
 
 TOLERANCE = 1e-4
+_RESEMBLANCE = 0.25  # 8-bit rounding costs a few percent, and a misread weight about 100
 
 
 @dataclass(frozen=True)
@@ -22,6 +23,8 @@ class Comparison:
     name: str
     difference: float  # the largest, over the largest finite magnitude in the reference
     problem: str | None  # None if the answer is good
+    allowance: str | None = None  # what it was held to, if that is wider than the tolerance
+    allowed: float | None = None  # the largest difference that this allows
 
 
 @dataclass(frozen=True)
@@ -46,15 +49,41 @@ class Oracle(Protocol):
 
     def values(self, names: Sequence[str]) -> list[Array]: ...
 
-    def slack(self, name: str, expected: Array) -> float:
-        """Return the difference that the model's format leaves open, in the value's own units."""
+    def other_values(self, names: Sequence[str]) -> Iterator[list[Array]]:
+        """Yield answers that are as right: in another mode, or after rounding-sized changes."""
+
+    def slack(self, names: Sequence[str], expected: Sequence[Array]) -> list[float]:
+        """Return the differences that the model's format leaves open, in the values' own units."""
+
+    def float_values(self, names: Sequence[str]) -> list[Array] | None:
+        """Return the values without quantisation, if the engine's own kernels only approximate."""
 
 
-def judge(oracle: Oracle, name: str, found: Array, expected: Array, tolerance: float) -> Comparison:
-    strict = compare(name, found, expected, tolerance)
-    if not strict.problem:
-        return strict
-    return compare(name, found, expected, tolerance, oracle.slack(name, expected))
+@dataclass(frozen=True)
+class Distance:
+    largest: float
+    rms: float
+
+    @classmethod
+    def between(cls, one: Array, other: Array) -> Distance:
+        """Measure over the elements that are finite in both."""
+        finite = np.isfinite(one) & np.isfinite(other)
+        gaps = np.abs(one[finite].astype(np.float64) - other[finite].astype(np.float64))
+        if not gaps.any():
+            return cls(0.0, 0.0)
+        largest = float(gaps.max())
+        return cls(largest, largest * math.sqrt(np.square(gaps / largest).mean()))
+
+    @classmethod
+    def from_zero(cls, array: Array) -> Distance:
+        return cls.between(array, np.zeros_like(array))
+
+
+def resembles(one: Array, other: Array) -> bool:
+    """Tell two roundings of one computation from two different computations."""
+    if one.shape != other.shape:
+        return False
+    return Distance.between(one, other).rms <= _RESEMBLANCE * Distance.from_zero(other).rms
 
 
 def compare(

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from importlib import import_module
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -13,14 +14,12 @@ from ..compiler.frontends.tflite.model import Entry
 from ..compiler.frontends.tflite.reading import read_model
 from ..runtime.arrays import Array
 from ..runtime.feeds import Feed
-from .comparison import Step
+from .comparison import Distance, Step, resembles
+from .dequantising import dequantise_all, dequantise_weights
+from .nudging import nudges
 from .peers import failures_of, litert_call
 
-# Given float data and 8-bit weights, LiteRT rounds the data to 8 bits too.
-_PRODUCTS = (
-    *("BATCH_MATMUL", "CONV_2D", "DEPTHWISE_CONV_2D", "FULLY_CONNECTED", "TRANSPOSE_CONV"),
-    "UNIDIRECTIONAL_SEQUENCE_LSTM",
-)
+_FAILURES = (RuntimeError, ValueError)  # what LiteRT raises
 
 
 class LiteRtReference:
@@ -42,45 +41,75 @@ class LiteRtReference:
             for operation in operations
         ]
 
-    def values(self, names: Sequence[str], xnnpack: bool = True) -> list[Array]:
-        entries = list(self._model.find(names).values())
+    def values(self, names: Sequence[str]) -> list[Array]:
         with failures_of("litert", self.path):
-            model = self._ending_at(entries)
-            if xnnpack:
-                with suppress(RuntimeError):  # it fails on some models that the plain kernels run
-                    return litert_call(model, self.feed, 1)()
-            return litert_call(model, self.feed, 1, xnnpack=False)()
+            return self._answers(names, self.feed, xnnpack=True)
 
-    def slack(self, name: str, expected: Array) -> float:
-        """Allow a quantised model one step, and twice what LiteRT's two sets of kernels differ by.
+    def other_values(self, names: Sequence[str]) -> Iterator[list[Array]]:
+        runs = [(self.feed, False), *((x.feed(self.feed), True) for x in nudges(coarse=False))]
+        for feed, xnnpack in runs:
+            with suppress(*_FAILURES):
+                yield self._answers(names, feed, xnnpack)
+
+    def slack(self, names: Sequence[str], expected: Sequence[Array]) -> list[float]:
+        """Allow a quantised value one step, and twice what LiteRT's two sets of kernels differ by.
 
         The format does not say how to round, and later layers magnify a step's difference.
         """
-        (entry,) = self._model.find([name]).values()
-        operations = self._model.needed_for([entry])
-        if not any(y.quant for each in operations if not each.is_constant for y in each.outputs):
-            return 0.0
-        (plain,) = self.values([name], xnnpack=False)
-        gaps = np.abs(plain.astype(np.float64) - expected)
-        last = operations[-1]
-        source = last.inputs[0] if last.kind == "DEQUANTIZE" else None
-        step = float(source.quant.scale.max()) if source and source.quant else bool(entry.quant)
-        return step + 2 * float(gaps[np.isfinite(gaps)].max(initial=0))
+        entries = self._entries(names)
+        if not self._quantised(entries):
+            return [0.0] * len(names)
+        with failures_of("litert", self.path):
+            plain = self._answers(names, self.feed, xnnpack=False)
+        return [
+            self._step(entry) + 2 * Distance.between(one, other).largest
+            if self._quantised([entry]) and one.shape == other.shape
+            else 0.0
+            for entry, one, other in zip(entries, plain, expected, strict=True)
+        ]
 
-    def _ending_at(self, outputs: Sequence[Entry]) -> Path | bytes:
-        """Return the model with these outputs, and with float weights for float data."""
+    def float_values(self, names: Sequence[str]) -> list[Array] | None:
+        """LiteRT has one set of int16 kernels, and they take functions from coarse tables."""
+        entries = self._entries(names)
+        if not any(entry.dtype == "int16" for entry in self._quantised(entries)):
+            return None
+        model = self._ending_at(entries)
+        with suppress(*_FAILURES):
+            dequantise_all(model)
+            return _run(_packed(model), self.feed, xnnpack=False)
+        return None
+
+    def _entries(self, names: Sequence[str]) -> list[Entry]:
+        return list(self._model.find(names).values())
+
+    def _quantised(self, entries: Sequence[Entry]) -> list[Entry]:
+        """Return the quantised tensors that are computed on the way to these."""
+        operations = self._model.needed_for(entries)
+        return [y for each in operations if not each.is_constant for y in each.outputs if y.quant]
+
+    def _step(self, entry: Entry) -> float:
+        last = self._model.needed_for([entry])[-1]
+        source = last.inputs[0] if last.kind == "DEQUANTIZE" else None
+        return float(source.quant.scale.max()) if source and source.quant else bool(entry.quant)
+
+    def _answers(self, names: Sequence[str], feed: Feed, xnnpack: bool) -> list[Array]:
+        """Run the file. Given float data and 8-bit weights, LiteRT rounds the data to 8 bits too.
+
+        So it runs again with float weights, and that answer counts if it is like the first.
+        """
+        entries = self._entries(names)
+        model = self._ending_at(entries)
+        is_whole = entries == list(self._model.outputs.values()) and self._model.signature is None
+        rounded = _run(self.path if is_whole else _packed(model), feed, xnnpack)
+        with suppress(*_FAILURES):
+            if dequantise_weights(model):
+                pairs = zip(_run(_packed(model), feed, xnnpack=False), rounded, strict=True)
+                return [exact if resembles(exact, own) else own for exact, own in pairs]
+        return rounded
+
+    def _ending_at(self, outputs: Sequence[Entry]) -> Any:
+        """Return the file as LiteRT's own schema reads it, with these outputs."""
         needed = self._model.needed_for(outputs)
-        narrow = {
-            weight: (weight.data.astype(np.float32) - weight.quant.zero) * weight.quant.scale
-            for operation in needed
-            if operation.kind in _PRODUCTS
-            and any(x and x.data is None and x.dtype == "float32" for x in operation.inputs)
-            for weight in operation.inputs
-            if weight and weight.quant and weight.data is not None
-        }
-        is_whole = list(outputs) == list(self._model.outputs.values())
-        if not narrow and is_whole and self._model.signature is None:
-            return self.path
         schema = import_module("ai_edge_litert.schema_py_generated")
         content = self.path.read_bytes()
         model = schema.ModelT.InitFromPackedBuf(content, 0)
@@ -102,12 +131,17 @@ class LiteRtReference:
         model.operatorCodes = [model.operatorCodes[kind] for kind in kinds]
         for node in (node for each in model.subgraphs for node in each.operators or ()):
             node.opcodeIndex = kinds.index(node.opcodeIndex)
-        for weight, real in narrow.items():
-            tensor, buffer = graph.tensors[weight.index], schema.BufferT()
-            tensor.type, tensor.buffer = schema.TensorType.FLOAT32, len(model.buffers)
-            tensor.quantization = tensor.sparsity = None
-            buffer.data = real.astype(np.float32).reshape(-1).view(np.uint8)
-            model.buffers.append(buffer)
-        builder = import_module("flatbuffers").Builder()
-        builder.Finish(model.Pack(builder), b"TFL3")
-        return bytes(builder.Output())
+        return model
+
+
+def _packed(model: Any) -> bytes:
+    builder = import_module("flatbuffers").Builder()
+    builder.Finish(model.Pack(builder), b"TFL3")
+    return bytes(builder.Output())
+
+
+def _run(model: Path | bytes, feed: Feed, xnnpack: bool) -> list[Array]:
+    if xnnpack:
+        with suppress(RuntimeError):  # it fails on some models that the plain kernels run
+            return litert_call(model, feed, 1)()
+    return litert_call(model, feed, 1, xnnpack=False)()

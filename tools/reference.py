@@ -2,19 +2,32 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from functools import cache
 from pathlib import Path
 
+import numpy as np
 import onnx
+from onnx import helper, inliner, numpy_helper, parser
 
-from ..compiler.frontends.onnx.class_labels import as_array, without_strings
 from ..compiler.frontends.onnx.inputs import output_labels
 from ..compiler.frontends.onnx.ordering import describe, needed_nodes, node_name, reads
-from ..compiler.frontends.onnx.reading import initializers, inlined, read_model
+from ..compiler.frontends.onnx.reading import initializers, read_model
 from ..runtime.arrays import Array
+from ..runtime.errors import Error
 from ..runtime.feeds import Feed
 from .comparison import Step
+from .nudging import Nudge, nudges
 from .peers import failures_of, onnxruntime_session
+
+_INTEGER_PRODUCTS = {
+    *("MatMulInteger", "MatMulIntegerToFloat", "DynamicQuantizeMatMul", "DynamicQuantizeLSTM"),
+    *("QAttention", "QGemm", "QLinearConv", "QLinearMatMul"),
+}
+_QUANTISING = {"QuantizeLinear", "DynamicQuantizeLinear", *_INTEGER_PRODUCTS}
+_RANDOM = ("Random", "Bernoulli", "Multinomial")
+_FLOATS = (onnx.TensorProto.FLOAT16, onnx.TensorProto.FLOAT, onnx.TensorProto.DOUBLE)
 
 
 class Reference:
@@ -22,43 +35,106 @@ class Reference:
         self.path = path
         self.feed = feed
         self._model = read_model(path)
-        self._flat = inlined(self._model)
-
-    def nodes(self, names: Sequence[str]) -> list[onnx.NodeProto]:
-        """Return the nodes that these values need, each after those that it reads."""
-        graph = self._model.graph
-        given = {*(v.name for v in graph.input), *initializers(graph)}
-        return needed_nodes(self._flat.graph.node, given, names)
+        self._labels = output_labels([value.name for value in self._model.graph.output])
+        self._kinds = {node.op_type for node in _all_nodes(self._model)}
+        is_signed = any(x.data_type == onnx.TensorProto.INT8 for x in _stored(self._model))
+        # Only its optimiser can turn signed weights into unsigned ones, whose products are exact.
+        self._optimise = bool(is_signed and self._kinds & _INTEGER_PRODUCTS and _saturates())
 
     def steps(self, names: Sequence[str]) -> list[Step]:
         return [
             Step(node_name(n), describe(n), reads(n), n.output, n.op_type == "Constant")
-            for n in self.nodes(names)
+            for n in self._nodes(names)
         ]
 
-    def slack(self, name: str, expected: Array) -> float:
-        return 0.0
-
     def values(self, names: Sequence[str]) -> list[Array]:
-        own = output_labels([value.name for value in self._model.graph.output])
-        whole, names = list(names) == list(own), [own.get(name, name) for name in names]
-        model = self.path if whole else self._ending_at(names).SerializeToString()
-        folder = None if whole else self.path.absolute().parent
+        return self._run(names, self._optimise)
+
+    def other_values(self, names: Sequence[str]) -> Iterator[list[Array]]:
+        # Optimising renumbers the nodes, which seeds the random ones anew.
+        if not self._optimise and not any(kind.startswith(_RANDOM) for kind in self._kinds):
+            with suppress(Error):
+                yield self._run(names, optimise=True)
+        for nudge in nudges(coarse=bool(self._kinds & _QUANTISING)):
+            with suppress(Error):
+                yield self._run(names, self._optimise, nudge)
+
+    def slack(self, names: Sequence[str], expected: Sequence[Array]) -> list[float]:
+        return [0.0] * len(names)
+
+    def float_values(self, names: Sequence[str]) -> None:
+        return None
+
+    def _run(self, names: Sequence[str], optimise: bool, nudge: Nudge | None = None) -> list[Array]:
+        is_whole = list(names) == list(self._labels)
+        names = [self._labels.get(name, name) for name in names]
+        source: Path | bytes = self.path
+        if nudge or not is_whole:
+            model = onnx.ModelProto()
+            model.CopyFrom(self._model if is_whole else self._ending_at(names))
+            if nudge:  # the weights too, since the inputs may be integers
+                _nudge_weights(model, nudge)
+            source = model.SerializeToString()
+        folder = None if source is self.path else self.path.absolute().parent
         with failures_of("onnxruntime", self.path):
-            session = onnxruntime_session(model, 1, optimise=False, weights_folder=folder)
-            answers = session.run(list(names), self.feed)
-        labels = without_strings(self.nodes(names), self._model.graph)[1]
-        return [as_array(x, labels.get(name)) for name, x in zip(names, answers, strict=True)]
+            session = onnxruntime_session(
+                source, 1, optimise=optimise, weights_folder=folder, exact_integers=True
+            )
+            return list(session.run(list(names), nudge.feed(self.feed) if nudge else self.feed))
+
+    def _nodes(self, names: Sequence[str]) -> list[onnx.NodeProto]:
+        """Return the nodes that these values need, each after those that it reads."""
+        names, graph = [self._labels.get(name, name) for name in names], self._model.graph
+        given = {*(value.name for value in graph.input), *initializers(graph)}
+        known = given.union(*(node.output for node in graph.node))
+        if self._model.functions and not known.issuperset(names):  # one is inside a function
+            with failures_of("onnxruntime", self.path):
+                self._model = inliner.inline_local_functions(self._model)
+        return needed_nodes(self._model.graph.node, given, names)
 
     def _ending_at(self, names: Sequence[str]) -> onnx.ModelProto:
-        graph = self._model.graph
-        outputs = [onnx.ValueInfoProto(name=name) for name in names]
-        part = onnx.helper.make_graph(
-            self.nodes(names), "part", graph.input, outputs, graph.initializer
-        )
+        nodes, graph = self._nodes(names), self._model.graph
+        outputs = [onnx.ValueInfoProto(name=name) for name in dict.fromkeys(names)]
+        part = helper.make_graph(nodes, "part", graph.input, outputs, graph.initializer)
         part.sparse_initializer.extend(graph.sparse_initializer)
-        return onnx.helper.make_model(
+        return helper.make_model(
             part,
             ir_version=self._model.ir_version,
-            opset_imports=self._flat.opset_import,
+            opset_imports=self._model.opset_import,
+            functions=self._model.functions,
         )
+
+
+def _all_nodes(model: onnx.ModelProto) -> list[onnx.NodeProto]:
+    nodes = [*model.graph.node, *(node for function in model.functions for node in function.node)]
+    for node in nodes:  # which grows by those of branches and loops
+        nodes.extend(inner for attribute in node.attribute for inner in attribute.g.node)
+    return nodes
+
+
+def _stored(model: onnx.ModelProto) -> Iterator[onnx.TensorProto]:
+    yield from model.graph.initializer
+    for node in _all_nodes(model):
+        for attribute in node.attribute:
+            yield from attribute.g.initializer
+            if attribute.HasField("t"):
+                yield attribute.t
+
+
+def _nudge_weights(model: onnx.ModelProto, nudge: Nudge) -> None:
+    for tensor in _stored(model):
+        if tensor.data_type in _FLOATS and tensor.data_location != onnx.TensorProto.EXTERNAL:
+            moved = nudge.array(numpy_helper.to_array(tensor))
+            tensor.CopyFrom(numpy_helper.from_array(moved, tensor.name))
+
+
+@cache
+def _saturates() -> bool:
+    """Return whether its uint8 by int8 kernel clips pairs of products, as on x86 without VNNI."""
+    model = parser.parse_model(
+        '<ir_version: 8, opset_import: ["": 13]>'
+        "g (uint8[4, 16] a, int8[16, 16] b) => (int32[4, 16] y) { y = MatMulInteger(a, b) }"
+    )
+    feed = {"a": np.full((4, 16), 255, np.uint8), "b": np.full((16, 16), 127, np.int8)}
+    (y,) = onnxruntime_session(model.SerializeToString(), 1, optimise=False).run(None, feed)
+    return bool((y != 16 * 255 * 127).any())

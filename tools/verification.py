@@ -3,20 +3,30 @@
 from __future__ import annotations
 
 import math
+import warnings
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
+from ..runtime.arrays import Array
 from ..runtime.errors import Error
-from ..runtime.feeds import Feed, Inputs, Shapes, make_feed, shapes_of
+from ..runtime.feeds import Feed, Inputs, Shapes, flat_feed, make_feed, shapes_of
 from ..runtime.formats import format_of
 from ..targets.emulation import load_or_emulate
-from .comparison import TOLERANCE, Comparison, Oracle, judge
+from .allowances import judge
+from .comparison import TOLERANCE, Comparison, Oracle
 from .libraries import File, is_library, library_of, require_library, target_for
 from .peers import import_peer
 from .timing import Progress, silent
 
 _TITLES = {"onnxruntime": "ONNX Runtime", "litert": "LiteRT"}
+
+
+class _Default(float):
+    """Tells a tolerance that was left out from the same number given."""
+
+
+DEFAULT_TOLERANCE: float = _Default(TOLERANCE)
 
 
 @dataclass(frozen=True)
@@ -28,6 +38,7 @@ class Verification:
     node: str | None  # after a failure, the first node that differs
     explanation: str | None
     reference: str = "ONNX Runtime"
+    flat_outputs: list[Comparison] | None = None  # with each random input made one value
 
 
 def verify(
@@ -35,7 +46,7 @@ def verify(
     library: File | None = None,
     *,
     target: str | None = None,
-    tolerance: float = TOLERANCE,
+    tolerance: float = DEFAULT_TOLERANCE,
     inputs: Inputs | None = None,
     shapes: Shapes | None = None,
     output_names: Sequence[str] | None = None,
@@ -48,6 +59,7 @@ def verify(
     """Run `library`, or else a new one for the file `model`, and compare every output.
 
     `tolerance` bounds the largest difference, over the largest magnitude in the reference.
+    If it is left out, a model that magnifies rounding may differ as the reference's own answers do.
     A new library is for `target`. One for another architecture runs through qemu-user.
     """
     if not 0 <= tolerance < math.inf:
@@ -72,22 +84,68 @@ def verify(
         load_or_emulate(path, threads) as net,
     ):
         feed = make_feed(net.description, inputs, shapes, seed)
+        flat = flat_feed(net.description, feed, inputs)
         names, found = [tensor.name for tensor in net.outputs], net.run(feed)
 
-    progress(peer, 0, 1)
-    reference = _oracle(
-        peer, Path(model), feed, net.description.document.get("options", {}).get("signature")
-    )
-    pairs = zip(names, found, reference.values(names), strict=True)
-    outputs = [judge(reference, *pair, tolerance) for pair in pairs]
+        progress(peer, 0, 1)
+        signature = net.description.document.get("options", {}).get("signature")
+        reference = _oracle(peer, Path(model), feed, signature)
+        widen = tolerance is DEFAULT_TOLERANCE
+        outputs = judge(reference, names, found, reference.values(names), tolerance, widen)
+        flat_outputs = None
+        if flat and not _wrong(outputs):
+            # A flat input makes ties and cancellations, so it always has the wider allowances.
+            reference, widen = _oracle(peer, Path(model), flat, signature), True
+            if expected := _values_if_any(reference, names):
+                flat_outputs = judge(reference, names, net.run(flat), expected, tolerance, widen)
+
     node = explanation = None
-    if wrong := [output.name for output in outputs if output.problem]:
+    if flat_outputs and _wrong(flat_outputs):
+        outputs = [
+            replace(on_flat, problem=f"{on_flat.problem}, on a flat input")
+            if on_flat.problem
+            else output
+            for output, on_flat in zip(outputs, flat_outputs, strict=True)
+        ]
+    if wrong := _wrong(outputs):
         from .bisection import Search  # which imports the compiler
 
-        search = Search(reference, net.description, shapes, threads, tolerance, progress)
+        search = Search(reference, net.description, shapes, threads, tolerance, widen, progress)
         node, explanation = search.explain(wrong[0])
-    title = _TITLES[peer]
-    return Verification(not wrong, tolerance, shapes_of(feed), outputs, node, explanation, title)
+    else:
+        _warn_if_loose(outputs)
+    return Verification(
+        passed=not wrong,
+        tolerance=float(tolerance),
+        input_shapes=shapes_of(feed),
+        outputs=outputs,
+        node=node,
+        explanation=explanation,
+        reference=_TITLES[peer],
+        flat_outputs=flat_outputs,
+    )
+
+
+def _wrong(outputs: Sequence[Comparison]) -> list[str]:
+    return [output.name for output in outputs if output.problem]
+
+
+def _values_if_any(reference: Oracle, names: Sequence[str]) -> list[Array] | None:
+    """A model need not be valid on a flat input: it may find no object to index, say."""
+    try:
+        return reference.values(names)
+    except Error:
+        return None
+
+
+def _warn_if_loose(outputs: Sequence[Comparison]) -> None:
+    for output in outputs:
+        if output.allowed and output.allowed >= 1:
+            warnings.warn(
+                f'rounding alone moves some of "{output.name}" by much of its range on these '
+                "inputs, so a small fault could pass; check earlier values too, with output_names",
+                stacklevel=3,
+            )
 
 
 def _oracle(peer: str, model: Path, feed: Feed, signature: str | None) -> Oracle:

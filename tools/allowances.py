@@ -1,0 +1,117 @@
+"""Holds answers to the tolerance, or else to how well the reference itself knows them."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+
+from ..runtime.arrays import Array
+from .comparison import Comparison, Distance, Oracle, compare, resembles
+
+STEP = "quantised rounding"
+FLOAT = "the reference's distance from the float answer"
+SPREAD = "the reference's own spread"
+
+# Our error is one more sample of the reference's. The largest of many errors varies more from
+# sample to sample than their root mean square does, and shows a small fault less.
+_LARGEST_FACTOR = 3
+_RMS_FACTOR = 2
+
+
+def judge(
+    oracle: Oracle,
+    names: Sequence[str],
+    found: Sequence[Array],
+    expected: Sequence[Array],
+    tolerance: float,
+    widen: bool,
+) -> list[Comparison]:
+    """Compare values. The oracle runs again only while one of them fails.
+
+    The format's own slack is always allowed, and the other allowances if `widen`.
+    """
+    cases = [_Case(*row, tolerance) for row in zip(names, found, expected, strict=True)]
+    if _failing(cases):
+        for case, slack in zip(cases, oracle.slack(names, expected), strict=True):
+            case.allow_slack(slack)
+    if widen and _failing(cases):
+        for case, exact in zip(cases, oracle.float_values(names) or (), strict=False):
+            case.allow_float_distance(exact)
+    others = oracle.other_values(names)
+    while widen and _failing(cases) and (answers := next(others, None)):
+        for case, other in zip(cases, answers, strict=True):
+            case.allow_spread(other)
+    return [case.result for case in cases]
+
+
+def _failing(cases: Sequence[_Case]) -> bool:
+    return any(case.result.problem for case in cases)
+
+
+@dataclass
+class _Case:
+    name: str
+    found: Array
+    expected: Array
+    tolerance: float
+    result: Comparison = field(init=False)
+    spread: Distance = field(default=Distance(0.0, 0.0), init=False)
+
+    def __post_init__(self) -> None:
+        self.result = compare(self.name, self.found, self.expected, self.tolerance)
+
+    def allow_slack(self, slack: float) -> None:
+        if self.result.problem and slack:
+            self.result = compare(self.name, self.found, self.expected, self.tolerance, slack)
+            self._note(STEP, slack + self.tolerance * self._scale)
+
+    def allow_float_distance(self, exact: Array) -> None:
+        if self.result.problem and resembles(exact, self.expected):
+            self._allow(FLOAT, Distance.between(exact, self.expected))
+
+    def allow_spread(self, other: Array) -> None:
+        if not self.result.problem:
+            return
+        if other.shape == self.expected.shape:
+            gap = Distance.between(other, self.expected)
+            self.spread = Distance(
+                max(gap.largest, self.spread.largest), max(gap.rms, self.spread.rms)
+            )
+        if _same_form(other, self.found) and not _same_form(self.expected, self.found):
+            # Rounding has changed an extent, or whether 0 is divided by 0.
+            self.expected = other
+            self.result = compare(self.name, self.found, other, self.tolerance)
+        if self.result.problem:
+            self._allow(SPREAD, self.spread)
+
+    def _allow(self, allowance: str, theirs: Distance) -> None:
+        least, largest = self.tolerance * self._scale, _LARGEST_FACTOR * theirs.largest
+        if largest <= least or not _same_form(self.found, self.expected):
+            return
+        ours = Distance.between(self.found, self.expected)
+        problem = compare(self.name, self.found, self.expected, 0.0, largest).problem
+        if not problem and ours.rms > max(_RMS_FACTOR * theirs.rms, least):
+            ratio = ours.rms / theirs.rms
+            problem = f"has a root mean square error of {ratio:.1f} times the reference's own"
+        if not problem or self._relative(largest) >= (self.result.allowed or 0):
+            self.result = replace(self.result, problem=problem)
+            self._note(allowance, largest)
+
+    def _note(self, allowance: str, largest: float) -> None:
+        self.result = replace(self.result, allowance=allowance, allowed=self._relative(largest))
+
+    def _relative(self, gap: float) -> float:
+        scale = self._scale
+        return gap / scale if scale else math.inf
+
+    @property
+    def _scale(self) -> float:
+        return Distance.from_zero(self.expected).largest
+
+
+def _same_form(one: Array, other: Array) -> bool:
+    """Return whether the types, the shapes and the places of NaNs and infinities are the same."""
+    return one.dtype == other.dtype and np.array_equal(np.isfinite(one), np.isfinite(other))
