@@ -117,9 +117,18 @@ def compile(
 @app.command()
 def run(
     library: Annotated[Path, Argument(metavar="LIBRARY", help="From `nnkiln compile`.")],
+    arrays: Annotated[
+        list[Path] | None, Argument(metavar="[FILE.npy]...", help="The inputs, in order.")
+    ] = None,
     inputs: options.Inputs = None,
     output: Annotated[
-        Path | None, Option("--output", "-o", metavar="FILE.npz", help="Save the outputs.")
+        Path | None,
+        Option(
+            "--output",
+            "-o",
+            metavar="FILE.npz",
+            help="Save the outputs, or the only one as FILE.npy.",
+        ),
     ] = None,
     shape: options.Shapes = None,
     threads: options.Threads = None,
@@ -127,9 +136,10 @@ def run(
     json: options.Json = False,
 ) -> None:
     """Run a library once; through qemu-user if it is for another architecture."""
+    files = [*(arrays or ()), *([inputs] if inputs else ())]
     with _working(json):
         result = running.run_file(
-            library, output, inputs=inputs, shapes=parse_shapes(shape), threads=threads, seed=seed
+            library, output, inputs=files, shapes=parse_shapes(shape), threads=threads, seed=seed
         )
     _show(result, views.run, json)
 

@@ -9,7 +9,7 @@ from typing import Annotated
 
 from typer import Argument, BadParameter, Option
 
-from ..runtime.feeds import DEFAULT_BATCH, DEFAULT_EXTENT
+from ..runtime.feeds import DEFAULT_BATCH, DEFAULT_EXTENT, ONLY_INPUT, GivenShape
 
 Model = Annotated[Path, Argument(metavar="MODEL", help="An ONNX or TFLite file.")]
 ModelOrLibrary = Annotated[Path, Argument(metavar="MODEL", help="A model's file or a library.")]
@@ -32,7 +32,8 @@ Shapes = Annotated[
     Option(
         "--shape",
         metavar="NAME=1x3x224x224",
-        help="An input's shape; a name, as in ids=1,seq, stays dynamic. Random inputs take "
+        help="An input's shape; a lone input needs no NAME. A name, as in ids=1,seq, stays "
+        "dynamic, and so does -1. Random inputs take "
         f"{DEFAULT_BATCH} for a dynamic first extent and {DEFAULT_EXTENT} for any other.",
     ),
 ]
@@ -43,7 +44,11 @@ Signature = Annotated[
     str | None, Option(metavar="NAME", help="The signature of a TFLite model to use.")
 ]
 Inputs = Annotated[
-    Path | None, Option(metavar="FILE.npz", help="Arrays by input name. The rest are random.")
+    Path | None,
+    Option(
+        metavar="FILE.npz",
+        help="Arrays by input name or in order, or one .npy. The rest are random.",
+    ),
 ]
 Records = Annotated[
     Path | None, Option(metavar="FILE", help="Compile with these records from `nnkiln tune`.")
@@ -60,24 +65,43 @@ Seconds = Annotated[float, Option(min=0.001, help="How long each timing lasts.")
 Json = Annotated[bool, Option("--json", help="Print the result as JSON.")]
 
 
-def parse_shapes(
-    texts: Sequence[str] | None, option: str = "--shape"
-) -> dict[str, tuple[int | str, ...]]:
-    """Extents are parted by "x", or by commas, which lets a name such as max_len hold an x."""
-    shapes: dict[str, tuple[int | str, ...]] = {}
+def parse_shapes(texts: Sequence[str] | None, option: str = "--shape") -> dict[str, GivenShape]:
+    shapes: dict[str, GivenShape] = {}
     for text in texts or ():
-        name, _, extents = text.rpartition("=")
-        separator = "," if "," in extents else "x"
-        words = [w.strip() for w in extents.removesuffix(",").split(separator)] if extents else []
-        if not name or not all(re.fullmatch(r"[0-9]{1,18}|[^\W\d]\w*", word) for word in words):
+        name, sign, extents = text.rpartition("=" if "=" in text else ":")
+        shape = _parse_extents(extents.strip())
+        if shape is None or not text or (sign and not name):
             raise BadParameter(
                 f"{text!r} is not a shape; write NAME=1x3x224x224, or NAME=1,seq",
                 param_hint=option,
             )
         if name in shapes:
-            raise BadParameter(f"{name!r} is given twice; give it once", param_hint=option)
-        shapes[name] = tuple(int(word) if word.isdecimal() else word for word in words)
+            subject = repr(name) if name else "a shape without a name"
+            raise BadParameter(f"{subject} is given twice; give it once", param_hint=option)
+        shapes[name or ONLY_INPUT] = shape
     return shapes
+
+
+def _parse_extents(text: str) -> GivenShape | None:
+    """Extents are parted by "x", or by commas, which lets a name such as max_len hold an x."""
+    is_bracketed = text[:1] + text[-1:] in ("[]", "()")
+    if is_bracketed:
+        text = text[1:-1].strip()
+    if not text:
+        return ()
+    # An X parts extents only where it cannot be a name's letter.
+    separators = [",", "[xX]"] if is_bracketed or "," in text else ["x", "[xX]"]
+    for separator in separators:
+        words = [word.strip() for word in re.split(separator, text.removesuffix(","))]
+        if all(re.fullmatch(r"[0-9]{1,18}|-1|\?|[^\W\d]\w*", word) for word in words):
+            return tuple(map(_extent, words))
+    return None
+
+
+def _extent(word: str) -> int | str | None:
+    if word in ("-1", "?", "None"):
+        return None
+    return int(word) if word.isdecimal() else word
 
 
 def parse_names(texts: Sequence[str] | None) -> list[str] | None:

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from ..runtime.arrays import Array
-from ..runtime.feeds import Inputs, Shapes, make_feed, shapes_of, write_arrays
+from ..runtime.feeds import Shapes, check_writable, make_feed, shapes_of, write_arrays
 from ..targets.emulation import load_or_emulate
 from ..tools.libraries import File, check_not_among, require_library
 
@@ -34,16 +35,19 @@ def run_file(
     library: File,
     output: File | None = None,
     *,
-    inputs: Inputs | None = None,
+    inputs: Sequence[Path] = (),
     shapes: Shapes | None = None,
     threads: int | None = None,
     seed: int = 0,
 ) -> Run:
     require_library(library)
-    check_not_among(output, library, inputs)
+    check_not_among(output, library, *inputs)
     with load_or_emulate(library, threads) as net:
-        feed = make_feed(net.description, inputs, shapes, seed)
-        results = dict(zip((tensor.name for tensor in net.outputs), net.run(feed), strict=True))
+        names = [tensor.name for tensor in net.outputs]
+        if output:
+            check_writable(Path(output), names)
+        feed = make_feed(net.description, list(inputs), shapes, seed)
+        results = dict(zip(names, net.run(feed), strict=True))
     if output:
         write_arrays(Path(output), results)
     summaries = [_summary(name, array) for name, array in results.items()]

@@ -11,12 +11,12 @@ from typing import TYPE_CHECKING, TypeAlias, cast
 
 from ..ir.graph import Graph
 from ..runtime.errors import Error, ReturnCode
+from ..runtime.feeds import AnyShapes, by_input
 from ..runtime.formats import TFLITE, format_of
 from ..toolchain import cache
 from ..toolchain.errors import stage
 from .build import build_library
 from .codegen.records import records_for
-from .frontends.common.input_shapes import Shapes
 from .instrument import Instrument, Progress, make_dump_folder
 from .link.library import check_destination
 from .options import CompileOptions
@@ -39,7 +39,7 @@ def compile(
     mcpu: str | None = None,
     mattr: str | Sequence[str] | None = None,
     cc: str | None = None,
-    shapes: Shapes | None = None,
+    shapes: AnyShapes | None = None,
     records: str | os.PathLike[str] | None = None,
     threads: int | None = None,
     output_names: Sequence[str] | None = None,
@@ -60,6 +60,7 @@ def compile(
         mattr: LLVM's names for features to add or remove, as in "+dotprod,-fullfp16".
         cc: The command of a C compiler that builds the runtime and links, in place of zig.
         shapes: By input, extents to fix (ints) or to rename (names). The rest stay dynamic.
+            -1, "?" or None unties an extent from the others. A lone input needs no dict.
         records: A file that `nnkiln.tune` wrote. `progress` is told, as the stage "records", how
             many kernels follow one. What cannot be used is skipped with a warning.
         threads: The count whose records to use; by default, the one in the file that is nearest
@@ -77,7 +78,18 @@ def compile(
     A failure raises `nnkiln.Error` and leaves an earlier library at `path` as it was.
     """
     options = CompileOptions(
-        *(target, mcpu, mattr, cc, shapes, output_names, winograd, precision, records, threads),
+        *(
+            target,
+            mcpu,
+            mattr,
+            cc,
+            by_input(shapes),
+            output_names,
+            winograd,
+            precision,
+            records,
+            threads,
+        ),
         signature=signature,
     )
     destination, folder = _path("path", path), None if dump is None else _path("dump", dump)

@@ -10,6 +10,7 @@ from typing import Any
 from ..ir.problems import ScheduleOptions
 from ..runtime.description import Description
 from ..runtime.errors import Error, ReturnCode
+from ..runtime.feeds import Shapes
 from ..runtime.loader import check_threads
 from ..targets.catalog import resolve
 from ..targets.custom import customize_target
@@ -29,7 +30,7 @@ class CompileOptions:
     mcpu: str | None = None
     mattr: str | Sequence[str] | None = None
     cc: str | None = None
-    shapes: Mapping[str, Sequence[int | str]] | None = None
+    shapes: Shapes | None = None
     output_names: Sequence[str] | None = None
     winograd: bool = True
     precision: str = "float32"
@@ -61,7 +62,7 @@ class CompileOptions:
     def recorded(self) -> dict[str, Any]:
         """Return, in JSON's types, what goes into a library's description."""
         shapes = {
-            name: [extent if isinstance(extent, str) else int(extent) for extent in shape]
+            name: [n if n is None or isinstance(n, str) else int(n) for n in shape]
             for name, shape in (self.shapes or {}).items()
         }
         names = None if self.output_names is None else list(self.output_names)

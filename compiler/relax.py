@@ -17,8 +17,8 @@ from ..ir.operator import express, placeholder
 from ..ir.symbolic import Extent, as_atom, symbol, symbols
 from ..ir.te import Scalar, dtype_of, spelled, to_tir
 from ..runtime.errors import Error, ReturnCode
+from ..runtime.feeds import AnyShapes, by_input
 from .driver import AnyModel, read_graph
-from .frontends.common.input_shapes import Shapes
 from .ops.guards import guard
 from .options import CompileOptions
 from .passes.pipeline import simplify
@@ -29,7 +29,7 @@ IRModule: TypeAlias = Any  # a tvm.IRModule
 def to_relax(
     model: AnyModel,
     *,
-    shapes: Shapes | None = None,
+    shapes: AnyShapes | None = None,
     output_names: Sequence[str] | None = None,
     signature: str | None = None,
     checks: bool = True,
@@ -44,7 +44,9 @@ def to_relax(
             extents, indices and divisors. Without them it is a pure function of one dataflow
             block, and bad input may make it read outside a tensor or, in a scatter, write there.
     """
-    options = CompileOptions(shapes=shapes, output_names=output_names, signature=signature)
+    options = CompileOptions(
+        shapes=by_input(shapes), output_names=output_names, signature=signature
+    )
     graph = read_graph(model, options)
     if graph.sync_points and (node := graph.sync_points[0].node):
         raise Error(

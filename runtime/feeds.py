@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 import os
+import re
+import warnings
 import zipfile
 import zlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
+from numbers import Integral
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, cast
 
 import numpy as np
-from numpy.lib.format import read_array
+from numpy.lib.format import MAGIC_PREFIX, read_array
 
 from .arrays import Array, dense_input
 from .description import Description, TensorInfo
@@ -19,8 +22,13 @@ from .errors import Error, ReturnCode
 from .text import terminable
 
 Feed: TypeAlias = dict[str, Array]
-Shapes: TypeAlias = Mapping[str, Sequence[int | str]]
-Inputs: TypeAlias = Mapping[str, Any] | str | os.PathLike[str]
+# An extent of -1, "?" or None is dynamic, and independent of every other.
+GivenShape: TypeAlias = Sequence[int | str | None]
+Shapes: TypeAlias = Mapping[str, GivenShape]
+AnyShapes: TypeAlias = Shapes | GivenShape  # a bare shape is that of the only input
+Inputs: TypeAlias = Mapping[str, Any] | str | os.PathLike[str] | list[Path]
+
+ONLY_INPUT = ""  # what a bare shape is filed under, until the inputs are known
 
 DEFAULT_BATCH = 1
 DEFAULT_EXTENT = 64  # a multiple of the strides of the usual image networks
@@ -34,7 +42,7 @@ _MAX_MEMBER = 65_535  # in bytes, of a name in a zip file
 def make_feed(
     description: Description,
     inputs: Inputs | None = None,
-    shapes: Shapes | None = None,
+    shapes: AnyShapes | None = None,
     seed: int = 0,
 ) -> Feed:
     """Return an array for every input: the one in `inputs`, or else a random one."""
@@ -42,12 +50,14 @@ def make_feed(
         raise Error(f"the seed is {seed}; give a whole number from 0 up")
     tensors = {tensor.name: tensor for tensor in description.inputs}
     given = given_inputs(description, inputs)
-    for name in (*given, *(shapes or {})):
+    shapes = named_shapes(by_input(shapes) or {}, tensors)
+    for name in (*given, *shapes):
         if name not in tensors:
-            known = ", ".join(f'"{name}"' for name in tensors) or "none"
-            raise Error(f'there is no input "{name}"; the model\'s inputs are {known}')
+            raise Error(f'there is no input "{name}"; the model\'s inputs are {_listed(tensors)}')
+    if not isinstance(inputs, Mapping):
+        given = {name: converted(array, tensors[name]) for name, array in given.items()}
     feed = {name: dense_input(value, tensors[name]) for name, value in given.items()}
-    extents = _extents(description, [*shapes_of(feed).items(), *(shapes or {}).items()])
+    extents = _extents(description, [*shapes_of(feed).items(), *shapes.items()])
     generator = np.random.default_rng(seed)
     for name, tensor in tensors.items():
         if name not in feed:
@@ -76,15 +86,85 @@ def flat_feed(description: Description, feed: Feed, inputs: Inputs | None) -> Fe
     return feed | flat if flat else None
 
 
+def by_input(shapes: AnyShapes | None) -> Shapes | None:
+    if isinstance(shapes, list | tuple):
+        return {ONLY_INPUT: shapes} if shapes else {}
+    return cast("Shapes | None", shapes)
+
+
+def named_shapes(shapes: Shapes, inputs: Collection[str]) -> Shapes:
+    """Give a bare shape to the only input."""
+    if ONLY_INPUT not in shapes or ONLY_INPUT in inputs:
+        return shapes
+    if len(inputs) != 1 or len(shapes) != 1:
+        raise Error(
+            f"a shape without a name is for a model's only input, and must be the only shape; "
+            f"the inputs are {_listed(inputs)}, so write NAME=1x5"
+        )
+    return dict.fromkeys(inputs, shapes[ONLY_INPUT])
+
+
+def is_independent(extent: object) -> bool:
+    return extent is None or (isinstance(extent, str | Integral) and extent in (-1, "?"))
+
+
 def given_inputs(description: Description, inputs: Inputs | None) -> Mapping[str, Any]:
-    if not isinstance(inputs, str | os.PathLike):
+    """Return by name what the user gave. Arrays without names are the inputs in order."""
+    if inputs is None or isinstance(inputs, Mapping):
         return inputs or {}
     names = {terminable(tensor.name): tensor.name for tensor in description.inputs}
-    return {names.get(name, name): array for name, array in read_arrays(Path(inputs)).items()}
+    named: Feed = {}
+    unnamed: list[Array] = []
+    for path in inputs if isinstance(inputs, list) else [inputs]:
+        for name, array in read_arrays(Path(path)).items():
+            if name not in names and re.fullmatch(r"arr_\d+", name):  # as numpy.savez numbers them
+                unnamed.append(array)
+            elif named.setdefault(names.get(name, name), array) is not array:
+                raise Error(f'input "{name}" is in two of the files; give it once')
+    rest = [name for name in names.values() if name not in named]
+    if unnamed and len(unnamed) != len(rest):
+        raise Error(
+            f"the arrays without a name number {len(unnamed)}, but the inputs left for them are "
+            f"{_listed(rest)}; give one for each, or name them with numpy.savez(path, NAME=array)"
+        )
+    return named | dict(zip(rest, unnamed, strict=False))
+
+
+def converted(array: Array, tensor: TensorInfo) -> Array:
+    """Return a file's array in the input's type, with a warning. Only a float may be rounded."""
+    old, new = array.dtype, tensor.dtype
+    if old.name == new.name or old.kind not in "biuf":
+        return array
+    with np.errstate(all="ignore"):
+        result = array.astype(new)
+        is_same = (result.astype(old) == array) & ((result < 0) == (array < 0))
+    found = f'input "{tensor.name}" has dtype {old}'
+    rounds = old.kind == "f" and is_float(new)
+    lost = np.isfinite(array) & ~np.isfinite(result) if rounds else ~is_same
+    if lost.any():
+        raise Error(
+            f"{found}, and its value {array[lost][0]} does not fit the model's {new}; "
+            "scale or round the data, and save it in that type"
+        )
+    change = "changes no value"
+    if (rounded := ~is_same & np.isfinite(array)).any():
+        errors = np.abs(result[rounded].astype(np.float64) / array[rounded] - 1)
+        change = f"rounds values by up to {errors.max():.0e} of their size"
+    warnings.warn(f"{found}; it is converted to {new}, which {change}", stacklevel=2)
+    return result
+
+
+def _listed(names: Collection[str]) -> str:
+    return ", ".join(f'"{name}"' for name in names) or "none"
 
 
 def read_arrays(path: Path) -> Feed:
+    """Read an .npz file, or the array of an .npy file as "arr_0"."""
     try:
+        with path.open("rb") as file:
+            if file.read(len(MAGIC_PREFIX)) == MAGIC_PREFIX:
+                file.seek(0)
+                return {"arr_0": read_array(file, allow_pickle=False)}
         # By member, since `numpy.load` confuses an array "a.npy" with the member that holds "a".
         with zipfile.ZipFile(path) as archive:
             return {
@@ -111,9 +191,7 @@ def shapes_of(feed: Feed) -> dict[str, tuple[int, ...]]:
     return {name: array.shape for name, array in feed.items()}
 
 
-def _extents(
-    description: Description, known: Sequence[tuple[str, Sequence[int | str]]]
-) -> dict[str, int]:
+def _extents(description: Description, known: Sequence[tuple[str, GivenShape]]) -> dict[str, int]:
     """Choose each dynamic extent: as the known shapes have it, or else by default."""
     declared = {tensor.name: tensor.shape for tensor in description.inputs}
     extents: dict[str, int] = {}
@@ -128,6 +206,7 @@ def _extents(
             if (
                 isinstance(old, str)
                 and isinstance(new, int)
+                and not is_independent(new)
                 and extents.setdefault(old, new) != new
             ):
                 raise Error(f'{found}, but "{old}" is {extents[old]} elsewhere; make them agree')
@@ -140,7 +219,7 @@ def _extents(
     return extents
 
 
-def _text(shape: Sequence[int | str]) -> str:
+def _text(shape: GivenShape) -> str:
     return f"[{', '.join(map(str, shape))}]"
 
 
@@ -161,7 +240,33 @@ def _random(tensor: TensorInfo, shape: tuple[int, ...], generator: np.random.Gen
     return generator.integers(0, _TOKEN_IDS, shape)
 
 
+def check_writable(path: Path, names: Collection[str]) -> None:
+    if _is_npy(path) and len(names) != 1:
+        raise Error(
+            f"cannot write {path}: an .npy file holds one array, and the outputs are "
+            f"{_listed(names)}; write {path.with_suffix('.npz')}"
+        )
+
+
 def write_arrays(path: Path, arrays: Mapping[str, Array]) -> None:
+    """Write an .npz file, or the only array if the name ends in .npy."""
+    check_writable(path, arrays)
+    try:
+        if _is_npy(path):
+            (array,) = arrays.values()
+            with path.open("wb") as file:
+                np.save(file, array, allow_pickle=False)
+        else:
+            _write_archive(path, arrays)
+    except OSError as error:
+        raise Error(f"cannot write {path}: {error.strerror}", ReturnCode.INVALID_PATH) from None
+
+
+def _is_npy(path: Path) -> bool:
+    return path.suffix.lower() == ".npy"
+
+
+def _write_archive(path: Path, arrays: Mapping[str, Array]) -> None:
     members: dict[str, Array] = {}
     for name, array in arrays.items():
         member = f"{terminable(name)}.npy"
@@ -171,10 +276,7 @@ def write_arrays(path: Path, arrays: Mapping[str, Array]) -> None:
             raise Error(message)
         members[member] = array
     # `numpy.savez` would rename the file, and cannot store an array that is called "file".
-    try:
-        with zipfile.ZipFile(path, "w") as archive:
-            for member, array in members.items():
-                with archive.open(member, "w", force_zip64=True) as file:
-                    np.save(file, array, allow_pickle=False)
-    except OSError as error:
-        raise Error(f"cannot write {path}: {error.strerror}", ReturnCode.INVALID_PATH) from None
+    with zipfile.ZipFile(path, "w") as archive:
+        for member, array in members.items():
+            with archive.open(member, "w", force_zip64=True) as file:
+                np.save(file, array, allow_pickle=False)

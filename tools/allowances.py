@@ -19,6 +19,8 @@ SPREAD = "the reference's own spread"
 # sample to sample than their root mean square does, and shows a small fault less.
 _LARGEST_FACTOR = 3
 _RMS_FACTOR = 2
+# Two distances from the float answer are alike, but for the sampling error of a few elements.
+_NEAR_FACTOR, _NEAR_SAMPLING = 1.1, 3
 
 
 def judge(
@@ -69,8 +71,17 @@ class _Case:
             self._note(STEP, slack + self.tolerance * self._scale)
 
     def allow_float_distance(self, exact: Array) -> None:
-        if self.result.problem and resembles(exact, self.expected):
-            self._allow(FLOAT, Distance.between(exact, self.expected))
+        """Pass an answer that is as near to the float one as the reference is."""
+        if not self.result.problem or not _same_form(self.found, self.expected):
+            return
+        if not resembles(exact, self.expected):
+            return
+        ours, theirs = (Distance.between(x, exact) for x in (self.found, self.expected))
+        rms_factor = _NEAR_FACTOR + _NEAR_SAMPLING / math.sqrt(exact.size)
+        largest = _LARGEST_FACTOR * theirs.largest
+        if ours.largest <= largest and ours.rms <= rms_factor * theirs.rms:
+            self.result = replace(self.result, problem=None)
+            self._note(FLOAT, largest + theirs.largest)
 
     def allow_spread(self, other: Array) -> None:
         if not self.result.problem:
@@ -85,9 +96,9 @@ class _Case:
             self.expected = other
             self.result = compare(self.name, self.found, other, self.tolerance)
         if self.result.problem:
-            self._allow(SPREAD, self.spread)
+            self._hold_to(self.spread)
 
-    def _allow(self, allowance: str, theirs: Distance) -> None:
+    def _hold_to(self, theirs: Distance) -> None:
         least, largest = self.tolerance * self._scale, _LARGEST_FACTOR * theirs.largest
         if largest <= least or not _same_form(self.found, self.expected):
             return
@@ -98,7 +109,7 @@ class _Case:
             problem = f"has a root mean square error of {ratio:.1f} times the reference's own"
         if not problem or self._relative(largest) >= (self.result.allowed or 0):
             self.result = replace(self.result, problem=problem)
-            self._note(allowance, largest)
+            self._note(SPREAD, largest)
 
     def _note(self, allowance: str, largest: float) -> None:
         self.result = replace(self.result, allowance=allowance, allowed=self._relative(largest))
@@ -114,4 +125,7 @@ class _Case:
 
 def _same_form(one: Array, other: Array) -> bool:
     """Return whether the types, the shapes and the places of NaNs and infinities are the same."""
-    return one.dtype == other.dtype and np.array_equal(np.isfinite(one), np.isfinite(other))
+    if (one.dtype, one.shape) != (other.dtype, other.shape):
+        return False
+    special = ~(np.isfinite(one) & np.isfinite(other))
+    return np.array_equal(one[special].astype(float), other[special].astype(float), equal_nan=True)

@@ -8,7 +8,7 @@ from functools import partial
 from pathlib import Path
 
 from ..runtime.errors import Error
-from ..runtime.feeds import Inputs, Shapes, make_feed, shapes_of
+from ..runtime.feeds import AnyShapes, Inputs, make_feed, shapes_of
 from ..runtime.loader import load
 from .libraries import File, is_library, library_of, require_library, target_for
 from .peers import peer_call, require_readable
@@ -36,7 +36,7 @@ def bench(
     threads: int | None = None,
     seconds: float = 2.0,
     inputs: Inputs | None = None,
-    shapes: Shapes | None = None,
+    shapes: AnyShapes | None = None,
     records: File | None = None,
     seed: int = 0,
     progress: Progress = silent,

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 
 from ..runtime.description import DeviceInfo, Labels, Place, TensorInfo, read_description
 from ..runtime.errors import Error, InternalError
-from ..runtime.feeds import Shapes
+from ..runtime.feeds import AnyShapes, Shapes, by_input
 from ..runtime.formats import TFLITE, format_of
 from .libraries import File, is_library
 
@@ -68,13 +68,13 @@ class ModelFacts:
 def inspect(
     model: File,
     *,
-    shapes: Shapes | None = None,
+    shapes: AnyShapes | None = None,
     output_names: Sequence[str] | None = None,
     signature: str | None = None,
 ) -> LibraryFacts | ModelFacts:
     """Describe a library for any target, or a model's file, even one that cannot be compiled."""
     if not is_library(model):
-        return _model_facts(Path(model), shapes, output_names, signature)
+        return _model_facts(Path(model), by_input(shapes), output_names, signature)
     if signature is not None:
         raise Error(f"{model} is already compiled; to choose a signature, give the model")
     if shapes or output_names:

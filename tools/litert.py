@@ -69,9 +69,9 @@ class LiteRtReference:
         ]
 
     def float_values(self, names: Sequence[str]) -> list[Array] | None:
-        """LiteRT has one set of int16 kernels, and they take functions from coarse tables."""
+        """Both its sets of kernels may share a coarse table, or a ratio in fixed point."""
         entries = self._entries(names)
-        if not any(entry.dtype == "int16" for entry in self._quantised(entries)):
+        if not self._quantised(entries):
             return None
         model = self._ending_at(entries)
         with suppress(*_FAILURES):

@@ -13,7 +13,7 @@ from ..runtime.feeds import Feed
 _SIZES = {"float16": 2.0**-10, "float32": 2.0**-21, "float64": 2.0**-50}
 # A quantised model changes only when a value crosses to the next level. A sum's error is relative
 # to its terms and not to itself, so this is wider, to reach the small values that may cross.
-_COARSE = 2.0**-16
+_COARSE = 2.0**-18
 _ROUND_BITS = 6
 _PAIRS = 3
 

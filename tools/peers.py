@@ -59,7 +59,6 @@ def onnxruntime_session(
     optimise: bool = True,
     extents: Mapping[str, int] | None = None,
     weights_folder: Path | None = None,
-    exact_integers: bool = False,
 ) -> Any:
     onnxruntime = import_peer("onnxruntime")
     options = onnxruntime.SessionOptions()
@@ -70,8 +69,6 @@ def onnxruntime_session(
         options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     for name, extent in (extents or {}).items():
         options.add_free_dimension_override_by_name(name, extent)
-    if exact_integers:
-        options.add_session_config_entry("session.x64quantprecision", "1")
     if weights_folder:
         key = "session.model_external_initializers_file_folder_path"
         options.add_session_config_entry(key, str(weights_folder))

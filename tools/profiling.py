@@ -14,7 +14,7 @@ import numpy as np
 
 from ..runtime.description import Place, evaluate
 from ..runtime.errors import Error, ReturnCode
-from ..runtime.feeds import Feed, Inputs, Shapes, make_feed, shapes_of
+from ..runtime.feeds import AnyShapes, Feed, Inputs, make_feed, shapes_of
 from ..runtime.loader import Network, load
 from .libraries import File, check_not_among, library_of, target_for
 from .timing import Progress, check_seconds, cpu_model, silent, time_interleaved
@@ -59,7 +59,7 @@ def profile(
     threads: int | None = None,
     seconds: float = 1.0,
     inputs: Inputs | None = None,
-    shapes: Shapes | None = None,
+    shapes: AnyShapes | None = None,
     output_names: Sequence[str] | None = None,
     signature: str | None = None,
     records: File | None = None,

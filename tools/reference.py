@@ -4,12 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from functools import cache
 from pathlib import Path
 
-import numpy as np
 import onnx
-from onnx import helper, inliner, numpy_helper, parser
+from onnx import helper, inliner, numpy_helper
 
 from ..compiler.frontends.onnx.inputs import output_labels
 from ..compiler.frontends.onnx.ordering import describe, needed_nodes, node_name, reads
@@ -20,12 +18,9 @@ from ..runtime.feeds import Feed
 from .comparison import Step
 from .nudging import Nudge, nudges
 from .peers import failures_of, onnxruntime_session
+from .saturation import INTEGER_PRODUCTS, make_unsigned, saturates, signed_values
 
-_INTEGER_PRODUCTS = {
-    *("MatMulInteger", "MatMulIntegerToFloat", "DynamicQuantizeMatMul", "DynamicQuantizeLSTM"),
-    *("QAttention", "QGemm", "QLinearConv", "QLinearMatMul"),
-}
-_QUANTISING = {"QuantizeLinear", "DynamicQuantizeLinear", *_INTEGER_PRODUCTS}
+_QUANTISING = {"QuantizeLinear", "DynamicQuantizeLinear", *INTEGER_PRODUCTS}
 _RANDOM = ("Random", "Bernoulli", "Multinomial")
 _FLOATS = (onnx.TensorProto.FLOAT16, onnx.TensorProto.FLOAT, onnx.TensorProto.DOUBLE)
 
@@ -37,9 +32,7 @@ class Reference:
         self._model = read_model(path)
         self._labels = output_labels([value.name for value in self._model.graph.output])
         self._kinds = {node.op_type for node in _all_nodes(self._model)}
-        is_signed = any(x.data_type == onnx.TensorProto.INT8 for x in _stored(self._model))
-        # Only its optimiser can turn signed weights into unsigned ones, whose products are exact.
-        self._optimise = bool(is_signed and self._kinds & _INTEGER_PRODUCTS and _saturates())
+        self._saturates = bool(signed_values(self._model.graph)) and saturates()
 
     def steps(self, names: Sequence[str]) -> list[Step]:
         return [
@@ -48,16 +41,16 @@ class Reference:
         ]
 
     def values(self, names: Sequence[str]) -> list[Array]:
-        return self._run(names, self._optimise)
+        return self._run(names)
 
     def other_values(self, names: Sequence[str]) -> Iterator[list[Array]]:
-        # Optimising renumbers the nodes, which seeds the random ones anew.
-        if not self._optimise and not any(kind.startswith(_RANDOM) for kind in self._kinds):
+        # Optimising makes products that may saturate, and seeds the random nodes anew.
+        if not self._saturates and not any(kind.startswith(_RANDOM) for kind in self._kinds):
             with suppress(Error):
                 yield self._run(names, optimise=True)
         for nudge in nudges(coarse=bool(self._kinds & _QUANTISING)):
             with suppress(Error):
-                yield self._run(names, self._optimise, nudge)
+                yield self._run(names, nudge=nudge)
 
     def slack(self, names: Sequence[str], expected: Sequence[Array]) -> list[float]:
         return [0.0] * len(names)
@@ -65,21 +58,24 @@ class Reference:
     def float_values(self, names: Sequence[str]) -> None:
         return None
 
-    def _run(self, names: Sequence[str], optimise: bool, nudge: Nudge | None = None) -> list[Array]:
+    def _run(
+        self, names: Sequence[str], optimise: bool = False, nudge: Nudge | None = None
+    ) -> list[Array]:
         is_whole = list(names) == list(self._labels)
         names = [self._labels.get(name, name) for name in names]
         source: Path | bytes = self.path
-        if nudge or not is_whole:
+        unsign = self._saturates and not self._kinds.isdisjoint(INTEGER_PRODUCTS)
+        if nudge or unsign or not is_whole:
             model = onnx.ModelProto()
             model.CopyFrom(self._model if is_whole else self._ending_at(names))
             if nudge:  # the weights too, since the inputs may be integers
                 _nudge_weights(model, nudge)
+            if unsign:
+                make_unsigned(model.graph, _all_nodes(model))
             source = model.SerializeToString()
         folder = None if source is self.path else self.path.absolute().parent
         with failures_of("onnxruntime", self.path):
-            session = onnxruntime_session(
-                source, 1, optimise=optimise, weights_folder=folder, exact_integers=True
-            )
+            session = onnxruntime_session(source, 1, optimise=optimise, weights_folder=folder)
             return list(session.run(list(names), nudge.feed(self.feed) if nudge else self.feed))
 
     def _nodes(self, names: Sequence[str]) -> list[onnx.NodeProto]:
@@ -126,15 +122,3 @@ def _nudge_weights(model: onnx.ModelProto, nudge: Nudge) -> None:
         if tensor.data_type in _FLOATS and tensor.data_location != onnx.TensorProto.EXTERNAL:
             moved = nudge.array(numpy_helper.to_array(tensor))
             tensor.CopyFrom(numpy_helper.from_array(moved, tensor.name))
-
-
-@cache
-def _saturates() -> bool:
-    """Return whether its uint8 by int8 kernel clips pairs of products, as on x86 without VNNI."""
-    model = parser.parse_model(
-        '<ir_version: 8, opset_import: ["": 13]>'
-        "g (uint8[4, 16] a, int8[16, 16] b) => (int32[4, 16] y) { y = MatMulInteger(a, b) }"
-    )
-    feed = {"a": np.full((4, 16), 255, np.uint8), "b": np.full((16, 16), 127, np.int8)}
-    (y,) = onnxruntime_session(model.SerializeToString(), 1, optimise=False).run(None, feed)
-    return bool((y != 16 * 255 * 127).any())

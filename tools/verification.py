@@ -10,7 +10,7 @@ from pathlib import Path
 
 from ..runtime.arrays import Array
 from ..runtime.errors import Error
-from ..runtime.feeds import Feed, Inputs, Shapes, flat_feed, make_feed, shapes_of
+from ..runtime.feeds import AnyShapes, Feed, Inputs, by_input, flat_feed, make_feed, shapes_of
 from ..runtime.formats import format_of
 from ..targets.emulation import load_or_emulate
 from .allowances import judge
@@ -48,7 +48,7 @@ def verify(
     target: str | None = None,
     tolerance: float = DEFAULT_TOLERANCE,
     inputs: Inputs | None = None,
-    shapes: Shapes | None = None,
+    shapes: AnyShapes | None = None,
     output_names: Sequence[str] | None = None,
     signature: str | None = None,
     threads: int | None = None,
@@ -79,6 +79,7 @@ def verify(
         "records": records,
     }
     import_peer(peer)
+    shapes = by_input(shapes)
     with (
         library_of(library or model, progress, target=target, threads=threads, **options) as path,
         load_or_emulate(path, threads) as net,

@@ -24,7 +24,7 @@ from ..compiler.program.builder import Lowered
 from ..ir.symbolic import symbols
 from ..runtime.description import evaluate
 from ..runtime.errors import Error, ReturnCode
-from ..runtime.feeds import Inputs, Shapes, make_feed, shapes_of
+from ..runtime.feeds import AnyShapes, Inputs, Shapes, by_input, make_feed, shapes_of
 from ..targets.gpu import Target
 from .candidates import CandidateBuilder
 from .devices import Devices, ThisMachine
@@ -52,7 +52,7 @@ def tune(
     mcpu: str | None = None,
     mattr: str | Sequence[str] | None = None,
     cc: str | None = None,
-    shapes: Shapes | None = None,
+    shapes: AnyShapes | None = None,
     threads: int | None = None,
     at: Shapes | None = None,
     inputs: Inputs | None = None,
@@ -84,7 +84,7 @@ def tune(
     """
     began = time.monotonic()
     options = CompileOptions(
-        *(target, mcpu, mattr, cc, shapes, output_names, winograd, precision),
+        *(target, mcpu, mattr, cc, by_input(shapes), output_names, winograd, precision),
         threads=threads,
         signature=signature,
     )

@@ -113,7 +113,7 @@ def test_every_listed_target_is_in_the_table(command):
 def test_a_refusal_is_a_message_and_status_1(command, model, library, arguments, message):
     for name in ("junk", "junk.so"):
         Path(name).write_bytes(b"\xff" * 100)
-    np.savez("doubles.npz", x=np.ones((1, 8)))
+    np.savez("doubles.npz", x=np.full((1, 8), 1e300))
     words = [{"MODEL": model, "LIBRARY": library}.get(word, word) for word in arguments.split()]
     result = command(*words, "--json", status=1)
     assert result.stderr.startswith("error: ") and message in result.stderr
@@ -122,7 +122,7 @@ def test_a_refusal_is_a_message_and_status_1(command, model, library, arguments,
 
 @pytest.mark.parametrize(
     "options",
-    ["--shape 1x8", "--shape x=1xx8", "--shape x=-1x8", "--shape x=1 --shape x=2", "--threads 0"],
+    ["--shape =1x8", "--shape x=1xx8", "--shape x=-2x8", "--shape x=1 --shape x=2", "--threads 0"],
 )
 def test_wrong_usage_is_status_2(command, library, options):
     assert "Invalid value" in command("run", library, *options.split(), status=2).stderr

@@ -10,6 +10,7 @@ from typing import TypeAlias
 from ....ir.limits import check_rank, check_size
 from ....ir.symbolic import Shape, symbol
 from ....runtime.errors import Error
+from ....runtime.feeds import GivenShape, is_independent, named_shapes
 from ....runtime.feeds import Shapes as Shapes
 
 # A number, a name, or None for a dynamic extent without a name.
@@ -20,11 +21,15 @@ def resolve_shapes(
     declared: Mapping[str, list[Declared] | None], shapes: Shapes
 ) -> dict[str, Shape]:
     """Return each input's shape. One that is declared as None has no rank, and must be given."""
+    shapes = named_shapes(shapes, declared)
     for name, shape in shapes.items():
         if name not in declared:
             known = ", ".join(f'"{name}"' for name in declared) or "none"
             raise Error(f'a shape is given for "{name}", which is no input; the inputs are {known}')
         _check_given(name, declared[name], shape)
+    shapes = {
+        name: [None if is_independent(n) else n for n in shape] for name, shape in shapes.items()
+    }
     for name, extents in declared.items():
         check_rank(len(shapes.get(name, extents or ())), f'input "{name}"')
     resolved = {
@@ -40,15 +45,19 @@ def _text(shape: Sequence[Declared]) -> str:
     return f"[{', '.join('?' if extent is None else str(extent) for extent in shape)}]"
 
 
-def _check_given(name: str, declared: list[Declared] | None, given: Sequence[int | str]) -> None:
+def _is_extent(given: Declared) -> bool:
+    if isinstance(given, Integral):
+        return int(given) >= -1
+    return given is None or (isinstance(given, str) and given != "")
+
+
+def _check_given(name: str, declared: list[Declared] | None, given: GivenShape) -> None:
     found = f'input "{name}" is given the shape'
     if isinstance(given, str | Integral):
         raise Error(f'{found} {given!r}; give a sequence of extents, such as (1, "seq")')
     found += f" {_text(given)}"
-    if not all(
-        n != "" if isinstance(n, str) else isinstance(n, Integral) and n >= 0 for n in given
-    ):
-        raise Error(f"{found}; each extent must be a name, or a whole number of at least 0")
+    if not all(map(_is_extent, given)):
+        raise Error(f"{found}; each extent must be a name, -1, or a whole number of at least 0")
     if declared is None:
         return
     found += f", but is {_text(declared)} in the model"
@@ -66,7 +75,7 @@ def _resolved(
     meanings: dict[str, list[int | str]] = defaultdict(list)
     for name, shape in shapes.items():
         for old, new in zip(declared[name] or (), shape, strict=False):
-            if isinstance(old, str) and new != old and new not in meanings[old]:
+            if isinstance(old, str) and new is not None and new not in (old, *meanings[old]):
                 meanings[old].append(new)
 
     def follow(name: str, extent: Declared) -> Declared:
