@@ -11,7 +11,7 @@ EXTRA := $(if $(IS_TFLITE),litert,verify)
 
 export ORT_DISABLE_TELEMETRY := 1
 
-.PHONY: demo test test-slow test-emulated test-opencl test-random test-mutation conformance lint docs bench install
+.PHONY: demo test test-slow test-emulated test-opencl test-random test-mutation test-real conformance lint docs bench install
 .DELETE_ON_ERROR:
 
 # make demo [MODEL=your.onnx] [ARGS="--shape input=1x3x224x224"]
@@ -47,6 +47,11 @@ test-random: install
 # Damaged models, records and libraries, likewise. make test-mutation [CASES=100000] [SEED=7]
 test-mutation: install
 	$(BIN)/python -m tests.mutation --cases $(or $(CASES),20000) --seed $(or $(SEED),0)
+
+# Published models, compiled and verified. It downloads and builds those that are missing.
+# make test-real [ARGS="piper --models-dir DIR"]
+test-real: install
+	$(BIN)/python -m benchmarks.real $(ARGS)
 
 # Every node case of onnx.backend.test, likewise. It writes the table in docs/onnx.md, and the
 # baseline that ARGS=--check compares a run with.

@@ -63,7 +63,12 @@ MODELS = {
 }
 
 
-def build_missing(models: Sequence[Model], folder: Path, python: Path | None) -> None:
+def build_missing(
+    models: Sequence[Model],
+    folder: Path,
+    python: Path | None,
+    module: str = "benchmarks.make_models",
+) -> None:
     """Export what `folder` lacks. A model that cannot be built is left to be reported as absent."""
     missing = [
         m.name for m in models if not (m.file(folder).exists() and m.sample(folder).exists())
@@ -72,7 +77,7 @@ def build_missing(models: Sequence[Model], folder: Path, python: Path | None) ->
         command = [
             (python or exporter_python()).absolute(),
             "-m",
-            "benchmarks.make_models",
+            module,
             folder,
             *missing,
         ]

@@ -9,6 +9,7 @@ from pathlib import Path
 import onnx
 from onnx import helper, inliner, numpy_helper
 
+from ..compiler.frontends.onnx.class_labels import as_array, without_strings
 from ..compiler.frontends.onnx.inputs import output_labels
 from ..compiler.frontends.onnx.ordering import describe, needed_nodes, node_name, reads
 from ..compiler.frontends.onnx.reading import initializers, read_model
@@ -76,7 +77,10 @@ class Reference:
         folder = None if source is self.path else self.path.absolute().parent
         with failures_of("onnxruntime", self.path):
             session = onnxruntime_session(source, 1, optimise=optimise, weights_folder=folder)
-            return list(session.run(list(names), nudge.feed(self.feed) if nudge else self.feed))
+            answers = session.run(list(names), nudge.feed(self.feed) if nudge else self.feed)
+        labels = without_strings(self._nodes(names), self._model.graph)[1]
+        pairs = zip(names, answers, strict=True)
+        return [as_array(x, labels[name]) if name in labels else x for name, x in pairs]
 
     def _nodes(self, names: Sequence[str]) -> list[onnx.NodeProto]:
         """Return the nodes that these values need, each after those that it reads."""
