@@ -70,12 +70,11 @@ def make_feed(
     return {name: feed[name] for name in tensors}
 
 
-def flat_feed(description: Description, feed: Feed, inputs: Inputs | None) -> Feed | None:
+def flat_feed(feed: Feed, given: Collection[str]) -> Feed | None:
     """Return `feed` with one value throughout each input of random data, if it has any.
 
     Rounding errors that cancel in noise add up on a blank page, or in silence.
     """
-    given = given_inputs(description, inputs)
     flat = {
         name: np.full_like(array, _FLAT_FLOAT if is_float(array.dtype) else _FLAT_LEVEL)
         for name, array in feed.items()

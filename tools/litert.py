@@ -134,6 +134,12 @@ class LiteRtReference:
         return model
 
 
+def int16_inputs(path: Path, signature: str | None) -> list[int]:
+    """Return the positions of the inputs that are quantised to 16 bits."""
+    inputs = read_model(path, signature).inputs
+    return [i for i, entry in enumerate(inputs) if entry.quant and entry.dtype == "int16"]
+
+
 def _packed(model: Any) -> bytes:
     builder = import_module("flatbuffers").Builder()
     builder.Finish(model.Pack(builder), b"TFL3")

@@ -4,13 +4,24 @@ from __future__ import annotations
 
 import math
 import warnings
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+import numpy as np
+
 from ..runtime.arrays import Array
 from ..runtime.errors import Error
-from ..runtime.feeds import AnyShapes, Feed, Inputs, by_input, flat_feed, make_feed, shapes_of
+from ..runtime.feeds import (
+    AnyShapes,
+    Feed,
+    Inputs,
+    by_input,
+    flat_feed,
+    given_inputs,
+    make_feed,
+    shapes_of,
+)
 from ..runtime.formats import format_of
 from ..targets.emulation import load_or_emulate
 from .allowances import judge
@@ -85,11 +96,14 @@ def verify(
         load_or_emulate(path, threads) as net,
     ):
         feed = make_feed(net.description, inputs, shapes, seed)
-        flat = flat_feed(net.description, feed, inputs)
+        signature = net.description.document.get("options", {}).get("signature")
+        given = given_inputs(net.description, inputs).keys()
+        if peer == "litert":
+            feed |= _whole_range_levels(Path(model), signature, feed, given, seed)
+        flat = flat_feed(feed, given)
         names, found = [tensor.name for tensor in net.outputs], net.run(feed)
 
         progress(peer, 0, 1)
-        signature = net.description.document.get("options", {}).get("signature")
         reference = _oracle(peer, Path(model), feed, signature)
         widen = tolerance is DEFAULT_TOLERANCE
         outputs = judge(reference, names, found, reference.values(names), tolerance, widen)
@@ -125,6 +139,20 @@ def verify(
         reference=_TITLES[peer],
         flat_outputs=flat_outputs,
     )
+
+
+def _whole_range_levels(
+    model: Path, signature: str | None, feed: Feed, given: Collection[str], seed: int
+) -> Feed:
+    """Draw quantised int16 inputs anew. Random integers are small, and would stand for about 0."""
+    from .litert import int16_inputs
+
+    generator, quantised = np.random.default_rng(seed), int16_inputs(model, signature)
+    return {
+        name: generator.integers(-(2**15), 2**15, feed[name].shape, np.int16)
+        for position, name in enumerate(feed)
+        if name not in given and position in quantised
+    }
 
 
 def _wrong(outputs: Sequence[Comparison]) -> list[str]:
