@@ -49,6 +49,7 @@ def test_declared_schemas_are_those_of_onnx_runtime():
             assert (key in schema.required) == attribute.required, (name, key)
 
 
+@pytest.mark.slow
 def test_fused_activations_and_products(sketch):
     m = sketch(11)
     x, bias = m.random(2, 3, 8), m.normal(8)
@@ -129,6 +130,7 @@ def test_attention(sketch):
         assert any("attention" in kernel for kernel in m.kernels(node))
 
 
+@pytest.mark.slow
 def test_multi_head_attention(sketch):
     m = sketch()
     q = m.input(m.normal(2, 3, 8), (2, "queries", 8))
@@ -166,6 +168,18 @@ def test_forms_that_onnx_runtime_has_only_on_gpus(sketch):
         np.testing.assert_allclose(net.run(m.feeds), [unpacked, unpacked, masked], 1e-5, 1e-5)
 
 
+@pytest.mark.slow
+def test_float16_layer_whose_squares_would_overflow(sketch):
+    m = sketch(11)
+    x = m.input(np.float16(m.normal(2, 3, 8) * 500))
+    gamma, weight, bias = (np.float16(m.normal(*shape) / 2) for shape in ([8], [8, 24], [24]))
+    normal = m.SkipLayerNormalization(x, x, gamma, gamma, **MS)
+    mixed = m.Attention(normal, weight, bias, i32([3, 0]), num_heads=2, **MS)
+    m.FastGelu(mixed, gamma, **MS)
+    m.SkipSimplifiedLayerNormalization(x, x, gamma, **MS)
+    m.check(rtol=4e-3, atol=4e-3)  # a few roundings to float16
+
+
 def test_rotary_embedding(sketch):
     m = sketch()
     flat, split = m.input(m.normal(2, 3, 16), (2, "length", 16)), m.random(2, 2, 3, 8)
@@ -199,7 +213,7 @@ def test_integer_products(sketch):
         assert any(kernel.startswith("matmul uint8") for kernel in m.kernels(node))
 
 
-@pytest.mark.parametrize("dtype", [u8, i8])
+@pytest.mark.parametrize("dtype", [u8, pytest.param(i8, marks=pytest.mark.slow)])
 def test_qlinear_operators(sketch, dtype):
     m = sketch()
     middle = 128 if dtype is u8 else 0
