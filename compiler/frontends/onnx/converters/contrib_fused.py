@@ -148,4 +148,6 @@ def _activated(x: Tensor, name: str, parameters: Mapping[str, float]) -> Tensor:
     convert = find_converter(name, OLDEST_OPSET)
     assert convert is not None
     attributes = {key: parameters[key] for key in _ACTIVATIONS[name] if key in parameters}
-    return convert([x], attributes, 1)[0]
+    (result,) = convert([x], attributes, 1)
+    assert isinstance(result, Tensor)
+    return result
