@@ -85,6 +85,7 @@ def compile(
     threads: Annotated[int | None, Option(min=1, help="The count to plan for; any runs.")] = None,
     winograd: options.Winograd = True,
     precision: options.Precision = "float32",
+    weights: options.Weights = None,
     dump: Annotated[
         Path | None, Option(metavar="DIR", help="Write each pass's graph, and kernels' code.")
     ] = None,
@@ -107,6 +108,7 @@ def compile(
             signature=signature,
             winograd=winograd,
             precision=precision,
+            weights=weights,
             dump=dump,
             timings=timings,
             progress=progress,
@@ -286,6 +288,7 @@ def tune(
     signature: options.Signature = None,
     winograd: options.Winograd = True,
     precision: options.Precision = "float32",
+    weights: options.Weights = None,
     threads: Annotated[int | None, Option(min=1, help="Default: the device's cores.")] = None,
     scheduler: Annotated[
         str | None, Option(metavar="ADDRESS", help="Measure on this Dask scheduler's workers.")
@@ -313,6 +316,7 @@ def tune(
             signature=signature,
             winograd=winograd,
             precision=precision,
+            weights=weights,
             threads=threads,
             scheduler=scheduler,
             plot=plot,

@@ -59,6 +59,9 @@ TargetOfModel = Annotated[
 Precision = Annotated[
     str, Option(metavar="float32|float16", help="float16 uses the tensor cores of the target cuda.")
 ]
+Weights = Annotated[
+    str | None, Option(metavar="int4|int8|float16|bfloat16", help="Store large matrices so.")
+]
 Seed = Annotated[int, Option(min=0, help="For random inputs.")]
 Threads = Annotated[int | None, Option(min=1, help="Default: the cores that may be used.")]
 Seconds = Annotated[float, Option(min=0.001, help="How long each timing lasts.")]

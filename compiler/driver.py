@@ -9,10 +9,12 @@ from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeAlias, cast
 
+from ..ir.builder import GraphBuilder
 from ..ir.graph import Graph
 from ..runtime.errors import Error, ReturnCode
 from ..runtime.feeds import AnyShapes, by_input
 from ..runtime.formats import TFLITE, format_of
+from ..targets.gpu import Target
 from ..toolchain import cache
 from ..toolchain.errors import stage
 from .build import build_library
@@ -21,6 +23,7 @@ from .instrument import Instrument, Progress, make_dump_folder
 from .link.library import check_destination
 from .options import CompileOptions
 from .passes.pipeline import simplify
+from .passes.weight_formats import choose_weight_formats
 
 if TYPE_CHECKING:
     import onnx
@@ -46,6 +49,7 @@ def compile(
     signature: str | None = None,
     winograd: bool = True,
     precision: str = "float32",
+    weights: str | None = None,
     dump: str | os.PathLike[str] | None = None,
     progress: Progress | None = None,
     timings: MutableMapping[str, float] | None = None,
@@ -71,6 +75,8 @@ def compile(
             an infinity or NaN in the input then spreads to a tile of up to 4x4 outputs.
         precision: "float16" lets the tensor cores of the target "cuda" round the operands of
             float32 matmuls and convolutions to half precision. Accumulators stay float32.
+        weights: "int4", "int8", "float16" or "bfloat16" stores the matrices of matmuls and lookups
+            so, if they are wider. With integers, a CPU also rounds those matmuls' activations.
         dump: A folder for the graph after each pass, and each kernel's TIR and assembly or source.
         progress: Called with a stage's name, how much of it is done, and out of how much.
         timings: A dict to fill with the seconds of each stage, and of each "stage/pass".
@@ -91,6 +97,7 @@ def compile(
             threads,
         ),
         signature=signature,
+        weights=weights,
     )
     destination, folder = _path("path", path), None if dump is None else _path("dump", dump)
     if timings is not None and not isinstance(timings, MutableMapping):
@@ -114,12 +121,14 @@ def compile_with(model: AnyModel, path: Path, options: CompileOptions, watch: In
     if watch.folder:
         make_dump_folder(watch.folder)
     cache.trim()
-    graph = simplified_graph(model, options, watch)
+    graph = simplified_graph(model, target, options, watch)
     return build_library(graph, target, path, options=options, instrument=watch, records=records)
 
 
-def simplified_graph(model: AnyModel, options: CompileOptions, watch: Instrument) -> Graph:
-    """Run the stages that need no target."""
+def simplified_graph(
+    model: AnyModel, target: Target, options: CompileOptions, watch: Instrument
+) -> Graph:
+    """Import and simplify, which need no target, and then choose the formats of the weights."""
     watch.progress("import", 0, 1)
     with watch.stage("import", "import the model"):
         graph = read_graph(model, options)
@@ -128,7 +137,9 @@ def simplified_graph(model: AnyModel, options: CompileOptions, watch: Instrument
     with watch.stage("simplify", "simplify the graph"):
         graph = simplify(graph, watch)
         watch.dump("2-simplified.txt", graph)
-    return graph
+    builder = GraphBuilder.for_rewriting(graph)
+    with watch.stage("formats", "choose the formats of the weights"), builder.active():
+        return choose_weight_formats(graph, target, options)
 
 
 def _path(name: str, given: object) -> Path:

@@ -20,7 +20,7 @@ from ..toolchain.cc import find_driver
 # `cc` is a path of one machine, and `records` and `threads` only say where tuning records are.
 _RECORDED = (
     *("target", "mcpu", "mattr", "shapes", "output_names", "winograd", "precision"),
-    "signature",
+    *("signature", "weights"),
 )
 
 
@@ -37,6 +37,7 @@ class CompileOptions:
     records: str | os.PathLike[str] | None = None
     threads: int | None = None
     signature: str | None = None
+    weights: str | None = None
 
     def __post_init__(self) -> None:
         if self.shapes is not None and not isinstance(self.shapes, Mapping):
@@ -48,6 +49,9 @@ class CompileOptions:
             raise Error(f"signature is {self.signature!r}; give the name of one, or None")
         if self.precision not in ("float32", "float16"):
             raise Error(f"precision is {self.precision!r}; give 'float32' or 'float16'")
+        if self.weights not in (None, "int4", "int8", "float16", "bfloat16"):
+            allowed = "'int4', 'int8', 'float16', 'bfloat16' or None"
+            raise Error(f"weights is {self.weights!r}; give {allowed}")
         check_threads(self.threads)
 
     @classmethod

@@ -13,6 +13,8 @@ from .te import Scalar, TensorRef
 
 # Two products of a uint8 and a weight of up to this size fit in an int16.
 NARROW_WEIGHT = 64
+# A word of 4-bit codes lies in one block.
+MIN_BLOCK = 8
 
 
 @dataclass(frozen=True)
@@ -50,6 +52,33 @@ class Matmul:
     b: TensorRef
     zero: TensorRef | None = None
     is_narrow: bool = False
+
+
+@dataclass(frozen=True)
+class WeightFormat:
+    """How a matrix `[N, K]` is stored; see `compiler/ops/narrow.py`."""
+
+    shape: tuple[int, int]
+    bits: int  # 4 or 8 for integer codes, and 16 or 32 for floats
+    block: int = 0  # how many codes along K share a scale; a multiple of `MIN_BLOCK`
+    codebook: tuple[float, ...] = ()  # what each 4-bit code stands for, if not an integer
+    allows_integer_activations: bool = False  # rounded with a scale for each 32, or fewer
+
+    @property
+    def codes_per_word(self) -> int:
+        return 32 // self.bits if self.bits <= 8 else 1
+
+    @property
+    def midpoint(self) -> int:
+        return 1 << self.bits - 1
+
+
+@dataclass(frozen=True, kw_only=True)
+class NarrowMatmul(Matmul):
+    """`b` is decoded from `stored`, so a schedule for any matmul also computes this one."""
+
+    stored: tuple[TensorRef, ...]
+    format: WeightFormat
 
 
 @dataclass(frozen=True)

@@ -60,6 +60,7 @@ def tune(
     signature: str | None = None,
     winograd: bool = True,
     precision: str = "float32",
+    weights: str | None = None,
     start: Mapping[str, str] | None = None,
     scheduler: str | None = None,
     devices: Devices | None = None,
@@ -69,8 +70,8 @@ def tune(
 
     Args:
         model: Anything that `compile` takes. So are `target`, `mcpu`, `mattr`, `cc`, `shapes`,
-            `output_names`, `signature`, `winograd` and `precision`. Records found with extents
-            fixed also serve where they are dynamic.
+            `output_names`, `signature`, `winograd`, `precision` and `weights`. Records found with
+            extents fixed also serve where they are dynamic.
         records: A run resumes from what this file holds. Give it to `compile`.
         seconds: For everything, the first build and the end-to-end A/B included.
         threads: The count to tune for; by default, the cores of the device.
@@ -87,6 +88,7 @@ def tune(
         *(target, mcpu, mattr, cc, by_input(shapes), output_names, winograd, precision),
         threads=threads,
         signature=signature,
+        weights=weights,
     )
     resolved, path = options.find_target(), Path(records)
     if not isinstance(seconds, Real) or not 0 < seconds < math.inf:
@@ -95,7 +97,7 @@ def tune(
         if value is not None and not isinstance(value, Mapping):
             raise Error(f"{name} is {value!r}; give a dict, or None")
     _check_records(path)
-    graph = simplified_graph(model, options, Instrument())
+    graph = simplified_graph(model, resolved, options, Instrument())
     append_records(path, [])
     with ExitStack() as stack:
         if scheduler is not None:

@@ -8,6 +8,7 @@ from ...ir.builder import current_builder
 from ...ir.graph import Graph, Node, Tensor, constant
 from ...ir.operator import Kind, Operator, fits_in_array
 from ..evaluate import check_elements, evaluate, fixed_bytes, is_dynamic, is_quick
+from ..ops.narrow import decode
 from .rewriting import rewrite
 
 # A result larger than this and than its operands is cheaper to compute in each run than to store.
@@ -49,4 +50,5 @@ def _is_worth_folding(node: Node, room: int) -> bool:
     assert isinstance(read, int) and isinstance(written, int)
     if node.operator.kind is Kind.ANCHOR:
         return is_quick(node)
-    return written <= max(read, _FREE_ELEMENTS)
+    # A matrix that is still decoded whole is a convolution's, which packs float32.
+    return written <= max(read, _FREE_ELEMENTS) or node.operator is decode

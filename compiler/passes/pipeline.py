@@ -17,6 +17,7 @@ from .attention import recognize_attention
 from .conv3d import convolve_by_planes
 from .float16 import widen_float16
 from .folding import fold_constants
+from .narrow_weights import keep_weights_narrow
 from .padding import pad_in_window
 from .phases import complete_phases
 from .pointwise import convolve_before_enlarging, scale_channels
@@ -37,6 +38,7 @@ def _rules(*rules: Rule) -> Pass:
 PASSES: Mapping[str, Pass] = {
     "widen-float16": widen_float16,
     "simplify-bodies": lambda g: rewrite(g, _simplify_bodies) if g.sync_points else g,
+    "keep-weights-narrow": _rules(keep_weights_narrow),
     "fold-constants": partial(fold_constants, keep=dequantize),
     "complete-phases": complete_phases,
     "lower-qdq": _rules(delay_dequantization, multiply_integers, peephole.concatenate_in_rounds),

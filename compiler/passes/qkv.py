@@ -1,22 +1,27 @@
-"""Computes the query, key and value of an attention layer in one GEMM."""
+"""Computes an attention's query, key and value in one GEMM, and likewise an MLP's gate and up."""
 
 from __future__ import annotations
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from ...ir.builder import translating
 from ...ir.graph import Graph, Node, Tensor, constant
 from ...ir.operator import Kind
 from ..ops import elementwise as e
+from ..ops.arithmetic import gated
 from ..ops.linear import attention, dot
 from ..ops.movement import narrow
+from ..ops.narrow import Array, NarrowMatrix, narrow_dot
 from .rewriting import Rule
+
+# From a projection to attention there may be a norm, a rotary embedding and a cache, spelled out.
+_MAX_NODES_TO_ATTENTION = 96
+# From the gate to the product with up there is an activation, which may be spelled out too.
+_MAX_NODES_TO_PRODUCT = 16
 
 
 @dataclass(frozen=True, eq=False)
@@ -24,22 +29,42 @@ class _Projection:
     """`x @ weight + bias`."""
 
     x: Tensor
-    weight: NDArray[Any]
-    bias: NDArray[Any]
+    weight: Array | NarrowMatrix
+    bias: Array | None
     sources: tuple[str, ...]
+
+    @property
+    def columns(self) -> int:
+        if isinstance(self.weight, NarrowMatrix):
+            return self.weight.format.shape[0]
+        return int(self.weight.shape[1])
+
+    @property
+    def kind(self) -> object:
+        return self.weight.kind if isinstance(self.weight, NarrowMatrix) else None
 
 
 def merge_projections(graph: Graph) -> Rule:
-    """Merge only what attention reads: any other reader would lose its place in the epilogue."""
-    families: dict[Tensor, dict[Node, _Projection]] = defaultdict(dict)
+    """Merge only these: any other reader would lose its place in the epilogue."""
+    projections = _find_projections(graph)
+    families: dict[object, dict[Node, _Projection]] = defaultdict(dict)
     for node in graph.nodes:
-        for operand in node.inputs[:3] if node.operator is attention else ():
-            while operand.node and operand.node.operator.kind is Kind.VIEW and operand.node.inputs:
-                operand = operand.node.inputs[0]
-            last = operand.node
-            if last and graph.used_once(operand) and (found := _projection(last, last.inputs)):
-                families[found.x][last] = found
-    family_of = {node: family for family in families.values() if len(family) > 1 for node in family}
+        if node.operator is attention:
+            operands = node.inputs[:3]
+            limit, kinds = _MAX_NODES_TO_ATTENTION, set(Kind) - {Kind.ANCHOR}
+        elif node.operator in (e.multiply, gated):
+            operands, limit, kinds = node.inputs, _MAX_NODES_TO_PRODUCT, {Kind.ELEMENTWISE}
+        else:
+            continue
+        by_input: dict[object, dict[Node, _Projection]] = defaultdict(dict)
+        for operand in operands:
+            for source in _projections_behind(operand, projections, kinds, limit):
+                found = projections[source]
+                by_input[found.x, found.kind][source] = found
+        for key, members in by_input.items():
+            if len(members) > 1:
+                families[key] |= members
+    family_of = {node: family for family in families.values() for node in family}
     merged: dict[Node, Tensor] = {}
 
     def rule(node: Node, inputs: Sequence[Tensor]) -> Tensor | None:
@@ -50,29 +75,58 @@ def merge_projections(graph: Graph) -> Rule:
     return rule
 
 
+def _find_projections(graph: Graph) -> dict[Node, _Projection]:
+    """Return those that share their input with another."""
+    uses = Counter(node.inputs[0] for node in graph.nodes if node.operator in (dot, narrow_dot))
+    found = ((node, _projection(node, node.inputs)) for node in graph.nodes)
+    return {node: projection for node, projection in found if projection and uses[projection.x] > 1}
+
+
+def _projections_behind(
+    tensor: Tensor, projections: dict[Node, _Projection], kinds: set[Kind], limit: int
+) -> list[Node]:
+    pending = [tensor.node] if tensor.node and projections else []
+    found = []
+    for node in pending:
+        if node in projections:
+            found.append(node)
+        elif node.operator.kind in kinds and len(pending) < limit:
+            pending += [
+                x.node for x in dict.fromkeys(node.inputs) if x.node and x.node not in pending
+            ]
+    return found
+
+
 def _projection(node: Node, inputs: Sequence[Tensor]) -> _Projection | None:
     if node.operator is dot and (weight := inputs[1].data) is not None and weight.ndim == 2:
-        # Adding -0.0 changes no number, not even a zero.
-        return _Projection(
-            inputs[0], weight, np.full(weight.shape[1], -0.0, weight.dtype), (node.source,)
-        )
+        return _Projection(inputs[0], weight, None, (node.source,))
+    if node.operator is narrow_dot:
+        return _Projection(inputs[0], NarrowMatrix.read_by(node, inputs), None, (node.source,))
     for product, bias in (inputs, inputs[::-1]) if node.operator is e.add else ():
-        inner = product.made_by(dot)
+        inner = product.made_by(dot) or product.made_by(narrow_dot)
         found = inner and _projection(inner, inner.inputs)
-        if found and bias.data is not None and bias.shape == found.bias.shape:
+        if found and bias.data is not None and bias.shape == (found.columns,):
             return _Projection(found.x, found.weight, bias.data, (*found.sources, node.source))
     return None
 
 
 def _merge(x: Tensor, family: dict[Node, _Projection]) -> dict[Node, Tensor]:
-    weight = np.concatenate([member.weight for member in family.values()], 1)
-    bias = np.concatenate([member.bias for member in family.values()])
-    sources = dict.fromkeys(source for member in family.values() for source in member.sources)
+    members = list(family.values())
+    matrices = [member.weight for member in members if isinstance(member.weight, NarrowMatrix)]
+    arrays = [member.weight for member in members if isinstance(member.weight, np.ndarray)]
+    # Adding -0.0 changes no number, not even a zero.
+    biases = [np.full(m.columns, -0.0, x.dtype) if m.bias is None else m.bias for m in members]
+    sources = dict.fromkeys(source for member in members for source in member.sources)
     with translating(", ".join(sources)):
-        whole = e.add(dot(x, constant(weight)), constant(bias))
+        if matrices:
+            matrix = NarrowMatrix.stacked(matrices)
+            whole = narrow_dot(x, *matrix.tensors(), format=matrix.format)
+        else:
+            whole = dot(x, constant(np.concatenate(arrays, 1)))
+        whole = e.add(whole, constant(np.concatenate(biases)))
     parts, start = {}, 0
     for node, member in family.items():
         with translating(""):  # the view does none of the nodes' work
-            parts[node] = narrow(whole, whole.rank - 1, start, len(member.bias))
-        start += len(member.bias)
+            parts[node] = narrow(whole, whole.rank - 1, start, member.columns)
+        start += member.columns
     return parts

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,24 +17,27 @@ from ...targets.cpu import Cpu
 from ..emit.kernel import Kernel, Lanes
 from ..emit.values import Value, intrinsic_call, item_bytes, vector_type
 
-# Each by the CPU's feature and vector size. These two sum four products of bytes into a lane.
-_UNSIGNED_BYTES = {
+# Intrinsics by the CPU's feature and vector size.
+Table: TypeAlias = Mapping[tuple[str, int], tuple[str, ...]]
+
+# These two sum four products of bytes into a lane.
+UNSIGNED_BYTES = {
     ("avx512vnni", 64): ("llvm.x86.avx512.vpdpbusd.512",),
     ("avxvnni", 32): ("llvm.x86.avx512.vpdpbusd.256",),
 }
-_SIGNED_BYTES = {("dotprod", 16): ("llvm.aarch64.neon.sdot",)}
+SIGNED_BYTES = {("dotprod", 16): ("llvm.aarch64.neon.sdot",)}
 # Two products of 16-bit words.
-_WORDS = {
+WORDS = {
     ("avx512bw", 64): ("llvm.x86.avx512.pmaddw.d.512",),
     ("avx2", 32): ("llvm.x86.avx2.pmadd.wd",),
     ("sse2", 16): ("llvm.x86.sse2.pmadd.wd",),
 }
 # Two products of bytes into a word, then two words into a lane. The first step saturates, so this
 # is exact only for narrow weights.
-_NARROW_BYTES = {
-    ("avx512bw", 64): ("llvm.x86.avx512.pmaddubs.w.512", *_WORDS["avx512bw", 64]),
-    ("avx2", 32): ("llvm.x86.avx2.pmadd.ub.sw", *_WORDS["avx2", 32]),
-    ("ssse3", 16): ("llvm.x86.ssse3.pmadd.ub.sw.128", *_WORDS["sse2", 16]),
+NARROW_BYTES = {
+    ("avx512bw", 64): ("llvm.x86.avx512.pmaddubs.w.512", *WORDS["avx512bw", 64]),
+    ("avx2", 32): ("llvm.x86.avx2.pmadd.ub.sw", *WORDS["avx2", 32]),
+    ("ssse3", 16): ("llvm.x86.ssse3.pmadd.ub.sw.128", *WORDS["sse2", 16]),
 }
 
 
@@ -161,15 +164,19 @@ def arithmetics(cpu: Cpu, problem: Matmul | Convolution) -> list[Arithmetic]:
     if problem.zero is None:
         dtype = problem.result.dtype
         return [Arithmetic(dtype, dtype)] if item_bytes(dtype) >= 4 else []
-    tables: list[tuple[str, Mapping[tuple[str, int], tuple[str, ...]]]]
-    tables = [("uint8", _UNSIGNED_BYTES), ("int8", _SIGNED_BYTES)]
+    tables: list[tuple[str, Table]]
+    tables = [("uint8", UNSIGNED_BYTES), ("int8", SIGNED_BYTES)]
     if problem.is_narrow:
-        tables.append(("uint8", _NARROW_BYTES))
-    tables.append(("int16", _WORDS))
+        tables.append(("uint8", NARROW_BYTES))
+    tables.append(("int16", WORDS))
     found = [
         Arithmetic("int32", operand, intrinsics)
         for operand, table in tables
-        for (feature, size), intrinsics in table.items()
-        if feature in cpu.features and size == cpu.vector_bytes
+        if (intrinsics := intrinsics_for(cpu, table))
     ]
     return [*found, Arithmetic("int32", "int32")]
+
+
+def intrinsics_for(cpu: Cpu, table: Table) -> tuple[str, ...]:
+    usable = (table.get((feature, cpu.vector_bytes)) for feature in cpu.features)
+    return next(filter(None, usable), ())

@@ -5,10 +5,29 @@ from __future__ import annotations
 from collections.abc import Iterator
 from functools import partial
 
-from ...ir.problems import Attention, Computation, Convolution, Matmul, Recurrence, is_empty
+from ...ir.problems import (
+    Attention,
+    Computation,
+    Convolution,
+    Matmul,
+    NarrowMatmul,
+    Recurrence,
+    is_empty,
+)
 from ...targets.cpu import Cpu
 from ..emit.builder import Algorithm, KernelBuilder
-from . import attention, chains, depthwise, direct, extern, generic, matmul, recurrent, winograd
+from . import (
+    attention,
+    chains,
+    depthwise,
+    direct,
+    extern,
+    generic,
+    matmul,
+    narrow_matmul,
+    recurrent,
+    winograd,
+)
 from .arithmetic import arithmetics
 from .conv_geometry import Geometry
 
@@ -24,6 +43,8 @@ def schedule(builder: KernelBuilder) -> None:
 
 
 def _algorithms(computation: Computation, cpu: Cpu) -> Iterator[Algorithm]:
+    if isinstance(computation.problem, NarrowMatmul) and not is_empty(computation.problem):
+        yield from narrow_matmul.candidates(computation.problem, cpu)
     match problem := computation.problem:
         case Matmul() if not is_empty(problem):
             if problem.zero is None or problem.b in computation.constants:

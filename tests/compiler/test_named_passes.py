@@ -14,7 +14,7 @@ from nnkiln.ir.graph import Tensor
 from nnkiln.runtime.errors import InternalError
 from small_models import mlp, model
 
-STAGES = ["import", "simplify", "fuse", "kernels", "weights", "link"]
+STAGES = ["import", "simplify", "formats", "fuse", "kernels", "weights", "link"]
 
 
 def test_timings_cover_every_stage_and_pass(tmp_path):

@@ -1,0 +1,95 @@
+"""Narrows a matrix for the option `weights`, with the scales that give the least squared error."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+import numpy as np
+
+from ...ir.problems import WeightFormat
+from ..evaluate import evaluate
+from ..ops.narrow import Array, NarrowMatrix
+
+_BLOCK = 32
+_BITS = {"int4": 4, "int8": 8, "float16": 16, "bfloat16": 16}
+# What a block's largest weight becomes, in the trials. Past the last code it is clipped, which
+# leaves finer steps for the rest. With 8 bits that never pays.
+_TRIAL_LEVELS = {4: tuple(np.linspace(6.8, 9.0, 12)), 8: (127.0, 127.5, 128.0)}
+# Elements that are worked on together, so that the temporaries stay in L2.
+_CHUNK = 1 << 15
+# Below this a float16 scale has fewer than nine bits.
+_MIN_HALF_SCALE = 2.0**-16
+
+
+def narrowed(matrix: NarrowMatrix, weights: str) -> NarrowMatrix:
+    """A matrix keeps its form if it is narrow enough, or has values that `weights` cannot hold."""
+    bits = _BITS[weights]
+    if matrix.format.bits <= bits:
+        if bits > 8 or matrix.format.allows_integer_activations:
+            return matrix
+        return replace(matrix, format=replace(matrix.format, allows_integer_activations=True))
+    values = matrix.arrays[0] if matrix.format.bits > 8 else evaluate([matrix.decoded()])[0]
+    with np.errstate(all="ignore"):
+        result = (
+            _quantized(values, bits)
+            if bits <= 8
+            else NarrowMatrix.of_floats(values.astype(weights))
+        )
+    floats = result.arrays[1] if bits <= 8 else result.arrays[0]
+    return result if np.isfinite(floats).all() else matrix
+
+
+def _quantized(values: Array, bits: int) -> NarrowMatrix:
+    n, k = values.shape
+    blocks, step = -(-k // _BLOCK), max(_CHUNK // k, 16)
+    packed, scales = (
+        np.empty((n, blocks * _BLOCK * bits // 8), np.uint8),
+        np.empty((n, blocks), "f"),
+    )
+
+    def chunk(start: int) -> Array:
+        """Return `[32, blocks]`, so that NumPy's loops run along many blocks."""
+        rows = np.zeros((len(values[start : start + step]), blocks * _BLOCK), np.float32)
+        rows[:, :k] = values[start : start + step]
+        return np.ascontiguousarray(rows.reshape(-1, _BLOCK).T)
+
+    for start in range(0, n, step):
+        scales[start : start + step] = _best_scales(chunk(start), bits).reshape(-1, blocks)
+    magnitudes = np.abs(scales[scales != 0])
+    if magnitudes.size and np.median(magnitudes) >= _MIN_HALF_SCALE and magnitudes.max() < 2**15:
+        scales = scales.astype(np.float16)
+    for start in range(0, n, step):
+        inverse = _inverse(scales[start : start + step].astype(np.float32).ravel())
+        codes = (_levels(chunk(start), inverse, bits) + 2 ** (bits - 1)).astype(np.uint8)
+        codes = codes[::2] | codes[1::2] << 4 if bits == 4 else codes
+        packed[start : start + step] = codes.T.reshape(-1, packed.shape[1])
+    format = WeightFormat((n, k), bits, _BLOCK, allows_integer_activations=True)
+    return NarrowMatrix.of_packed(packed, scales, None, format)
+
+
+def _best_scales(blocks: Array, bits: int) -> Array:
+    """Try several roundings of each block, each with its least-squares scale."""
+    high, low = blocks.max(0), blocks.min(0)
+    # Codes reach one further below zero, so the sign of the scale puts the largest weight there.
+    unit = -np.where(high > -low, high, low)
+    normalized = blocks * _inverse(unit)
+    best, best_gain = np.zeros_like(unit), np.zeros_like(unit)
+    for level in _TRIAL_LEVELS[bits]:
+        levels = _levels(normalized, np.float32(level), bits)
+        along = np.einsum("ij,ij->j", normalized, levels)
+        scale = along * _inverse(np.einsum("ij,ij->j", levels, levels))
+        gain = along * scale  # by how much the squared error is less than that of all zeros
+        best, best_gain = np.where(gain > best_gain, scale, best), np.maximum(gain, best_gain)
+    scales: Array = best * unit
+    return scales
+
+
+def _levels(blocks: Array, inverse: Array | np.float32, bits: int) -> Array:
+    levels = blocks * inverse
+    np.rint(levels, out=levels)
+    return levels.clip(-(2 ** (bits - 1)), 2 ** (bits - 1) - 1, out=levels)
+
+
+def _inverse(x: Array) -> Array:
+    """Return 0 where there is no finite inverse."""
+    return np.where(np.abs(x) > np.finfo(np.float32).tiny, 1 / x, np.float32(0))

@@ -1,0 +1,235 @@
+"""Matmul with narrow weights: a GEMV for a row or two, and a GEMM for more, on one copy of them.
+
+The GEMV is bound by memory, and decodes in registers. The GEMM decodes a slice of some panels
+into scratch once for a block of rows. With dynamic rows both are built, and one has no tasks.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+
+from ...ir.problems import NarrowMatmul
+from ...ir.symbolic import Extent, ceil_div, maximum, minimum, unravel
+from ...targets.cpu import Cpu
+from ..emit.builder import Algorithm, KernelBuilder
+from ..emit.evaluator import Evaluator
+from ..emit.kernel import Lanes
+from ..emit.memory import Memory
+from ..emit.values import Value, Variable
+from .narrow_arithmetic import IntegerDot, integer_dots
+from .narrow_operands import Operands, Reader, WeightGroup, prepare_operands
+
+# From here on, one register tile of the GEMM costs less than a GEMV for each row.
+_MIN_GEMM_ROWS = 3
+# Memory delivers four distant streams about half again as fast as one.
+_STREAMS = 4
+# In bytes of each stream: about what arrives during one trip to memory.
+_LOOKAHEAD = 1024
+# Decoding a panel is then a few percent of the work on it.
+_MAX_BLOCK_ROWS = 128
+# A decoded slice takes half of the smallest L1 cache, and leaves the rest to the activations.
+_SLICE_BYTES = 16 << 10
+
+
+def candidates(problem: NarrowMatmul, cpu: Cpu) -> Iterator[Algorithm]:
+    if problem.stored[0].shape[-1] != cpu.vector_bytes // 4:
+        return
+    # One way only: which is taken changes the answer, and tuning must not.
+    dot = next(iter(integer_dots(cpu, problem.format)), None)
+    yield "narrow", partial(_emit, problem, dot)
+
+
+def _emit(problem: NarrowMatmul, dot: IntegerDot | None, builder: KernelBuilder) -> None:
+    operands = prepare_operands(builder, problem, dot)
+    is_many = minimum(maximum(operands.rows - _MIN_GEMM_ROWS + 1, 0), 1)
+    if is_many != 1:
+        _emit_gemv(builder, operands, 1 - is_many)
+    if is_many != 0:
+        _emit_gemm(builder, operands, is_many)
+
+
+def _name(kind: str, operands: Operands) -> str:
+    codes, format = operands.problem.stored[0], operands.format
+    weights = f"int{format.bits}" if operands.has_scales else str(codes.tensor.dtype)
+    return f"{kind} {weights} by {operands.dot.operand if operands.dot else 'float32'}"
+
+
+def _finisher(
+    builder: KernelBuilder, evaluator: Evaluator, operands: Operands
+) -> Callable[[Extent, Extent, int, Callable[[Extent, Lanes], Value]], None]:
+    """Return a function that takes up to `count` columns of a row through the epilogue."""
+    k, finish = evaluator.kernel, builder.epilogue(evaluator)
+    *rows, columns = operands.problem.result.shape
+
+    def run(row: Extent, first: Extent, count: int, read: Callable[[Extent, Lanes], Value]) -> None:
+        def body(column: Extent, lanes: Lanes) -> None:
+            finish((*unravel(row, rows), first + column), read(column, lanes), lanes)
+
+        length: Extent = count
+        if columns % count != 0:
+            length = k.let(minimum(columns - first, count), count)
+        k.vectors(length, k.width("float32"), body)
+
+    return run
+
+
+def _add_group(
+    reader: Reader,
+    rows: Sequence[Extent],
+    group: Extent,
+    weights: Sequence[WeightGroup],
+    acc: Sequence[Sequence[Variable]],
+) -> None:
+    results = reader.accumulate(rows, group, weights, [[x.value for x in row] for row in acc])
+    for variables, values in zip(acc, results, strict=True):
+        for variable, value in zip(variables, values, strict=True):
+            variable.set(value)
+
+
+def _emit_gemv(builder: KernelBuilder, operands: Operands, is_used: Extent) -> None:
+    (columns, k_size), rows = operands.format.shape, operands.rows
+    streams = min(builder.choices.number("streams", _STREAMS, (2, 3, 6)), operands.panels)
+    ahead = builder.choices.number("lookahead", _LOOKAHEAD, (0, 512, 2048))
+    tasks = -(-operands.panels // streams)
+    # Memory delivers about eight bytes in a cycle.
+    cycles = is_used * rows * (columns * k_size * operands.format.bits // 64 + 1)
+    flops = is_used * rows * 2 * columns * k_size
+    with builder.kernel(_name("gemv", operands), flops, cycles) as evaluator:
+        k, reader = evaluator.kernel, Reader(operands, builder, evaluator)
+        finish, width = _finisher(builder, evaluator, operands), reader.width
+        results, lanes = Memory.scratch(k, "float32", (streams, width)), k.lanes(width)
+        with k.tasks(is_used * tasks) as task, k.loop(rows) as row:
+            last = operands.panels - 1
+            panels = [k.let(minimum(task + i * tasks, last), last) for i in range(streams)]
+            acc = [k.variable("float32", width, 0) for _ in panels]
+            with k.loop(operands.groups) as group:
+                for panel in panels if ahead else ():
+                    reader.prefetch(panel, group, ahead, level=1)
+                _add_group(reader, [row], group, [reader.weights(p, group) for p in panels], [acc])
+            for stream, total in enumerate(acc):
+                results.write((stream, lanes.index), total.value, lanes)
+            with k.loop(streams) as stream, k.when(k.less(task + stream * tasks, last + 1)):
+                first = k.let(task + stream * tasks, last) * width
+                finish(row, first, width, lambda i, lanes: results.read((stream, i), lanes))
+
+
+def _default_tile(cpu: Cpu, operands: Operands) -> tuple[int, int]:
+    """Return the rows and vectors of accumulators. Integers need a register for their products."""
+    if cpu.has_indexed_lanes:
+        return 4, 4
+    if cpu.vector_registers >= 32:
+        return (6, 2) if operands.dot else (8, 3)  # integers also keep their float totals
+    return (6, 2) if cpu.has_fma and not operands.dot else (4, 2)
+
+
+def _emit_gemm(builder: KernelBuilder, operands: Operands, is_used: Extent) -> None:
+    (columns, k_size), rows, choices = operands.format.shape, operands.rows, builder.choices
+    height, vectors = _default_tile(builder.cpu, operands)
+    height = choices.number("rows", height, (height - 1, height + 1))
+    vectors, width = min(vectors, operands.panels), builder.cpu.vector_bytes // 4
+    max_tiles = choices.number("block", _MAX_BLOCK_ROWS, (32, 64, 256)) // height
+    tiles = ceil_div(rows, height)
+    blocks, strips = ceil_div(tiles, max_tiles), -(-operands.panels // vectors)
+    group_bytes = operands.steps * vectors * width * 4
+    slice_bytes = choices.number("slice bytes", _SLICE_BYTES, (8 << 10, 32 << 10, 64 << 10))
+    slices = -(-operands.groups * group_bytes // slice_bytes)
+    slice_groups = -(-operands.groups // slices)
+
+    name = f"{_name('gemm', operands)} {height}x{vectors * width}"
+    cycles = is_used * rows * (operands.panels * operands.groups * operands.steps // 2 + 1)
+    with builder.kernel(name, is_used * rows * 2 * columns * k_size, cycles) as evaluator:
+        k, reader = evaluator.kernel, Reader(operands, builder, evaluator)
+        finish, lanes = _finisher(builder, evaluator, operands), k.lanes(width)
+        decoded = _DecodedSlice(reader, slice_groups, vectors)
+        totals = Memory.scratch(k, "float32", (max_tiles * height, vectors * width))
+        places = [[(r, v * width + lanes.index) for v in range(vectors)] for r in range(height)]
+
+        def tile(row: Extent, slot: Extent, part: Extent, count: Extent, fetch: _Fetch) -> None:
+            # Past the last row, a tile repeats it. LLVM would redo what it sees in the K loop.
+            clamped = [k.hidden(minimum(row + r, rows - 1)) for r in range(height)]
+            indices = [k.let(index, rows - 1) for index in clamped]
+            acc = [[k.variable("float32", width, 0) for _ in line] for line in places]
+            with k.loop(count) as group:
+                fetch()
+                at = k.let(part * slice_groups + group, operands.groups - 1)
+                _add_group(reader, indices, at, decoded.weights(group), acc)
+            pairs = [x for line in zip(places, acc, strict=True) for x in zip(*line, strict=True)]
+            with k.when(k.less(0, part)):
+                for (r, column), total in pairs:
+                    total.set(total.value + totals.read((slot + r, column), lanes))
+            for (r, column), total in pairs:
+                totals.write((slot + r, column), total.value, lanes)
+
+        with k.tasks(is_used * blocks * strips) as task:
+            block, strip = k.let(task // strips), k.let(task % strips, strips - 1)
+            first = k.let(tiles * block // blocks)
+            count = k.let(tiles * (block + 1) // blocks - first, max_tiles)
+            fetch = _next_strip_fetcher(reader, strip, vectors, count)
+            with k.loop(-(-operands.groups // slice_groups)) as part:
+                start = part * slice_groups
+                length = k.let(minimum(operands.groups - start, slice_groups), slice_groups)
+                decoded.fill(strip, start, length)
+                with k.loop(count) as i:
+                    tile((first + i) * height, i * height, part, length, fetch)
+            with k.loop(k.let(minimum(count * height, rows - first * height))) as r:
+                row, column = k.let(first * height + r, rows - 1), strip * vectors * width
+                finish(row, column, vectors * width, lambda i, on: totals.read((r, i), on))
+
+
+_Fetch = Callable[[], None]
+
+
+def _next_strip_fetcher(reader: Reader, strip: Extent, vectors: int, tiles: Extent) -> _Fetch:
+    """Spread the requests for the next task's weights over this one's groups and tiles."""
+    k, codes, groups = reader.kernel, reader.codes, reader.operands.groups
+    stride = k.hidden(ceil_div(codes.position((vectors, 0, 0)), groups * tiles))
+    cursor = k.variable("int64", 1, k.index_value(codes.position(((strip + 1) * vectors, 0, 0))))
+
+    def fetch() -> None:
+        codes.prefetch(k.let(cursor.value), level=2)
+        cursor.set(cursor.value + k.index_value(stride))
+
+    return fetch
+
+
+class _DecodedSlice:
+    """Some groups of a strip of panels in scratch. Float weights have their scales applied."""
+
+    def __init__(self, reader: Reader, groups: int, vectors: int) -> None:
+        k, operands = reader.kernel, reader.operands
+        self._reader, self._vectors, self._lanes = reader, vectors, k.lanes(reader.width)
+        dtype = "uint32" if operands.dot else "float32"
+        self._steps = Memory.scratch(k, dtype, (groups, operands.steps, vectors, reader.width))
+        self._factors = Memory.scratch(k, "float32", (groups, 2, vectors, reader.width))
+
+    def fill(self, strip: Extent, start: Extent, count: Extent) -> None:
+        reader, lanes = self._reader, self._lanes
+        k, operands = reader.kernel, reader.operands
+        with k.loop(self._vectors) as vector, k.loop(count) as group:
+            panel = k.let(minimum(strip * self._vectors + vector, operands.panels - 1))
+            weights = reader.weights(panel, k.let(start + group, operands.groups - 1))
+            scale = weights.scale and weights.scale()
+            for step in range(operands.steps):
+                value = weights.step(step)
+                value = value if operands.dot or scale is None else value * scale
+                self._steps.write((group, step, vector, lanes.index), value, lanes)
+            if operands.dot and scale is not None:
+                self._factors.write((group, 0, vector, lanes.index), scale, lanes)
+            if weights.offset:
+                self._factors.write((group, 1, vector, lanes.index), weights.offset(), lanes)
+
+    def weights(self, group: Extent) -> list[WeightGroup]:
+        operands, lanes = self._reader.operands, self._lanes
+
+        def read(memory: Memory, vector: int, row: Extent) -> Value:
+            return memory.read((group, row, vector, lanes.index), lanes)
+
+        return [
+            WeightGroup(
+                partial(read, self._steps, v),
+                partial(read, self._factors, v, 0) if operands.dot else None,
+                partial(read, self._factors, v, 1) if operands.dot and operands.has_zeros else None,
+            )
+            for v in range(self._vectors)
+        ]
