@@ -19,6 +19,8 @@ _TRIAL_LEVELS = {4: tuple(np.linspace(6.8, 9.0, 12)), 8: (127.0, 127.5, 128.0)}
 _CHUNK = 1 << 15
 # Below this a float16 scale has fewer than nine bits.
 _MIN_HALF_SCALE = 2.0**-16
+# If a matrix's largest weight is below this, most would be subnormal in float16.
+_MIN_HALF_WEIGHT = 2.0**-12
 
 
 def narrowed(matrix: NarrowMatrix, weights: str) -> NarrowMatrix:
@@ -30,13 +32,14 @@ def narrowed(matrix: NarrowMatrix, weights: str) -> NarrowMatrix:
         return replace(matrix, format=replace(matrix.format, allows_integer_activations=True))
     values = matrix.arrays[0] if matrix.format.bits > 8 else evaluate([matrix.decoded()])[0]
     with np.errstate(all="ignore"):
-        result = (
-            _quantized(values, bits)
-            if bits <= 8
-            else NarrowMatrix.of_floats(values.astype(weights))
-        )
-    floats = result.arrays[1] if bits <= 8 else result.arrays[0]
-    return result if np.isfinite(floats).all() else matrix
+        if bits <= 8:
+            result = _quantized(values, bits)
+            return result if np.isfinite(result.arrays[1]).all() else matrix
+        halves = values.astype(weights)
+        largest = max(values.max(), -values.min())
+        fits = weights == "bfloat16" or largest >= _MIN_HALF_WEIGHT
+        fits = fits and np.isfinite(largest.astype(weights))
+    return NarrowMatrix.of_floats(halves) if fits else matrix
 
 
 def _quantized(values: Array, bits: int) -> NarrowMatrix:
