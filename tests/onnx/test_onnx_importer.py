@@ -80,7 +80,7 @@ def test_all_unsupported_operators_are_reported_at_once(sketch):
         'StringNormalizer (it works on strings): nodes "StringNormalizer0", "StringNormalizer1"',
         'com.example.Decode (not a standard operator): node "Decode2"',
         'Gelu (opset 13 has no such operator): node "Gelu3"',
-        "try: export the model without StringNormalizer, Decode, Gelu",
+        "try: export the model without StringNormalizer, com.example.Decode, Gelu",
         code=ReturnCode.UNSUPPORTED,
     )
 

@@ -15,9 +15,12 @@ def unsupported(message: str) -> Error:
 
 
 def refuse_operators(
-    uses: Iterable[tuple[str, str]], remedy: str, hints: Sequence[str] = ()
+    uses: Iterable[tuple[str, str]], verb: str, page: str, hints: Sequence[str] = ()
 ) -> None:
-    """Report all at once each pair of an unsupported operator and a node's name, if any."""
+    """Report all at once each pair of an unsupported operator and a node's name, if any.
+
+    An operator may be followed by a reason in brackets. `verb` says how such a model is made.
+    """
     users: dict[str, list[str]] = defaultdict(list)
     for operator, node in uses:
         users[operator].append(node)
@@ -27,6 +30,8 @@ def refuse_operators(
     lines = [f"the model uses {count} not supported"]
     lines += [f"  {operator}: {_listed(nodes)}" for operator, nodes in users.items()]
     lines += [f"try: {hint}" for hint in hints]
+    missing = ", ".join(dict.fromkeys(operator.partition(" (")[0] for operator in users))
+    remedy = f"{verb} the model without {missing} ({page} lists what is supported)"
     lines.append(f"try: {remedy}, or cut it short before these nodes with output_names")
     raise unsupported("\n".join(lines))
 

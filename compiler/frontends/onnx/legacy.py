@@ -34,7 +34,8 @@ def is_legacy(node: onnx.NodeProto, opset: int) -> bool:
     """Say whether a node's operator was revised between its opset and opset 7."""
     if opset >= _TARGET or node.domain not in STANDARD_DOMAINS:
         return False
-    return bool(definition(node.op_type, _TARGET).since_version > opset)
+    schema = definition(node.op_type, _TARGET)
+    return schema is not None and schema.since_version > opset
 
 
 def upgrade(original: onnx.NodeProto, operands: Sequence[Tensor | None], opset: int) -> Expansion:

@@ -54,9 +54,7 @@ def require_supported(nodes: Sequence[onnx.NodeProto], opset: int) -> None:
         for domain, op_type, _ in obstacles
         if domain not in STANDARD_DOMAINS
     ]
-    missing = ", ".join(dict.fromkeys(op_type for _, op_type, _ in obstacles))
-    remedy = f"export the model without {missing} (docs/onnx.md lists what is supported)"
-    refuse_operators(uses, remedy, hints[:1])
+    refuse_operators(uses, "export", "docs/onnx.md", hints[:1])
 
 
 def supported_operators() -> list[tuple[str, str]]:

@@ -117,4 +117,4 @@ def _require_supported(operations: Sequence[Operation]) -> None:
         for x in operations
         if x.is_custom or x.kind not in CONVERTERS
     ]
-    refuse_operators(uses, "convert the model with the operators in docs/tflite.md")
+    refuse_operators(uses, "convert", "docs/tflite.md")
