@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator, MutableMapping, Sequence
+from collections.abc import Iterator, Mapping, MutableMapping, Sequence
 from contextlib import contextmanager
 from importlib import import_module
 from pathlib import Path
@@ -23,6 +23,7 @@ from .instrument import Instrument, Progress, make_dump_folder
 from .link.library import check_destination
 from .options import CompileOptions
 from .passes.pipeline import simplify
+from .passes.states import with_states
 from .passes.weight_formats import choose_weight_formats
 
 if TYPE_CHECKING:
@@ -50,6 +51,8 @@ def compile(
     winograd: bool = True,
     precision: str = "float32",
     weights: str | None = None,
+    state: Mapping[str, str] | str | None = None,
+    state_dtype: str | None = None,
     dump: str | os.PathLike[str] | None = None,
     progress: Progress | None = None,
     timings: MutableMapping[str, float] | None = None,
@@ -77,6 +80,9 @@ def compile(
             float32 matmuls and convolutions to half precision. Accumulators stay float32.
         weights: "int4", "int8", "float16" or "bfloat16" stores the matrices of matmuls and lookups
             so, if they are wider. With integers, a CPU also rounds those matmuls' activations.
+        state: By input, the output that it becomes in a session's next run. "auto" pairs the
+            usual names of key-value caches. The library's inputs and outputs leave them out.
+        state_dtype: "float16" stores attention's caches so, where they grow in place.
         dump: A folder for the graph after each pass, and each kernel's TIR and assembly or source.
         progress: Called with a stage's name, how much of it is done, and out of how much.
         timings: A dict to fill with the seconds of each stage, and of each "stage/pass".
@@ -98,6 +104,8 @@ def compile(
         ),
         signature=signature,
         weights=weights,
+        state=state,
+        state_dtype=state_dtype,
     )
     destination, folder = _path("path", path), None if dump is None else _path("dump", dump)
     if timings is not None and not isinstance(timings, MutableMapping):
@@ -131,7 +139,7 @@ def simplified_graph(
     """Import and simplify, which need no target, and then choose the formats of the weights."""
     watch.progress("import", 0, 1)
     with watch.stage("import", "import the model"):
-        graph = read_graph(model, options)
+        graph = with_states(read_graph(model, options), options.state)
         watch.dump("1-imported.txt", graph)
     watch.progress("simplify", 0, 1)
     with watch.stage("simplify", "simplify the graph"):

@@ -20,8 +20,14 @@ from ..toolchain.cc import find_driver
 # `cc` is a path of one machine, and `records` and `threads` only say where tuning records are.
 _RECORDED = (
     *("target", "mcpu", "mattr", "shapes", "output_names", "winograd", "precision"),
-    *("signature", "weights"),
+    *("signature", "weights", "state", "state_dtype"),
 )
+
+
+def _is_state(given: object) -> bool:
+    if isinstance(given, Mapping):
+        return all(isinstance(name, str) for pair in given.items() for name in pair)
+    return given is None or (isinstance(given, str) and given == "auto")
 
 
 @dataclass(frozen=True)
@@ -38,6 +44,8 @@ class CompileOptions:
     threads: int | None = None
     signature: str | None = None
     weights: str | None = None
+    state: Mapping[str, str] | str | None = None
+    state_dtype: str | None = None
 
     def __post_init__(self) -> None:
         if self.shapes is not None and not isinstance(self.shapes, Mapping):
@@ -52,6 +60,14 @@ class CompileOptions:
         if self.weights not in (None, "int4", "int8", "float16", "bfloat16"):
             allowed = "'int4', 'int8', 'float16', 'bfloat16' or None"
             raise Error(f"weights is {self.weights!r}; give {allowed}")
+        if not _is_state(self.state):
+            example = '{"past": "present"}'
+            raise Error(
+                f"state is {self.state!r}; give 'auto', or by input the output that it becomes, "
+                f"such as {example}"
+            )
+        if self.state_dtype not in (None, "float32", "float16"):
+            raise Error(f"state_dtype is {self.state_dtype!r}; give 'float16', 'float32' or None")
         check_threads(self.threads)
 
     @classmethod
@@ -71,6 +87,8 @@ class CompileOptions:
         }
         names = None if self.output_names is None else list(self.output_names)
         plain = {"shapes": shapes, "output_names": names, "winograd": bool(self.winograd)}
+        if isinstance(self.state, Mapping):
+            plain["state"] = dict(self.state)
         return {key: getattr(self, key) for key in _RECORDED} | plain
 
     @property

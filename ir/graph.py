@@ -118,6 +118,20 @@ class Variables:
     extents: dict[Scalar, Extent] = field(default_factory=dict)
 
 
+@dataclass(frozen=True, eq=False)
+class State:
+    """An input that takes, in a session's next run, the value of an output. The runtime owns both.
+
+    With `next_shape` it is updated in place. Then no kernel reads the input, which only carries
+    extents, and the output is the cache itself, whose outermost axis grows.
+    """
+
+    input: str
+    output: str
+    initial: NDArray[Any] | None = None  # else empty along the axis that grows, or zeros
+    next_shape: Shape | None = None  # the input's, after a run that succeeds
+
+
 @dataclass(frozen=True)
 class Graph:
     """Each extent of an input is an int or a lone symbol. Output names may share a tensor.
@@ -137,6 +151,7 @@ class Graph:
     variables: Variables = field(default_factory=Variables)
     labels: Mapping[str, Labels] = field(default_factory=dict)  # by output of a classifier
     rounds_each_node: bool = True  # if not, float16 intermediates may be carried in float32
+    states: tuple[State, ...] = ()
 
     @cached_property
     def nodes(self) -> list[Node]:
