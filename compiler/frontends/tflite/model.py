@@ -46,6 +46,12 @@ class Entry:
     obstacle: str | None = None  # why it cannot be used
 
 
+def usable(entry: Entry) -> Entry:
+    if entry.obstacle:
+        raise Error(entry.obstacle, ReturnCode.UNSUPPORTED)
+    return entry
+
+
 @dataclass(frozen=True, eq=False)
 class Operation:
     """A node. It has no name of its own, and goes by its first output."""
@@ -73,7 +79,7 @@ class Operation:
     def uses_state(self) -> bool:
         return (
             self.kind in _ON_VARIABLES
-            or any(x.is_state for x in self.inputs if x)
+            or any(x.is_state for x in (*self.inputs, *self.outputs) if x)
             or any(graph.uses_state for graph in self.subgraphs)
         )
 
@@ -123,6 +129,7 @@ class Subgraph:
         With `state`, also those that make the final state.
         """
         wanted, needed = set(outputs), []
+        state |= any(entry.is_state for entry in outputs)
         for operation in reversed(self.operations):
             if not wanted.isdisjoint(operation.outputs) or (state and operation.uses_state):
                 needed.append(operation)

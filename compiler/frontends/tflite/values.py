@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
@@ -14,7 +14,7 @@ from ...ops import elementwise as e
 from ...ops.qlinear import QuantizedTensor, requantize, round_steps
 from ...ops.quantized import dequantize
 from ..common.unsupported import unsupported
-from .model import Entry, Quantization
+from .model import RESOURCE, Entry, Quantization, damaged
 
 # What each fused activation lets through, by its number in the schema.
 _RANGES = {0: (-math.inf, math.inf), 1: (0, math.inf), 2: (-1, 1), 3: (0, 6)}
@@ -30,6 +30,17 @@ class Value:
     tensor: Tensor
     quant: Quantization | None = None
     twin: Tensor | None = None
+    variable: str | None = None  # the name of the variable whose handle this is; it has no data
+
+    @property
+    def dtype(self) -> str:
+        return self.tensor.dtype if self.variable is None else RESOURCE
+
+    def declared_as(self, entry: Entry) -> Value:
+        """Return the same stored data, as a tensor of another subgraph or node."""
+        if self.dtype != entry.dtype:
+            raise damaged(f'"{entry.name}" is declared as {entry.dtype}, and is given {self.dtype}')
+        return replace(self, quant=entry.quant, twin=self.twin if entry.quant else None)
 
     @staticmethod
     def of_levels(levels: Tensor, entry: Entry) -> Value:

@@ -7,13 +7,14 @@ from functools import reduce
 
 import numpy as np
 
-from .....ir.graph import FLOATS, UNSIGNED, Tensor, constant
 from .....ir.operator import number
+from .....ir.graph import FLOATS, INTEGERS, UNSIGNED, Tensor, constant
 from .....ir.symbolic import at_most
 from ....ops import activations, arithmetic, gathering
 from ....ops import elementwise as e
 from ....ops.normalization import rsqrt
 from ...common.dynamic_shapes import shape_value
+from ....ops.reduction import widened
 from ..model import Entry
 from ..registry import Takes, converter
 from ..values import Value
@@ -43,6 +44,7 @@ _UNARY: dict[str, Callable[[Tensor], Tensor]] = {
 }
 _BINARY: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
     "ADD": e.add,
+    "ATAN2": e.atan2,
     "DIV": arithmetic.divide,
     "EQUAL": e.equal,
     "GREATER": lambda a, b: e.less(b, a),
@@ -129,7 +131,16 @@ def select_broadcasting(condition: Tensor, a: Tensor, b: Tensor) -> Tensor:
 
 @converter("CAST", takes=Takes.STORED)
 def cast(x: Tensor, *, outputs: Sequence[Entry]) -> Tensor:
-    return e.cast(x, dtype=outputs[0].dtype)
+    """A float that does not fit its integer becomes the nearest that does, and NaN becomes 0."""
+    dtype = outputs[0].dtype
+    if x.dtype not in FLOATS or dtype not in INTEGERS:
+        return e.cast(x, dtype=dtype)
+    x, limits = widened(x), np.iinfo(dtype)
+    # The largest integer may not be a float, but the power of 2 after it is.
+    is_above = e.less_equal(number(float(limits.max + 1), x.dtype), x)
+    floored = e.maximum(x, number(float(limits.min), x.dtype))
+    whole = e.cast(e.where(e.is_nan(x), number(0, x.dtype), floored), dtype=dtype)
+    return e.where(is_above, number(limits.max, dtype), whole)
 
 
 @converter("QUANTIZE")

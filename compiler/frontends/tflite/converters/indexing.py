@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from .....ir.graph import Tensor
 from .....ir.operator import normalize_axis, number
-from .....ir.symbolic import product
+from .....ir.symbolic import maximum, minimum, product
 from .....runtime.errors import Error
 from ....ops import elementwise as e
 from ....ops import gathering, guards, scatter, slicing
-from ....ops.movement import broadcast_to, reshape
-from ....ops.requirements import as_scalar, require_shape
+from ....ops.movement import broadcast_to, pad, reshape
+from ....ops.requirements import as_scalar, non_negative, require_rank, require_shape
+from ...common.dynamic_shapes import named
 from ...common.operands import exactly
 from ..operands import counts, extents, integers
 from ..registry import Takes, converter
@@ -47,6 +48,23 @@ def strided_slice(
     starts = tuple(0 if masked & (1 << i) else start for i, start in enumerate(starts))
     masks = slicing.Masks(begin_mask, end_mask, ellipsis_mask, new_axis_mask, shrink_axis_mask)
     return slicing.strided_slice(x, starts, stops, integers(strides, "strides"), masks)
+
+
+@converter("DYNAMIC_UPDATE_SLICE", takes=Takes.LEVELS)
+def dynamic_update_slice(x: Tensor, update: Tensor, starts: Tensor) -> Tensor:
+    """A start moves as far as it must for the update to fit. Loops write their rows like this."""
+    require_rank(update, x.rank, "the update", exact=True)
+    require_shape(starts, (x.rank,), "the tensor of starts")
+    room = tuple(n - part for n, part in zip(x.shape, update.shape, strict=True))
+    non_negative(room, "what the update leaves of each axis")
+    pairs = zip(extents(starts, "the starts"), room, strict=True)
+    before = named([maximum(minimum(start, most), 0) for start, most in pairs], "start")
+    after = tuple(most - start for start, most in zip(before, room, strict=True))
+    inside, placed = (
+        pad(part, before=before, after=after, mode="constant", value=0)
+        for part in (broadcast_to(number(True, "bool"), shape=update.shape), update)
+    )
+    return e.where(inside, placed, x)
 
 
 @converter("GATHER", takes=Takes.LEVELS)

@@ -14,6 +14,7 @@ from .....ir.symbolic import Extent, Shape, ceil_div, maximum
 from .....runtime.errors import Error
 from ....ops import arranging, movement
 from ....ops import elementwise as e
+from ....ops.broadcasting import stretched_shapes, stretched_to
 from ....ops.requirements import as_scalar, require_shape
 from ...common.operands import exactly, known_number
 from ..model import Entry, damaged
@@ -92,12 +93,14 @@ def transpose(x: Tensor, order: Tensor) -> Tensor:
 
 @converter("BROADCAST_TO", takes=Takes.LEVELS)
 def broadcast_to(x: Tensor, shape: Tensor) -> Tensor:
-    return movement.broadcast_to(x, shape=counts(shape, "the shape"))
+    wanted = counts(shape, "the shape")
+    return movement.broadcast_to(stretched_to(x, wanted, "the input"), shape=wanted)
 
 
 @converter("BROADCAST_ARGS")
 def broadcast_args(a: Tensor, b: Tensor) -> Tensor:
-    return from_known(e.broadcast_shapes(extents(a, "a shape"), extents(b, "a shape")), a.dtype)
+    shapes = stretched_shapes([extents(a, "a shape"), extents(b, "a shape")])
+    return from_known(e.broadcast_shapes(*shapes), a.dtype)
 
 
 @converter("TILE", takes=Takes.LEVELS)
