@@ -7,7 +7,7 @@ A real factor is a multiplier in Q0.31, and an exponent of 2.
 from __future__ import annotations
 
 import numpy as np
-from numpy.typing import ArrayLike
+from numpy.typing import ArrayLike, NDArray
 from tvm import tirx
 
 from ...ir import scalar
@@ -16,6 +16,7 @@ from ...ir.operator import Kind, number, operator
 from ...ir.te import Scalar, int64
 from ...runtime.errors import Error
 from . import elementwise as e
+from .bitwise import shift
 from .procedures import Array, Procedure, procedure
 
 _NEWTON_STEPS = 5
@@ -46,15 +47,28 @@ multiply = e.elementwise("fixed_point_multiply", _multiply, ["int64"])
 
 def rescale(x: Tensor, factor: ArrayLike, doublings: int = 0) -> Tensor:
     """Return `x * factor * 2**doublings`, for positive factors that broadcast to `x`."""
+    multiplier, exponent = _encoded(factor, 30 - doublings)
+    return multiply(x, constant(multiplier), constant(exponent + doublings, "int64"))
+
+
+def rescale_coarsely(x: Tensor, factor: ArrayLike) -> Tensor:
+    """As `rescale`, for `x` of up to 48 bits, which leave 15 for the multiplier."""
+    multiplier, exponent = _encoded(factor, 13)
+    short, bits = np.minimum((multiplier + 2**15) >> 16, 2**15 - 1), 15 - exponent
+    total = e.add(e.multiply(x, constant(short, "int64")), constant(1 << (bits - 1), "int64"))
+    return shift(total, constant(bits, "int64"), left=False)
+
+
+def _encoded(factor: ArrayLike, max_exponent: int) -> list[NDArray[np.int64]]:
+    """Return the multipliers and the exponents."""
     factors = np.asarray(factor, np.float64)
-    if not np.all(factors < 2.0 ** (30 - doublings)):
+    if not np.all(factors < 2.0**max_exponent):
         raise Error(f"the scales have a ratio of {factors.max():g}; quantise the model again")
     fraction, exponent = np.frexp(factors)
     multiplier = np.floor(fraction * 2**31 + 0.5)
     carries = multiplier == 2**31
     multiplier, exponent = np.where(carries, 2**30, multiplier), exponent + carries
-    multiplier, exponent = (np.where(exponent < -31, 0, part) for part in (multiplier, exponent))
-    return multiply(x, constant(multiplier, "int64"), constant(exponent + doublings, "int64"))
+    return [np.where(exponent < -31, 0, part).astype(np.int64) for part in (multiplier, exponent)]
 
 
 def saturate(x: Tensor, dtype: str) -> Tensor:

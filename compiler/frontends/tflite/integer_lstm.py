@@ -15,7 +15,7 @@ from ....ir.operator import number, require_dtype
 from ...ops import elementwise as e
 from ...ops import fixed_point
 from ...ops.fixed_point import rescale, saturate
-from ...ops.movement import concat, take, transpose
+from ...ops.movement import concat, squeeze, take, transpose
 from ...ops.quantized import integer_matmul
 from ...ops.reduction import reduce
 from ..common.unsupported import unsupported
@@ -115,12 +115,18 @@ class IntegerLstm:
         """`product` has 30 fraction bits."""
         lstm, inner = self.lstm, self.intermediates[-1]
         scale = scale_of(inner, "int8", "the last intermediate tensor")
-        output = to_int8(rescale(product, np.float32(2.0**-30 / float(scale))), inner.quant)
+        steps = rescale(product, np.float32(2.0**-30 / float(scale)))
         if lstm.projection is None:
-            return output
+            return to_int8(steps, inner.quant)
+        # Before a projection, LiteRT saturates as if the zero point had the other sign.
+        assert inner.quant is not None
+        zero = constant(inner.quant.zero, "int64")
+        stored = e.cast(saturate(e.subtract(steps, zero), "int8"), dtype="int8")
         factor = scale_of(lstm.projection, "int8", "the projection") * scale
         factor /= scale_of(self.hidden, "int8", "the output state")
-        total = integer_dense(Value(output, inner.quant), lstm.projection.tensor)
+        weight = lstm.projection.tensor
+        sums = squeeze(reduce(wide(weight), axes=(1,), reducer="sum"), [1])
+        total = e.add(integer_dense(Value(stored), weight), e.multiply(sums, zero))
         if lstm.projection_bias:
             total = e.add(total, wide(lstm.projection_bias.tensor))
         output = to_int8(rescale(total, factor), self.hidden.quant)

@@ -44,6 +44,7 @@ class Entry:
     data: NDArray[Any] | None = None
     is_state: bool = False
     obstacle: str | None = None  # why it cannot be used
+    int32_quant: Quantization | None = None  # which most operators ignore
 
 
 def usable(entry: Entry) -> Entry:

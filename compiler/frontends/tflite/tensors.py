@@ -36,7 +36,11 @@ def read_entry(tensor: Any, index: int, name: str, buffers: Buffers) -> Entry:
     if parameters and parameters.DetailsType():
         obstacle = f"{role} is quantised by blocks or in a custom way; quantise it by channel"
         return Entry(index, name, dtype, shape, obstacle=obstacle)
-    quant = _quantization(parameters, dtype, sizes, role) if parameters else None
+    quant = int32_quant = None
+    if parameters and dtype in _QUANTIZED:
+        quant = _quantization(parameters, dtype, sizes, role)
+    elif parameters and dtype == "int32" and parameters.ScaleLength() == 1 and not stored.size:
+        int32_quant = _quantization(parameters, dtype, sizes, role)
     data = None
     if stored.size:
         if None in shape:
@@ -44,12 +48,12 @@ def read_entry(tensor: Any, index: int, name: str, buffers: Buffers) -> Entry:
         data = _elements(stored, kind, sizes, tensor.Sparsity(), role)
     elif 0 in shape and None not in shape:
         data = np.zeros(sizes, dtype)
-    return Entry(index, name, dtype, shape, quant, data, tensor.IsVariable())
+    return Entry(index, name, dtype, shape, quant, data, tensor.IsVariable(), int32_quant=int32_quant)
 
 
 def _quantization(stored: Any, dtype: str, shape: Sequence[int], role: str) -> Quantization | None:
     scale, zero = vector(stored, "Scale"), vector(stored, "ZeroPoint").astype(np.int64)
-    if dtype not in _QUANTIZED or not scale.any():
+    if not scale.any():
         return None
     limits = np.iinfo(dtype)
     if not np.all((scale >= 0) & np.isfinite(scale)):

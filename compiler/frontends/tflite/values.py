@@ -11,6 +11,7 @@ import numpy as np
 from ....ir.graph import UNSIGNED, Tensor, constant
 from ....ir.operator import number
 from ...ops import elementwise as e
+from ...ops.fixed_point import saturate
 from ...ops.qlinear import QuantizedTensor, requantize, round_steps
 from ...ops.quantized import dequantize
 from ..common.unsupported import unsupported
@@ -95,6 +96,14 @@ def from_accumulators(total: QuantizedTensor, entry: Entry, activation: int) -> 
     scale, zero = constant(entry.quant.scale), _zero_level(entry.dtype, entry.quant)
     levels = requantize(total, scale, zero, "even", lambda steps: _limited(steps, low, high))
     return Value.of_levels(levels, entry)
+
+
+def from_steps(steps: Tensor, entry: Entry, activation: int = 0) -> Value:
+    """Return the value of `entry` that is so many whole steps from its zero point."""
+    assert entry.quant is not None
+    steps = _limited(steps, *_step_range(entry, activation))
+    stored = saturate(e.add(steps, constant(entry.quant.zero, steps.dtype)), entry.dtype)
+    return Value(e.cast(stored, dtype=entry.dtype), entry.quant)
 
 
 def activated(value: Value, entry: Entry, activation: int) -> Value:

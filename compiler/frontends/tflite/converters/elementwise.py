@@ -15,7 +15,8 @@ from ....ops import elementwise as e
 from ....ops.normalization import rsqrt
 from ...common.dynamic_shapes import shape_value
 from ....ops.reduction import widened
-from ..model import Entry
+from .. import int16
+from ..model import Entry, Operation
 from ..registry import Takes, converter
 from ..values import Value
 
@@ -114,9 +115,11 @@ def floor_mod(a: Tensor, b: Tensor) -> Tensor:
     return rest if _are_counts(a, b) else e.where(_overshoots(rest, b), e.add(rest, b), rest)
 
 
-@converter("LEAKY_RELU")
-def leaky_relu(x: Tensor, *, alpha: float = 0.0) -> Tensor:
-    return activations.leaky_relu(x, slope=alpha)
+@converter("LEAKY_RELU", takes=Takes.VALUES)
+def leaky_relu(x: Value, *, alpha: float = 0.0, outputs: Sequence[Entry]) -> Tensor | Value:
+    if len(outputs) != 1 or not int16.is_symmetric(x, *outputs) or not alpha > 0:
+        return activations.leaky_relu(x.real, slope=alpha)
+    return int16.leaky_relu(x, alpha, outputs[0])
 
 
 @converter("GELU")
@@ -131,21 +134,27 @@ def select_broadcasting(condition: Tensor, a: Tensor, b: Tensor) -> Tensor:
 
 @converter("CAST", takes=Takes.STORED)
 def cast(x: Tensor, *, outputs: Sequence[Entry]) -> Tensor:
-    """A float that does not fit its integer becomes the nearest that does, and NaN becomes 0."""
+    """A float that does not fit its integer becomes the nearest that does, and NaN the largest."""
     dtype = outputs[0].dtype
     if x.dtype not in FLOATS or dtype not in INTEGERS:
         return e.cast(x, dtype=dtype)
     x, limits = widened(x), np.iinfo(dtype)
     # The largest integer may not be a float, but the power of 2 after it is.
-    is_above = e.less_equal(number(float(limits.max + 1), x.dtype), x)
-    floored = e.maximum(x, number(float(limits.min), x.dtype))
-    whole = e.cast(e.where(e.is_nan(x), number(0, x.dtype), floored), dtype=dtype)
-    return e.where(is_above, number(limits.max, dtype), whole)
+    is_below = e.less(x, number(float(limits.max + 1), x.dtype))
+    whole = e.cast(e.maximum(x, number(float(limits.min), x.dtype)), dtype=dtype)
+    return e.where(is_below, whole, number(limits.max, dtype))
 
 
-@converter("QUANTIZE")
-def quantize(x: Tensor) -> Tensor:
-    return x
+@converter("QUANTIZE", takes=Takes.VALUES)
+def quantize(x: Value, *, operation: Operation) -> Tensor | Value:
+    """Only here does the scale of an int32 tensor count."""
+    source, targets = operation.inputs[0], operation.outputs
+    real = Value(x.tensor, source.int32_quant).real if source and source.int32_quant else x.real
+    if not targets or (quant := targets[0].int32_quant) is None:
+        return real
+    steps = e.quotient(e.cast(real, dtype="float64"), constant(quant.scale, "float64"))
+    whole = e.add(e.round_to_even(steps), constant(quant.zero, "float64"))
+    return Value(cast(whole, outputs=targets))
 
 
 @converter("DEQUANTIZE")

@@ -20,6 +20,7 @@ from ....ops.quantized import BYTES
 from ....ops.requirements import require_rank
 from ...common.operands import exactly
 from ...common.unsupported import unsupported
+from .. import int16
 from ..model import Entry, Quantization
 from ..operands import extents
 from ..registry import Takes, converter
@@ -202,13 +203,17 @@ def _product(
     term = bias.tensor if bias else None
     if term:
         require_dtype(term, INTEGERS, "the bias of a quantised product")
+    scale = constant(weight.quant.scale.reshape(-1, *(1,) * (len(along) - 1 - axis)))
+    right = QuantizedTensor(weight.tensor, scale, constant(weight.quant.zero, weight.tensor.dtype))
+    if int16.is_symmetric(x, output) and weight.dtype == "int8":
+        parts = [Product(multiply, half, right, axis) for half in int16.bytes_of(x)]
+        if all(part.fits() for part in parts):
+            return int16.product(parts, term and by_channel(term), output, activation)
     if not all(dtype in BYTES for dtype in (x.tensor.dtype, weight.tensor.dtype)):
-        # Sums of 16-bit numbers overflow int32, and float32 is far finer than their last step.
+        # These sums may overflow int32, and float32 is far finer than their last step.
         scales = constant(x.quant.scale * weight.quant.scale.reshape(-1))
         term = term and e.multiply(e.cast(term, dtype="float32"), scales)
         return finish(multiply(x.real, weight.real, None), term)
-    scale = constant(weight.quant.scale.reshape(-1, *(1,) * (len(along) - 1 - axis)))
-    right = QuantizedTensor(weight.tensor, scale, constant(weight.quant.zero, weight.tensor.dtype))
     left = QuantizedTensor(x.levels, constant(x.quant.scale), x.zero)
     product = Product(multiply, left, right, axis)
     if output.dtype == "int32":
