@@ -42,7 +42,9 @@ def lstm_weights(f, features, units, width, parts, weight=None, peephole=None, b
 def lstm(f, *parts, steps=4, activation=TANH, is_integer=False, inner_zero=0, cell_bits=3):
     """Without `steps`, it is the operator LSTM."""
     units, features = 8, 5
-    width = 3 if "projection" in parts else units
+    # LiteRT's integer peepholes are right only if the output is as wide as the cell.
+    is_narrow = "projection" in parts and not (is_integer and "peepholes" in parts)
+    width = 3 if is_narrow else units
     shape = (2, steps, features) if steps else (2, features)
     makers, norm, output = {}, f.constant, (1 / 120, 7)
     if is_integer:
@@ -96,11 +98,13 @@ def bidirectional_layers(f):
     for parts, merges in ((), True), (("projection",), False):
         width = 3 if parts else 6
         weights = [w for _ in range(2) for w in lstm_weights(f, 5, 6, width, parts)]
-        states = [state(f, (2, n)) for n in (width, 6) * 2]
+        states = [state(f, (4 if merges else 2, n)) for n in (width, 6) * 2]
         extra = [other, *(f.constant((6, 5)) if merges else None for _ in range(8))]
         table = options("BidirectionalSequenceLSTM", fused_activation_function=TANH)
-        table.mergeOutputs, table.timeMajor = merges, False
-        f.case("BIDIRECTIONAL_SEQUENCE_LSTM", [x, *weights, *states, *extra], table, count=2 - merges)
+        table.mergeOutputs = table.timeMajor = merges  # LiteRT mislays batch-major merged states
+        f.case(
+            "BIDIRECTIONAL_SEQUENCE_LSTM", [x, *weights, *states, *extra], table, count=2 - merges
+        )
 
     def cell():
         return [f.constant((6, 5)), f.constant((6, 6)), f.constant((6,)), state(f, (2, 6))]
@@ -211,4 +215,12 @@ def detections(f):
     detection(f, use_regular_nms=True, detections_per_class=2)
 
 
-FAMILIES = [float_lstms, integer_lstms, bidirectional_layers, svdfs, control_flow, segments, detections]
+FAMILIES = [
+    float_lstms,
+    integer_lstms,
+    bidirectional_layers,
+    svdfs,
+    control_flow,
+    segments,
+    detections,
+]

@@ -72,7 +72,7 @@ def _encoded(factor: ArrayLike, max_exponent: int) -> list[NDArray[np.int64]]:
 
 
 def saturate(x: Tensor, dtype: str) -> Tensor:
-    """Clip to the range of `dtype`, and stay int64."""
+    """Clip to the range of `dtype`, and keep the dtype of `x`."""
     limits = np.iinfo(dtype)
     return e.minimum(e.maximum(x, number(limits.min, x.dtype)), number(limits.max, x.dtype))
 

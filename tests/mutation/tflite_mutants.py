@@ -9,6 +9,7 @@ import numpy as np
 from ai_edge_litert import schema_py_generated as schema
 
 import tflite_families as families
+import tflite_stateful as stateful
 from nnkiln.ir.graph import NUMPY_DTYPES
 from tflite_files import File, options
 
@@ -31,6 +32,7 @@ _FAMILIES = [
     *(partial(families.quantised_products, dtype=dtype) for dtype in ("int8", "uint8")),
     *(partial(families.other_quantised, dtype=dtype) for dtype in ("int8", "uint8")),
     _sparse_weights,
+    *(family for family in stateful.FAMILIES if family is not stateful.control_flow),
 ]
 
 
@@ -45,6 +47,9 @@ class TfliteMutants:
                 if model := _ending_at(f, last):
                     kind = f.model.operatorCodes[node.opcodeIndex].builtinCode
                     self._by_kind.setdefault(kind, []).append(pickle.dumps(model))
+        stateful.control_flow(f := File())
+        for kind in "WHILE", "IF", "ASSIGN_VARIABLE":
+            self._by_kind[getattr(schema.BuiltinOperator, kind)] = [pickle.dumps(f.model)]
         # Half of the cases go to kinds with operands or options beyond the plain data.
         self._kinds = [*self._by_kind, *(k for k, x in self._by_kind.items() if _is_rich(x[0]))] * 2
 
@@ -73,7 +78,7 @@ def _ending_at(f, last):
     for node in reversed(f.graph.operators[: last + 1]):
         if wanted & set(node.outputs):
             nodes.insert(0, node)
-            wanted.update(node.inputs, node.outputs)
+            wanted.update(node.inputs, node.outputs, node.intermediates or ())
     if len(nodes) > _MAX_NODES:
         return None
     part, kept = File(), sorted(wanted - {-1})
@@ -87,6 +92,7 @@ def _ending_at(f, last):
         part.model.operatorCodes.append(f.model.operatorCodes[node.opcodeIndex])
         node.opcodeIndex = len(part.graph.operators)
         node.inputs, node.outputs = ([places[i] for i in x] for x in (node.inputs, node.outputs))
+        node.intermediates = [places[i] for i in node.intermediates or ()]
         part.graph.operators.append(node)
     part.graph.inputs = [places[index] for index in f.graph.inputs if index in places]
     part.graph.outputs = list(part.graph.operators[-1].outputs)
@@ -106,7 +112,11 @@ class _Mutant:
         self.rng, self.model, self.kinds = rng, model, kinds
         graph = model.subgraphs[0]
         self.graph, self.tensors, self.node = graph, list(graph.tensors), graph.operators[-1]
-        self.code, self.inputs = model.operatorCodes[-1], [graph.tensors[i] for i in graph.inputs]
+        if len(model.subgraphs) > 1:
+            self.graph = graph = rng.choice(model.subgraphs)
+            self.tensors, self.node = list(graph.tensors), rng.choice(graph.operators)
+        self.code = model.operatorCodes[self.node.opcodeIndex]
+        self.inputs = [graph.tensors[i] for i in graph.inputs]
         self.buffers = {id(x): model.buffers[x.buffer] for x in self.tensors if x.buffer}
         self.changes = [
             *[self.change_option, self.change_constant, self.change_shape] * 3,

@@ -151,10 +151,10 @@ def test_all_the_operators_that_are_not_supported_are_named_at_once(tmp_path):
     f = File()
     early = f.op("TANH", [f.input((2,))], name="early")
     y = f.op("Warp", [f.op("Warp", [early], name="a")], name="b")
-    f.output(f.op("SVDF", [y], name="c"))
+    f.output(f.op("LSH_PROJECTION", [y], name="c"))
     error = refusal(f, tmp_path)
     assert error.code == ReturnCode.UNSUPPORTED
-    assert 'Warp (a custom operator): nodes "a", "b"\n  SVDF: node "c"' in str(error)
+    assert 'Warp (a custom operator): nodes "a", "b"\n  LSH_PROJECTION: node "c"' in str(error)
     assert list(
         read_graph(tmp_path / "model.tflite", CompileOptions(output_names=["early"])).outputs
     ) == ["early"]

@@ -10,6 +10,7 @@ import nnkiln
 from nnkiln.compiler.frontends.tflite.importer import CONVERTERS
 from tflite_families import FLOAT_FAMILIES, movement, other_quantised, quantised_products
 from tflite_files import File, options
+from tflite_stateful import FAMILIES
 
 
 @pytest.mark.parametrize("family", FLOAT_FAMILIES)
@@ -50,7 +51,7 @@ def test_quantised_accumulators_do_not_overflow(tmp_path):
 
 def test_every_operator_is_tested_and_documented():
     f = File()
-    for family in FLOAT_FAMILIES:
+    for family in (*FLOAT_FAMILIES, *FAMILIES):
         family(f)
     tested = {code.builtinCode for code in f.model.operatorCodes}
     assert len(tested) + len(["DENSIFY", "QUANTIZE"]) == len(CONVERTERS)

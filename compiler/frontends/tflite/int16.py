@@ -1,6 +1,7 @@
 """Operators on int16 data, where LiteRT's roundings are too coarse for float32 to stand in.
 
-It keeps 15 bits of a product's scale, which moves a result by a step. The next layer adds up many.
+It keeps 15 bits of a convolution's scale, which moves results by a step, and later layers add up
+those steps.
 """
 
 from __future__ import annotations
@@ -43,7 +44,10 @@ def product(parts: Sequence[Product], bias: Tensor | None, output: Entry, activa
     data_scale, scales = parts[0].x.scale.data, parts[0].weight.scale.data
     assert data_scale is not None and scales is not None
     factors = scales.reshape(-1).astype(np.float64) * data_scale / _scale(output)
-    # LiteRT's accumulators are as wide as the bias.
+    if parts[0].axis:  # a matmul, which has the whole scale
+        exact = e.multiply(e.cast(total, dtype="float64"), constant(factors))
+        return from_steps(e.round_to_even(exact), output, activation)
+    # A convolution's accumulators are as wide as its bias.
     scaled = rescale if bias and bias.dtype == "int32" else rescale_coarsely
     return from_steps(scaled(total, factors), output, activation)
 

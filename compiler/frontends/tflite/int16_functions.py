@@ -75,8 +75,8 @@ def _times(a: Integers, b: Integers | int) -> Integers:
 
 
 def _halved(x: Integers, times: int) -> Integers:
-    return (x + 2 ** (times - 1) - (x < 0)) >> times
+    return (x + (1 << (times - 1)) - (x < 0)) >> times
 
 
 def _doubled(x: Integers, times: int) -> Integers:
-    return np.clip(x << times, LOWEST, ONE)
+    return (x << times).clip(LOWEST, ONE)

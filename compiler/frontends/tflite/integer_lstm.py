@@ -90,7 +90,9 @@ class IntegerLstm:
 
         kept = self._gate("forget", sums, cell)
         has_input_gate = "input" in sums
-        entering = self._gate("input", sums, cell) if has_input_gate else e.subtract(_n(ONE), kept)
+        entering = (
+            self._gate("input", sums, cell) if has_input_gate else e.subtract(_int64(ONE), kept)
+        )
         added = _product(entering, self._gate("cell", sums, cell), 15 + self._cell_integer_bits)
         cell = saturate(e.add(_product(kept, cell, 15), added), "int16")
         cell = _clipped(cell, lstm.cell_clip, self.cell, "int16")
@@ -159,15 +161,17 @@ def _normalized(x: Tensor, weight: Value, bias: Tensor) -> Tensor:
     scale, count = scale_of(weight, "int16", "a norm's weight"), _fixed_width(x)
     total, squares = (reduce(y, axes=(1,), reducer="sum") for y in (x, e.multiply(x, x)))
     unit = 2**_NORM_BITS
-    mean = e.quotient(e.multiply(total, _n(unit)), _n(count))
-    spread = e.subtract(e.multiply(squares, _n(unit**2 // max(count, 1))), e.multiply(mean, mean))
-    variance = e.quotient(spread, _n(unit**2))
+    mean = e.quotient(e.multiply(total, _int64(unit)), _int64(count))
+    spread = e.subtract(
+        e.multiply(squares, _int64(unit**2 // max(count, 1))), e.multiply(mean, mean)
+    )
+    variance = e.quotient(spread, _int64(unit**2))
     least = int(np.clip(10_000 * scale, 1, 2**30))
-    variance = e.where(e.less(variance, _n(1)), _n(least), variance)
-    centred = e.subtract(e.multiply(x, _n(unit)), mean)
+    variance = e.where(e.less(variance, _int64(1)), _int64(least), variance)
+    centred = e.subtract(e.multiply(x, _int64(unit)), mean)
     standard = fixed_point.multiply(centred, *fixed_point.inverse_root(variance))
     weighted = e.add(e.multiply(standard, wide(weight.tensor)), wide(bias))
-    lowered = fixed_point.rounding_shift(weighted, _n(_NORM_BITS))
+    lowered = fixed_point.rounding_shift(weighted, _int64(_NORM_BITS))
     return saturate(rescale(lowered, scale, 15 - _GATE_INTEGER_BITS), "int16")
 
 
@@ -182,21 +186,21 @@ def _joined(parts: ByGate) -> Tensor:
 
 
 def _product(a: Tensor, b: Tensor, bits: int) -> Tensor:
-    return fixed_point.rounding_shift(e.multiply(a, b), _n(bits))
+    return fixed_point.rounding_shift(e.multiply(a, b), _int64(bits))
 
 
 def _look_up(table: NDArray[np.int16], x: Tensor) -> Tensor:
-    return wide(take(constant(table), e.subtract(x, _n(LOWEST)), axis=0))
+    return wide(take(constant(table), e.subtract(x, _int64(LOWEST)), axis=0))
 
 
 def _clipped(x: Tensor, limit: float, like: Value, dtype: str) -> Tensor:
     """As in LiteRT, the limit is on the stored integers, whatever their zero point."""
-    steps = np.float32(limit) / scale_of(like, dtype, "a state")
+    steps = float(np.float32(limit) / scale_of(like, dtype, "a state"))
     if not steps >= 1:
         return x
     most = int(min(steps, np.iinfo(dtype).max))
     return e.minimum(e.maximum(x, number(-most, x.dtype)), number(most, x.dtype))
 
 
-def _n(value: int) -> Tensor:
+def _int64(value: int) -> Tensor:
     return number(value, "int64")

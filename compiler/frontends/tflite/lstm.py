@@ -73,8 +73,13 @@ class Lstm:
             by_gate(operands[4:8], "recurrent weight", GATES),
             by_gate(operands[8:11], "peephole", _PEEPING),
             by_gate(operands[11:15], "bias", GATES),
-            *(operands[15], operands[16], by_gate(norms, "norm", GATES)),
-            *(activation, *clips, is_diagonal),
+            projection=operands[15],
+            projection_bias=operands[16],
+            norms=by_gate(norms, "norm", GATES),
+            activation=activation,
+            cell_clip=clips[0],
+            projection_clip=clips[1],
+            is_diagonal=is_diagonal,
         )
 
     @property

@@ -48,7 +48,9 @@ def read_entry(tensor: Any, index: int, name: str, buffers: Buffers) -> Entry:
         data = _elements(stored, kind, sizes, tensor.Sparsity(), role)
     elif 0 in shape and None not in shape:
         data = np.zeros(sizes, dtype)
-    return Entry(index, name, dtype, shape, quant, data, tensor.IsVariable(), int32_quant=int32_quant)
+    return Entry(
+        index, name, dtype, shape, quant, data, tensor.IsVariable(), int32_quant=int32_quant
+    )
 
 
 def _quantization(stored: Any, dtype: str, shape: Sequence[int], role: str) -> Quantization | None:

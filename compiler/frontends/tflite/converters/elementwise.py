@@ -7,14 +7,14 @@ from functools import reduce
 
 import numpy as np
 
-from .....ir.operator import number
 from .....ir.graph import FLOATS, INTEGERS, UNSIGNED, Tensor, constant
+from .....ir.operator import number
 from .....ir.symbolic import at_most
 from ....ops import activations, arithmetic, gathering
 from ....ops import elementwise as e
 from ....ops.normalization import rsqrt
-from ...common.dynamic_shapes import shape_value
 from ....ops.reduction import widened
+from ...common.dynamic_shapes import shape_value
 from .. import int16
 from ..model import Entry, Operation
 from ..registry import Takes, converter

@@ -7,7 +7,7 @@ import math
 import numpy as np
 
 from .....ir.graph import FLOATS, NUMBERS, Tensor
-from .....ir.operator import from_known, known_value, number, require_dtype
+from .....ir.operator import from_known, number, require_dtype
 from .....ir.symbolic import Extent
 from ....ops import elementwise as e
 from ....ops import scatter
@@ -15,6 +15,7 @@ from ....ops.gathering import within
 from ....ops.movement import concat, expand_dims, narrow
 from ....ops.reduction import reduce
 from ....ops.requirements import as_scalar, require_rank, require_shape
+from ...common.dynamic_shapes import shape_value
 from ..operands import counts
 from ..registry import converter
 
@@ -69,7 +70,7 @@ def _one_more(ids: Tensor) -> Tensor:
 
 def _products_of_extents(x: Tensor, ids: Tensor, count: Extent) -> Tensor | None:
     """An einsum merges dynamic axes like this, and the products must stay extents."""
-    values = known_value(x)
+    values = shape_value(x)
     if values is None or values.dtype != object or values.ndim != 1 or ids.data is None:
         return None
     if ids.rank != 1 or not isinstance(count, int) or count > values.size:
@@ -79,6 +80,6 @@ def _products_of_extents(x: Tensor, ids: Tensor, count: Extent) -> Tensor | None
     return from_known([math.prod(values[ids.data == i]) for i in range(count)], x.dtype)
 
 
-def _identity(combiner: scatter.Combiner, dtype: str) -> float:
+def _identity(combiner: scatter.Combiner, dtype: str) -> object:
     limits = np.finfo(dtype) if dtype in FLOATS else np.iinfo(dtype)
     return {"sum": 0, "product": 1, "max": limits.min, "min": limits.max}[combiner]
