@@ -151,6 +151,16 @@ class NarrowMatrix:
         return decode(*self.tensors(), format=self.format)
 
 
+def unpacked(packed: Array, bits: int) -> Array:
+    """Split each byte along the last axis into its codes, lowest bits first."""
+    if bits == 8:
+        return packed
+    codes = np.empty((*packed.shape[:-1], packed.shape[-1] * 8 // bits), np.uint8)
+    for i in range(8 // bits):
+        codes[..., i :: 8 // bits] = packed >> i * bits & 2**bits - 1
+    return codes
+
+
 def _panels(array: Array, lanes: int) -> Array:
     """A view where no padding is needed, so that weights are copied only into the library."""
     if missing := -len(array) % lanes:
