@@ -60,7 +60,10 @@ def train(rounds: int, parameters: Mapping[str, Any]) -> onnx.ModelProto:
     classes = parameters.get("num_class", 1)
     if classes > 1:
         y = y.argsort().argsort() * classes // len(y)
-    booster = xgboost.train(parameters, xgboost.DMatrix(x, y), rounds)
+    # Each node has a histogram, so with many bins a deep forest takes minutes and gigabytes.
+    booster = xgboost.train(
+        {"max_bin": 16, "nthread": 1, **parameters}, xgboost.DMatrix(x, y), rounds
+    )
     learner = json.loads(booster.save_raw("json"))["learner"]
     return _as_onnx(learner["gradient_booster"]["model"], classes)
 

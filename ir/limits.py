@@ -32,6 +32,8 @@ MAX_CALL_DEPTH = 100
 MAX_RESHAPING_LOOPS = 8
 # The nodes after a rank that a run decides are traced for both ranks, and again for each in those.
 MAX_OPEN_RANKS = 3
+# Of the table that an ensemble's leaves or an SVM's pairs of classes are spread into.
+MAX_TABLE_ELEMENTS = 2**28
 # NumPy's own.
 MAX_RANK = 64
 # Leaves room in 64 bits for a tensor's bytes, and for the cycles that it takes.

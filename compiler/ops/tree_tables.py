@@ -30,7 +30,6 @@ from .trees import (
 
 Array: TypeAlias = NDArray[Any]
 
-_MAX_WEIGHTS = 2**28
 _UFUNCS: dict[Aggregate, np.ufunc] = {"sum": np.add, "min": np.minimum, "max": np.maximum}
 
 
@@ -212,7 +211,7 @@ def _nodes(tests: _Tests, roots: Array) -> tuple[Array, Missing]:
 def _just_above(bounds: Array) -> Array:
     """Return what `x` is at least whenever it is above a bound. A caller may flush subnormals."""
     with np.errstate(all="ignore"):
-        above = np.nextafter(bounds, np.array(np.inf, bounds.dtype))
+        above: Array = np.nextafter(bounds, np.array(np.inf, bounds.dtype))
     smallest = np.finfo(bounds.dtype).smallest_normal
     above[(above > 0) & (above < smallest)] = smallest
     above[bounds == np.inf] = np.nan
@@ -226,9 +225,9 @@ def _weights(forest: Forest, aggregate: Aggregate, dtype: str) -> tuple[Array, A
     np.minimum.at(firsts, votes.leaves, votes.targets)
     width = int((votes.targets - firsts[votes.leaves]).max(initial=0)) + 1
     firsts = np.minimum(firsts, forest.target_count - width)
-    if (size := max(count * width, forest.target_count)) > _MAX_WEIGHTS:
+    if (size := max(count * width, forest.target_count)) > limits.MAX_TABLE_ELEMENTS:
         found = f"its leaves and targets make a table of {size:,} weights"
-        raise limits.past_limit(found, _MAX_WEIGHTS, "split the ensemble")
+        raise limits.past_limit(found, limits.MAX_TABLE_ELEMENTS, "split the ensemble")
     weights = np.full((count, width), IDENTITIES[aggregate], dtype)
     at = (votes.leaves, votes.targets - firsts[votes.leaves])
     with np.errstate(all="ignore"):

@@ -30,7 +30,6 @@ from ..scores import (
 
 _KERNELS = ("LINEAR", "POLY", "RBF", "SIGMOID")
 _LEAST_PROBABILITY = 1e-7
-_MAX_COEFFICIENTS = 2**28
 
 
 def _float(value: float) -> Tensor:
@@ -157,9 +156,9 @@ def _pair_coefficients(coefficients: Sequence[float], counts: Sequence[int]) -> 
     classes, vectors = len(counts), sum(counts)
     _require_length(coefficients, (classes - 1) * vectors, "coefficients")
     pairs = classes * (classes - 1) // 2
-    if (size := pairs * max(vectors, classes)) > _MAX_COEFFICIENTS:
+    if (size := pairs * max(vectors, classes)) > limits.MAX_TABLE_ELEMENTS:
         found = f"its pairs of classes make a table of {size:,} coefficients"
-        raise limits.past_limit(found, _MAX_COEFFICIENTS, "use fewer classes")
+        raise limits.past_limit(found, limits.MAX_TABLE_ELEMENTS, "use fewer classes")
     listed = np.array(coefficients, np.float32).reshape(classes - 1, vectors)
     spans = [slice(end - n, end) for end, n in zip(accumulate(counts), counts, strict=True)]
     table = np.zeros((vectors, pairs), np.float32)
