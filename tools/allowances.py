@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
@@ -19,6 +20,8 @@ SPREAD = "the reference's own spread"
 # sample to sample than their root mean square does, and shows a small fault less.
 _LARGEST_FACTOR = 3
 _RMS_FACTOR = 2
+# Where the spread is an upper bound, the factor rises from this one only as far as the runs vary.
+_STEADY_FACTOR, _VARIATION_WEIGHT = 1.3, 4
 # Two distances from the float answer are alike, but for the sampling error of a few elements.
 _NEAR_FACTOR, _NEAR_SAMPLING = 1.1, 3
 
@@ -42,10 +45,16 @@ def judge(
     if widen and _failing(cases):
         for case, exact in zip(cases, oracle.float_values(names) or (), strict=False):
             case.allow_float_distance(exact)
-    others = oracle.other_values(names)
-    while widen and _failing(cases) and (answers := next(others, None)):
-        for case, other in zip(cases, answers, strict=True):
-            case.allow_spread(other)
+    if widen and _failing(cases):
+        for answers in oracle.other_values(names):
+            for case, other in zip(cases, answers, strict=True):
+                case.add_answer(other)
+                case.allow_spread(_STEADY_FACTOR if oracle.nudges_coarsely else _RMS_FACTOR)
+            if not _failing(cases):
+                break
+        if oracle.nudges_coarsely:
+            for case in cases:
+                case.allow_spread(case.rms_factor())
     return [case.result for case in cases]
 
 
@@ -60,7 +69,7 @@ class _Case:
     expected: Array
     tolerance: float
     result: Comparison = field(init=False)
-    spread: Distance = field(default=Distance(0.0, 0.0), init=False)
+    gaps: list[Distance] = field(default_factory=list)  # of the other answers from `expected`
 
     def __post_init__(self) -> None:
         self.result = compare(self.name, self.found, self.expected, self.tolerance)
@@ -83,28 +92,31 @@ class _Case:
             self.result = replace(self.result, problem=None)
             self._note(FLOAT, largest + theirs.largest)
 
-    def allow_spread(self, other: Array) -> None:
+    def add_answer(self, other: Array) -> None:
         if not self.result.problem:
             return
         if other.shape == self.expected.shape:
-            gap = Distance.between(other, self.expected)
-            self.spread = Distance(
-                max(gap.largest, self.spread.largest), max(gap.rms, self.spread.rms)
-            )
+            self.gaps.append(Distance.between(other, self.expected))
         if _same_form(other, self.found) and not _same_form(self.expected, self.found):
             # Rounding has changed an extent, or whether 0 is divided by 0.
             self.expected = other
             self.result = compare(self.name, self.found, other, self.tolerance)
-        if self.result.problem:
-            self._hold_to(self.spread)
 
-    def _hold_to(self, theirs: Distance) -> None:
+    def rms_factor(self) -> float:
+        errors = [gap.rms for gap in self.gaps]
+        variation = 1 - statistics.median(errors) / max(errors) if any(errors) else 0
+        return min(max(1 + _VARIATION_WEIGHT * variation, _STEADY_FACTOR), _RMS_FACTOR)
+
+    def allow_spread(self, rms_factor: float) -> None:
+        if not self.result.problem or not self.gaps:
+            return
+        theirs = Distance(max(x.largest for x in self.gaps), max(x.rms for x in self.gaps))
         least, largest = self.tolerance * self._scale, _LARGEST_FACTOR * theirs.largest
         if largest <= least or not _same_form(self.found, self.expected):
             return
         ours = Distance.between(self.found, self.expected)
         problem = compare(self.name, self.found, self.expected, 0.0, largest).problem
-        if not problem and ours.rms > max(_RMS_FACTOR * theirs.rms, least):
+        if not problem and ours.rms > max(rms_factor * theirs.rms, least):
             ratio = ours.rms / theirs.rms
             problem = f"has a root mean square error of {ratio:.1f} times the reference's own"
         if not problem or self._relative(largest) >= (self.result.allowed or 0):

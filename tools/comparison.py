@@ -43,6 +43,7 @@ class Oracle(Protocol):
 
     path: Path
     feed: Feed
+    nudges_coarsely: bool  # by more than we round, so that its spread is an upper bound
 
     def steps(self, names: Sequence[str]) -> list[Step]:
         """Return the nodes that these values need, each after those that it reads."""

@@ -26,6 +26,7 @@ class LiteRtReference:
     def __init__(self, path: Path, feed: Feed, signature: str | None = None) -> None:
         self.path = path
         self.feed = feed
+        self.nudges_coarsely = False
         self._model = read_model(path, signature)
 
     def steps(self, names: Sequence[str]) -> list[Step]:

@@ -33,6 +33,7 @@ class Reference:
         self._model = read_model(path)
         self._labels = output_labels([value.name for value in self._model.graph.output])
         self._kinds = {node.op_type for node in _all_nodes(self._model)}
+        self.nudges_coarsely = not self._kinds.isdisjoint(_QUANTISING)
         self._saturates = bool(signed_values(self._model.graph)) and saturates()
 
     def steps(self, names: Sequence[str]) -> list[Step]:
@@ -49,7 +50,7 @@ class Reference:
         if not self._saturates and not any(kind.startswith(_RANDOM) for kind in self._kinds):
             with suppress(Error):
                 yield self._run(names, optimise=True)
-        for nudge in nudges(coarse=bool(self._kinds & _QUANTISING)):
+        for nudge in nudges(self.nudges_coarsely):
             with suppress(Error):
                 yield self._run(names, nudge=nudge)
 

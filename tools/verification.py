@@ -31,6 +31,7 @@ from .peers import import_peer
 from .timing import Progress, silent
 
 _TITLES = {"onnxruntime": "ONNX Runtime", "litert": "LiteRT"}
+_LOOSE = 0.25  # of the largest value: an allowance that is worth a warning
 
 
 class _Default(float):
@@ -169,7 +170,7 @@ def _values_if_any(reference: Oracle, names: Sequence[str]) -> list[Array] | Non
 
 def _warn_if_loose(outputs: Sequence[Comparison]) -> None:
     for output in outputs:
-        if output.allowed and output.allowed >= 1:
+        if output.allowed and output.allowed >= _LOOSE:
             warnings.warn(
                 f'rounding alone moves some of "{output.name}" by much of its range on these '
                 "inputs, so a small fault could pass; check earlier values too, with output_names",

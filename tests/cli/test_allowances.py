@@ -47,7 +47,9 @@ def quantised(form, error=1.0):
     return small_model(f"g {ports} {{ {layers} }}", **weights)
 
 
-@pytest.mark.parametrize("form", ["qdq", "operator", "dynamic"])
+@pytest.mark.parametrize(
+    "form", ["qdq", *(pytest.param(x, marks=pytest.mark.slow) for x in ("operator", "dynamic"))]
+)
 def test_a_good_quantised_model_passes_and_a_scale_1_percent_off_fails(form, tmp_path):
     model = save(quantised(form), tmp_path / "model.onnx")
     assert nnkiln.verify(model).passed
