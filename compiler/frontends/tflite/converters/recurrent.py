@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -29,16 +29,16 @@ _LSTM_WEIGHTS = 17
 
 
 class _States:
-    """The state operands of a node, by their positions."""
+    """The state operands of a node, by their positions. Only variable tensors are updated."""
 
-    def __init__(self, operation: Operation, translator: Translator, *positions: int) -> None:
-        self._translator, self._entries = translator, []
-        for position in positions:
-            entry = operation.inputs[position]
-            if entry is None or not entry.is_state:
-                raise unsupported(f"input {position} is a state; it must be a variable tensor")
-            self._entries.append(entry)
-        self.values = [translator.read(entry) for entry in self._entries]
+    def __init__(
+        self, operation: Operation, translator: Translator, operands: Mapping[int, Value | None]
+    ) -> None:
+        self._translator = translator
+        self._entries = [operation.inputs[position] for position in operands]
+        self.values = [x for x in operands.values() if x]
+        if len(self.values) < len(operands):
+            raise damaged(f"its state, input {' or '.join(map(str, operands))}, is missing")
 
     def rows(self, batch: Extent, *widths: Extent) -> list[Tensor]:
         pairs = zip(self.values, widths, strict=True)
@@ -47,7 +47,8 @@ class _States:
     def store(self, tensors: Sequence[Tensor]) -> None:
         for entry, old, new in zip(self._entries, self.values, tensors, strict=True):
             shape = old.tensor.shape if old.tensor.size == new.size else new.shape
-            self._translator.write(entry, Value(reshape(new, shape=shape), entry.quant))
+            if entry and entry.is_state:
+                self._translator.write(entry, Value(reshape(new, shape=shape), entry.quant))
 
 
 @converter("LSTM", "UNIDIRECTIONAL_SEQUENCE_LSTM", takes=Takes.VALUES)
@@ -74,7 +75,7 @@ def lstm(
     )
     is_one_step = operation.kind == "LSTM" and x.tensor.rank == 2
     steps = expand_dims(x.tensor, [0]) if is_one_step else _time_first(x.tensor, time_major)
-    states = _States(operation, translator, 18, 19)
+    states = _States(operation, translator, {18: operands[17], 19: operands[18]})
     y = _lstm(cell, Value(steps, x.quant), states, operation.intermediates)
     y = squeeze(y, [0]) if is_one_step else _time_first(y, time_major)
     return Value(y, outputs[0].quant if outputs else None)
@@ -101,7 +102,8 @@ def bidirectional_lstm(
         extra = dict(zip(GATES, operands[39 + 4 * side :], strict=False))
         steps = _side_input(x, operands[38], any(extra.values()), side, time_major)
         widened = {gate: _beside(weight, extra[gate]) for gate, weight in cell.weights.items()}
-        states = _States(operation, translator, 35 + 2 * side, 36 + 2 * side)
+        places = 35 + 2 * side, 36 + 2 * side
+        states = _States(operation, translator, {i: operands[i - 1] for i in places})
         y = _lstm(replace(cell, weights=widened), Value(steps), states, (), backward=bool(side))
         results.append(_time_first(y, time_major))
     return [concat(*results, axis=2)] if merge_outputs else results
@@ -137,7 +139,7 @@ def rnn(
 ) -> Tensor:
     is_one_step = operation.kind == "RNN"
     steps = _time_first(expand_dims(x.real, [0]) if is_one_step else x.real, time_major)
-    states = _States(operation, translator, 4)
+    states = _States(operation, translator, {4: state})
     y = _rnn(steps, weight, recurrent, bias, states, fused_activation_function, backward=False)
     return squeeze(y, [0]) if is_one_step else _time_first(y, time_major)
 
@@ -157,11 +159,11 @@ def bidirectional_rnn(
         raise damaged(f"it has {len(operands) + 1} inputs, and takes 12, of which it needs 9")
     results = []
     for side in range(2):
-        (weight, recurrent, bias), extra = given[4 * side :][:3], operands[9 + side]
+        (weight, recurrent, bias, state), extra = given[4 * side :][:4], operands[9 + side]
         y = _rnn(
             _side_input(x, operands[8], extra is not None, side, time_major),
             *(_beside(weight, extra), recurrent, bias),
-            _States(operation, translator, 4 + 4 * side),
+            _States(operation, translator, {4 + 4 * side: state}),
             fused_activation_function,
             backward=bool(side),
         )
@@ -218,7 +220,7 @@ def svdf(
     require_shape(feature_weight.tensor, (filters, features), "the feature weight")
     if bias:
         require_shape(bias.tensor, (units,), "the bias")
-    states = _States(operation, translator, 4)
+    states = _States(operation, translator, {4: state})
 
     def over_time(newest: Tensor, weight: Tensor) -> Tensor:
         past = reshape(states.rows(batch, filters * memory)[0], shape=(batch, filters, memory))
