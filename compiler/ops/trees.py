@@ -17,6 +17,7 @@ from tvm import tirx
 from ...ir import scalar
 from ...ir.graph import Tensor
 from ...ir.operator import Kind, operator
+from ...ir.symbolic import maximum, minimum
 from ...ir.te import Scalar, int64, to_tir
 from .procedures import Array, Procedure, procedure
 
@@ -41,8 +42,12 @@ _COMBINERS: dict[Aggregate, Callable[[Scalar, Scalar], Scalar]] = {
 
 # A step is a chain of about 20 cycles, and x86-64 has no registers for more positions.
 WALKS = 8
-# Enough rows to pay for bringing a tree into the cache, and few enough to stay there themselves.
-_ROWS_PER_TASK = 128
+# A task's rows pay for bringing each tree into the cache, so larger trees take more. The fewest
+# stay in L1 themselves.
+_FEWEST_ROWS, _MOST_ROWS = 64, 1024
+_NODES_PER_ROW = 8
+# Tasks shrink to the fewest rows before there are fewer than this many, so that threads have work.
+_TASKS = 8
 # In a deeper tree most leaves are far above the lowest, so it pays to ask whether all have arrived.
 _UNCHECKED_LEVELS = 8
 
@@ -66,13 +71,16 @@ def tree_totals(
     """
     rows = x.shape[0]
     trees = depths.shape[0]
-    assert isinstance(trees, int)
+    assert isinstance(trees, int) and isinstance(nodes.size, int)
+    wanted = min(nodes.size // (FIELDS * trees * _NODES_PER_ROW), _MOST_ROWS)
+    groups = minimum(wanted // WALKS, rows // (_TASKS * WALKS))
+    task_rows = maximum(groups, _FEWEST_ROWS // WALKS) * WALKS
 
     def write(p: Procedure, task: Scalar, *arrays: Array) -> None:
         x, nodes, depths, weights, first_targets, y = arrays
         walker = _Walker(p, x, nodes, depths, weights, first_targets, y, aggregate, missing)
-        start = task * _ROWS_PER_TASK
-        count = p.let(tirx.Min(to_tir(rows) - start, int64(_ROWS_PER_TASK)))
+        start = p.let(task * to_tir(task_rows))
+        count = p.let(tirx.Min(to_tir(rows) - start, to_tir(task_rows)))
         with p.loop(count) as row, p.loop(targets, independent=True) as target:
             y[start + row, target] = scalar.constant(IDENTITIES[aggregate], y.dtype)
         whole = p.let(count >> int64(WALKS.bit_length() - 1))
@@ -87,7 +95,7 @@ def tree_totals(
                 walker.walk([row], [int64(i) for i in range(trees - trees % WALKS, trees)])
 
     operands = [x, nodes, depths, weights, first_targets]
-    tasks = (rows + _ROWS_PER_TASK - 1) // _ROWS_PER_TASK
+    tasks = (rows + task_rows - 1) // task_rows
     return procedure(operands, [Tensor(weights.dtype, (rows, targets))], tasks, write)[0]
 
 
