@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from .runtime.errors import Error as Error
     from .runtime.loader import Network as Network
     from .runtime.loader import load as load
+    from .runtime.session import Session as Session
     from .toolchain.cache import cache as cache
     from .tools.benchmarking import bench as bench
     from .tools.inspection import inspect as inspect
@@ -31,6 +32,7 @@ _ATTRIBUTES = {
     "Builder": ".compiler.frontends.nnrt.builder",
     "Error": ".runtime.errors",
     "Network": ".runtime.loader",
+    "Session": ".runtime.session",
     "bench": ".tools.benchmarking",
     "cache": ".toolchain.cache",
     "compile": ".compiler.driver",

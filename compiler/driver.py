@@ -139,7 +139,7 @@ def simplified_graph(
     """Import and simplify, which need no target, and then choose the formats of the weights."""
     watch.progress("import", 0, 1)
     with watch.stage("import", "import the model"):
-        graph = with_states(read_graph(model, options), options.state)
+        graph = with_states(read_graph(model, options), options)
         watch.dump("1-imported.txt", graph)
     watch.progress("simplify", 0, 1)
     with watch.stage("simplify", "simplify the graph"):

@@ -130,6 +130,7 @@ class State:
     output: str
     initial: NDArray[Any] | None = None  # else empty along the axis that grows, or zeros
     next_shape: Shape | None = None  # the input's, after a run that succeeds
+    is_kept_if_empty: bool = False  # an output with no elements leaves the state as it was
 
 
 @dataclass(frozen=True)

@@ -8,11 +8,13 @@ from __future__ import annotations
 
 import ctypes
 import os
+import struct
 import threading
 import weakref
 from collections.abc import Callable
 from ctypes import CFUNCTYPE, byref, c_char_p, c_int32, c_int64, c_size_t, c_uint32, c_void_p
-from typing import NamedTuple, NoReturn
+from functools import cache
+from typing import Any, NamedTuple, NoReturn
 
 from .elf import Elf
 from .errors import Error, ReturnCode
@@ -51,6 +53,9 @@ class Model(ctypes.Structure):
         ("device_name", CFUNCTYPE(c_char_p, c_void_p)),
         # All whose description lists symbols have this.
         ("extents", CFUNCTYPE(ctypes.POINTER(c_int64), c_void_p)),
+        # All whose description lists states have these.
+        ("begin_session", CFUNCTYPE(c_int32, c_void_p)),
+        ("state_count", c_int32),
     )
 
 
@@ -126,6 +131,15 @@ class Library(NamedTuple):
         )
 
 
+def _untyped(function: Any) -> Callable[..., int]:
+    return CFUNCTYPE(c_int32)(ctypes.cast(function, c_void_p).value or 0)
+
+
+@cache
+def _shape_format(rank: int) -> struct.Struct:
+    return struct.Struct(f"{rank}q")
+
+
 class Context:
     """A C context, and the tables of addresses and sizes that its runs are given."""
 
@@ -149,7 +163,9 @@ class Context:
         self.table = memoryview(table).cast("B").cast("Q")
         outputs_at = 2 * model.input_count * ctypes.sizeof(c_size_t)
         # With no declared argument types and these ready-made references, ctypes converts nothing.
-        self.run = CFUNCTYPE(c_int32)(ctypes.cast(model.run, c_void_p).value or 0)
+        self.run = _untyped(model.run)
+        self._set_input_shape = _untyped(model.set_input_shape)
+        self._get_output_shape = _untyped(model.get_output_shape)
         self.arguments = (
             c_void_p.from_param(self._handle.value),
             byref(table),
@@ -168,14 +184,18 @@ class Context:
         name: bytes = self._code.model.device_name(self._handle)
         return name.decode(errors="replace").strip()
 
+    def begin_session(self) -> None:
+        if status := self._code.model.begin_session(self._handle):
+            raise self.error(status)
+
     def set_input_shape(self, index: int, shape: Shape) -> None:
-        extents = (c_int64 * len(shape))(*shape)
-        if status := self._code.model.set_input_shape(self._handle, index, extents, len(shape)):
+        extents = _shape_format(len(shape)).pack(*shape)
+        if status := self._set_input_shape(self.arguments[0], index, extents, len(shape)):
             raise self.error(status)
 
     def output_shape(self, index: int, rank: int) -> Shape:
         extents = (c_int64 * rank)()
-        if status := self._code.model.get_output_shape(self._handle, index, extents, rank):
+        if status := self._get_output_shape(self.arguments[0], index, extents, rank):
             raise self.error(status)
         return tuple(extents[:])
 

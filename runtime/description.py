@@ -19,8 +19,10 @@ from .errors import Error, ReturnCode
 from .opening import open_library
 
 ABI_VERSION = 1
-FORMAT_VERSION = 2
-# Without extents that depend on data, a description is one that every release can read.
+FORMAT_VERSION = 3
+# Older releases can read the description of a library without state,
+BLOCKS_FORMAT_VERSION = 2
+# and every release can if no extent depends on data either.
 PLAIN_FORMAT_VERSION = 1
 
 # The section holds this preamble (magic, ABI version, bytes of JSON), the JSON and a zero byte.
@@ -53,6 +55,12 @@ def evaluate(formula: Formula, symbols: Mapping[str, int]) -> int:
     return FUNCTIONS[str(formula[0])](*(evaluate(operand, symbols) for operand in formula[1:]))
 
 
+def names_in(formula: Formula) -> set[str]:
+    if isinstance(formula, list):
+        return {name for operand in formula[1:] for name in names_in(operand)}
+    return {formula} if isinstance(formula, str) else set()
+
+
 @dataclass(frozen=True)
 class Labels:
     """A classifier's labels, and what they are to an output.
@@ -78,6 +86,19 @@ class TensorInfo:
     def __repr__(self) -> str:
         labels = f", labels={self.labels}" if self.labels else ""
         return f"TensorInfo(name={self.name!r}, dtype={self.dtype}, shape={self.shape}{labels})"
+
+
+@dataclass(frozen=True)
+class StateInfo:
+    """An input of the model that a session keeps, and the output that it takes its value from."""
+
+    name: str
+    output: str
+    dtype: np.dtype[Any]
+    shape: tuple[int | str, ...]
+    start: tuple[Formula, ...]  # the shape in a session's first run
+    stored_dtype: np.dtype[Any]
+    in_place: bool  # else each run reads one buffer and writes another
 
 
 @dataclass(frozen=True)
@@ -116,13 +137,23 @@ class Description:
     document: Mapping[str, Any]  # the JSON itself
     device: DeviceInfo | None = None
     symbols: tuple[str, ...] = ()  # all the dynamic extents, if data decides any extent or branch
+    states: tuple[StateInfo, ...] = ()
 
     def symbol_values(self, input_shapes: Sequence[Sequence[int]]) -> dict[str, int]:
-        """Return the inputs' extents by name, for shapes (in input order) that the model takes."""
-        return {
+        """Return the inputs' extents by name, for shapes (in input order) that the model takes.
+
+        Those of the states are as a session starts.
+        """
+        values = {
             declared: int(extent)
             for tensor, shape in zip(self.inputs, input_shapes, strict=True)
             for declared, extent in zip(tensor.shape, shape, strict=True)
+            if isinstance(declared, str)
+        }
+        return values | {
+            declared: evaluate(start, values)
+            for state in self.states
+            for declared, start in zip(state.shape, state.start, strict=True)
             if isinstance(declared, str)
         }
 
@@ -141,7 +172,7 @@ def description_of(elf: Elf) -> Description:
         _, abi_version, size = PREAMBLE.unpack_from(section)
         _require_version("ABI", abi_version, ABI_VERSION)
         document = json.loads(section[PREAMBLE.size : PREAMBLE.size + size])
-        if _typed(document["format"], int) != PLAIN_FORMAT_VERSION:
+        if _typed(document["format"], int) not in (PLAIN_FORMAT_VERSION, BLOCKS_FORMAT_VERSION):
             _require_version("description format", document["format"], FORMAT_VERSION)
         return _description(document, abi_version, elf.architecture)
     except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
@@ -162,7 +193,9 @@ def _require_version(subject: str, found: int, known: int) -> None:
 def _description(document: Mapping[str, Any], abi_version: int, architecture: str) -> Description:
     symbols = _each(document.get("symbols", []), str)
     shapes = [_each(entry["shape"], int, str) for entry in _typed(document["inputs"], list)]
-    names = {*symbols, *(size for shape in shapes for size in shape if isinstance(size, str))}
+    given = {size for shape in shapes for size in shape if isinstance(size, str)}
+    states = tuple(_state(entry, given) for entry in _typed(document.get("states", []), list))
+    names = {*symbols, *given, *(n for state in states for n in state.shape if isinstance(n, str))}
     ranges = {name: _each(ends, int) for name, ends in document["ranges"].items()}
     return Description(
         abi_version=abi_version,
@@ -179,18 +212,37 @@ def _description(document: Mapping[str, Any], abi_version: int, architecture: st
         document=document,
         device=_device(document["device"]) if "device" in document else None,
         symbols=symbols,
+        states=states,
     )
 
 
 def _tensor(entry: Mapping[str, Any], names: Container[str]) -> TensorInfo:
-    if entry["dtype"] not in DTYPE_CODES:
-        raise ValueError(f"{entry['dtype']!r:.40} is no element type")
+    dtype = _dtype(entry["dtype"])
     shape, extents = _each(entry["shape"], int, str), _formulas(entry["extents"], names)
     if len(shape) != len(extents) or any(isinstance(size, int) and size < 0 for size in shape):
         raise ValueError(f"{list(shape)!r:.40} is not the shape of its tensor")
-    name, dtype = _typed(entry["name"], str), numpy_dtype(entry["dtype"])
+    name = _typed(entry["name"], str)
     labels = _labels(entry["labels"]) if "labels" in entry else None
     return TensorInfo(name, dtype, shape, extents, labels)
+
+
+def _state(entry: Mapping[str, Any], given: Container[str]) -> StateInfo:
+    tensor = _tensor({**entry, "extents": entry["start"]}, given)
+    return StateInfo(
+        name=tensor.name,
+        output=_typed(entry["output"], str),
+        dtype=tensor.dtype,
+        shape=tensor.shape,
+        start=tensor.extents,
+        stored_dtype=_dtype(entry["stored_dtype"]),
+        in_place=_typed(entry["in_place"], bool),
+    )
+
+
+def _dtype(name: Any) -> np.dtype[Any]:
+    if name not in DTYPE_CODES:
+        raise ValueError(f"{name!r:.40} is no element type")
+    return numpy_dtype(name)
 
 
 def _labels(entry: Mapping[str, Any]) -> Labels:

@@ -3,24 +3,19 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
 from numbers import Integral
 from pathlib import Path
-from typing import Any, Self
 
-from numpy import dtype, empty, ndarray
-
-from .arrays import DENSE, Arrays, checked_output, dense_input, front_of, in_order
-from .binding import Code, Context, Library, Pool, Shape
+from .arrays import Arrays
+from .binding import Code, Library, Pool
 from .description import Description, description_of
 from .elf import invalid
 from .errors import Error, ReturnCode
-from .memory import ADDRESSES, ALIGN_FROM_BYTES, Array, byte_count
 from .opening import dlopen, open_library
-from .recycling import Recycler
 from .resource_limits import usable_cores
+from .running import Runner, SizedContext
 from .seal import check_seal
+from .session import Session
 
 _openers: dict[str, int] = {}  # by API, the process that first loaded a library for it
 
@@ -103,72 +98,8 @@ def _claim_driver(api: str) -> None:
         )
 
 
-class _SizedContext(Context):
-    """A context, and what its last run worked out: for each tensor, its place in the table."""
-
-    inputs: list[tuple[int, str, Shape, dtype[Any]]] | None = None
-    outputs: list[tuple[int, Shape, dtype[Any], int]]
-    data_dependent: list[int]  # the outputs left out of that list, whose shapes depend on data
-    recycler: Recycler
-
-    def resize(self, description: Description, arrays: list[Array]) -> None:
-        self.inputs = None
-        inputs, self.outputs, self.data_dependent = [], [], []
-        for index, (tensor, array) in enumerate(zip(description.inputs, arrays, strict=True)):
-            self.set_input_shape(index, array.shape)
-            self.table[2 * index + 1] = array.nbytes
-            inputs.append((2 * index, tensor.name, array.shape, tensor.dtype))
-        for index, tensor in enumerate(description.outputs):
-            shape = self.output_shape(index, len(tensor.shape))
-            if -1 in shape:
-                self.data_dependent.append(index)
-                continue
-            place, size = 2 * (len(arrays) + index), byte_count(shape, tensor.dtype, tensor.name)
-            self.table[place + 1] = size
-            self.outputs.append((place, shape, tensor.dtype, size))
-        self.inputs = inputs
-
-    def bind_inputs(self, description: Description, inputs: Arrays) -> list[Array]:
-        """Accept inputs of any form. The arrays that are returned must outlive the run."""
-        values = in_order(inputs, description.inputs, "input")
-        arrays = list(map(dense_input, values, description.inputs))
-        if self.inputs is None or [row[2] for row in self.inputs] != [a.shape for a in arrays]:
-            self.resize(description, arrays)
-        for index, array in enumerate(arrays):
-            self.table[2 * index] = ADDRESSES[id(array) >> 3]
-        return arrays
-
-    def bind_outputs(self, description: Description, outputs: Arrays | None) -> list[Array]:
-        if outputs is None:
-            arrays = [self.recycler.empty(*row[1:]) for row in self.outputs]
-        else:
-            values = in_order(outputs, description.outputs, "output")
-            first = len(description.inputs)
-            indices = [(row[0] // 2 - first, row[1]) for row in self.outputs]
-            arrays = [checked_output(values[i], description.outputs[i], n) for i, n in indices]
-        for row, array in zip(self.outputs, arrays, strict=True):
-            self.table[row[0]] = ADDRESSES[id(array) >> 3]
-        return arrays
-
-    def collect(
-        self, description: Description, outputs: Arrays | None, arrays: list[Array]
-    ) -> None:
-        """Put among `arrays` the results that the last run left in the context."""
-        given = None if outputs is None else in_order(outputs, description.outputs, "output")
-        for index in self.data_dependent:
-            tensor = description.outputs[index]
-            shape = self.output_shape(index, len(tensor.shape))
-            if given is None:
-                size = byte_count(shape, tensor.dtype, tensor.name)
-                array = self.recycler.empty(shape, tensor.dtype, size)
-            else:
-                array = front_of(given[index], tensor, shape)
-            self.copy_output(index, ADDRESSES[id(array) >> 3])
-            arrays.insert(index, array)
-
-
-class Network:
-    """A loaded model. Any number of threads may run it at once."""
+class Network(Runner):
+    """A loaded model. Any number of threads may run it at once, each from the initial state."""
 
     def __init__(
         self, library: Library, description: Description, threads: int, device: int | None = None
@@ -179,77 +110,12 @@ class Network:
         self.threads = threads
         self._device = None if device is None else int(device)
         self._library: Library | None = library
-        # `pop` and `append` are atomic, so callers share this without a lock.
         self._idle = [self._new_context()]
         self.device_name = self._idle[0].device_name() if description.device else None
 
-    def run(self, inputs: Arrays, outputs: Arrays | None = None) -> list[Array]:
-        """Return the outputs, in order, for inputs that are given by name or in order.
-
-        The results are new arrays, unless `outputs` gives dense arrays to write them into. One
-        whose shape depends on data takes any that is large enough, and is a view of its start.
-        """
-        # A small model's kernels take less time than a few Python calls, so the usual case (dense
-        # arrays, shaped as they were last time) is spelled out here without any.
-        idle = self._idle
-        try:
-            context = idle.pop()
-        except IndexError:
-            context = self._new_context()
-        try:
-            table, expected, form = context.table, context.inputs, type(inputs)
-            # Keeps the inputs alive, even if another thread changes their container.
-            held: list[Array] | None = None
-            if (
-                expected is not None
-                and (form is dict or form is list or form is tuple)
-                and len(inputs) == len(expected)
-            ):
-                given: Any = inputs
-                held = []
-                for place, name, shape, element in expected:
-                    array = given.get(name) if form is dict else given[place >> 1]
-                    if (
-                        type(array) is not ndarray
-                        or (array.dtype is not element and array.dtype != element)
-                        or array.shape != shape
-                        or array.flags.num & DENSE != DENSE
-                    ):
-                        held = None
-                        break
-                    table[place] = ADDRESSES[id(array) >> 3]
-                    held.append(array)
-            if held is None:
-                held = context.bind_inputs(self.description, inputs)
-
-            if outputs is None:
-                results = []
-                for place, shape, element, size in context.outputs:
-                    if size < ALIGN_FROM_BYTES:
-                        array = empty(shape, element)
-                    else:
-                        array = context.recycler.empty(shape, element, size)
-                    table[place] = ADDRESSES[id(array) >> 3]
-                    results.append(array)
-            else:
-                results = context.bind_outputs(self.description, outputs)
-
-            if status := context.run(*context.arguments):
-                raise context.error(status)
-            if context.data_dependent:
-                context.collect(self.description, outputs, results)
-            return results
-        finally:
-            idle.append(context)
-
-    def profile(self, inputs: Arrays) -> list[tuple[int, int]]:
-        """Run once, and return each step's start and end in nanoseconds since the run began.
-
-        The steps are those of `description.steps`. One that a loop repeats lasts as long as all its
-        iterations, and one that did not run has two zeros.
-        """
-        with self._bound(inputs) as context:
-            return context.run_timed()
+    def session(self) -> Session:
+        """Return a session, whose runs each continue from the state that the last one left."""
+        return Session(self._new_context(), self.description)
 
     def extents(self, inputs: Arrays) -> dict[str, int]:
         """Return the value of each dynamic extent, by name. If data decides any, this runs once.
@@ -263,40 +129,13 @@ class Network:
             context.run_timed()
             return dict(zip(names, context.extents(len(names)), strict=True))
 
-    @contextmanager
-    def _bound(self, inputs: Arrays) -> Iterator[_SizedContext]:
-        idle = self._idle
-        try:
-            context = idle.pop()
-        except IndexError:
-            context = self._new_context()
-        try:
-            _held = (
-                context.bind_inputs(self.description, inputs),
-                context.bind_outputs(self.description, None),
-            )
-            yield context
-        finally:
-            idle.append(context)
-
     def close(self) -> None:
-        """Free the model's memory, once any runs in other threads have ended."""
+        """Free the model's memory, once its sessions and any runs in other threads have ended."""
         self._library = None
-        idle, self._idle = self._idle, []
-        with suppress(IndexError):
-            while True:
-                idle.pop().close()
+        super().close()
 
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self.close()
-
-    def _new_context(self) -> _SizedContext:
+    def _new_context(self) -> SizedContext:
         library = self._library
         if library is None:
             raise Error("the network is closed; load it again", ReturnCode.OPERATION_FORBIDDEN)
-        context = _SizedContext(library, self.threads, self._device)
-        context.recycler = Recycler(len(self.outputs))
-        return context
+        return SizedContext(library, self.description, self.threads, self._device)

@@ -8,11 +8,18 @@ from typing import Any
 
 from ... import __version__
 from ...ir.symbolic import Atom, Expr, Extent, Symbol
-from ...runtime.description import FORMAT_VERSION, PLAIN_FORMAT_VERSION, Formula, Labels, Place
+from ...runtime.description import (
+    BLOCKS_FORMAT_VERSION,
+    FORMAT_VERSION,
+    PLAIN_FORMAT_VERSION,
+    Formula,
+    Labels,
+    Place,
+)
 from ...targets.gpu import Gpu, Target, host_of
 from ..program.arena import Arena
 from ..program.memory_plan import MemoryPlan
-from ..program.program import COPY, Action, Buffer, Program, Step
+from ..program.program import COPY, Action, Buffer, Program, StateBuffers, Step
 
 
 def describe(
@@ -20,7 +27,7 @@ def describe(
 ) -> str:
     repeated = program.repeated_steps
     document = {
-        "format": FORMAT_VERSION if program.blocks else PLAIN_FORMAT_VERSION,
+        "format": _format(program),
         "nnkiln": __version__,
         "target": target.name,
         "features": host_of(target).features,
@@ -33,6 +40,8 @@ def describe(
     }
     if options:
         document["options"] = options
+    if program.states:
+        document["states"] = [_state(state) for state in program.states]
     if program.blocks:
         document["symbols"] = [symbol.name for symbol in program.symbols]
     if isinstance(target, Gpu) and plan.device:
@@ -42,6 +51,23 @@ def describe(
             "arena_bytes": _fixed(plan.device.arenas),
         }
     return json.dumps(document, separators=(",", ":"))
+
+
+def _format(program: Program) -> int:
+    """Return the oldest that can say it all, so that as many releases as possible read it."""
+    if program.states:
+        return FORMAT_VERSION
+    return BLOCKS_FORMAT_VERSION if program.blocks else PLAIN_FORMAT_VERSION
+
+
+def _state(state: StateBuffers) -> dict[str, object]:
+    return {
+        **_tensor(state.input),
+        "output": state.output.name,
+        "start": [_formula(extent) for extent in state.start],
+        "stored_dtype": state.output.dtype,
+        "in_place": state.is_in_place,
+    }
 
 
 def _fixed(arenas: Sequence[Arena]) -> int | None:

@@ -20,7 +20,18 @@ from ..program.arena import named_buffers
 from ..program.formulas import INT64_MAX, Value
 from ..program.liveness import assigned_buffers
 from ..program.memory_plan import DeviceMemoryPlan, MemoryPlan
-from ..program.program import Action, Assignment, Buffer, Program, Read, Set, Step, Storage, Swap
+from ..program.program import (
+    Action,
+    Assignment,
+    Buffer,
+    Program,
+    Read,
+    Set,
+    StateBuffers,
+    Step,
+    Storage,
+    Swap,
+)
 from .c_text import c_string
 
 _TABLE_TYPES = {
@@ -30,6 +41,7 @@ _TABLE_TYPES = {
     "phrases": "const kiln_phrase",
     "inputs": "const kiln_port",
     "outputs": "const kiln_port",
+    "states": "const kiln_state",
     "arguments": "const kiln_argument",
     "kernels": "kiln_kernel *const",
     "steps": "const kiln_step",
@@ -39,7 +51,7 @@ _TABLE_TYPES = {
     "features": "const kiln_feature",
 }
 _DEVICE_TABLE_TYPES = {"images": "const kiln_image", "device_kernels": "const kiln_device_kernel"}
-_COUNTED = ("constant", "input", "output", "argument", "step", "block", "feature")
+_COUNTED = ("constant", "state", "argument", "step", "block", "feature")
 _RELATIONS = {"==": "KILN_EQUAL", "<=": "KILN_AT_MOST"}
 
 
@@ -53,6 +65,8 @@ def entry_source(program: Program, target: Cpu, plan: MemoryPlan, function: str)
     tables.add_blocks()
     fields = {
         "symbol_count": str(formulas.symbol_count),
+        "input_count": str(len(program.inputs)),
+        "output_count": str(len(program.outputs)),
         "formula_count": str(len(formulas.rows)),
         "heap_count": str(len(tables.heap_buffers)),
         "weights": "kiln_weights",
@@ -78,7 +92,7 @@ def entry_source(program: Program, target: Cpu, plan: MemoryPlan, function: str)
     if offload:
         lines += _structure("static const kiln_offload offload", offload)
         fields["offload"] = "&offload"
-    counts = f"{len(program.inputs)}, {len(program.outputs)}, {len(program.steps)}"
+    counts = ", ".join(fields[f"{name}_count"] for name in ("input", "output", "step", "state"))
     lines += [
         *_structure("const kiln_program kiln_tables", fields),
         f"static const nnkiln_model model = KILN_MODEL({counts});",
@@ -104,7 +118,7 @@ class _Tables:
         self._constants: dict[int, int] = {}
         self._ports = {
             buffer: index
-            for buffers in (program.inputs, program.outputs)
+            for buffers in (program.all_inputs, program.all_outputs)
             for index, buffer in enumerate(buffers)
         }
 
@@ -118,11 +132,13 @@ class _Tables:
     def add_blocks(self) -> None:
         """The entry block evaluates all that the input shapes decide, and the last the rest."""
         program = self._program
-        self.rows["inputs"] = [self._port(buffer) for buffer in program.inputs]
-        self.rows["outputs"] = [self._port(buffer) for buffer in program.outputs]
-        outputs = [x for buffer in program.outputs for x in (*buffer.shape, buffer.bytes)]
+        self.rows["inputs"] = [self._port(buffer) for buffer in program.all_inputs]
+        self.rows["outputs"] = [self._port(buffer) for buffer in program.all_outputs]
+        outputs = [x for buffer in program.all_outputs for x in (*buffer.shape, buffer.bytes)]
+        self.rows["states"] = [self._state(state) for state in program.states]
+        outputs += [extent for state in program.states for extent in state.next_shape]
         early = [x for x in outputs if self._is_known_before_run(x)]
-        early += [buffer.bytes for buffer in program.inputs]
+        early += [buffer.bytes for buffer in program.all_inputs]
         self._add_block(0, early + outputs if len(self._blocks) == 1 else early)
         for number in range(1, len(self._blocks)):
             self._add_block(number, outputs if number == len(self._blocks) - 1 else [])
@@ -186,6 +202,15 @@ class _Tables:
         known = [self._extent(e if self._is_known_before_run(e) else -1) for e in shape]
         before_run = 0 if self._is_known_before_run(*shape) else _array("kiln_slot", known)
         return _row(tensor, extents, before_run, self._extent(buffer.bytes))
+
+    def _state(self, state: StateBuffers) -> str:
+        return _row(
+            _array("kiln_slot", map(self._extent, state.start)),
+            _array("kiln_slot", map(self._extent, state.next_shape)),
+            self.slot(self._offsets[state.initial]) if state.initial else "KILN_NONE",
+            int(state.is_in_place),
+            int(state.is_kept_if_empty),
+        )
 
     def _add_checks(self, checks: Sequence[Check]) -> None:
         seen = set()
@@ -309,7 +334,8 @@ class _Tables:
 
 
 def _check_symbols(program: Program) -> None:
-    found = {as_atom(e) for buffer in program.inputs for e in buffer.shape if isinstance(e, Expr)}
+    extents = (extent for buffer in program.all_inputs for extent in buffer.shape)
+    found = {as_atom(extent) for extent in extents if isinstance(extent, Expr)}
     found |= program.run_time_symbols
     if found != set(program.symbols) or len(found) != len(program.symbols):
         names = ", ".join(map(str, program.symbols))

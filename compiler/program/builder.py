@@ -9,7 +9,7 @@ from functools import cached_property, partial
 import numpy as np
 
 from ...ir.checks import Check
-from ...ir.graph import Graph, Node, Tensor
+from ...ir.graph import Graph, Node, State, Tensor
 from ...ir.problems import Grid, Packing, Temporary
 from ...ir.symbolic import at_most, estimate, minimum
 from ..codegen.kernels import Built
@@ -17,7 +17,8 @@ from ..codegen.lowering import Lowering
 from ..fusion.concat import Placement
 from ..ops.guards import guard
 from .blocks import PendingChecks, ProgramBuilder
-from .program import Action, Buffer, Failure, Program, Step, Storage
+from .program import Action, Buffer, Failure, Program, StateBuffers, Step, Storage
+from .states import starting_shapes
 
 
 @dataclass(frozen=True)
@@ -53,9 +54,12 @@ class Lowered:
         _GraphEmitter(self, builder, iter(kernels), inputs, outputs).emit()
         builder.end_block()
         is_one_block = not graph.sync_points
+        states = _state_buffers(graph, inputs, outputs)
+        hidden = {buffer for state in states for buffer in (state.input, state.output)}
         return Program(
-            inputs=tuple(inputs),
-            outputs=tuple(outputs),
+            inputs=tuple(buffer for buffer in inputs if buffer not in hidden),
+            outputs=tuple(buffer for buffer in outputs if buffer not in hidden),
+            states=states,
             symbols=graph.symbols,
             checks=graph.checks if is_one_block else (),
             steps=tuple(builder.steps),
@@ -63,6 +67,31 @@ class Lowered:
             labels=graph.labels,
             blocks=() if is_one_block else tuple(builder.blocks),
         )
+
+
+def _state_buffers(
+    graph: Graph, inputs: Sequence[Buffer], outputs: Sequence[Buffer]
+) -> tuple[StateBuffers, ...]:
+    before, after = ({x.name: x for x in buffers} for buffers in (inputs, outputs))
+    starts = starting_shapes(graph)
+    return tuple(
+        StateBuffers(
+            input=before[state.input],
+            output=after[state.output],
+            start=starts[state.input],
+            next_shape=state.next_shape or after[state.output].shape,
+            initial=_initial(state, before[state.input]),
+            is_in_place=state.next_shape is not None,
+            is_kept_if_empty=state.is_kept_if_empty,
+        )
+        for state in graph.states
+    )
+
+
+def _initial(state: State, buffer: Buffer) -> Buffer | None:
+    if state.initial is None or not any(state.initial.tobytes()):
+        return None
+    return Buffer(Storage.WEIGHT, buffer.dtype, buffer.shape, data=state.initial)
 
 
 def _temporary(wanted: Temporary) -> Buffer:

@@ -35,6 +35,9 @@ class MemoryPlan:
         # An assignment may read a weight too, so each stands here as a step.
         assignments = [x for block in program.blocks for x in block.assignments]
         copies = [Step(COPY, assigned_buffers(x), tasks=0, cycles=0) for x in assignments]
+        # The runtime reads the initial states.
+        initial = tuple(state.initial for state in program.states if state.initial)
+        copies.append(Step(COPY, initial, tasks=0, cycles=0))
         weights = lay_out_weights([*program.steps, *copies])
         self.offsets |= weights.offsets
         self.chunks, self.weight_bytes = weights.chunks, weights.bytes

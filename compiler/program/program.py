@@ -161,6 +161,19 @@ class BasicBlock:
 
 
 @dataclass(frozen=True)
+class StateBuffers:
+    """An input and an output that the runtime owns: see `State` in ir/graph.py."""
+
+    input: Buffer
+    output: Buffer
+    start: Shape  # of the input, in the first run
+    next_shape: Shape  # of the input, after a run
+    initial: Buffer | None = None  # a weight; else zeros
+    is_in_place: bool = False
+    is_kept_if_empty: bool = False
+
+
+@dataclass(frozen=True)
 class Program:
     """An arena buffer is live from the first step that names it to the last.
 
@@ -178,6 +191,15 @@ class Program:
     parts: Mapping[Buffer, Part] = field(default_factory=dict)
     blocks: tuple[BasicBlock, ...] = ()  # none is the same as one with all the steps
     labels: Mapping[str, Labels] = field(default_factory=dict)  # by output
+    states: tuple[StateBuffers, ...] = ()  # which are among neither `inputs` nor `outputs`
+
+    @property
+    def all_inputs(self) -> tuple[Buffer, ...]:
+        return (*self.inputs, *(state.input for state in self.states))
+
+    @property
+    def all_outputs(self) -> tuple[Buffer, ...]:
+        return (*self.outputs, *(state.output for state in self.states))
 
     def steps_by_block(self) -> Iterator[tuple[BasicBlock, tuple[Step, ...]]]:
         start = 0

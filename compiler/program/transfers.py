@@ -33,7 +33,7 @@ def with_transfers(program: Program, alignment: int) -> Program:
         for step in block_steps:
             planner.add(step)
         named = dict.fromkeys(buffer for step in block_steps for buffer in named_buffers(step))
-        for buffer in (*program.outputs, *(x for x in named if x.storage is Storage.HEAP)):
+        for buffer in (*program.all_outputs, *(x for x in named if x.storage is Storage.HEAP)):
             planner.bring_to_host(buffer)
         earlier.update(named, *map(assigned_buffers, block.assignments))
         failures = [failure for batch in planner.batches for failure in batch.failures]

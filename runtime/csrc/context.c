@@ -25,18 +25,20 @@ nnkiln_status kiln_describe_output(int32_t index, const nnkiln_tensor **tensor) 
 static bool prepare(nnkiln_context *context) {
   const kiln_program *program = &kiln_tables;
   int32_t value_count = program->symbol_count + program->constant_count + program->formula_count;
+  int32_t input_count = program->input_count + program->state_count;
   if (!KILN_ALLOCATE(context->values, value_count) ||
-      !KILN_ALLOCATE(context->input_shapes, program->input_count) ||
+      !KILN_ALLOCATE(context->input_shapes, input_count) ||
       !KILN_ALLOCATE(context->arguments, program->argument_count) ||
       !KILN_ALLOCATE(context->caller_arguments, program->argument_count) ||
       !KILN_ALLOCATE(context->launches, program->step_count) ||
       !KILN_ALLOCATE(context->heap_buffers, program->heap_count) ||
       !KILN_ALLOCATE(context->block_times, 2 * program->step_count) ||
-      !KILN_ALLOCATE(context->results, program->output_count))
+      !KILN_ALLOCATE(context->states, program->state_count) ||
+      !KILN_ALLOCATE(context->results, program->output_count + program->state_count))
     return false;
   memcpy(context->values + program->symbol_count, program->constants,
          (size_t)program->constant_count * sizeof(int64_t));
-  for (int32_t i = 0; i < program->input_count; i++) {
+  for (int32_t i = 0; i < input_count; i++) {
     const nnkiln_tensor *tensor = &program->inputs[i].tensor;
     if (!KILN_ALLOCATE(context->input_shapes[i], tensor->rank)) return false;
     for (int32_t axis = 0; axis < tensor->rank; axis++)
@@ -121,10 +123,13 @@ void kiln_destroy(nnkiln_context *context) {
   if (!context) return;
   if (kiln_tables.offload) kiln_tables.offload->launcher->detach(context);
   if (context->owns_pool) kiln_destroy_pool(&context->executor);
-  for (int32_t i = 0; context->input_shapes && i < kiln_tables.input_count; i++)
+  int32_t state_count = kiln_tables.state_count;
+  for (int32_t i = 0; context->input_shapes && i < kiln_tables.input_count + state_count; i++)
     free(context->input_shapes[i]);
-  for (int32_t i = 0; context->results && i < kiln_tables.output_count; i++)
+  for (int32_t i = 0; context->results && i < kiln_tables.output_count + state_count; i++)
     kiln_release(&context->results[i].owned);
+  for (int32_t i = 0; context->states && i < state_count; i++)
+    kiln_release(&context->states[i].region);
   for (int32_t i = 0; context->heap_buffers && i < kiln_tables.heap_count; i++)
     free(context->heap_buffers[i].data);
   kiln_release(&context->arena);
@@ -136,5 +141,6 @@ void kiln_destroy(nnkiln_context *context) {
   free(context->caller_arguments);
   free(context->launches);
   free(context->results);
+  free(context->states);
   free(context);
 }

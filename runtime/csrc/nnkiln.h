@@ -82,7 +82,7 @@ typedef struct nnkiln_executor {
   int32_t threads;
 } nnkiln_executor;
 
-/* All the state of a run. One thread at a time may use a context, and a second is refused.
+/* All that a run works with. One thread at a time may use a context, and a second is refused.
  * A model may have many.
  */
 typedef struct nnkiln_context nnkiln_context;
@@ -106,7 +106,8 @@ typedef struct nnkiln_model {
   /* Needed only for an input with a dynamic extent. The shape stays until it is set again. */
   nnkiln_status (*set_input_shape)(nnkiln_context *context, int32_t index, const int64_t *shape,
                                    int32_t rank);
-  /* Writes `rank` extents. One that depends on data is -1 until after the run. */
+  /* Writes `rank` extents. One that depends on data is -1 until after the run. After a run
+   * the shape is that of its result, until an input's shape is set again. */
   nnkiln_status (*get_output_shape)(nnkiln_context *context, int32_t index, int64_t *shape,
                                     int32_t rank);
 
@@ -134,6 +135,13 @@ typedef struct nnkiln_model {
 
   /* For tools: the latest values of the extents that the description lists under "symbols". */
   const int64_t *(*extents)(const nnkiln_context *context);
+
+  /* State, such as a key-value cache, is among neither the inputs nor the outputs. Each run starts
+   * from the initial state, unless its context has begun a session. Then it continues from the
+   * last run that succeeded. Beginning again resets the state, and keeps its memory.
+   */
+  nnkiln_status (*begin_session)(nnkiln_context *context);
+  int32_t state_count;
 } nnkiln_model;
 
 /* Every library exports this name, for dlsym. */

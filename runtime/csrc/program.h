@@ -38,6 +38,15 @@ typedef struct {
   kiln_slot bytes;
 } kiln_port;
 
+/* The ports of the states follow the caller's, in one order among inputs and among outputs. */
+typedef struct {
+  const kiln_slot *start; /* the first run's extents: constants, or symbols of the caller's inputs */
+  const kiln_slot *next;  /* the input's extents after a run */
+  kiln_slot initial;      /* an offset among the weights, or KILN_NONE for zeros */
+  int32_t is_in_place;    /* the input has no memory, and the output keeps its bytes as it grows */
+  int32_t is_kept_if_empty;
+} kiln_state;
+
 typedef struct {
   enum {
     KILN_INPUT,
@@ -143,12 +152,13 @@ typedef struct {
 
 typedef struct {
   int32_t symbol_count, constant_count, formula_count, heap_count, block_count;
-  int32_t input_count, output_count, argument_count, step_count, feature_count;
+  int32_t input_count, output_count, state_count, argument_count, step_count, feature_count;
   const int64_t *constants;
   const kiln_formula *formulas;
   const kiln_check *checks;
   const kiln_phrase *phrases;
   const kiln_port *inputs, *outputs;
+  const kiln_state *states;
   const kiln_argument *arguments;
   kiln_kernel *const *kernels;
   const kiln_step *steps;
@@ -185,13 +195,15 @@ nnkiln_status kiln_create_on_device(int32_t device, const nnkiln_executor *execu
                                     nnkiln_context **context);
 const char *kiln_device_name(const nnkiln_context *context);
 const int64_t *kiln_extents(const nnkiln_context *context);
+nnkiln_status kiln_begin_session(nnkiln_context *context);
 
-#define KILN_MODEL(input_count, output_count, step_count)                                    \
+#define KILN_MODEL(input_count, output_count, step_count, state_count)                       \
   {NNKILN_ABI_VERSION, sizeof(nnkiln_model), kiln_description, input_count, output_count,    \
    step_count, kiln_describe_input, kiln_describe_output, kiln_create,                       \
    kiln_create_with_executor, kiln_destroy, kiln_set_input_shape, kiln_get_output_shape,     \
    kiln_run, kiln_run_timed, kiln_get_output, kiln_last_error, kiln_create_pool,             \
-   kiln_destroy_pool, kiln_create_on_device, kiln_device_name, kiln_extents}
+   kiln_destroy_pool, kiln_create_on_device, kiln_device_name, kiln_extents,                 \
+   kiln_begin_session, state_count}
 
 #pragma GCC visibility pop
 

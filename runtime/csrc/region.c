@@ -1,6 +1,7 @@
 /* Memory for tensors, straight from the kernel. */
 #include "runtime.h"
 
+#include <string.h>
 #include <sys/mman.h>
 
 enum {
@@ -24,17 +25,37 @@ static char *map_huge(size_t bytes) {
   return padded + lead;
 }
 
+static kiln_region map_region(size_t bytes, size_t huge_from) {
+  if (bytes > huge_from) {
+    bytes = (bytes + HUGE_PAGE - 1) / HUGE_PAGE * HUGE_PAGE;
+    return (kiln_region){map_huge(bytes), bytes};
+  }
+  /* Pages that are never touched cost nothing, so a small region is mapped only once. */
+  return (kiln_region){map(huge_from), huge_from};
+}
+
+/* A region at least doubles if it can, so one that grows in every run is seldom mapped again. */
+static bool enlarge(kiln_region *region, size_t bytes, size_t saved, size_t huge_from) {
+  if (bytes > SIZE_MAX / 2) return false;
+  kiln_region larger = {0};
+  if (region->bytes * 2 > bytes) larger = map_region(region->bytes * 2, huge_from);
+  if (!larger.data) larger = map_region(bytes, huge_from);
+  if (!larger.data) return false;
+  if (saved) memcpy(larger.data, region->data, saved);
+  kiln_release(region);
+  *region = larger;
+  return true;
+}
+
 bool kiln_reserve(kiln_region *region, size_t bytes, size_t touched) {
   if (region->data && bytes <= region->bytes) return true;
-  if (bytes > SIZE_MAX / 2 || !kiln_could_fill(touched)) return false;
-  bool huge = bytes > HUGE_PAGES_FROM;
-  /* Pages that are never touched cost nothing, so a small region is mapped only once. */
-  bytes = huge ? (bytes + HUGE_PAGE - 1) / HUGE_PAGE * HUGE_PAGE : HUGE_PAGES_FROM;
-  char *data = huge ? map_huge(bytes) : map(bytes);
-  if (!data) return false;
-  kiln_release(region);
-  *region = (kiln_region){data, bytes};
-  return true;
+  return kiln_could_fill(touched) && enlarge(region, bytes, 0, HUGE_PAGES_FROM);
+}
+
+/* A model has many states, and a huge page for each small one would be mostly waste. */
+bool kiln_reserve_state(kiln_region *region, size_t bytes, size_t saved) {
+  if (region->data && bytes <= region->bytes) return true;
+  return kiln_could_fill(bytes) && enlarge(region, bytes, saved, HUGE_PAGE / 2);
 }
 
 void kiln_release(kiln_region *region) {

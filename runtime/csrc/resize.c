@@ -16,6 +16,15 @@ static void blame_input(nnkiln_context *context, const nnkiln_tensor *tensor, co
   kiln_append_shape(context, shape, NULL, rank);
 }
 
+void kiln_append_declaration(nnkiln_context *context, const nnkiln_tensor *tensor, int32_t axis) {
+  kiln_append(context, ", but the model takes ");
+  kiln_append_shape(context, tensor->shape, tensor->extent_names, tensor->rank);
+  if (axis >= tensor->rank || !tensor->extent_names[axis]) return;
+  kiln_append(context, " with %s from %" PRId64, tensor->extent_names[axis], tensor->minimum[axis]);
+  if (tensor->maximum[axis] == INT64_MAX) kiln_append(context, " up");
+  else kiln_append(context, " to %" PRId64, tensor->maximum[axis]);
+}
+
 static bool fits_declaration(nnkiln_context *context, const nnkiln_tensor *tensor,
                              const int64_t *shape, int32_t rank) {
   if (rank < 0 || (rank && !shape)) {
@@ -26,20 +35,11 @@ static bool fits_declaration(nnkiln_context *context, const nnkiln_tensor *tenso
   }
   int32_t axis = 0;
   if (rank == tensor->rank) {
-    while (axis < rank && shape[axis] >= tensor->minimum[axis] &&
-           shape[axis] <= tensor->maximum[axis])
-      axis++;
+    while (axis < rank && kiln_fits_declaration(tensor, axis, shape[axis])) axis++;
     if (axis == rank) return true;
   }
   blame_input(context, tensor, shape, rank);
-  kiln_append(context, ", but the model takes ");
-  kiln_append_shape(context, tensor->shape, tensor->extent_names, tensor->rank);
-  if (rank == tensor->rank && tensor->extent_names[axis]) {
-    kiln_append(context, " with %s from %" PRId64, tensor->extent_names[axis],
-                tensor->minimum[axis]);
-    if (tensor->maximum[axis] == INT64_MAX) kiln_append(context, " up");
-    else kiln_append(context, " to %" PRId64, tensor->maximum[axis]);
-  }
+  kiln_append_declaration(context, tensor, rank == tensor->rank ? axis : tensor->rank);
   return false;
 }
 
@@ -48,6 +48,7 @@ static nnkiln_status set_input_shape(nnkiln_context *context, int32_t index, con
   nnkiln_status status = kiln_check_index(context, "input", index, kiln_tables.input_count);
   if (status) return status;
   const nnkiln_tensor *tensor = &kiln_tables.inputs[index].tensor;
+  kiln_forget_last_run(context);
   bool fits = fits_declaration(context, tensor, shape, rank);
   /* A refusal unsets the shape, so that a caller who misses it does not run with the old one. */
   if (!fits) shape = tensor->shape;
@@ -64,10 +65,10 @@ nnkiln_status kiln_set_input_shape(nnkiln_context *context, int32_t index, const
   return status ? status : kiln_unlock(context, set_input_shape(context, index, shape, rank));
 }
 
-static int32_t first_input_with(kiln_slot symbol) {
+const nnkiln_tensor *kiln_first_input_with(kiln_slot symbol) {
   for (int32_t i = 0;; i++)
     for (int32_t axis = 0; axis < kiln_tables.inputs[i].tensor.rank; axis++)
-      if (kiln_tables.inputs[i].extents[axis] == symbol) return i;
+      if (kiln_tables.inputs[i].extents[axis] == symbol) return &kiln_tables.inputs[i].tensor;
 }
 
 static nnkiln_status bind_symbols(nnkiln_context *context) {
@@ -90,13 +91,13 @@ static nnkiln_status bind_symbols(nnkiln_context *context) {
         kiln_append(context, ", so %s is %" PRId64 ", but it is %" PRId64, name, shape[axis],
                     *value);
         kiln_append(context, " in input \"%s\"; the two must agree",
-                    kiln_tables.inputs[first_input_with(port->extents[axis])].tensor.name);
+                    kiln_first_input_with(port->extents[axis])->name);
         return NNKILN_INVALID_PARAMETER;
       }
       *value = shape[axis];
     }
   }
-  return NNKILN_SUCCESS;
+  return kiln_bind_state_extents(context);
 }
 
 /* Division rounds down, and gives 0 for a divisor of 0. Returns false on overflow. */
@@ -122,6 +123,7 @@ static nnkiln_status blame_shapes(nnkiln_context *context, nnkiln_status status)
     kiln_append(context, "%s input \"%s\" is ", i ? "," : " when", tensor->name);
     kiln_append_shape(context, context->input_shapes[i], NULL, tensor->rank);
   }
+  kiln_append_state(context);
   return status;
 }
 
@@ -137,8 +139,11 @@ static nnkiln_status compute_values(nnkiln_context *context, const kiln_block *b
   for (int32_t i = block->checks.first; i < block->checks.end; i++) {
     const kiln_check *check = &program->checks[i];
     int64_t left = values[check->left], right = values[check->right];
-    if (check->relation == KILN_EQUAL ? left != right : left > right)
-      return kiln_fail_with_message(context, refusal, check->message);
+    if (check->relation == KILN_EQUAL ? left != right : left > right) {
+      kiln_fail_with_message(context, refusal, check->message);
+      kiln_append_state(context);
+      return refusal;
+    }
   }
   if (values[block->min_extent] < 0)
     return blame_shapes(

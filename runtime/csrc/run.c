@@ -66,6 +66,8 @@ static nnkiln_status hold_result(nnkiln_context *context, const nnkiln_input *in
 
 static nnkiln_status bind_output(nnkiln_context *context, const nnkiln_input *inputs,
                                  const nnkiln_output *outputs, int32_t index) {
+  if (index >= kiln_tables.output_count)
+    return kiln_bind_state_output(context, index - kiln_tables.output_count);
   const kiln_port *port = &kiln_tables.outputs[index];
   nnkiln_output *latest = &context->results[index].latest;
   latest->data = outputs ? outputs[index].data : NULL;
@@ -78,6 +80,11 @@ static nnkiln_status bind_output(nnkiln_context *context, const nnkiln_input *in
   return status ? status : check_overlap(context, inputs, index, *latest);
 }
 
+static const void *input_data(nnkiln_context *context, const nnkiln_input *inputs, int32_t index) {
+  int32_t state = index - kiln_tables.input_count;
+  return state < 0 ? inputs[index].data : context->states[state].data;
+}
+
 static nnkiln_status bind_memory(nnkiln_context *context, const nnkiln_input *inputs,
                                  const nnkiln_output *outputs) {
   const kiln_program *program = &kiln_tables;
@@ -87,14 +94,16 @@ static nnkiln_status bind_memory(nnkiln_context *context, const nnkiln_input *in
                      program->input_count);
   for (int32_t i = 0; i < program->input_count && !status; i++)
     status = check_memory(context, "input", &program->inputs[i], inputs[i].data, inputs[i].bytes);
-  for (int32_t i = 0; i < program->output_count && !status; i++)
+  for (int32_t i = 0; i < program->state_count && !status; i++)
+    status = kiln_bind_state_input(context, i);
+  for (int32_t i = 0; i < program->output_count + program->state_count && !status; i++)
     if (program->outputs[i].before_run) context->results[i].latest = (nnkiln_output){0};
     else status = bind_output(context, inputs, outputs, i);
   for (int32_t i = 0; i < context->caller_argument_count && !status; i++) {
     int32_t index = context->caller_arguments[i];
     const kiln_argument *argument = &program->arguments[index];
     context->arguments[index] = argument->storage == KILN_INPUT
-                                    ? (void *)inputs[argument->position].data
+                                    ? (void *)input_data(context, inputs, argument->position)
                                     : context->results[argument->position].latest.data;
   }
   return status;
@@ -211,6 +220,7 @@ nnkiln_status kiln_run_timed(nnkiln_context *context, const nnkiln_input *inputs
   uint64_t float_mode = kiln_kernel_float_mode();
   if (context->float_mode != float_mode) context->float_mode = float_mode;
   context->has_shapes = false;
+  kiln_forget_last_run(context);
   status = kiln_resize(context);
   if (!status) status = bind_memory(context, inputs, outputs);
   if (!status)
@@ -218,6 +228,7 @@ nnkiln_status kiln_run_timed(nnkiln_context *context, const nnkiln_input *inputs
                  ? run_steps(context, 0, kiln_tables.step_count, times, origin)
                  : run_blocks(context, inputs, outputs, times, origin);
   context->has_results = !status;
+  if (!status && context->is_session) kiln_commit_state(context);
   return kiln_unlock(context, status);
 }
 

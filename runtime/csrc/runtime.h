@@ -47,8 +47,15 @@ typedef struct {
   nnkiln_output latest;
 } kiln_result;
 
+/* What a run reads of a state. It writes the state's `kiln_result`. */
+typedef struct {
+  const void *data; /* in `region`, or among the weights */
+  kiln_region region;
+  size_t bytes; /* that the last run of the session wrote */
+} kiln_held_state;
+
 /* A context's hold on an accelerator. */
-typedef struct kiln_session kiln_session;
+typedef struct kiln_attachment kiln_attachment;
 
 struct nnkiln_context {
   /* Workers read these, so a run that succeeds leaves them alone. */
@@ -64,16 +71,19 @@ struct nnkiln_context {
   nnkiln_executor executor;
   bool owns_pool, resized, has_results;
   bool has_shapes;             /* whether a run with these input shapes reached its end */
+  bool is_session, has_state;  /* the second: the next run does not start from the initial state */
+  bool state_is_reshaped;      /* since the last resize */
   const kiln_block *block;     /* the one that the arena is laid out for */
   int64_t **input_shapes; /* an extent that has not been set is -1 */
   void **arguments;
   int32_t *caller_arguments, caller_argument_count; /* those that are inputs or outputs */
   kiln_launch *launches;
   kiln_result *results;
+  kiln_held_state *states;
   kiln_region arena;
   kiln_region *heap_buffers;
   int64_t *block_times;
-  kiln_session *session;
+  kiln_attachment *attachment;
   const char *device_name;
   char error[2048];
   uint64_t launches_shared;
@@ -109,12 +119,26 @@ const char *kiln_missing_feature(void);
 /* region.c: growing discards the contents; a failure leaves the region as it was. Of `bytes`,
  * `touched` are sure to be written. */
 bool kiln_reserve(kiln_region *region, size_t bytes, size_t touched);
+/* The same for memory that is all touched, of which the first `saved` bytes are preserved. */
+bool kiln_reserve_state(kiln_region *region, size_t bytes, size_t saved);
 void kiln_release(kiln_region *region);
 
 /* resize.c */
 nnkiln_status kiln_resize(nnkiln_context *context);
+const nnkiln_tensor *kiln_first_input_with(kiln_slot symbol);
+/* Says what shape the model takes, and the bounds of one axis if it is below the rank. */
+void kiln_append_declaration(nnkiln_context *context, const nnkiln_tensor *tensor, int32_t axis);
 /* Evaluates and checks a block's extents, and readies its steps, but for the caller's memory. */
 nnkiln_status kiln_enter_block(nnkiln_context *context, const kiln_block *block);
+
+/* state.c: the extents are bound after those of the caller's inputs. Until the commit, which cannot
+ * fail, a run changes nothing that the next one needs. */
+nnkiln_status kiln_bind_state_extents(nnkiln_context *context);
+nnkiln_status kiln_bind_state_input(nnkiln_context *context, int32_t state);
+nnkiln_status kiln_bind_state_output(nnkiln_context *context, int32_t state);
+void kiln_commit_state(nnkiln_context *context);
+/* Adds to an error how far the state has grown, which the caller cannot see. */
+void kiln_append_state(nnkiln_context *context);
 
 /* assignments.c: makes room for `bytes` in a heap buffer, and preserves the first `saved`. */
 nnkiln_status kiln_grow(nnkiln_context *context, int32_t index, int64_t bytes, int64_t saved);
@@ -127,6 +151,15 @@ nnkiln_status kiln_assign(nnkiln_context *context, const kiln_block *block);
 
 static inline int64_t kiln_min(int64_t a, int64_t b) { return a < b ? a : b; }
 static inline int64_t kiln_max(int64_t a, int64_t b) { return a > b ? a : b; }
+
+static inline bool kiln_fits_declaration(const nnkiln_tensor *tensor, int32_t axis, int64_t extent) {
+  return extent >= tensor->minimum[axis] && extent <= tensor->maximum[axis];
+}
+
+/* A session's run leaves the extents as they were, so that the shapes of its results can be read. */
+static inline void kiln_forget_last_run(nnkiln_context *context) {
+  if (context->state_is_reshaped) context->resized = context->state_is_reshaped = false;
+}
 
 static inline int64_t kiln_nanoseconds(void) {
   struct timespec now;

@@ -225,7 +225,7 @@ def test_a_recompiled_path_loads_anew_beside_the_old_library(build):
         (lambda data: data[:-1], "cut short"),
         (lambda data: data.replace(MAGIC + b"\1", MAGIC + b"\2"), "ABI version 2.*upgrade"),
         (lambda data: data.replace(b'"inputs"', b'"inpats"'), "damaged"),
-        (lambda data: data.replace(b'"format":1', b'"format":3'), "format version 3.*upgrade"),
+        (lambda data: data.replace(b'"format":1', b'"format":4'), "format version 4.*upgrade"),
         (lambda data: data.replace(b'"rows",4]', b'"rows",[]'), "damaged"),
         (lambda data: data.replace(b"nnkiln_get_model", b"nnkiln_got_model"), "checksum"),
         (lambda data: data[:-3000] + bytes(3000), "did not compile"),

@@ -15,7 +15,7 @@ typedef struct SharedDevice {
   char name[KILN_DEVICE_NAME_BYTES];
 } SharedDevice;
 
-struct kiln_session {
+struct kiln_attachment {
   SharedDevice *shared;
   kiln_queue *queue;
   size_t device_bytes;
@@ -101,7 +101,7 @@ static nnkiln_status acquire_device(nnkiln_context *context, int32_t number) {
     shared_devices = shared;
   }
   shared->contexts++;
-  context->session->shared = shared;
+  context->attachment->shared = shared;
   return NNKILN_SUCCESS;
 }
 
@@ -117,27 +117,27 @@ static void release_device(SharedDevice *shared) {
 static nnkiln_status attach(nnkiln_context *context, int32_t number) {
   nnkiln_status status = admit(context); /* before the lock, which a lost thread may hold */
   if (status) return status;
-  kiln_session *session = context->session = calloc(1, sizeof *session);
-  if (!session) return kiln_fail_for_memory(context);
+  kiln_attachment *attachment = context->attachment = calloc(1, sizeof *attachment);
+  if (!attachment) return kiln_fail_for_memory(context);
   pthread_mutex_lock(&lock);
   status = choose_device(context, &number);
   if (!status) status = acquire_device(context, number);
   pthread_mutex_unlock(&lock);
   if (status) return status;
-  context->device_name = session->shared->name;
-  return kiln_open_queue(context, session->shared->device, &session->queue);
+  context->device_name = attachment->shared->name;
+  return kiln_open_queue(context, attachment->shared->device, &attachment->queue);
 }
 
 static void detach(nnkiln_context *context) {
-  kiln_session *session = context->session;
+  kiln_attachment *attachment = context->attachment;
   context->arena = (kiln_region){0}; /* it is the queue's */
-  if (session && session->shared && !is_forked()) {
-    if (session->queue) kiln_close_queue(session->queue);
+  if (attachment && attachment->shared && !is_forked()) {
+    if (attachment->queue) kiln_close_queue(attachment->queue);
     pthread_mutex_lock(&lock);
-    release_device(session->shared);
+    release_device(attachment->shared);
     pthread_mutex_unlock(&lock);
   }
-  free(session);
+  free(attachment);
 }
 
 /* A driver takes milliseconds to allocate, so an arena that has had to grow gets spare room. */
@@ -149,7 +149,7 @@ static size_t with_room(size_t needed, size_t present) {
 static nnkiln_status reserve_host(nnkiln_context *context, size_t needed) {
   kiln_region *arena = &context->arena;
   if (needed <= arena->bytes) return NNKILN_SUCCESS;
-  kiln_queue *queue = context->session->queue;
+  kiln_queue *queue = context->attachment->queue;
   size_t bytes = with_room(needed, arena->bytes);
   nnkiln_status status = kiln_replace_host_arena(context, queue, bytes, &arena->data);
   if (status && bytes > needed)
@@ -159,13 +159,13 @@ static nnkiln_status reserve_host(nnkiln_context *context, size_t needed) {
 }
 
 static nnkiln_status reserve_device(nnkiln_context *context, size_t needed) {
-  kiln_session *session = context->session;
-  if (needed <= session->device_bytes) return NNKILN_SUCCESS;
-  size_t bytes = with_room(needed, session->device_bytes);
-  nnkiln_status status = kiln_replace_device_arena(context, session->queue, bytes);
+  kiln_attachment *attachment = context->attachment;
+  if (needed <= attachment->device_bytes) return NNKILN_SUCCESS;
+  size_t bytes = with_room(needed, attachment->device_bytes);
+  nnkiln_status status = kiln_replace_device_arena(context, attachment->queue, bytes);
   if (status && bytes > needed)
-    status = kiln_replace_device_arena(context, session->queue, bytes = needed);
-  session->device_bytes = status ? 0 : bytes;
+    status = kiln_replace_device_arena(context, attachment->queue, bytes = needed);
+  attachment->device_bytes = status ? 0 : bytes;
   return status;
 }
 
@@ -178,7 +178,7 @@ static nnkiln_status reserve(nnkiln_context *context, size_t host_bytes) {
 }
 
 static nnkiln_status run(nnkiln_context *context, int32_t first, int32_t end, int64_t *times) {
-  return kiln_run_queue(context, context->session->queue, first, end, times);
+  return kiln_run_queue(context, context->attachment->queue, first, end, times);
 }
 
 const kiln_launcher kiln_device_launcher = {attach, detach, admit, reserve, run};
