@@ -65,6 +65,11 @@ def bench(
         threads=threads,
     )
     with compiled as path, load(path, threads) as net:
+        if against and (signature := net.description.document.get("options", {}).get("signature")):
+            raise Error(
+                f'{given} is for the signature "{signature}", and a peer would run the first '
+                "subgraph; time the library alone"
+            )
         feed = make_feed(net.description, inputs, shapes, seed)
         net.run(feed)
         calls: dict[str, Call] = {OURS: partial(net.run, feed)}

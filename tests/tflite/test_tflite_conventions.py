@@ -69,6 +69,8 @@ def test_a_signature_is_chosen_by_name(tmp_path):
         (y,) = net.run({"total": np.float32([5, 5, 5]), "less": np.float32([1, 2, 3])})
     assert y.tolist() == [4, 3, 2]
     assert nnkiln.verify(path, library).passed
+    with pytest.raises(nnkiln.Error, match="a peer would run the first subgraph"):
+        nnkiln.bench(path, library, against=["litert"])
     with pytest.raises(nnkiln.Error, match='no signature "add"; choose "negate" or "subtract"'):
         nnkiln.compile(path, library, signature="add")
 
