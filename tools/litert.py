@@ -132,6 +132,10 @@ class LiteRtReference:
         model.operatorCodes = [model.operatorCodes[kind] for kind in kinds]
         for node in (node for each in model.subgraphs for node in each.operators or ()):
             node.opcodeIndex = kinds.index(node.opcodeIndex)
+            # A file may leave out an empty list, as of CALL_ONCE.
+            node.inputs, node.outputs = (
+                [] if x is None else x for x in (node.inputs, node.outputs)
+            )
         return model
 
 
