@@ -14,7 +14,7 @@ from ..targets.gpu import Gpu, Target
 from ..toolchain.cache import CacheFacts
 from ..tools.benchmarking import OURS, Benchmark
 from ..tools.comparison import Comparison
-from ..tools.inspection import LibraryFacts, ModelFacts
+from ..tools.inspection import LabelledPort, LibraryFacts, ModelFacts
 from ..tools.profiling import Profile
 from ..tools.verification import Verification
 from ..tuning.report import KernelReport, Report
@@ -265,7 +265,7 @@ def _ports(facts: LibraryFacts | ModelFacts) -> None:
     table(["", "Name", "Type", "Shape"], rows)
     say("")
     for port in facts.outputs:
-        if port.labels:
+        if isinstance(port, LabelledPort):
             role = "indices into" if port.labels.use == "index" else "a column for each of"
             shown = ", ".join(map(repr, port.labels.values[:_LABELS_SHOWN]))
             rest = len(port.labels.values[_LABELS_SHOWN:])

@@ -25,7 +25,13 @@ class Port:
     name: str
     dtype: str
     shape: tuple[int | str, ...] | None  # None if a model's file gives no rank
-    labels: Labels | None = None
+
+
+@dataclass(frozen=True)
+class LabelledPort(Port):
+    """An output of a classifier."""
+
+    labels: Labels
 
 
 @dataclass(frozen=True)
@@ -154,12 +160,16 @@ def _onnx_facts(path: Path) -> ModelFacts:
 
 
 def _compiled(tensor: TensorInfo) -> Port:
-    return Port(tensor.name, tensor.dtype.name, tensor.shape, tensor.labels)
+    return _port(tensor.name, tensor.dtype.name, tensor.shape, tensor.labels)
 
 
 def _imported(name: str, tensor: Tensor, labels: Labels | None = None) -> Port:
     shape = tuple(n if isinstance(n, int) else str(n) for n in tensor.shape)
-    return Port(name, tensor.dtype, shape, labels)
+    return _port(name, tensor.dtype, shape, labels)
+
+
+def _port(name: str, dtype: str, shape: tuple[int | str, ...], labels: Labels | None) -> Port:
+    return LabelledPort(name, dtype, shape, labels) if labels else Port(name, dtype, shape)
 
 
 def _declared(value: onnx.ValueInfoProto) -> Port:

@@ -11,6 +11,7 @@ import nnkiln
 from nnkiln.compiler.driver import read_graph
 from nnkiln.compiler.frontends.onnx.class_labels import as_array
 from nnkiln.runtime.description import Labels
+from nnkiln.tools.inspection import inspect
 
 ML = {"domain": "ai.onnx.ml"}
 MODES = [f"BRANCH_{mode}" for mode in ("LEQ", "LT", "GTE", "GT", "EQ", "NEQ")]
@@ -195,6 +196,7 @@ def test_strings_and_maps_become_arrays_with_labels(classical):
     with nnkiln.load(nnkiln.compile(model, m.folder / "model.so")) as net:
         assert {output.name: output.labels for output in net.outputs} == expected
         results = net.run(m.feeds)
+    assert [port.labels for port in inspect(m.folder / "model.so").outputs] == [*expected.values()]
     assert [names[index] for index in results[0]] == answers[0].tolist()
     assert dict(zip((9, 2, 4), results[2][0], strict=True)) == pytest.approx(answers[2][0])
     for ours, answer, labels in zip(results, answers, expected.values(), strict=True):
