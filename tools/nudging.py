@@ -24,6 +24,7 @@ class Nudge:
     def __init__(self, seed: int, sign: int, coarse: bool) -> None:
         self._generator = np.random.default_rng(seed)
         self._sign = sign
+        self.seed = 2 * seed + (sign < 0)
         self._coarse = coarse
 
     def array(self, array: Array) -> Array:

@@ -20,6 +20,7 @@ from .comparison import Step
 from .nudging import Nudge, nudges
 from .peers import failures_of, onnxruntime_session
 from .saturation import INTEGER_PRODUCTS, make_unsigned, saturates, signed_values
+from .spectra import nudge_spectra
 
 _QUANTISING = {"QuantizeLinear", "DynamicQuantizeLinear", *INTEGER_PRODUCTS}
 _RANDOM = ("Random", "Bernoulli", "Multinomial")
@@ -72,6 +73,8 @@ class Reference:
             model.CopyFrom(self._model if is_whole else self._ending_at(names))
             if nudge:  # the weights too, since the inputs may be integers
                 _nudge_weights(model, nudge)
+                if "Atan" in self._kinds:
+                    nudge_spectra(model, nudge)
             if unsign:
                 make_unsigned(model.graph, _all_nodes(model))
             source = model.SerializeToString()

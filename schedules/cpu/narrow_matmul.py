@@ -107,8 +107,8 @@ def _emit_gemv(builder: KernelBuilder, operands: Operands, is_used: Extent) -> N
                 for panel in panels if ahead else ():
                     reader.prefetch(panel, group, ahead, level=1)
                 _add_group(reader, [row], group, [reader.weights(p, group) for p in panels], [acc])
-            for stream, total in enumerate(acc):
-                results.write((stream, lanes.index), total.value, lanes)
+            for i, total in enumerate(acc):
+                results.write((i, lanes.index), total.value, lanes)
             with k.loop(streams) as stream, k.when(k.less(task + stream * tasks, last + 1)):
                 first = k.let(task + stream * tasks, last) * width
                 finish(row, first, width, lambda i, lanes: results.read((stream, i), lanes))
