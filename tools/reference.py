@@ -116,17 +116,20 @@ def _all_nodes(model: onnx.ModelProto) -> list[onnx.NodeProto]:
     return nodes
 
 
-def _stored(model: onnx.ModelProto) -> Iterator[onnx.TensorProto]:
-    yield from model.graph.initializer
+def _stored(model: onnx.ModelProto) -> Iterator[tuple[str, onnx.TensorProto]]:
+    yield from ((tensor.name, tensor) for tensor in model.graph.initializer)
     for node in _all_nodes(model):
         for attribute in node.attribute:
-            yield from attribute.g.initializer
+            yield from ((tensor.name, tensor) for tensor in attribute.g.initializer)
             if attribute.HasField("t"):
-                yield attribute.t
+                yield node.output[0], attribute.t
 
 
 def _nudge_weights(model: onnx.ModelProto, nudge: Nudge) -> None:
-    for tensor in _stored(model):
+    # A scale of 1/300, say, would give another extent.
+    sizing = (node for node in _all_nodes(model) if node.op_type in ("Resize", "Upsample"))
+    exact = {name for node in sizing for name in node.input[1:]}
+    for tensor in (tensor for name, tensor in _stored(model) if name not in exact):
         if tensor.data_type in _FLOATS and tensor.data_location != onnx.TensorProto.EXTERNAL:
             moved = nudge.array(numpy_helper.to_array(tensor))
             tensor.CopyFrom(numpy_helper.from_array(moved, tensor.name))

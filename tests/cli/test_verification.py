@@ -123,3 +123,21 @@ def test_bisection_follows_the_librarys_tuning_records(tmp_path, monkeypatch):
     monkeypatch.setattr(bisection, "load_or_emulate", noting)
     assert not nnkiln.verify(right, library).passed
     assert len(schedules) == 1 and config["tile"] in schedules[0]
+
+
+def test_the_phase_of_an_empty_bin_is_within_the_references_spread(tmp_path):
+    """On a constant signal all bins but one are rounding error. A wrong magnitude still fails."""
+    text = """g (float[1, 100, 1] x) => (float[1, 17, 11] phase, float[1, 17, 11] real)
+    <int64 step = {5}, int64 length = {20}, int64 first = {0}, int64 second = {1}> {
+        s = STFT(x, step, , length)
+        r = Gather<axis = 3>(s, first)  i = Gather<axis = 3>(s, second)  real = Mul(r, gain)
+        q = Div(i, r)  phase = Atan(q)
+    }"""
+    right, wrong = (
+        save(small_model(text, gain=np.float32(n)), tmp_path / f"{n}.onnx") for n in (1.3, 1.31)
+    )
+    inputs = {"x": np.full((1, 100, 1), 0.7, "f")}
+    with pytest.warns(UserWarning, match="rounding alone"):
+        assert nnkiln.verify(right, inputs=inputs).passed
+    result = nnkiln.verify(right, nnkiln.compile(wrong, tmp_path / "m.so"), inputs=inputs)
+    assert [output.problem is None for output in result.outputs] == [True, False]
