@@ -106,8 +106,8 @@ class NarrowMatrix:
         """
         assert format.block % MIN_BLOCK == 0 and format.bits in (4, 8)
         missing = scales.shape[1] * format.block * format.bits // 8 - packed.shape[1]
-        packed = np.pad(packed, [(0, 0), (0, missing)]) if missing else np.ascontiguousarray(packed)
-        arrays = [packed.view("<u4"), _halved_if_exact(scales)]
+        packed = np.pad(packed, [(0, 0), (0, missing)]) if missing else packed
+        arrays = [np.ascontiguousarray(packed).view("<u4"), _halved_if_exact(scales)]
         if zeros is not None and (zeros != format.midpoint).any():
             arrays.append(zeros)
         return NarrowMatrix(tuple(arrays), format)
@@ -121,6 +121,22 @@ class NarrowMatrix:
             codes = np.pad(codes, [(0, 0), (0, 1)]) if codes.shape[1] % 2 else codes
             codes = codes[:, ::2] | codes[:, 1::2] << 4
         return NarrowMatrix.of_packed(codes, scales, zeros, format)
+
+    @staticmethod
+    def of_integers(codes: Array, scales: Array, zeros: Array | None, block: int) -> NarrowMatrix:
+        """As `of_codes`, for int8 or uint8 codes, which take 4 bits each if they all fit.
+
+        `zeros` are floats or have the dtype of `codes`. Without them, each is 0.
+        """
+        zeros = np.zeros(scales.shape, codes.dtype) if zeros is None else zeros
+        is_whole = zeros.dtype == codes.dtype
+        bits = 4 if fits_four_bits(codes) and (not is_whole or fits_four_bits(zeros)) else 8
+        format = WeightFormat((codes.shape[0], codes.shape[1]), bits, block)
+        if codes.dtype == np.int8:
+            middle = np.uint8(format.midpoint)
+            codes = codes.view(np.uint8) + middle
+            zeros = (zeros.view(np.uint8) if is_whole else zeros) + middle
+        return NarrowMatrix.of_codes(codes, scales, zeros, format)
 
     @staticmethod
     def read_by(node: Node, inputs: Sequence[Tensor]) -> NarrowMatrix:
@@ -149,6 +165,12 @@ class NarrowMatrix:
     def decoded(self) -> Tensor:
         """Return float32 `[N, K]`. Passes keep it narrow for a matmul or a lookup of rows."""
         return decode(*self.tensors(), format=self.format)
+
+
+def fits_four_bits(codes: Array) -> bool:
+    low = -8 if codes.dtype == np.int8 else 0
+    # The first row settles it for nearly all that do not.
+    return all(low <= x.min() and x.max() < low + 16 for x in (codes[0], codes))
 
 
 def unpacked(packed: Array, bits: int) -> Array:

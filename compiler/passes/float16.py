@@ -19,6 +19,7 @@ from ..ops.control_flow import Body
 from ..ops.guards import guard
 from ..ops.linear import dot
 from ..ops.movement import concat, copy
+from ..ops.narrow import decode
 from ..ops.quantized import quantize
 from ..ops.reduction import softmax
 from ..ops.scatter import place_slices
@@ -79,7 +80,7 @@ def _is_half(x: Tensor) -> bool:
 
 def _stays_narrow(graph: Graph, node: Node, halves: Sequence[Tensor]) -> bool:
     is_custom = "trace" in node.attributes
-    if is_custom or node.operator in (reinterpret, quantize):  # which are defined by the dtype
+    if is_custom or node.operator in (reinterpret, quantize, decode):  # defined by the dtype
         return True
     overwrites = node.operator is place_slices and node.attributes["combiner"] == "last"
     if (overwrites or node.operator is concat) and node.output in graph.results:

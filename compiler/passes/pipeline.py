@@ -38,7 +38,7 @@ def _rules(*rules: Rule) -> Pass:
 PASSES: Mapping[str, Pass] = {
     "widen-float16": widen_float16,
     "simplify-bodies": lambda g: rewrite(g, _simplify_bodies) if g.sync_points else g,
-    "keep-weights-narrow": _rules(keep_weights_narrow),
+    "keep-weights-narrow": keep_weights_narrow,
     "fold-constants": partial(fold_constants, keep=dequantize),
     "complete-phases": complete_phases,
     "lower-qdq": _rules(delay_dequantization, multiply_integers, peephole.concatenate_in_rounds),

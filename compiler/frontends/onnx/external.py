@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import os
 import re
 from typing import Any
@@ -14,14 +13,13 @@ from onnx import TensorProto
 from ..common.external import AGAIN, Folder, refused
 
 
-def read_external(stored: TensorProto, dtype: str, folder: Folder) -> NDArray[Any]:
+def read_external(stored: TensorProto, dtype: str, elements: int, folder: Folder) -> NDArray[Any]:
     entries = {entry.key: os.fsdecode(entry.value) for entry in stored.external_data}
     offset, length = (_count(key, entries.get(key, "0")) for key in ("offset", "length"))
-    elements = math.prod(stored.dims)
     needed = elements * np.dtype(dtype).itemsize
     if length not in (0, needed):
         raise refused(f"its length is {length} bytes, and its shape takes {needed}", AGAIN)
-    return folder.read(entries.get("location", ""), offset, elements, dtype).reshape(stored.dims)
+    return folder.read(entries.get("location", ""), offset, elements, dtype)
 
 
 def _count(key: str, text: str) -> int:

@@ -21,6 +21,7 @@ from .broadcasting import broadcast_operands, softmax_sources
 from .class_labels import without_strings
 from .custom import translate_custom
 from .expansion import called_functions
+from .four_bits import check_four_bits, refuse_four_bits, with_width
 from .functions import Expansion, expand
 from .inlining import opset_of
 from .inputs import declared_ranks, output_labels, read_inputs
@@ -110,11 +111,15 @@ def _translate_nodes(
 
     def translate(node: onnx.NodeProto, known: Values) -> None:
         with translating(describe(node)):
+            operands = [known[name] if name else None for name in node.input]
+            check_four_bits(node, operands)
             results = _translate(node, known, opset_of(node, opset), folder, before_softmax)
             for position, name in enumerate(node.output):
                 if name and position < len(results):
                     result = results[position]
-                    known[name] = shortened(result) if isinstance(result, Tensor) else result
+                    if isinstance(result, Tensor):
+                        result = with_width(shortened(result), node, operands)
+                    known[name] = result
                 elif name and name in needed:
                     raise unsupported(
                         f'output {position} ("{name}") is not supported; export the model so that '
@@ -122,6 +127,8 @@ def _translate_nodes(
                     )
 
     Walk(nodes, outputs, translate, ranks).run(values)
+    for name in outputs:
+        refuse_four_bits(values[name], f'output "{name}"')
 
 
 def _translate_graph(

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -21,6 +22,7 @@ from ..common.file_types import HEAD_BYTES, impostor
 from ..common.sparse import zeros_for
 from .expansion import check_expansion
 from .external import read_external
+from .four_bits import HELD_AS, from_pairs, mark
 from .inlining import inline_calls
 from .names import escape_names
 
@@ -94,7 +96,9 @@ def read_dtype(code: int, role: str) -> str:
 
 def read_tensor(stored: Stored, folder: Folder | None, role: str) -> Tensor:
     """Return a stored tensor as a constant. External data must lie inside `folder`."""
-    return constant(_array(stored, folder, role))
+    tensor = constant(_array(stored, folder, role))
+    values = stored.values if isinstance(stored, SparseTensorProto) else stored
+    return mark(tensor) if values.data_type in HELD_AS else tensor
 
 
 def _array(stored: Stored, folder: Folder | None, role: str) -> NDArray[Any]:
@@ -103,13 +107,16 @@ def _array(stored: Stored, folder: Folder | None, role: str) -> NDArray[Any]:
         raise damaged(f"{role} has the negative shape {list(stored.dims)}")
     if isinstance(stored, SparseTensorProto):
         return _dense(stored, folder, role)
-    dtype, is_external = read_dtype(stored.data_type, role), uses_external_data(stored)
+    dtype = HELD_AS.get(stored.data_type) or read_dtype(stored.data_type, role)
+    is_external, count = uses_external_data(stored), math.prod(stored.dims)
     if is_external and folder is None:
         raise Error(f"{role} has its data in another file; give the model's path, not a ModelProto")
     problem = f"{role} ({dtype}{list(stored.dims)}) cannot be read"
     try:
-        if is_external and folder:
-            array = read_external(stored, dtype, folder)
+        if stored.data_type in HELD_AS:
+            array = from_pairs(_pairs(stored, count, folder), count, dtype).reshape(stored.dims)
+        elif is_external and folder:
+            array = read_external(stored, dtype, count, folder).reshape(stored.dims)
         else:
             array = numpy_helper.to_array(stored)
     except Error as error:
@@ -118,6 +125,15 @@ def _array(stored: Stored, folder: Folder | None, role: str) -> NDArray[Any]:
         raise damaged(f"{problem}: {error}") from None
     # Kernels take a true value to be the byte 1.
     return np.asarray(array.view(np.uint8) != 0) if dtype == "bool" else array
+
+
+def _pairs(stored: TensorProto, count: int, folder: Folder | None) -> NDArray[Any]:
+    """Return the bytes of `count` elements of 4 bits."""
+    if folder and uses_external_data(stored):
+        return read_external(stored, "uint8", -(-count // 2), folder)
+    if stored.HasField("raw_data"):
+        return np.frombuffer(stored.raw_data, np.uint8)
+    return np.array(stored.int32_data, np.int32).astype(np.uint8)
 
 
 def _dense(stored: SparseTensorProto, folder: Folder | None, role: str) -> NDArray[Any]:

@@ -14,6 +14,7 @@ from ....ir.graph import DTYPES, Tensor
 from ....runtime.errors import Error
 from ..common.custom import STANDARD_DOMAINS
 from ..common.external import Folder
+from .four_bits import refuse_four_bits
 from .reading import read_tensor
 
 _ONNX_NAMES = {"float32": "float", "float64": "double"}
@@ -75,6 +76,8 @@ class Schema:
                 raise Error(f"the attribute {name} is of type {found}; it must hold {wanted}")
             if attribute.type == AttributeProto.TENSOR:
                 values[name] = read_tensor(attribute.t, folder, f"the attribute {name}")
+                if node.op_type != "Constant":
+                    refuse_four_bits(values[name], f"the attribute {name}")
             elif attribute.type == AttributeProto.STRING:
                 values[name] = attribute.s.decode(errors="replace")
             else:

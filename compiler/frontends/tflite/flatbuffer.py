@@ -69,6 +69,9 @@ class Slots:
         offset = self._table.Offset(_slot(position))
         return text(self._table.String(offset + self._table.Pos)) if offset else ""
 
+    def has(self, position: int) -> bool:
+        return bool(self._table.Offset(_slot(position)))
+
     def tables(self, position: int) -> list[Slots]:
         outer = self._table
         if not (offset := outer.Offset(_slot(position))):

@@ -33,6 +33,15 @@ class Quantization:
 
 
 @dataclass(frozen=True, eq=False)
+class Blocks:
+    """A weight has a scale, and perhaps a zero point, for each `size` elements of its last axis."""
+
+    size: int
+    scales: NDArray[Any]
+    zeros: NDArray[Any] | None
+
+
+@dataclass(frozen=True, eq=False)
 class Entry:
     """A tensor as the file declares it. A dynamic extent is None."""
 
@@ -45,6 +54,7 @@ class Entry:
     is_state: bool = False
     obstacle: str | None = None  # why it cannot be used
     int32_quant: Quantization | None = None  # which most operators ignore
+    blocks: Blocks | None = None  # in place of `quant`
 
 
 def usable(entry: Entry) -> Entry:

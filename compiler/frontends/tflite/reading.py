@@ -19,7 +19,7 @@ from ..common.unsupported import unsupported
 from .buffers import Buffers
 from .flatbuffer import Slots, enum_names, schema, tables, text, union, vector
 from .model import Entry, Model, Operation, Subgraph, damaged
-from .tensors import read_entry
+from .tensors import read_entry, with_blocks
 
 _VERSION = 3
 _ABSENT = -1  # in place of an optional input
@@ -116,6 +116,8 @@ class _Reader:
         for i, tensor in enumerate(tables(graph, "Tensors")):
             name = renamed.get(i) or _unique(text(tensor.Name()) or f"tensor_{i}", names)
             entries.append(read_entry(tensor, i, name, self._buffers))
+        pairs = zip(entries, tables(graph, "Tensors"), strict=True)
+        entries = [with_blocks(entry, tensor, entries) for entry, tensor in pairs]
         self._open.append(index)
         operations = [self._operation(node, entries) for node in tables(graph, "Operators")]
         self._open.pop()

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -13,11 +14,14 @@ from ....ir.graph import NUMPY_DTYPES
 from ....ir.limits import check_rank
 from ..common.sparse import zeros_for
 from .buffers import Buffers
-from .flatbuffer import enum_names, schema, tables, union, vector
-from .model import Entry, Quantization, damaged
+from .flatbuffer import Slots, enum_names, schema, tables, union, vector
+from .model import Blocks, Entry, Quantization, damaged
 
 # Wider integers are indices, or biases, whose scale follows from those of their product.
 _QUANTIZED = ("int8", "uint8", "int16")
+# Newer than the `tflite` package: a kind of QuantizationDetails, and the positions of its fields.
+_BLOCKWISE = 2
+_SCALES, _ZERO_POINTS, _BLOCK_SIZE, _BLOCK_SHAPE = range(4)
 
 
 def read_entry(tensor: Any, index: int, name: str, buffers: Buffers) -> Entry:
@@ -33,8 +37,8 @@ def read_entry(tensor: Any, index: int, name: str, buffers: Buffers) -> Entry:
     if dtype not in NUMPY_DTYPES:
         obstacle = f"{role} is {dtype}; the supported dtypes are {', '.join(NUMPY_DTYPES)}"
         return Entry(index, name, dtype, shape, obstacle=obstacle)
-    if parameters and parameters.DetailsType():
-        obstacle = f"{role} is quantised by blocks or in a custom way; quantise it by channel"
+    if parameters and parameters.DetailsType() not in (0, _BLOCKWISE):
+        obstacle = f"{role} is quantised in a custom way; quantise it by channel or by block"
         return Entry(index, name, dtype, shape, obstacle=obstacle)
     quant = int32_quant = None
     if parameters and dtype in _QUANTIZED:
@@ -51,6 +55,37 @@ def read_entry(tensor: Any, index: int, name: str, buffers: Buffers) -> Entry:
     return Entry(
         index, name, dtype, shape, quant, data, tensor.IsVariable(), int32_quant=int32_quant
     )
+
+
+def with_blocks(entry: Entry, tensor: Any, entries: Sequence[Entry]) -> Entry:
+    """Give a weight that is quantised by block its scales, which are another of `entries`."""
+    parameters, role = tensor.Quantization(), f'tensor "{entry.name}"'
+    if entry.obstacle or not parameters or parameters.DetailsType() != _BLOCKWISE:
+        return entry
+    if (table := parameters.Details()) is None:
+        raise damaged(f"{role} is quantised by block, and has no scales")
+    details, data = Slots(table), entry.data
+    size = details.number(_BLOCK_SIZE, "Int32")
+    is_weight = data is not None and data.ndim > 0 and entry.dtype in ("int8", "uint8")
+    if data is None or not is_weight or entry.is_state or (details.has(_BLOCK_SHAPE) and size < 1):
+        remedy = "only a weight of 4 or 8 bits may be, with a block_size along its last axis"
+        return replace(entry, obstacle=f"{role} is quantised by block; {remedy}")
+    if size < 1:
+        raise damaged(f"{role} has blocks of {size} elements")
+    counts = (*data.shape[:-1], -(-data.shape[-1] // size))
+
+    def by_block(field: int, kinds: str, what: str) -> NDArray[Any]:
+        index = details.number(field, "Int32")
+        array = entries[index].data if 0 <= index < len(entries) else None
+        if array is None or array.size != math.prod(counts) or array.dtype.kind not in kinds:
+            raise damaged(f"{role} lacks {what} for each of its {list(counts)} blocks")
+        return array.reshape(counts)
+
+    scales, zeros = by_block(_SCALES, "f", "a scale"), None
+    if details.has(_ZERO_POINTS) and details.number(_ZERO_POINTS, "Int32") >= 0:
+        zeros = by_block(_ZERO_POINTS, "iuf", "a zero point")
+        zeros = zeros if zeros.dtype == data.dtype else zeros.astype(np.float32)
+    return replace(entry, quant=None, blocks=Blocks(size, scales, zeros))
 
 
 def _quantization(stored: Any, dtype: str, shape: Sequence[int], role: str) -> Quantization | None:
@@ -83,7 +118,8 @@ def _elements(
         raise damaged(f"{role} ({kind}{list(shape)}) has {stored.size} bytes and needs {needed}")
     stored = stored[:needed]
     if kind == "int4":
-        values = (np.stack([stored << 4, stored], -1).view(np.int8) >> 4).reshape(-1)[:count]
+        values = np.stack([stored << 4, stored], -1).view(np.int8).reshape(-1)[:count]
+        values >>= 4
     else:
         values = stored != 0 if kind == "bool" else np.require(stored.view(kind), None, "A")
     if places is None:

@@ -120,7 +120,7 @@ class _Values(dict[Entry, Value]):
             return self._translator.read(entry)
         if entry.data is None:
             raise damaged(f'tensor "{entry.name}" is no input, constant or earlier result')
-        return self.setdefault(entry, Value(constant(entry.data), entry.quant))
+        return self.setdefault(entry, Value.of_constant(entry))
 
 
 def _at_rest(entry: Entry) -> Value:

@@ -13,8 +13,10 @@ from ....ir.operator import number
 from ...ops import elementwise as e
 from ...ops.fixed_point import saturate
 from ...ops.qlinear import QuantizedTensor, requantize, round_steps
-from ...ops.quantized import dequantize
+from ...ops.quantized import BYTES, dequantize
+from ...passes.narrow_weights import MIN_ELEMENTS
 from ..common.unsupported import unsupported
+from ..common.weights import dequantized_blocks
 from .model import RESOURCE, Entry, Quantization, damaged
 
 # What each fused activation lets through, by its number in the schema.
@@ -42,6 +44,20 @@ class Value:
         if self.dtype != entry.dtype:
             raise damaged(f'"{entry.name}" is declared as {entry.dtype}, and is given {self.dtype}')
         return replace(self, quant=entry.quant, twin=self.twin if entry.quant else None)
+
+    @staticmethod
+    def of_constant(entry: Entry) -> Value:
+        """One that is quantised by block is given as the float32 that it stands for."""
+        data, blocks = entry.data, entry.blocks
+        assert data is not None
+        if blocks is None:
+            return Value(constant(data), entry.quant)
+        if x := dequantized_blocks(data, blocks.scales, blocks.zeros, data.ndim - 1, blocks.size):
+            return Value(x)
+        block_of = np.arange(data.shape[-1]) // blocks.size
+        zeros = 0 if blocks.zeros is None else blocks.zeros[..., block_of]
+        steps = np.subtract(data, zeros, dtype=np.float32)
+        return Value(constant(steps * blocks.scales[..., block_of], "float32"))
 
     @staticmethod
     def of_levels(levels: Tensor, entry: Entry) -> Value:
@@ -72,10 +88,22 @@ class Value:
         """The numbers that are meant: float32 if the tensor is quantised."""
         if self.quant is None:
             return self.tensor
+        if self.tensor.dtype in BYTES and may_stay_narrow(self.tensor):
+            zero = constant(self.quant.zero, self.tensor.dtype)
+            return dequantize(self.tensor, constant(self.quant.scale), zero)
         if (data := self.tensor.data) is not None:
             steps = np.subtract(data, self.quant.zero, dtype=np.float32)
             return constant(steps * self.quant.scale)
         return dequantize(self.levels, constant(self.quant.scale), self.zero)
+
+
+def may_stay_narrow(x: Tensor) -> bool:
+    """Say whether `x` is a large constant, and no convolution's filter.
+
+    The others are widened at once, since a kernel for each shape would slow the compilation.
+    """
+    is_filter = x.rank == 4 and x.shape[:2] != (1, 1)
+    return x.data is not None and x.data.size >= MIN_ELEMENTS and x.rank > 1 and not is_filter
 
 
 def from_real(x: Tensor, entry: Entry, activation: int = 0) -> Value:

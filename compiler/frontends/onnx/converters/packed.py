@@ -2,30 +2,64 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import TypeAlias
 
-from .....ir.graph import FLOATS, Tensor, constant
+import numpy as np
+
+from .....ir.graph import FLOATS, Tensor, ancestors, constant
 from .....ir.operator import number
-from .....ir.symbolic import product
+from .....ir.problems import WeightFormat
+from .....ir.symbolic import Shape, product
 from .....runtime.errors import Error
-from ....evaluate import constant_value
 from ....ops import elementwise as e
 from ....ops.arithmetic import affine
 from ....ops.bitwise import bitwise_and, reinterpret, shift
 from ....ops.movement import concat, expand_dims, narrow, reshape, take
+from ....ops.narrow import Array, NarrowMatrix
 from ....ops.requirements import divided, non_negative, require_shape
+from ....passes.narrow_weights import MIN_ELEMENTS
 from ...common.operands import require_choice
 from ..reading import read_dtype
 from ..registry import converter
 
 _NONLINEAR = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
 # Twice the 4-bit floats. The scales that go with them, powers of two or 8-bit floats, are halved.
-_FLOAT4 = [sign * size for sign in (1, -1) for size in (0, 1, 2, 3, 4, 6, 8, 12)]
+_FLOAT4 = tuple(sign * size for sign in (1, -1) for size in (0, 1, 2, 3, 4, 6, 8, 12))
 _POWERS = [2.0 ** (exponent - 128) for exponent in range(256)]
 _SUBNORMAL_FLOAT8 = [mantissa * 2.0**-10 for mantissa in range(8)]
 _NORMAL_FLOAT8 = [(8 + code % 8) * 2.0 ** (code // 8 - 11) for code in range(8, 128)]
 _FLOAT8 = (_SUBNORMAL_FLOAT8 + _NORMAL_FLOAT8) * 2  # the sign bit is ignored
 _FLOAT8[127] = 0.0  # NaN
+# A constant is unpacked in parts, since each element takes several int32 on the way.
+_ELEMENTS_AT_ONCE = 1 << 20
+_IN_NUMPY: Mapping[object, Callable[..., Array]] = {
+    e.add: np.add,
+    e.multiply: np.multiply,
+    e.negative: np.negative,
+    e.cast: np.ndarray.astype,
+    bitwise_and: np.bitwise_and,
+    reinterpret: np.ndarray.view,
+    shift: lambda x, count, left: x << count if left else x >> count,
+}
+
+
+@dataclass(frozen=True)
+class _Block:
+    """What each format comes to. With a codebook, `levels` are positions in it."""
+
+    levels: Tensor
+    scales: Tensor
+    offsets: Tensor | None = None
+    codebook: tuple[float, ...] = ()
+
+    def decoded(self) -> Tensor:
+        levels = _looked_up(self.codebook, self.levels) if self.codebook else self.levels
+        return _scaled(levels, self.scales, self.offsets)
+
+
+Decoder: TypeAlias = Callable[[Tensor], _Block]
 
 
 def _int(value: int | Sequence[int]) -> Tensor:
@@ -88,19 +122,19 @@ def _five_bits(block: Tensor, start: int) -> Tensor:
     return _joined(_nibbles(block, start + 4), _fields(block, start, 4, 1, 1), 4)
 
 
-def _q2_k(block: Tensor) -> Tensor:
+def _q2_k(block: Tensor) -> _Block:
     pairs = _fields(block, 0, 16, 4, 16)
     scales, offsets = (_scaled(_bytes(pairs, 16 * i, 16), _half(block, 80 + 2 * i)) for i in (0, 1))
-    return _scaled(_fields(block, 16, 64, 2, 32), scales, e.negative(offsets))
+    return _Block(_fields(block, 16, 64, 2, 32), scales, e.negative(offsets))
 
 
-def _q3_k(block: Tensor) -> Tensor:
+def _q3_k(block: Tensor) -> _Block:
     levels = _joined(_fields(block, 32, 64, 2, 32), _fields(block, 0, 32, 1, 32), 2, less=4)
     scales = _joined(_fields(block, 96, 8, 4, 8), _fields(block, 104, 4, 2, 4), 4, less=32)
-    return _scaled(levels, _scaled(scales, _half(block, 108)))
+    return _Block(levels, _scaled(scales, _half(block, 108)))
 
 
-def _with_six_bit_scales(block: Tensor, levels: Tensor) -> Tensor:
+def _with_six_bit_scales(block: Tensor, levels: Tensor) -> _Block:
     """Four numbers have a byte each. Four more borrow its top two bits, and have a nibble each."""
 
     def eight(i: int) -> Tensor:
@@ -108,31 +142,31 @@ def _with_six_bit_scales(block: Tensor, levels: Tensor) -> Tensor:
         later = _joined(nibbles, shift(first, _int(6), left=False), 4)
         return _scaled(concat(bitwise_and(first, _int(63)), later, axis=1), _half(block, 2 * i))
 
-    return _scaled(levels, eight(0), e.negative(eight(1)))
+    return _Block(levels, eight(0), e.negative(eight(1)))
 
 
-def _q5_k(block: Tensor) -> Tensor:
+def _q5_k(block: Tensor) -> _Block:
     levels = _joined(_fields(block, 48, 128, 4, 32), _fields(block, 16, 32, 1, 32), 4)
     return _with_six_bit_scales(block, levels)
 
 
-def _q6_k(block: Tensor) -> Tensor:
+def _q6_k(block: Tensor) -> _Block:
     levels = _joined(_fields(block, 0, 128, 4, 64), _fields(block, 128, 64, 2, 32), 4, less=32)
-    return _scaled(levels, _scaled(_signed(block, 192, 16), _half(block, 208)))
+    return _Block(levels, _scaled(_signed(block, 192, 16), _half(block, 208)))
 
 
-def _q8_k(block: Tensor) -> Tensor:
+def _q8_k(block: Tensor) -> _Block:
     scale = reinterpret(_joined(_word(block, 0), _word(block, 2), 16), dtype="float32")
-    return _scaled(_signed(block, 4, 256), scale)
+    return _Block(_signed(block, 4, 256), scale)
 
 
-def _iq4_xs(block: Tensor) -> Tensor:
+def _iq4_xs(block: Tensor) -> _Block:
     scales = _joined(_fields(block, 4, 4, 4, 1), _fields(block, 2, 2, 2, 1), 4, less=32)
-    levels = _looked_up(_NONLINEAR, _fields(block, 8, 128, 4, 16))
-    return _scaled(levels, _scaled(scales, _half(block, 0)))
+    codes = _fields(block, 8, 128, 4, 16)
+    return _Block(codes, _scaled(scales, _half(block, 0)), codebook=_NONLINEAR)
 
 
-def _tq1_0(block: Tensor) -> Tensor:
+def _tq1_0(block: Tensor) -> _Block:
     """Each byte is a fraction of 256, whose digits in base 3 are the levels."""
 
     def digits(start: int, count: int, places: int) -> Tensor:
@@ -143,36 +177,36 @@ def _tq1_0(block: Tensor) -> Tensor:
         return _rows(shift(affine(rest, 3, 0), _int(8), left=False))
 
     levels = concat(digits(0, 32, 5), digits(32, 16, 5), digits(48, 4, 4), axis=1)
-    return _scaled(_less(levels, 1), _half(block, 52))
+    return _Block(_less(levels, 1), _half(block, 52))
 
 
 # Elements in a block, its bytes, and how to decode it.
-_FORMATS: dict[str, tuple[int, int, Callable[[Tensor], Tensor]]] = {
-    "q1_0": (128, 18, lambda b: _scaled(affine(_fields(b, 2, 16, 1, 1), 2, -1), _half(b, 0))),
-    "q2_0": (64, 18, lambda b: _scaled(_less(_fields(b, 2, 16, 2, 1), 1), _half(b, 0))),
-    "q4_0": (32, 18, lambda b: _scaled(_less(_nibbles(b, 2), 8), _half(b, 0))),
-    "q4_1": (32, 20, lambda b: _scaled(_nibbles(b, 4), _half(b, 0), _half(b, 2))),
-    "q5_0": (32, 22, lambda b: _scaled(_less(_five_bits(b, 2), 16), _half(b, 0))),
-    "q5_1": (32, 24, lambda b: _scaled(_five_bits(b, 4), _half(b, 0), _half(b, 2))),
-    "q8_0": (32, 34, lambda b: _scaled(_signed(b, 2, 32), _half(b, 0))),
-    "q8_1": (32, 36, lambda b: _scaled(_signed(b, 4, 32), _half(b, 0))),
+_FORMATS: dict[str, tuple[int, int, Decoder]] = {
+    "q1_0": (128, 18, lambda b: _Block(affine(_fields(b, 2, 16, 1, 1), 2, -1), _half(b, 0))),
+    "q2_0": (64, 18, lambda b: _Block(_less(_fields(b, 2, 16, 2, 1), 1), _half(b, 0))),
+    "q4_0": (32, 18, lambda b: _Block(_less(_nibbles(b, 2), 8), _half(b, 0))),
+    "q4_1": (32, 20, lambda b: _Block(_nibbles(b, 4), _half(b, 0), _half(b, 2))),
+    "q5_0": (32, 22, lambda b: _Block(_less(_five_bits(b, 2), 16), _half(b, 0))),
+    "q5_1": (32, 24, lambda b: _Block(_five_bits(b, 4), _half(b, 0), _half(b, 2))),
+    "q8_0": (32, 34, lambda b: _Block(_signed(b, 2, 32), _half(b, 0))),
+    "q8_1": (32, 36, lambda b: _Block(_signed(b, 4, 32), _half(b, 0))),
     "q2_k": (256, 84, _q2_k),
     "q3_k": (256, 110, _q3_k),
     "q4_k": (256, 144, lambda b: _with_six_bit_scales(b, _fields(b, 16, 128, 4, 32))),
     "q5_k": (256, 176, _q5_k),
     "q6_k": (256, 210, _q6_k),
     "q8_k": (256, 292, _q8_k),
-    "iq4_nl": (32, 18, lambda b: _scaled(_looked_up(_NONLINEAR, _nibbles(b, 2)), _half(b, 0))),
+    "iq4_nl": (32, 18, lambda b: _Block(_nibbles(b, 2), _half(b, 0), codebook=_NONLINEAR)),
     "iq4_xs": (256, 136, _iq4_xs),
     "tq1_0": (256, 54, _tq1_0),
-    "tq2_0": (256, 66, lambda b: _scaled(_less(_fields(b, 0, 64, 2, 32), 1), _half(b, 64))),
+    "tq2_0": (256, 66, lambda b: _Block(_less(_fields(b, 0, 64, 2, 32), 1), _half(b, 64))),
     "mxfp4": (32, 17, lambda b: _float4(_nibbles(b, 1), _POWERS, _bytes(b, 0, 1))),
     "nvfp4": (64, 36, lambda b: _float4(_fields(b, 4, 32, 4, 8), _FLOAT8, _bytes(b, 0, 4))),
 }
 
 
-def _float4(codes: Tensor, scales: Sequence[float], scale_codes: Tensor) -> Tensor:
-    return _scaled(_looked_up(_FLOAT4, codes), _looked_up(scales, scale_codes))
+def _float4(codes: Tensor, scales: Sequence[float], scale_codes: Tensor) -> _Block:
+    return _Block(codes, _looked_up(scales, scale_codes), codebook=_FLOAT4)
 
 
 @converter("DequantizePacked")
@@ -188,7 +222,57 @@ def dequantize_packed(
     require_shape(x, (blocks * size,), "x")
     if blocks == 0:
         return number(0, dtype, wanted)
-    decoded = decode(e.cast(reshape(x, shape=(blocks, size)), dtype="int32"))
-    result = reshape(e.cast(decoded, dtype=dtype), shape=wanted)
-    # Weights are decoded now, large as that makes them, so that GEMMs can pack them.
-    return result if (value := constant_value(result)) is None else constant(value)
+    rows = reshape(x, shape=(blocks, size))
+    if rows.data is None:
+        decoded = decode(e.cast(rows, dtype="int32")).decoded()
+    else:
+        decoded = _weight(rows.data, decode, elements, wanted)
+    return reshape(e.cast(decoded, dtype=dtype), shape=wanted)
+
+
+def _evaluated(tensors: Sequence[Tensor], given: Mapping[Tensor, Array]) -> list[Array]:
+    """Run a decoder's operators in NumPy, which saves building kernels for each weight."""
+    values = dict(given)
+
+    def value(x: Tensor) -> Array:
+        return values[x] if x.data is None else x.data
+
+    with np.errstate(all="ignore"):
+        for node in ancestors(tensors):
+            function = node.operator.move or _IN_NUMPY[node.operator]
+            values[node.output] = function(*map(value, node.inputs), **node.attributes)
+    return [value(x) for x in tensors]
+
+
+def _weight(data: Array, decode: Decoder, elements: int, shape: Shape) -> Tensor:
+    """Unpack a constant now, into a narrow matrix where that is worth it."""
+    parts = []
+    for first in range(0, len(data), _ELEMENTS_AT_ONCE // elements):
+        some = data[first : first + _ELEMENTS_AT_ONCE // elements]
+        source = Tensor("uint8", some.shape)
+        block = decode(e.cast(source, dtype="int32"))
+        tensors = [e.cast(block.levels, dtype="int8"), block.scales]
+        tensors += [block.offsets] if block.offsets else []
+        parts.append(_evaluated(tensors, {source: some}))
+    levels, scales, *offsets = map(np.concatenate, zip(*parts, strict=True))
+    is_finite = all(np.isfinite(x).all() for x in (scales, *offsets))
+    if len(shape) < 2 or levels.size < MIN_ELEMENTS or not is_finite:
+        added = constant(offsets[0]) if offsets else None
+        whole = _Block(constant(levels), constant(scales), added, block.codebook)
+        return constant(*_evaluated([whole.decoded()], {}))
+    k, run = shape[-1], levels.size // scales.size
+    assert isinstance(k, int)
+    scales = scales.reshape(-1, k // run)
+    if block.codebook:
+        codes = levels.view(np.uint8).reshape(-1, k)
+        format = WeightFormat((len(codes), k), 4, run, block.codebook)
+        return NarrowMatrix.of_codes(codes, scales, None, format).decoded()
+    if not offsets:
+        return NarrowMatrix.of_integers(levels.reshape(-1, k), scales, None, run).decoded()
+    # `level * scale + offset` has the zero `-offset / scale`. Without a scale it is `1 * offset`.
+    offset, is_flat = offsets[0].reshape(scales.shape), scales == 0
+    runs = levels.view(np.uint8).reshape(*scales.shape, run)
+    runs[is_flat] = 1
+    zeros = np.divide(-offset, scales, out=np.zeros_like(scales), where=~is_flat)
+    scales = np.where(is_flat, offset, scales)
+    return NarrowMatrix.of_integers(runs.reshape(-1, k), scales, zeros, run).decoded()

@@ -17,6 +17,8 @@ from ....ops.movement import expand_dims, narrow, pad, replaced, reshape
 from ....ops.qlinear import Product, QuantizedTensor
 from ....ops.reduction import reduce, widened
 from ....ops.requirements import require_broadcasts, require_shape
+from ....passes.narrow_weights import MIN_ELEMENTS
+from ...common.weights import dequantized_blocks
 from ..reading import read_dtype
 from ..registry import converter
 from .convolution import conv_filters, filter_window, from_core, to_core
@@ -95,9 +97,26 @@ def dequantize_linear(
     output_dtype: int = 0,
 ) -> Tensor:
     dtype = read_dtype(output_dtype, "output_dtype") if output_dtype else scale.dtype
+    if block_size > 0 and (weight := _narrow_weight(x, scale, zero, axis, block_size)):
+        return e.cast(weight, dtype=dtype)
     scale = scale if dtype == scale.dtype else widened(scale)
     result = _apply(quantized.dequantize, x, scale, zero, x.dtype, axis, block_size)
     return e.cast(result, dtype=dtype)
+
+
+def _narrow_weight(
+    x: Tensor, scale: Tensor, zero: Tensor | None, axis: int, block: int
+) -> Tensor | None:
+    """Return float32, if the operands are well-formed constants that are worth keeping narrow."""
+    if x.data is None or scale.data is None or (zero and zero.data is None):
+        return None
+    if x.dtype not in quantized.BYTES or x.data.size < MIN_ELEMENTS or scale.size == 1:
+        return None
+    axis = normalize_axis(axis, x.rank)
+    counts = replaced(x.shape, axis, ceil_div(x.shape[axis], block))
+    if scale.shape != counts or (zero and zero.shape != counts):
+        return None
+    return dequantized_blocks(x.data, scale.data, zero.data if zero else None, axis, block)
 
 
 @converter("DynamicQuantizeLinear")

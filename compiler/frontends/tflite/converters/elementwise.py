@@ -18,7 +18,7 @@ from ...common.dynamic_shapes import shape_value
 from .. import int16
 from ..model import Entry, Operation
 from ..registry import Takes, converter
-from ..values import Value
+from ..values import Value, may_stay_narrow
 
 _UNARY: dict[str, Callable[[Tensor], Tensor]] = {
     "ABS": e.absolute,
@@ -161,8 +161,9 @@ def quantize(x: Value, *, operation: Operation) -> Tensor | Value:
 def dequantize(x: Tensor) -> Tensor:
     if x.dtype != "float16":
         return x
-    # Widening is exact, and a kernel for each shape of weight would slow the compilation.
-    return e.cast(x, dtype="float32") if x.data is None else constant(x.data.astype(np.float32))
+    if x.data is None or may_stay_narrow(x):
+        return e.cast(x, dtype="float32")
+    return constant(x.data.astype(np.float32))
 
 
 @converter("DENSIFY", takes=Takes.VALUES)

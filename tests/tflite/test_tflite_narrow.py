@@ -1,0 +1,67 @@
+"""Weights of 4, 8 and 16 bits beside float data stay as narrow as the file has them."""
+
+import numpy as np
+import pytest
+from ai_edge_litert import schema_py_generated as schema
+
+import nnkiln
+from nnkiln.compiler.frontends.tflite.importer import import_model
+from nnkiln.compiler.options import CompileOptions
+from nnkiln.compiler.passes.pipeline import simplify
+from tflite_files import File, options
+
+N, K = 48, 128
+
+
+def nibbles(f, levels, quant=None):
+    index = f.constant(levels[:, ::2] & 15 | (levels[:, 1::2] & 15) << 4, "uint8", quant)
+    tensor = f.graph.tensors[index]
+    tensor.type, tensor.shape = schema.TensorType.INT4, list(levels.shape)
+    return index
+
+
+def by_block(f, levels, scales, block):
+    index = nibbles(f, levels)
+    f.graph.tensors[index].quantization = stored = schema.QuantizationParametersT()
+    stored.detailsType = schema.QuantizationDetails.BlockwiseQuantization
+    stored.details = details = schema.BlockwiseQuantizationT()
+    details.scales, details.zeroPoints, details.blockSize = f.constant(scales, "float16"), -1, block
+    return index
+
+
+def weights(f):
+    """Yield a tensor `[N, K]` of each form, and the numbers that it stands for."""
+    halves = f.draw((N, K), "float16")
+    yield f.op("DEQUANTIZE", [f.constant(halves, "float16")], dtype="float32"), halves
+    scales = f.random.uniform(0.01, 0.1, (N, K // 32)).astype(np.float16).astype(np.float32)
+    wide, levels = f.draw((N, K), "int8"), f.random.integers(-8, 8, (N, K))
+    yield f.constant(wide, "int8", (scales[:, 0] / 16, 0)), wide * scales[:, :1] / 16
+    yield nibbles(f, levels, (0.25, 0)), levels * 0.25
+    yield by_block(f, levels, scales, 32), levels * scales.repeat(32, 1)
+
+
+@pytest.mark.parametrize("kind", ["FULLY_CONNECTED", "BATCH_MATMUL", "EMBEDDING_LOOKUP"])
+def test_weights_stay_narrow(tmp_path, kind):
+    f = File()
+    is_lookup = kind == "EMBEDDING_LOOKUP"
+    x, expected = f.input([5, 0, 47], "int32") if is_lookup else f.input((3, K)), []
+    tables = {
+        "FULLY_CONNECTED": options("FullyConnected"),
+        "BATCH_MATMUL": options("BatchMatMul", adj_y=True),
+    }
+    for weight, values in weights(f):
+        f.case(kind, [x, weight], tables.get(kind), dtype="float32")
+        expected.append(values[f.feed[x]] if is_lookup else f.feed[x] @ values.T.astype(float))
+    with nnkiln.load(f.compile(tmp_path)) as net:
+        np.testing.assert_allclose(net.run([f.feed[x]]), expected, atol=2e-5)
+    graph = simplify(import_model(tmp_path / "model.tflite", CompileOptions()))
+    constants = {x for node in graph.nodes for x in node.inputs if x.data is not None}
+    assert sum(x.bytes for x in constants) < 1.1 * sum(len(x.data) for x in f.model.buffers[1:])
+
+
+def test_blocks_need_a_scale_each(tmp_path):
+    f = File()
+    weight = by_block(f, np.zeros((4, 64), int), np.ones((4, 3)), 32)
+    f.case("FULLY_CONNECTED", [f.input((1, 64)), weight], options("FullyConnected"))
+    with pytest.raises(nnkiln.Error, match=r"lacks a scale for each of its \[4, 2\] blocks"):
+        f.compile(tmp_path)
