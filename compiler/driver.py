@@ -14,6 +14,7 @@ from ..ir.graph import Graph
 from ..runtime.errors import Error, ReturnCode
 from ..runtime.feeds import AnyShapes, by_input
 from ..runtime.formats import TFLITE, format_of
+from ..targets.cpu import Cpu
 from ..targets.gpu import Target
 from ..toolchain import cache
 from ..toolchain.errors import stage
@@ -22,6 +23,7 @@ from .codegen.records import records_for
 from .instrument import Instrument, Progress, make_dump_folder
 from .link.library import check_destination
 from .options import CompileOptions
+from .passes.caches import grow_caches_in_place
 from .passes.pipeline import simplify
 from .passes.states import with_states
 from .passes.weight_formats import choose_weight_formats
@@ -147,6 +149,8 @@ def simplified_graph(
         watch.dump("2-simplified.txt", graph)
     builder = GraphBuilder.for_rewriting(graph)
     with watch.stage("formats", "choose the formats of the weights"), builder.active():
+        if graph.states and isinstance(target, Cpu):
+            graph = grow_caches_in_place(graph, target, options.state_dtype)
         return choose_weight_formats(graph, target, options)
 
 

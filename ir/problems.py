@@ -106,6 +106,37 @@ class Attention:
     products: TensorRef
     scores: TensorRef
     zero_nans: bool  # whether a row of weights that are NaN counts as zeros
+    sinks: TensorRef | None = None  # for each row, a score that only takes its share of the weight
+
+
+@dataclass(frozen=True)
+class CacheAppend:
+    """Writes `key` and `value` into the two tiled caches; see `compiler/ops/caches.py`."""
+
+    result: TensorRef
+    key: TensorRef
+    value: TensorRef
+    starts: TensorRef | None
+    past: Extent
+    length: Extent
+
+
+@dataclass(frozen=True)
+class DecoderAttention:
+    """As `Attention` over tiled caches, where a query sees the keys from `first` up to `end`."""
+
+    result: TensorRef
+    query: TensorRef
+    keys: TensorRef
+    values: TensorRef
+    first: TensorRef
+    end: TensorRef
+    _: KW_ONLY
+    products: TensorRef
+    scores: TensorRef
+    sinks: TensorRef | None
+    group: int  # how many consecutive query heads share a key head
+    zero_nans: bool
 
 
 class Unit(Protocol):
@@ -155,7 +186,7 @@ def unit_index(
     return others.get(name, (direction, row, column))
 
 
-Problem: TypeAlias = Matmul | Convolution | Attention | Recurrence
+Problem: TypeAlias = Matmul | Convolution | Attention | CacheAppend | DecoderAttention | Recurrence
 
 
 def is_empty(problem: Problem) -> bool:

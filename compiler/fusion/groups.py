@@ -13,6 +13,7 @@ from enum import IntEnum
 from ...ir.graph import Graph, Node, Tensor
 from ...ir.operator import Kind
 from ...runtime.text import inert
+from ..ops.caches import append_to_cache, decoder_attention
 from ..ops.guards import guard
 from ..ops.movement import broadcast_to, concat, reshape, take, transpose
 from ..ops.resizing import resample
@@ -22,6 +23,8 @@ _MAX_NODES = 48
 _MAX_OPERANDS = 160
 # Each reshape on the way to the stored tensor may double the size of an index.
 _MAX_RESHAPES = 4
+# The operands that these anchors copy before they use them, so that a rotary embedding can fuse.
+_READ_ONCE: dict[object, tuple[int, ...]] = {append_to_cache: (0, 1), decoder_attention: (0,)}
 
 
 class _Access(IntEnum):
@@ -142,6 +145,8 @@ def _use_of_input(node: Node, position: int, use: _Use) -> _Use:
     operator, x = node.operator, node.inputs[position]
     if operator.kind is Kind.OPAQUE or (operator is guard and position > 0):
         return _Use(_Access.STORED)
+    if position in _READ_ONCE.get(operator, ()):
+        return _Use(_Access.ONCE)
     if operator.kind is Kind.ANCHOR:
         return _Use(_Access.OPERAND)
     if use.access >= _Access.OPERAND:

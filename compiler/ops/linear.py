@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -22,8 +23,19 @@ from ...ir.problems import Attention, Matmul
 from ...ir.symbolic import broadcast_indices
 from ...ir.te import Scalar, TensorRef
 from ...runtime.errors import Error
-from .elementwise import add, broadcast_shapes, cast, is_nan, multiply, where
-from .reduction import softmax, widened
+from .elementwise import (
+    add,
+    broadcast_shapes,
+    cast,
+    exp,
+    is_nan,
+    maximum,
+    multiply,
+    quotient,
+    subtract,
+    where,
+)
+from .reduction import reduce, softmax, widened
 
 
 @operator(Kind.ANCHOR, problem=Matmul)
@@ -71,11 +83,13 @@ def _attention_problem(
     query: TensorRef,
     key: TensorRef,
     value: TensorRef,
-    *_: TensorRef,
+    *operands: TensorRef,
     **options: Any,
 ) -> Attention:
     products, scores = result.tagged("products"), result.tagged("scores")
-    return Attention(result, query, key, value, products, scores, options.get("zero_nans", False))
+    zero_nans = options.get("zero_nans", False)
+    sinks = operands[-1] if options.get("has_sinks") else None
+    return Attention(result, query, key, value, products, scores, zero_nans, sinks)
 
 
 @operator(Kind.ANCHOR, problem=_attention_problem)
@@ -87,20 +101,47 @@ def attention(
     scale: float,
     steps: tuple[ScoreStep, ...] | None = None,
     zero_nans: bool = False,
+    has_sinks: bool = False,
 ) -> Tensor:
     """`softmax(scores) @ value`, where the scores are `scale * query @ key` after `steps`.
 
     The steps take their other operands from `operands` in turn; by default they add them.
-    With `zero_nans`, weights that are NaN count as 0.
+    With `zero_nans`, weights that are NaN count as 0. With `has_sinks`, the last operand is for
+    each row one more score, which has no value.
     """
     require_dtype(query, FLOATS)
+    if steps is None:
+        steps = (ScoreStep(add, 0, 2),) * (len(operands) - has_sinks)
+    scores = attention_scores(query, key, operands, scale, steps)
+    return weigh_values(scores, value, operands[-1] if has_sinks else None, zero_nans)
+
+
+def attention_scores(
+    query: Tensor, key: Tensor, operands: Sequence[Tensor], scale: float, steps: Sequence[ScoreStep]
+) -> Tensor:
+    """The first half of an attention's definition, with the tags that its schedules look for."""
     scores = multiply(_tagged(dot(query, key), "products"), number(scale, query.dtype))
+    return _tagged(after_steps(scores, steps, operands), "scores")
+
+
+def after_steps(scores: Tensor, steps: Sequence[ScoreStep], operands: Sequence[Tensor]) -> Tensor:
     rest = iter(operands)
-    for step in (ScoreStep(add, 0, 2),) * len(operands) if steps is None else steps:
+    for step in steps:
         scores = step.operator(
             *(scores if i == step.position else next(rest) for i in range(step.count))
         )
-    weights = softmax(_tagged(scores, "scores"), axis=scores.rank - 1)
+    return scores
+
+
+def weigh_values(scores: Tensor, value: Tensor, sinks: Tensor | None, zero_nans: bool) -> Tensor:
+    axis = scores.rank - 1
+    if sinks is None:
+        weights = softmax(scores, axis=axis)
+    else:
+        peak = maximum(reduce(scores, axes=(axis,), reducer="max"), sinks)
+        powers = exp(subtract(scores, peak))
+        total = add(reduce(powers, axes=(axis,), reducer="sum"), exp(subtract(sinks, peak)))
+        weights = quotient(powers, total)
     if zero_nans:
         weights = where(is_nan(weights), number(0, weights.dtype), weights)
     return dot(weights, value)

@@ -51,7 +51,8 @@ def recognize_attention(graph: Graph) -> Rule:
 
 
 def could_be_scores(x: Tensor) -> bool:
-    return _path_from_product(x, _MAX_STEPS) is not None
+    """Say so of a tensor as it is imported, when a float16 product is still behind a cast."""
+    return _path_from_product(x, _MAX_STEPS, through_casts=True) is not None
 
 
 def _without_nan_guard(x: Tensor) -> Tensor:
@@ -64,15 +65,19 @@ def _without_nan_guard(x: Tensor) -> Tensor:
     return x
 
 
-def _path_from_product(scores: Tensor, most: int) -> list[tuple[Node, int]] | None:
+def _path_from_product(
+    scores: Tensor, most: int, through_casts: bool = False
+) -> list[tuple[Node, int]] | None:
     """Return a matmul and the element-wise nodes after it, each with the input that leads on."""
     node = scores.node
     if node is None or node.operator is dot:
         return [(node, 0)] if node else None
+    if through_casts and most and node.operator in (e.cast, e.explicit_cast):
+        return _path_from_product(node.inputs[0], most - 1, through_casts)
     is_plain = node.operator.kind is Kind.ELEMENTWISE and node.operator is not guard
     for position, x in enumerate(node.inputs) if most and is_plain and not node.attributes else ():
         is_scores = (x.dtype, x.shape) == (scores.dtype, scores.shape) and node.inputs.count(x) == 1
-        if is_scores and (path := _path_from_product(x, most - 1)):
+        if is_scores and (path := _path_from_product(x, most - 1, through_casts)):
             return [*path, (node, position)]
     return None
 

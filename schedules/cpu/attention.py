@@ -22,7 +22,7 @@ from ...ir.te import TensorRef
 from ..emit.builder import Algorithm, KernelBuilder
 from ..emit.evaluator import Evaluator
 from ..emit.functions import softmax_numerator
-from ..emit.kernel import Lanes
+from ..emit.kernel import SCALAR, Lanes
 from ..emit.memory import Memory
 from ..emit.sums import BlockedSum
 from ..emit.values import Value
@@ -209,10 +209,14 @@ class _Head:
 
         k.vectors(self._keys, width, score)
         peak = largest.value.fold(larger)
+        sink = problem.sinks and self._read(problem.sinks, (*at, query, 0), SCALAR)
+        peak = larger(sink, peak) if sink else peak
         blocks = BlockedSum(k, [total], ceil_div(self._keys, width), in_scratch=True)
         k.vectors(round_up(self._keys, width), width, power)
         blocks.finish()
         whole = k.variable("float32", 1, total.value.fold(Value.__add__))
+        if sink:
+            whole.set(whole.value + self._numerator(sink - peak))
         with k.when(problem.zero_nans and ~whole.value.equals(whole.value)):
             whole.set(0)
             with k.loop(self._keys) as key:

@@ -7,8 +7,10 @@ from functools import partial
 
 from ...ir.problems import (
     Attention,
+    CacheAppend,
     Computation,
     Convolution,
+    DecoderAttention,
     Matmul,
     NarrowMatmul,
     Recurrence,
@@ -18,7 +20,9 @@ from ...targets.cpu import Cpu
 from ..emit.builder import Algorithm, KernelBuilder
 from . import (
     attention,
+    cache_append,
     chains,
+    decoder_attention,
     depthwise,
     direct,
     extern,
@@ -51,6 +55,10 @@ def _algorithms(computation: Computation, cpu: Cpu) -> Iterator[Algorithm]:
                 yield from matmul.candidates(problem, cpu)
         case Attention() if not is_empty(problem):
             yield from attention.candidates(problem)
+        case CacheAppend():
+            yield "append", partial(cache_append.schedule, problem)
+        case DecoderAttention() if not is_empty(problem):
+            yield "decoder attention", partial(decoder_attention.schedule, problem)
         case Convolution() if computation.feeders:
             yield "chain", chains.schedule
         case Convolution() if not is_empty(problem) and _is_usual(problem, computation):

@@ -20,7 +20,9 @@ def emit(computation: Computation, gpu: Gpu, choices: Choices) -> GpuKernelBuild
             matmul.schedule(problem, builder)
         case Convolution() if not is_empty(problem):
             convolution.schedule(problem, builder)
-        case Attention() if not is_empty(problem) and attention.tiles(problem, gpu):
+        case Attention() if (
+            not is_empty(problem) and not problem.sinks and attention.tiles(problem, gpu)
+        ):
             attention.schedule(problem, builder)
         case _:
             generic.schedule(builder)
