@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from .runtime.session import Session as Session
     from .toolchain.cache import cache as cache
     from .tools.benchmarking import bench as bench
+    from .tools.generation import generate as generate
     from .tools.inspection import inspect as inspect
     from .tools.profiling import profile as profile
     from .tools.verification import verify as verify
@@ -36,6 +37,7 @@ _ATTRIBUTES = {
     "bench": ".tools.benchmarking",
     "cache": ".toolchain.cache",
     "compile": ".compiler.driver",
+    "generate": ".tools.generation",
     "inspect": ".tools.inspection",
     "load": ".runtime.loader",
     "operator": ".compiler.frontends.common.custom",

@@ -17,11 +17,12 @@ from ..targets import catalog
 from ..toolchain import cache as build_cache
 from ..tools import benchmarking, inspection, profiling, verification
 from ..tools.comparison import TOLERANCE
+from ..tools.generation import DEFAULT_TOKENS
 from ..tools.timing import Progress
-from . import compiling, options, running, tuning, views
+from . import compiling, generating, options, running, tuning, views
 from .json_output import to_json
-from .options import parse_names, parse_shapes
-from .terminal import complain, live_view, progress_bar
+from .options import parse_names, parse_shapes, parse_state
+from .terminal import complain, live_view, progress_bar, stream
 
 Result = TypeVar("Result")
 
@@ -86,6 +87,8 @@ def compile(
     winograd: options.Winograd = True,
     precision: options.Precision = "float32",
     weights: options.Weights = None,
+    state: options.State = None,
+    state_dtype: options.StateDtype = None,
     dump: Annotated[
         Path | None, Option(metavar="DIR", help="Write each pass's graph, and kernels' code.")
     ] = None,
@@ -109,6 +112,8 @@ def compile(
             winograd=winograd,
             precision=precision,
             weights=weights,
+            state=parse_state(state),
+            state_dtype=state_dtype,
             dump=dump,
             timings=timings,
             progress=progress,
@@ -144,6 +149,42 @@ def run(
             library, output, inputs=files, shapes=parse_shapes(shape), threads=threads, seed=seed
         )
     _show(result, views.run, json)
+
+
+@app.command()
+def generate(
+    library: Annotated[
+        Path, Argument(metavar="LIBRARY", help="A decoder, compiled with --state auto.")
+    ],
+    tokenizer: Annotated[Path, Option(metavar="tokenizer.json", help="The file, or its folder.")],
+    prompt: Annotated[str, Option(metavar="TEXT", help="The text to continue.")],
+    tokens: Annotated[int, Option(min=0, help="The most to generate.")] = DEFAULT_TOKENS,
+    temperature: Annotated[float, Option(min=0, help="0 takes the likeliest token.")] = 0.0,
+    seed: Annotated[int, Option(min=0, help="For the draws, if the temperature is above 0.")] = 0,
+    stop: Annotated[
+        list[str] | None, Option(metavar="TOKEN", help="Another token that ends the text.")
+    ] = None,
+    inputs: Annotated[
+        Path | None, Option(metavar="FILE.npz", help="Other inputs, such as an encoder's result.")
+    ] = None,
+    threads: options.Threads = None,
+    json: options.Json = False,
+) -> None:
+    """Continue a text with a language model, and print it as it comes."""
+    with _refusals(json):
+        result = generating.generate_text(
+            library,
+            tokenizer,
+            prompt,
+            tokens=tokens,
+            temperature=temperature,
+            seed=seed,
+            stop=stop or (),
+            inputs=inputs,
+            threads=threads,
+            show=(lambda _: None) if json else stream,
+        )
+    _show(result, views.generation, json)
 
 
 @app.command()
@@ -289,6 +330,8 @@ def tune(
     winograd: options.Winograd = True,
     precision: options.Precision = "float32",
     weights: options.Weights = None,
+    state: options.State = None,
+    state_dtype: options.StateDtype = None,
     threads: Annotated[int | None, Option(min=1, help="Default: the device's cores.")] = None,
     scheduler: Annotated[
         str | None, Option(metavar="ADDRESS", help="Measure on this Dask scheduler's workers.")
@@ -317,6 +360,8 @@ def tune(
             winograd=winograd,
             precision=precision,
             weights=weights,
+            state=parse_state(state),
+            state_dtype=state_dtype,
             threads=threads,
             scheduler=scheduler,
             plot=plot,

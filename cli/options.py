@@ -62,6 +62,17 @@ Precision = Annotated[
 Weights = Annotated[
     str | None, Option(metavar="int4|int8|float16|bfloat16", help="Store large matrices so.")
 ]
+State = Annotated[
+    list[str] | None,
+    Option(
+        metavar="auto|INPUT=OUTPUT",
+        help="Keep an input between a session's runs, as that output leaves it. "
+        "auto pairs the usual names of a cache.",
+    ),
+]
+StateDtype = Annotated[
+    str | None, Option(metavar="float16", help="Store attention's caches in this type.")
+]
 Seed = Annotated[int, Option(min=0, help="For random inputs.")]
 Threads = Annotated[int | None, Option(min=1, help="Default: the cores that may be used.")]
 Seconds = Annotated[float, Option(min=0.001, help="How long each timing lasts.")]
@@ -111,3 +122,18 @@ def parse_names(texts: Sequence[str] | None) -> list[str] | None:
     """Join a repeated option whose values may be lists. A name's own comma follows a backslash."""
     names = (name for text in texts or () for name in re.split(r"(?<!\\),", text))
     return list(dict.fromkeys(name.replace("\\,", ",") for name in names)) or None
+
+
+def parse_state(texts: Sequence[str] | None) -> dict[str, str] | str | None:
+    words = parse_names(texts)
+    if words is None or words == ["auto"]:
+        return words[0] if words else None
+    pairs: dict[str, str] = {}
+    for word in words:
+        name, _, output = word.partition("=")
+        if not name or not output:
+            message = f"{word!r} is not a pair; write INPUT=OUTPUT, or auto alone"
+            raise BadParameter(message, param_hint="--state")
+        if pairs.setdefault(name, output) != output:
+            raise BadParameter(f"{name!r} is given twice; give it once", param_hint="--state")
+    return pairs

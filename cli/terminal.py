@@ -36,6 +36,17 @@ def say(text: str, style: str = "") -> None:
     _console().print(Text(inert(text), style), soft_wrap=True)
 
 
+def stream(text: str) -> None:
+    """Add generated text to a line. It keeps its line breaks, and in a pipe all its characters."""
+    if sys.stdout.isatty():
+        text = "".join(c if c in "\n\t" else inert(c) for c in text)
+    print(text, end="", file=_console().file, flush=True)
+
+
+def note(text: str) -> None:
+    _console(stderr=True).print(Text(inert(text), "dim"), soft_wrap=True)
+
+
 def complain(message: str) -> None:
     """A line break in a name makes no line that could pass for another message."""
     whole_names = re.sub(r'"[^"]*"', lambda quoted: inert(quoted[0]), message)

@@ -19,8 +19,9 @@ from ..tools.profiling import Profile
 from ..tools.verification import Verification
 from ..tuning.report import KernelReport, Report
 from .compiling import Compilation
+from .generating import Generation
 from .running import Run
-from .terminal import complain, make_table, say, table
+from .terminal import complain, make_table, note, say, stream, table
 
 _LABELS_SHOWN = 10
 _SOURCES_SHOWN = 3
@@ -112,14 +113,16 @@ def run(result: Run) -> None:
 def verification(result: Verification) -> None:
     _input_shapes(result.input_shapes)
     rows = [_compared(one.name, one) for one in result.outputs]
+    continued = result.continued_outputs or ()
     if result.passed:
+        rows += [_compared(f"{one.name} (second run)", one) for one in continued]
         rows += [_compared(f"{one.name} (flat input)", one) for one in result.flat_outputs or ()]
     table(["Output", "Difference", "Result"], rows, {"Difference"})
     limit = f"{result.tolerance:g} of the largest value"
     theirs = f"{result.reference}'s"
     if not result.passed:
         complain(f"the answer differs from {theirs} (allowed: {limit})\n  {result.explanation}")
-    elif any(one.allowance for one in (*result.outputs, *(result.flat_outputs or ()))):
+    elif any(one.allowance for one in (*result.outputs, *continued, *(result.flat_outputs or ()))):
         say(f"passed: every output is within {limit} in {theirs}, or its allowance", "green")
     else:
         say(f"passed: every output is within {limit} in {theirs}", "green")
@@ -177,6 +180,14 @@ def profile(result: Profile, top: int | None) -> None:
     )
 
 
+def generation(result: Generation) -> None:
+    """The text has been shown as it came."""
+    stream("\n")
+    if result.tokens_per_second:
+        first = f"the first after {result.first_token_seconds:.2f} s"
+        note(f"{result.tokens} tokens: {first}, then {result.tokens_per_second:.1f} a second")
+
+
 def inspection(facts: LibraryFacts | ModelFacts) -> None:
     if isinstance(facts, LibraryFacts):
         _library(facts)
@@ -227,6 +238,8 @@ def _library(facts: LibraryFacts) -> None:
     say(f"library from nnkiln {facts.nnkiln_version}, ABI {facts.abi_version}")
     say(f"target: {facts.target} ({' '.join([facts.architecture, *facts.features])})")
     say(f"file: {_size(facts.bytes)}; weights: {_size(facts.weight_bytes)}; arena: {arena}")
+    if facts.states:
+        say(f"states: {len(facts.states)}, of which {facts.states_in_place} grow in place")
     for name, (low, high) in facts.ranges.items():
         say(f"{name}: from {low} to {high}")
     _ports(facts)
@@ -258,7 +271,11 @@ def _arena(size: int | None) -> str:
 def _ports(facts: LibraryFacts | ModelFacts) -> None:
     rows = [
         [role, port.name, port.dtype, "no rank" if port.shape is None else _shape(port.shape)]
-        for role, ports in (("input", facts.inputs), ("output", facts.outputs))
+        for role, ports in (
+            ("input", facts.inputs),
+            ("output", facts.outputs),
+            ("state", facts.states),
+        )
         for port in ports
     ]
     say("")

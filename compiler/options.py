@@ -46,6 +46,7 @@ class CompileOptions:
     weights: str | None = None
     state: Mapping[str, str] | str | None = None
     state_dtype: str | None = None
+    keeps_variables: bool = True  # if not, a TFLite model's variables are not made states
 
     def __post_init__(self) -> None:
         if self.shapes is not None and not isinstance(self.shapes, Mapping):

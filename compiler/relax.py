@@ -45,7 +45,10 @@ def to_relax(
             block, and bad input may make it read outside a tensor or, in a scatter, write there.
     """
     options = CompileOptions(
-        shapes=by_input(shapes), output_names=output_names, signature=signature
+        shapes=by_input(shapes),
+        output_names=output_names,
+        signature=signature,
+        keeps_variables=False,
     )
     graph = read_graph(model, options)
     if graph.sync_points and (node := graph.sync_points[0].node):

@@ -128,7 +128,7 @@ class State:
 
     input: str
     output: str
-    initial: NDArray[Any] | None = None  # else empty along the axis that grows, or zeros
+    initial: NDArray[Any] | None = None  # else zeros, and empty along an axis that grows
     next_shape: Shape | None = None  # the input's, after a run that succeeds
     is_kept_if_empty: bool = False  # an output with no elements leaves the state as it was
 

@@ -209,10 +209,15 @@ def _extents(description: Description, known: Sequence[tuple[str, GivenShape]]) 
                 and extents.setdefault(old, new) != new
             ):
                 raise Error(f'{found}, but "{old}" is {extents[old]} elsewhere; make them agree')
-    for shape in declared.values():
+    first = next(iter(declared.values()), ())
+    for name, shape in declared.items():
         for axis, extent in enumerate(shape):
             if isinstance(extent, str):
                 default = DEFAULT_EXTENT if axis else DEFAULT_BATCH
+                # A decoder's mask has an extent of its own, which starts as that of its tokens.
+                if description.states and "mask" in name.lower() and len(shape) == len(first):
+                    like = first[axis]
+                    default = like if isinstance(like, int) else extents.get(like, default)
                 low, high = description.ranges.get(extent, (default, default))
                 extents.setdefault(extent, min(max(default, low), high))
     return extents

@@ -1,5 +1,7 @@
 """Small ONNX models, written as text."""
 
+import json
+
 import numpy as np
 import onnx.parser
 from onnx import numpy_helper
@@ -74,3 +76,45 @@ def cnn():
         variance=np.linspace(0.01, 0.2, 32, dtype="f"),
         **norm,
     )
+
+
+def decoder(vocabulary=128, positions=600):
+    """One layer of one head, which gives logits for every position."""
+    text = f"""decoder (int64[batch, seq] input_ids, int64[batch, total] attention_mask,
+        int64[batch, seq] position_ids, float[batch, 1, past, 16] "past_key_values.0.key",
+        float[batch, 1, past, 16] "past_key_values.0.value")
+    => (float[batch, seq, {vocabulary}] logits, float[batch, 1, total, 16] "present.0.key",
+        float[batch, 1, total, 16] "present.0.value")
+    <int64[1] heads = {{1}}, int64[2] rows = {{1, 3}}, int64[2] columns = {{1, 2}},
+     int64 one = {{1}}, float zero = {{0}}, float lowest = {{-1e30}}> {{
+        words = Gather(table, input_ids)  places = Gather(positions, position_ids)
+        x0 = Add(words, places)  x = Unsqueeze(x0, heads)
+        q = MatMul(x, wq)  k = MatMul(x, wk)  v = MatMul(x, wv)
+        "present.0.key" = Concat<axis = 2>("past_key_values.0.key", k)
+        "present.0.value" = Concat<axis = 2>("past_key_values.0.value", v)
+        counts = CumSum(attention_mask, one)  keys = Unsqueeze(counts, columns)
+        ends = Add(position_ids, one)  queries = Unsqueeze(ends, rows)
+        seen = LessOrEqual(keys, queries)  mask = Where(seen, zero, lowest)
+        kt = Transpose<perm = [0, 1, 3, 2]>("present.0.key")
+        s0 = MatMul(q, kt)  s1 = Add(s0, mask)  s = Softmax(s1)
+        c0 = MatMul(s, "present.0.value")  c1 = Add(c0, x)  c = Squeeze(c1, heads)
+        logits = MatMul(c, head)
+    }}"""
+    rng = np.random.default_rng(1)
+    square = {name: rng.standard_normal((16, 16), "f") for name in ("wq", "wk", "wv")}
+    tables = {"table": (vocabulary, 16), "positions": (positions, 16), "head": (16, vocabulary)}
+    return model(text, **tables, **square)
+
+
+def save_byte_tokenizer(path):
+    """Write one in which each token is the byte of its number, named as "<0x41>"."""
+    vocabulary = {f"<0x{byte:02X}>": byte for byte in range(256)}
+    steps = [{"type": "ByteFallback"}, {"type": "Fuse"}]
+    content = {
+        "version": "1.0",
+        "added_tokens": [],
+        "model": {"type": "BPE", "vocab": vocabulary, "merges": [], "byte_fallback": True},
+        "decoder": {"type": "Sequence", "decoders": steps},
+        "truncation": {"max_length": 8, "strategy": "LongestFirst", "stride": 0},
+    }
+    path.write_text(json.dumps(content))

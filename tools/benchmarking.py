@@ -9,7 +9,9 @@ from pathlib import Path
 
 from ..runtime.errors import Error
 from ..runtime.feeds import AnyShapes, Inputs, make_feed, shapes_of
+from ..runtime.formats import TFLITE, format_of
 from ..runtime.loader import load
+from .continuing import initial_state
 from .libraries import File, is_library, library_of, require_library, target_for
 from .peers import peer_call, require_readable
 from .timing import Call, Progress, Timing, check_seconds, cpu_model, silent, time_interleaved
@@ -73,9 +75,15 @@ def bench(
         feed = make_feed(net.description, inputs, shapes, seed)
         net.run(feed)
         calls: dict[str, Call] = {OURS: partial(net.run, feed)}
+        # A TFLite model's state is inside it.
+        state = (
+            initial_state(net.description, feed)
+            if against and format_of(model) is not TFLITE
+            else {}
+        )
         for done, peer in enumerate(against):
             progress(f"starting {peer}", done, len(against))
-            calls[peer] = peer_call(peer, Path(model), feed, net.threads)
+            calls[peer] = peer_call(peer, Path(model), feed | state, net.threads)
         timings = time_interleaved(calls, seconds, progress=progress)
     ratios = [timings[peer].median_ms / timings[OURS].median_ms for peer in against]
     speedup = min(ratios, default=None)

@@ -128,7 +128,7 @@ class Search:
     def _run(self, names: list[str]) -> list[Array]:
         options = CompileOptions.of_library(self.library)
         shapes = self.shapes if options.shapes is None else options.shapes
-        options = replace(options, shapes=shapes, output_names=names)
+        options = replace(options, shapes=shapes, output_names=names, state=None, state_dtype=None)
         with work_folder() as folder:
             if records := self.library.document.get("options", {}).get("records"):
                 (folder / "records").write_text("\n".join(map(json.dumps, records)))

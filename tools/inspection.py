@@ -57,6 +57,8 @@ class LibraryFacts:
     schedules: dict[str, int]  # how many steps use each
     device: DeviceInfo | None = None  # None for a CPU
     steps: tuple[PlacedStep, ...] = ()
+    states: tuple[Port, ...] = ()  # each in the type that it is stored in
+    states_in_place: int = 0
 
 
 @dataclass(frozen=True)
@@ -69,6 +71,7 @@ class ModelFacts:
     refusal: str | None  # why the model cannot be imported
     format: str = "ONNX"
     signatures: tuple[str, ...] = ()  # of a TFLite file
+    states: tuple[Port, ...] = ()  # its variables that a run changes
 
 
 def inspect(
@@ -101,6 +104,8 @@ def inspect(
         schedules=dict(Counter(step.schedule for step in description.steps).most_common()),
         device=description.device,
         steps=tuple(PlacedStep(x.place, x.schedule, x.sources) for x in description.steps),
+        states=tuple(Port(x.name, x.stored_dtype.name, x.shape) for x in description.states),
+        states_in_place=sum(state.in_place for state in description.states),
     )
 
 
@@ -118,9 +123,12 @@ def _model_facts(
         raise
     except Error as error:
         return replace(declared, refusal=str(error))
-    inputs = [_imported(*item) for item in graph.inputs.items()]
-    outputs = [_imported(name, y, graph.labels.get(name)) for name, y in graph.outputs.items()]
-    return replace(declared, inputs=inputs, outputs=outputs)
+    hidden = {name for state in graph.states for name in (state.input, state.output)}
+    inputs = [_imported(name, x) for name, x in graph.inputs.items() if name not in hidden]
+    results = {name: y for name, y in graph.outputs.items() if name not in hidden}
+    outputs = [_imported(name, y, graph.labels.get(name)) for name, y in results.items()]
+    states = tuple(_imported(state.input, graph.inputs[state.input]) for state in graph.states)
+    return replace(declared, inputs=inputs, outputs=outputs, states=states)
 
 
 def _tflite_facts(path: Path, signature: str | None) -> ModelFacts:

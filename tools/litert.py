@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from importlib import import_module
 from pathlib import Path
@@ -23,7 +23,10 @@ _FAILURES = (RuntimeError, ValueError)  # what LiteRT raises
 
 
 class LiteRtReference:
-    def __init__(self, path: Path, feed: Feed, signature: str | None = None) -> None:
+    """The answers are those of the last of `runs` on the same feed, with the state carried on."""
+
+    def __init__(self, path: Path, feed: Feed, signature: str | None = None, runs: int = 1) -> None:
+        self._runs = runs
         self.path = path
         self.feed = feed
         self.nudges_coarsely = False
@@ -77,7 +80,7 @@ class LiteRtReference:
         model = self._ending_at(entries)
         with suppress(*_FAILURES):
             dequantise_all(model)
-            return _run(_packed(model), self.feed, xnnpack=False)
+            return self._run(_packed(model), self.feed, xnnpack=False)
         return None
 
     def _entries(self, names: Sequence[str]) -> list[Entry]:
@@ -101,16 +104,27 @@ class LiteRtReference:
         entries = self._entries(names)
         model = self._ending_at(entries)
         is_whole = entries == list(self._model.outputs.values()) and self._model.signature is None
-        rounded = _run(self.path if is_whole else _packed(model), feed, xnnpack)
+        rounded = self._run(self.path if is_whole else _packed(model), feed, xnnpack)
         with suppress(*_FAILURES):
             if dequantise_weights(model):
-                pairs = zip(_run(_packed(model), feed, xnnpack=False), rounded, strict=True)
+                pairs = zip(self._run(_packed(model), feed, xnnpack=False), rounded, strict=True)
                 return [exact if resembles(exact, own) else own for exact, own in pairs]
         return rounded
 
+    def _run(self, model: Path | bytes, feed: Feed, xnnpack: bool) -> list[Array]:
+        if xnnpack:
+            with suppress(RuntimeError):  # it fails on some models that the plain kernels run
+                return self._last_answers(litert_call(model, feed, 1))
+        return self._last_answers(litert_call(model, feed, 1, xnnpack=False))
+
+    def _last_answers(self, call: Callable[[], list[Array]]) -> list[Array]:
+        for _ in range(self._runs - 1):
+            call()
+        return call()
+
     def _ending_at(self, outputs: Sequence[Entry]) -> Any:
         """Return the file as LiteRT's own schema reads it, with these outputs."""
-        needed = self._model.needed_for(outputs)
+        needed = self._model.needed_for(outputs, state=self._runs > 1)
         schema = import_module("ai_edge_litert.schema_py_generated")
         content = self.path.read_bytes()
         model = schema.ModelT.InitFromPackedBuf(content, 0)
@@ -149,10 +163,3 @@ def _packed(model: Any) -> bytes:
     builder = import_module("flatbuffers").Builder()
     builder.Finish(model.Pack(builder), b"TFL3")
     return bytes(builder.Output())
-
-
-def _run(model: Path | bytes, feed: Feed, xnnpack: bool) -> list[Array]:
-    if xnnpack:
-        with suppress(RuntimeError):  # it fails on some models that the plain kernels run
-            return litert_call(model, feed, 1)()
-    return litert_call(model, feed, 1, xnnpack=False)()

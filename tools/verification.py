@@ -22,16 +22,20 @@ from ..runtime.feeds import (
     make_feed,
     shapes_of,
 )
-from ..runtime.formats import format_of
+from ..runtime.formats import TFLITE, format_of
+from ..runtime.loader import Network
 from ..targets.emulation import load_or_emulate
 from .allowances import judge
 from .comparison import TOLERANCE, Comparison, Oracle
+from .continuing import following_feed, initial_state
 from .libraries import File, is_library, library_of, require_library, target_for
 from .peers import import_peer
 from .timing import Progress, silent
 
 _TITLES = {"onnxruntime": "ONNX Runtime", "litert": "LiteRT"}
 _LOOSE = 0.25  # of the largest value: an allowance that is worth a warning
+# A float16 key is off by up to 5e-4 of its size, and a softmax magnifies that.
+_NARROW_STATE_TOLERANCE = 1e-2
 
 
 class _Default(float):
@@ -51,6 +55,7 @@ class Verification:
     explanation: str | None
     reference: str = "ONNX Runtime"
     flat_outputs: list[Comparison] | None = None  # with each random input made one value
+    continued_outputs: list[Comparison] | None = None  # of a session's second run
 
 
 def verify(
@@ -105,24 +110,26 @@ def verify(
         names, found = [tensor.name for tensor in net.outputs], net.run(feed)
 
         progress(peer, 0, 1)
-        reference = _oracle(peer, Path(model), feed, signature)
+        state = initial_state(net.description, feed) if peer == "onnxruntime" else {}
+        reference = _oracle(peer, Path(model), feed | state, signature)
         widen = tolerance is DEFAULT_TOLERANCE
+        if widen and any(
+            x.stored_dtype.itemsize < x.dtype.itemsize for x in net.description.states
+        ):
+            tolerance = _NARROW_STATE_TOLERANCE
         outputs = judge(reference, names, found, reference.values(names), tolerance, widen)
-        flat_outputs = None
+        flat_outputs = continued_outputs = None
+        if net.description.states and isinstance(net, Network) and not _wrong(outputs):
+            reference, continued_outputs = _continued(net, reference, signature, tolerance, widen)
+            outputs = _with_problems(outputs, continued_outputs, "in a session's second run")
         if flat and not _wrong(outputs):
             # A flat input makes ties and cancellations, so it always has the wider allowances.
-            reference, widen = _oracle(peer, Path(model), flat, signature), True
+            reference, widen = _oracle(peer, Path(model), flat | state, signature), True
             if expected := _values_if_any(reference, names):
                 flat_outputs = judge(reference, names, net.run(flat), expected, tolerance, widen)
 
     node = explanation = None
-    if flat_outputs and _wrong(flat_outputs):
-        outputs = [
-            replace(on_flat, problem=f"{on_flat.problem}, on a flat input")
-            if on_flat.problem
-            else output
-            for output, on_flat in zip(outputs, flat_outputs, strict=True)
-        ]
+    outputs = _with_problems(outputs, flat_outputs, "on a flat input")
     if wrong := _wrong(outputs):
         from .bisection import Search  # which imports the compiler
 
@@ -139,6 +146,45 @@ def verify(
         explanation=explanation,
         reference=_TITLES[peer],
         flat_outputs=flat_outputs,
+        continued_outputs=continued_outputs,
+    )
+
+
+def _continued(
+    net: Network, first: Oracle, signature: str | None, tolerance: float, widen: bool
+) -> tuple[Oracle, list[Comparison] | None]:
+    """Compare a session's second run, if the reference takes its inputs."""
+    names, states = [tensor.name for tensor in net.outputs], net.description.states
+    feed = {tensor.name: first.feed[tensor.name] for tensor in net.inputs}
+    following = feed
+    second: Oracle
+    if format_of(first.path) is TFLITE:
+        from .litert import LiteRtReference
+
+        second = LiteRtReference(first.path, feed, signature, runs=2)
+    else:
+        following = following_feed(net.description, feed)
+        left = first.values([state.output for state in states])
+        carried = {state.name: value for state, value in zip(states, left, strict=True)}
+        second = _oracle("onnxruntime", first.path, following | carried, signature)
+    if not (expected := _values_if_any(second, names)):
+        return first, None
+    with net.session() as session:
+        session.run(feed)
+        return second, judge(second, names, session.run(following), expected, tolerance, widen)
+
+
+def _with_problems(
+    outputs: list[Comparison], others: list[Comparison] | None, where: str
+) -> list[Comparison]:
+    """Put in the place of each output that of another run, if it is wrong there."""
+    return (
+        [
+            replace(other, problem=f"{other.problem}, {where}") if other.problem else output
+            for output, other in zip(outputs, others, strict=True)
+        ]
+        if others
+        else outputs
     )
 
 

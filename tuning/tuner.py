@@ -61,6 +61,8 @@ def tune(
     winograd: bool = True,
     precision: str = "float32",
     weights: str | None = None,
+    state: Mapping[str, str] | str | None = None,
+    state_dtype: str | None = None,
     start: Mapping[str, str] | None = None,
     scheduler: str | None = None,
     devices: Devices | None = None,
@@ -70,8 +72,8 @@ def tune(
 
     Args:
         model: Anything that `compile` takes. So are `target`, `mcpu`, `mattr`, `cc`, `shapes`,
-            `output_names`, `signature`, `winograd`, `precision` and `weights`. Records found with
-            extents fixed also serve where they are dynamic.
+            `output_names`, `signature`, `winograd`, `precision`, `weights`, `state` and
+            `state_dtype`. Records found with extents fixed also serve where they are dynamic.
         records: A run resumes from what this file holds. Give it to `compile`.
         seconds: For everything, the first build and the end-to-end A/B included.
         threads: The count to tune for; by default, the cores of the device.
@@ -89,6 +91,8 @@ def tune(
         threads=threads,
         signature=signature,
         weights=weights,
+        state=state,
+        state_dtype=state_dtype,
     )
     resolved, path = options.find_target(), Path(records)
     if not isinstance(seconds, Real) or not 0 < seconds < math.inf:

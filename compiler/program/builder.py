@@ -80,7 +80,7 @@ def _state_buffers(
             output=after[state.output],
             start=starts[state.input],
             next_shape=state.next_shape or after[state.output].shape,
-            initial=_initial(state, before[state.input]),
+            initial=_initial(state),
             is_in_place=state.next_shape is not None,
             is_kept_if_empty=state.is_kept_if_empty,
         )
@@ -88,10 +88,10 @@ def _state_buffers(
     )
 
 
-def _initial(state: State, buffer: Buffer) -> Buffer | None:
+def _initial(state: State) -> Buffer | None:
     if state.initial is None or not any(state.initial.tobytes()):
         return None
-    return Buffer(Storage.WEIGHT, buffer.dtype, buffer.shape, data=state.initial)
+    return Buffer(Storage.WEIGHT, state.initial.dtype.name, state.initial.shape, data=state.initial)
 
 
 def _temporary(wanted: Temporary) -> Buffer:

@@ -34,6 +34,9 @@ def starting_shapes(graph: Graph) -> dict[str, Shape]:
             atom = as_atom(extent)
             if not isinstance(atom, Symbol) or atom not in own or atom in starts:
                 continue
+            if state.initial is not None:
+                starts[atom] = state.initial.shape[axis]
+                continue
             tied = _tied_to(atom, following, checks, given, own)
             found = f'state "{state.input}" has the dynamic extent {extent} on axis {axis}'
             advice = "give it a number or an input's extent with `shapes`"

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
 from ....ir.builder import GraphBuilder
@@ -13,13 +13,16 @@ from ....runtime.errors import Error
 from ...options import CompileOptions
 from ..common.cycles import cycle_text, depth_first
 from ..common.input_shapes import Declared, resolve_shapes
-from ..common.unsupported import refuse_operators
+from ..common.unsupported import refuse_operators, unsupported
 from . import converters as converters  # importing them registers them
 from .model import Entry, Model, Operation, damaged, usable
 from .reading import read_model
 from .registry import CONVERTERS
+from .states import Change, Key, States, changed_variables
 from .translation import Translator, with_nested
 from .values import Value
+
+_MAX_TRANSLATIONS = 8
 
 
 def import_model(path: Path, options: CompileOptions) -> Graph:
@@ -41,15 +44,37 @@ def import_model(path: Path, options: CompileOptions) -> Graph:
     }
     resolved = resolve_shapes(declared, options.shapes or {})
     inputs = {x.name: Tensor(x.dtype, resolved[x.name]) for x in model.inputs}
+    # A variable that no run changes stays a constant. Which do change shows only in translating,
+    # and more may once a branch on one of them is no longer decided here.
+    changes: dict[Key, Change] = {}
+    for _ in range(_MAX_TRANSLATIONS):
+        graph, translator = _translate(model, operations, inputs, outputs, changes)
+        if not options.keeps_variables:
+            return graph
+        known, changes = changes, changed_variables(translator, changes)
+        if changes == known:
+            return graph
+    found = f"its variables depend on each other through more than {_MAX_TRANSLATIONS} runs"
+    raise unsupported(f"{found}; assign each in every run")
+
+
+def _translate(
+    model: Model,
+    operations: Sequence[Operation],
+    inputs: Mapping[str, Tensor],
+    outputs: Mapping[str, Entry],
+    changes: Mapping[Key, Change],
+) -> tuple[Graph, Translator]:
     given = {x: Value(inputs[x.name], x.quant) for x in model.inputs}
     with GraphBuilder().active() as builder:
         builder.declare(inputs.values())
-        translator = Translator()
+        translator, states = Translator(), States({*inputs, *outputs})
         translator.initialize(operations)
+        states.add(translator, changes)
         values = translator.run(operations, given, map(usable, outputs.values()))
-    # `translator.state` now has each variable's initial and final values. A library keeps neither.
     results = {name: value.tensor for name, value in zip(outputs, values, strict=True)}
-    return builder.finish(inputs, results)
+    results |= states.outputs(translator)
+    return builder.finish({**inputs, **states.inputs}, results, states=states.pairs), translator
 
 
 def _require_no_cycle(model: Model, outputs: Iterable[Entry]) -> None:

@@ -9,6 +9,7 @@ from ....ir.graph import Tensor
 from ....ir.symbolic import Extent
 from ...ops import elementwise as e
 from ...ops.arithmetic import clip
+from ...ops.broadcasting import stretched_to
 from ...ops.linear import matmul
 from ...ops.movement import (
     broadcast_to,
@@ -48,7 +49,8 @@ def dense(x: Tensor, weight: Tensor) -> Tensor:
 
 def state_rows(state: Tensor, batch: Extent, width: Extent) -> Tensor:
     """Return a state as `[batch, width]`. A file declares one row if its batch is dynamic."""
-    rows = reshape(state, shape=(1 if state.size == width else batch, width))
+    count = batch if isinstance(state.size, int) and state.size != width else state.size // width
+    rows = stretched_to(reshape(state, shape=(count, width)), (batch, width), "the state")
     return broadcast_to(rows, shape=(batch, width))
 
 
