@@ -87,7 +87,11 @@ class CompileOptions:
             for name, shape in (self.shapes or {}).items()
         }
         names = None if self.output_names is None else list(self.output_names)
-        plain = {"shapes": shapes, "output_names": names, "winograd": bool(self.winograd)}
+        plain: dict[str, Any] = {
+            "shapes": shapes,
+            "output_names": names,
+            "winograd": bool(self.winograd),
+        }
         if isinstance(self.state, Mapping):
             plain["state"] = dict(self.state)
         return {key: getattr(self, key) for key in _RECORDED} | plain
