@@ -24,6 +24,7 @@ from .instrument import Instrument, Progress, make_dump_folder
 from .link.library import check_destination
 from .options import CompileOptions
 from .passes.caches import grow_caches_in_place
+from .passes.narrow_filters import narrow_filters
 from .passes.pipeline import simplify
 from .passes.states import with_states
 from .passes.weight_formats import choose_weight_formats
@@ -151,6 +152,8 @@ def simplified_graph(
     with watch.stage("formats", "choose the formats of the weights"), builder.active():
         if graph.states and isinstance(target, Cpu):
             graph = grow_caches_in_place(graph, target, options.state_dtype)
+        if isinstance(target, Cpu):
+            graph = narrow_filters(graph)
         return choose_weight_formats(graph, target, options)
 
 

@@ -15,6 +15,8 @@ from .te import Scalar, TensorRef
 NARROW_WEIGHT = 64
 # A word of 4-bit codes lies in one block.
 MIN_BLOCK = 8
+# The dtypes in which a float32 convolution may keep its filters.
+NARROW_FILTERS = ("float16", "int8")
 
 
 @dataclass(frozen=True)

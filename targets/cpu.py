@@ -33,6 +33,11 @@ class Cpu:
         return self.architecture != "x86_64" or "fma" in self.features
 
     @property
+    def converts_float16(self) -> bool:
+        """Whether one instruction widens a vector of float16."""
+        return "f16c" in self.features or "neon" in self.features
+
+    @property
     def vector_passes(self) -> int:
         """How many times as long as usual the arithmetic on a whole register takes."""
         return 2 if self.vector_bytes == 64 and self.mcpu in _HALF_RATE_AVX512 else 1

@@ -12,7 +12,7 @@ from ...ir import scalar
 from ...ir.checks import require_at_most, require_equal
 from ...ir.graph import FLOATS, INTEGERS, NUMBERS, Tensor
 from ...ir.operator import Kind, common_dtype, compute, operator, reduce_axis, require_dtype
-from ...ir.problems import Convolution, Window
+from ...ir.problems import NARROW_FILTERS, Convolution, Window
 from ...ir.symbolic import Extent, Shape, at_most, ceil_div, maximum, minimum, product
 from ...ir.te import Scalar, as_divisor, int64, to_tir
 from ...runtime.errors import Error
@@ -96,8 +96,12 @@ def require_groups(outputs: Extent, groups: int) -> None:
 
 @operator(Kind.ANCHOR, problem=Convolution)
 def correlate(x: Tensor, weight: Tensor, *, window: Window, groups: int) -> Tensor:
-    """The convolution of operands that are already in their accumulator's dtype."""
-    dtype = common_dtype(x, weight)
+    """The convolution of operands that are already in their accumulator's dtype.
+
+    Beside float32, the weight may also be float16 or int8, which that holds exactly.
+    """
+    is_narrow = x.dtype == "float32" and weight.dtype in NARROW_FILTERS
+    dtype = x.dtype if is_narrow else common_dtype(x, weight)
     require_dtype(x, (*INTEGERS, "float32", "float64"))
     spatial = output_shape(x, window)
     if weight.shape[1:-1] != window.size:
@@ -114,7 +118,8 @@ def correlate(x: Tensor, weight: Tensor, *, window: Window, groups: int) -> Tens
     def element(*at: Scalar) -> Scalar:
         taps, c = [reduce_axis(extent) for extent in window.size], reduce_axis(depth)
         channel = at[-1] // as_divisor(outputs // groups) * to_tir(depth) + c.var
-        term = scalar.multiply(_tap(x, window, at, taps, channel, 0), weight[(at[-1], *taps, c)])
+        factor = scalar.cast(weight[(at[-1], *taps, c)], dtype)
+        term = scalar.multiply(_tap(x, window, at, taps, channel, 0), factor)
         return scalar.reduce("sum", term, [*taps, c])
 
     return compute((x.shape[0], *spatial, outputs), dtype, element)

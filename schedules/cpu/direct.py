@@ -8,13 +8,16 @@ from functools import partial
 
 from tvm import tirx
 
+from ...ir.problems import NARROW_FILTERS
 from ...ir.symbolic import Extent, Shape, ceil_div, maximum, minimum, product, unravel
 from ...ir.te import Scalar, int64
+from ...targets.cpu import Cpu
 from ..emit.builder import Algorithm, Argument, KernelBuilder
 from ..emit.evaluator import Evaluator
 from ..emit.kernel import Lanes, both
 from ..emit.memory import Memory
 from ..emit.values import Value, item_bytes
+from .arithmetic import FLOAT32
 from .blocking import Blocking, Gemm, choose_block, choose_blocking
 from .conv_geometry import Geometry, PaddedInput, packed_in_run, store_channels_last
 from .gemm import Feed, GemmEmitter, KRange
@@ -52,15 +55,22 @@ def candidates(geometry: Geometry) -> Iterator[Algorithm]:
 
 
 def packed_filters(
-    builder: KernelBuilder, geometry: Geometry, columns: int, order: tuple[int, ...], k_ranges: int
+    builder: KernelBuilder,
+    geometry: Geometry,
+    columns: int,
+    order: tuple[int, ...],
+    k_ranges: int,
+    dtype: str | None = None,
 ) -> Argument:
     groups, arithmetic = geometry.problem.groups, geometry.arithmetic
     channels = arithmetic.panel_k_size(k_ranges, geometry.taps * geometry.inputs // k_ranges)
     shape = (groups, ceil_div(geometry.outputs, columns), channels, columns)
     weight = geometry.problem.weight
     if weight in builder.computation.constants:
-        packing = FilterPanels(arithmetic, columns, groups, order, k_ranges)
-        return builder.packed(weight, packing, arithmetic.dtype, shape)
+        packing = FilterPanels(
+            arithmetic, columns, groups, order, k_ranges, dtype or arithmetic.dtype
+        )
+        return builder.packed(weight, packing, packing.dtype, shape)
 
     def element(group: Scalar, panel: Scalar, *at: Scalar) -> Scalar:
         output = tirx.min(panel * columns + at[-1], int64(geometry.outputs - 1))
@@ -69,6 +79,14 @@ def packed_filters(
 
     split = (*shape[:2], *(weight.shape[axis] for axis in order), columns)
     return replace(packed_in_run(builder, split, element), shape=shape)
+
+
+def _stored_dtype(geometry: Geometry, blocking: Blocking, cpu: Cpu) -> str | None:
+    """Narrow filters stay so, unless they are few enough for each task to go through them all."""
+    dtype = geometry.problem.weight.dtype
+    can_widen = dtype != "float16" or cpu.converts_float16
+    is_narrow = geometry.arithmetic == FLOAT32 and dtype in NARROW_FILTERS
+    return dtype if is_narrow and can_widen and not blocking.all_panels else None
 
 
 def _name(geometry: Geometry, blocking: Blocking) -> str:
@@ -81,7 +99,9 @@ def _in_place(geometry: Geometry, gemm: Gemm, builder: KernelBuilder) -> None:
     problem, (height, width) = geometry.problem, geometry.window.size
     arithmetic, steps = geometry.arithmetic, geometry.arithmetic.steps(geometry.inputs)
     store_channels_last(builder, geometry.x)
-    filters = packed_filters(builder, geometry, blocking.tile.columns, (1, 2, 3), geometry.taps)
+    dtype = _stored_dtype(geometry, blocking, builder.cpu)
+    columns = blocking.tile.columns
+    filters = packed_filters(builder, geometry, columns, (1, 2, 3), geometry.taps, dtype)
     name = _name(geometry, blocking)
     with builder.kernel(name, gemm.flops, gemm.cycles(builder.cpu)) as evaluator:
         k, finish = evaluator.kernel, builder.epilogue(evaluator)

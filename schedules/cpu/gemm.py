@@ -17,6 +17,8 @@ from .microkernel import Accumulators, Tile, for_height
 
 # Past this K the epilogue is so small a part that a loop serves, and builds quicker.
 _MAX_K_FOR_UNROLLED_EPILOGUE = 512
+# So many tiles share a narrow panel that is widened beforehand. Fewer wait for memory anyway.
+_MIN_TILES_TO_SHARE_WIDENING = 3
 
 
 @dataclass(frozen=True)
@@ -38,7 +40,7 @@ class GemmEmitter:
 
     `panels` is `[matrices, panels, K, columns]`, and `matrix(batch)` says which a batch uses.
     `left(batch, first row)` readies a task's rows. `finish(batch, row, column, acc, lanes)`
-    takes the results.
+    takes the results. Panels of floats may be stored in a narrower dtype.
     """
 
     kernel: Kernel
@@ -72,14 +74,31 @@ class GemmEmitter:
         feed = self.left(batch, first * tile.rows)
 
         def columns(panel: Extent, width: Extent) -> None:
-            with k.loop(blocking.slices) as part, k.loop(count) as position:
-                place = _Place(batch, panel, width, first + position, position, count, part)
-                self._rows(place, feed, spill)
+            with k.loop(blocking.slices) as part:
+                wide = self._widened(self.matrix(batch), panel, part)
+                with k.loop(count) as position:
+                    tile = first + position
+                    place = _Place(batch, panel, width, tile, position, count, part, wide)
+                    self._rows(place, feed, spill)
 
         if blocking.all_panels:
             self._all_panels(columns)
         else:
             self._one_panel(chosen, columns)
+
+    def _widened(self, matrix: Extent, panel: Extent, part: Extent) -> Memory | None:
+        """Widen a slice of a narrow panel once, since that takes the units that multiply."""
+        k, panels, tile = self.kernel, self.panels, self.blocking.tile
+        if panels.dtype == self.gemm.dtype or self.blocking.tiles < _MIN_TILES_TO_SHARE_WIDENING:
+            return None
+        length, lanes = panels.shape[2] // self.blocking.slices, k.lanes(tile.width)
+        wide = Memory.scratch(k, self.gemm.dtype, (length, tile.columns))
+        with k.loop(length) as step:
+            for offset in range(0, tile.columns, tile.width):
+                column = offset + lanes.index
+                stored = panels.read((matrix, panel, part * length + step, column), lanes)
+                wide.write((step, column), stored.cast(self.gemm.dtype), lanes)
+        return wide
 
     def _all_panels(self, columns: Callable[[Extent, Extent], None]) -> None:
         k, total, size = self.kernel, self.gemm.columns, self.blocking.tile.columns
@@ -167,11 +186,13 @@ class GemmEmitter:
             def right(
                 step: Extent, column: Extent, lanes: Lanes, at: Extent = k_range.start + skipped
             ) -> Value:
+                if place.wide:
+                    return place.wide.read((at - skipped + step, column), lanes)
                 offset, ahead = column - lanes.index, self.blocking.lookahead
                 if ahead and offset * item_bytes(panels.dtype) % CACHE_LINE == 0:
                     later = panels.position((matrix, place.panel, at + step + ahead, offset))
                     panels.prefetch(later, level=1)
-                return panels.read((matrix, place.panel, at + step, column), lanes)
+                return panels.read((matrix, place.panel, at + step, column), lanes).cast(gemm.dtype)
 
             def left(r: int, step: Extent, k_range: KRange = k_range) -> Value:
                 return k_range.read(r, skipped + step)
@@ -223,6 +244,7 @@ class _Place:
     position: Extent  # of the tile in its block
     count: Extent  # of tiles in the block
     slice: Extent
+    wide: Memory | None  # the slice of the panel, if it was widened
 
 
 def _spilled(spill: Memory, slot: Extent, r: Extent, column: Extent, lanes: Lanes) -> Value:

@@ -47,11 +47,13 @@ class FilterPanels:
     groups: int
     order: tuple[int, ...]
     k_ranges: int
+    dtype: str  # the arithmetic's, or a narrower one that holds the weights exactly
 
     def __call__(self, weight: NDArray[Any]) -> NDArray[Any]:
         shape = (self.groups, len(weight) // self.groups, self.k_ranges, -1)
         filters = weight.transpose(0, *self.order).reshape(shape)
-        return to_panels(self.arithmetic.rows(np.moveaxis(filters, 1, -1)), self.columns)
+        rows = self.arithmetic.rows(np.moveaxis(filters, 1, -1))
+        return to_panels(rows.astype(self.dtype, copy=False), self.columns)
 
 
 def pack_panel(

@@ -78,7 +78,7 @@ def test_products_that_are_widened_or_rare(sketch):
     x = m.random(2, 128)
     nbits(m, m.random(20), 20, 3, block=256)
     nbits(m, x, 128, 40, bits=2, zeros=u8)
-    nbits(m, x, 128, 40, zeros=u8, groups=m.rng.integers(0, 4, 128).astype(np.int32))
+    nbits(m, x, 128, 40, zeros=f32, groups=m.rng.integers(0, 4, 128).astype(np.int32))
     operands = m.input(codes(m, u8, 5, 4, 16)), m.input(scales(m, 5, 4))
     m.MatMulNBits(x, *operands, m.input(codes(m, u8, 5, 2)), K=128, N=5, block_size=32, **MS)
     bnb4(m, m.random(2, 35), 35, 7, kind=1, block=16)
@@ -235,6 +235,18 @@ def test_packed_weights(sketch, names):
         m.Gather(packed_weight(m, name, 16), ids)
     m.check(reference=True, rtol=1e-6, atol=2e-3)  # a rounding of the largest offset
     assert growth(m) < (1.1 if "q4_0" in names else 1.6)
+
+
+def test_packed_zeros_follow_g_idx(sketch):
+    """ONNX Runtime 1.32 leaves them out, so the oracle is the operator's formula."""
+    m = sketch()
+    groups = m.rng.permutation(64).astype(np.int32) // 16
+    nbits(m, m.input(np.eye(64, dtype=f32)), 64, 64, block=16, zeros=u8, groups=groups)
+    weight, factors, zeros, _ = map(onnx.numpy_helper.to_array, m.graph.initializer)
+    weight, zeros = (np.stack([x % 16, x // 16], -1).reshape(64, -1) for x in (weight, zeros))
+    expected = (weight - zeros[:, groups].astype(f32)) * factors.reshape(64, 4)[:, groups]
+    with nnkiln.load(nnkiln.compile(m.model(), m.folder / "model.so")) as net:
+        np.testing.assert_allclose(net.run(m.feeds)[0], expected.T, 1e-6)
 
 
 def test_four_bits_in_another_file_and_as_numbers(sketch, tmp_path):

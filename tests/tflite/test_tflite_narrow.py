@@ -8,7 +8,7 @@ import nnkiln
 from nnkiln.compiler.frontends.tflite.importer import import_model
 from nnkiln.compiler.options import CompileOptions
 from nnkiln.compiler.passes.pipeline import simplify
-from tflite_files import File, options
+from tflite_files import File, options, window
 
 N, K = 48, 128
 
@@ -57,6 +57,39 @@ def test_weights_stay_narrow(tmp_path, kind):
     graph = simplify(import_model(tmp_path / "model.tflite", CompileOptions()))
     constants = {x for node in graph.nodes for x in node.inputs if x.data is not None}
     assert sum(x.bytes for x in constants) < 1.1 * sum(len(x.data) for x in f.model.buffers[1:])
+
+
+def filters(f, dtype, shape):
+    if dtype == "float16":
+        halves = f.draw(shape, dtype)
+        index = f.op("DEQUANTIZE", [f.constant(halves, dtype)], dtype="float32")
+        return index, f.constant(halves.astype(np.float32))
+    levels, scales = f.draw(shape, dtype), f.random.uniform(0.001, 0.01, shape[0])
+    levels[:, 0, 0, 0] = 127  # as the converter scales them
+    return f.constant(levels, dtype, (scales, 0)), f.constant(levels * scales[:, None, None, None])
+
+
+@pytest.mark.parametrize("dtype", ["float16", "int8"])
+@pytest.mark.parametrize(
+    ("side", "size", "step", "channels"),
+    [
+        (7, 1, 1, 700),
+        pytest.param(1, 1, 1, 700, marks=pytest.mark.slow),
+        pytest.param(9, 3, 2, 200, marks=pytest.mark.slow),
+        pytest.param(3, 1, 1, 8192, marks=pytest.mark.slow),
+    ],
+)
+def test_large_filters_stay_narrow(tmp_path, dtype, side, size, step, channels):
+    """LiteRT computes with the same numbers as float32, so that it does not round the data."""
+    found, oracle = File(), File()
+    for position, f in enumerate([found, oracle]):
+        x, bias = f.input((1, side, side, channels)), f.constant((500,))
+        weight = filters(f, dtype, (500, size, size, channels))[position]
+        f.case("CONV_2D", [x, weight, bias], window("Conv2D", strides=(step, step)))
+    library = found.compile(tmp_path, winograd=False)
+    assert oracle.differences(library) == []
+    stored = 500 * size * size * channels * np.dtype(dtype).itemsize
+    assert library.stat().st_size < 1.1 * stored + 100_000
 
 
 def test_blocks_need_a_scale_each(tmp_path):
