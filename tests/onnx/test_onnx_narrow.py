@@ -90,7 +90,7 @@ def test_products_that_are_widened_or_rare(sketch):
     m.check(atol=2e-5)
 
 
-@pytest.mark.parametrize("dtype", [f16, bf16])
+@pytest.mark.parametrize("dtype", [f16, pytest.param(bf16, marks=pytest.mark.slow)])
 def test_halves(sketch, dtype):
     m = sketch()
     x, ids = m.input(m.normal(2, 128).astype(dtype)), m.input(np.int64([3, -1]))

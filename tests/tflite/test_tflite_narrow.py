@@ -40,7 +40,10 @@ def weights(f):
     yield by_block(f, levels, scales, 32), levels * scales.repeat(32, 1)
 
 
-@pytest.mark.parametrize("kind", ["FULLY_CONNECTED", "BATCH_MATMUL", "EMBEDDING_LOOKUP"])
+@pytest.mark.parametrize(
+    "kind",
+    ["FULLY_CONNECTED", pytest.param("BATCH_MATMUL", marks=pytest.mark.slow), "EMBEDDING_LOOKUP"],
+)
 def test_weights_stay_narrow(tmp_path, kind):
     f = File()
     is_lookup = kind == "EMBEDDING_LOOKUP"
