@@ -11,7 +11,7 @@ EXTRA := $(if $(IS_TFLITE),litert,verify)
 
 export ORT_DISABLE_TELEMETRY := 1
 
-.PHONY: demo test test-slow test-emulated test-opencl test-random test-mutation test-real conformance lint docs bench install
+.PHONY: demo test test-slow test-emulated test-opencl test-random test-mutation test-real conformance lint docs bench bench-decoders install
 .DELETE_ON_ERROR:
 
 # make demo [MODEL=your.onnx] [ARGS="--shape input=1x3x224x224"]
@@ -70,6 +70,11 @@ docs: install
 # make bench [ARGS="resnet18 --threads 1"]
 bench: install
 	$(BIN)/python -m benchmarks $(ARGS)
+
+# A language model beside llama.cpp and ONNX Runtime. Building llama.cpp needs CMake, cc and c++.
+# make bench-decoders [ARGS="speed --bits 4 --threads 2"]
+bench-decoders: install
+	$(BIN)/python -m benchmarks.decoders $(ARGS)
 
 install: $(VENV)/.installed-dev
 

@@ -125,13 +125,16 @@ class FirstOutput(nn.Module):
 class WithCache(nn.Module):
     """Give a decoder its keys and values as plain tensors, two for each layer, and return them."""
 
-    def __init__(self, model: nn.Module) -> None:
+    def __init__(self, model: nn.Module, **options: int) -> None:
         super().__init__()
         self.model = model
+        self.options = options
 
     def forward(self, ids: Tensor, mask: Tensor, past: list[Tensor]) -> list[Tensor]:
         cache = transformers.DynamicCache(zip(past[::2], past[1::2], strict=True))
-        logits = self.model(ids, attention_mask=mask, past_key_values=cache, use_cache=True)[0]
+        logits = self.model(
+            ids, attention_mask=mask, past_key_values=cache, use_cache=True, **self.options
+        )[0]
         return [logits, *(x for layer in cache.layers for x in (layer.keys, layer.values))]
 
 
@@ -236,14 +239,19 @@ def distilgpt2(path: Path) -> Feed:
 
 
 def distilgpt2_cache(path: Path) -> Feed:
+    return export_decoder(WithCache(pretrained_distilgpt2()), path)
+
+
+def export_decoder(module: WithCache, path: Path, opset: int = OPSET) -> Feed:
     """One graph for the prompt and for each later token. The sample is a prompt, with no cache."""
-    module = WithCache(pretrained_distilgpt2()).eval()
-    config = module.model.config
-    parts = [f"{layer}.{kind}" for layer in range(config.n_layer) for kind in ("key", "value")]
+    config = module.eval().model.config
+    layers = range(config.num_hidden_layers)
+    parts = [f"{layer}.{kind}" for layer in layers for kind in ("key", "value")]
+    key_heads = getattr(config, "num_key_value_heads", config.num_attention_heads)
 
     def feed_for(past: int) -> Feed:
         ids = np.array([PROMPT])
-        cache = normal(1, config.n_head, past, config.n_embd // config.n_head)
+        cache = normal(1, key_heads, past, config.hidden_size // config.num_attention_heads)
         return {
             "input_ids": ids,
             "attention_mask": np.ones((1, past + len(PROMPT)), np.int64),
@@ -259,7 +267,7 @@ def distilgpt2_cache(path: Path) -> Feed:
         path,
         input_names=list(feed),
         output_names=["logits", *(f"present.{part}" for part in parts)],
-        opset_version=OPSET,
+        opset_version=opset,
         dynamic_shapes=({1: "sequence"}, {1: "total"}, [{2: "past"}] * len(past)),
         external_data=False,
         verbose=False,

@@ -74,17 +74,15 @@ def build_missing(
         m.name for m in models if not (m.file(folder).exists() and m.sample(folder).exists())
     ]
     if missing:
-        command = [
-            (python or exporter_python()).absolute(),
-            "-m",
-            module,
-            folder,
-            *missing,
-        ]
-        quiet = {"ORT_DISABLE_TELEMETRY": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
-        subprocess.run(
-            list(map(str, command)), cwd=HERE.parent, env=os.environ | quiet, stdout=sys.stderr
-        )
+        run_exporter(python, "-m", module, folder, *missing)
+
+
+def run_exporter(python: Path | None, *arguments: object) -> bool:
+    """Run the Python of the exporter's environment, and say whether it succeeded."""
+    command = [str(part) for part in ((python or exporter_python()).absolute(), *arguments)]
+    quiet = {"ORT_DISABLE_TELEMETRY": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
+    done = subprocess.run(command, cwd=HERE.parent, env=os.environ | quiet, stdout=sys.stderr)
+    return done.returncode == 0
 
 
 def exporter_python() -> Path:
