@@ -78,13 +78,14 @@ def cnn():
     )
 
 
-def decoder(vocabulary=128, positions=600):
+def decoder(vocabulary=128, positions=600, width=16):
     """One layer of one head, which gives logits for every position."""
     text = f"""decoder (int64[batch, seq] input_ids, int64[batch, total] attention_mask,
-        int64[batch, seq] position_ids, float[batch, 1, past, 16] "past_key_values.0.key",
-        float[batch, 1, past, 16] "past_key_values.0.value")
-    => (float[batch, seq, {vocabulary}] logits, float[batch, 1, total, 16] "present.0.key",
-        float[batch, 1, total, 16] "present.0.value")
+        int64[batch, seq] position_ids, float[batch, 1, past, {width}] "past_key_values.0.key",
+        float[batch, 1, past, {width}] "past_key_values.0.value")
+    => (float[batch, seq, {vocabulary}] logits,
+        float[batch, 1, total, {width}] "present.0.key",
+        float[batch, 1, total, {width}] "present.0.value")
     <int64[1] heads = {{1}}, int64[2] rows = {{1, 3}}, int64[2] columns = {{1, 2}},
      int64 one = {{1}}, float zero = {{0}}, float lowest = {{-1e30}}> {{
         words = Gather(table, input_ids)  places = Gather(positions, position_ids)
@@ -100,9 +101,13 @@ def decoder(vocabulary=128, positions=600):
         c0 = MatMul(s, "present.0.value")  c1 = Add(c0, x)  c = Squeeze(c1, heads)
         logits = MatMul(c, head)
     }}"""
-    rng = np.random.default_rng(1)
-    square = {name: rng.standard_normal((16, 16), "f") for name in ("wq", "wk", "wv")}
-    tables = {"table": (vocabulary, 16), "positions": (positions, 16), "head": (16, vocabulary)}
+    rng, scale = np.random.default_rng(1), 4 / width**0.5
+    square = {name: rng.standard_normal((width, width), "f") * scale for name in ("wq", "wk", "wv")}
+    tables = {
+        "table": (vocabulary, width),
+        "positions": (positions, width),
+        "head": (width, vocabulary),
+    }
     return model(text, **tables, **square)
 
 

@@ -5,12 +5,15 @@
 #include <stdlib.h>
 #include <sys/mman.h>
 
-static _Atomic int countdown;
+static _Atomic int countdown, exhausted;
 
 /* Fails the request with this number, counted from 1. Returns how far off the last one still was. */
 int fail_request(int number) { return atomic_exchange(&countdown, number); }
 
-static int fails(void) { return countdown > 0 && atomic_fetch_sub(&countdown, 1) == 1; }
+/* While this is set, every request fails but those that `fail_request` is counting. */
+void exhaust(int is_exhausted) { exhausted = is_exhausted; }
+
+static int fails(void) { return countdown > 0 ? atomic_fetch_sub(&countdown, 1) == 1 : exhausted; }
 
 void *__wrap_calloc(size_t count, size_t size) { return fails() ? NULL : calloc(count, size); }
 

@@ -6,16 +6,19 @@ import subprocess
 from pathlib import Path
 
 import numpy as np
+import onnxruntime
 import pytest
 
 import nnkiln
 from gpu.cuda_scenarios import SCALE
 from gpu.mock_library import write
+from nnkiln.compiler import driver
 from nnkiln.compiler.link.library import write_model_files
 from nnkiln.ir.symbolic import symbol
+from nnkiln.runtime.description import read_description
 from nnkiln.runtime.drivers import accelerators
 from nnkiln.toolchain.linker import RUNTIME_SOURCES
-from small_models import model
+from small_models import decoder, model
 
 from .programs import layer
 
@@ -38,27 +41,29 @@ def run(program):
 
 
 @pytest.fixture
-def strain(cc, options, tmp_path):
-    """Takes what writes a library with a given C compiler, and returns strain.c's outputs."""
+def with_faults(cc, options, tmp_path):
+    """Takes what writes a library with a given C compiler, and returns what a program prints."""
 
-    def call(write_with, sizes=SIZES):
+    def call(write_with, *program):
         faults, library = tmp_path / "faults.so", tmp_path / "model.so"
         cc(*options, "-shared", "-fPIC", HERE / "faults.c", "-o", faults)
         wrapped = [f"-Wl,--wrap={name}" for name in ("calloc", "posix_memalign", "mmap")]
         wrapped += ["-Wl,--wrap=pthread_create,--no-as-needed", faults]
         write_with(library, shlex.join(map(str, ["cc", *options, *wrapped])))
+        cc(*options, *program, library, faults, "-pthread", "-o", tmp_path / "main")
+        return run(tmp_path / "main")
+
+    return call
+
+
+@pytest.fixture
+def strain(with_faults):
+    """The same for strain.c, whose outputs it returns."""
+
+    def call(write_with, sizes=SIZES):
         listed = f"-DSIZE_LIST={','.join(map(str, sizes))}"
-        cc(
-            *options,
-            listed,
-            HERE / "strain.c",
-            library,
-            faults,
-            "-pthread",
-            "-o",
-            tmp_path / "main",
-        )
-        return [bytes.fromhex(line) for line in run(tmp_path / "main").splitlines()]
+        printed = with_faults(write_with, listed, HERE / "strain.c")
+        return [bytes.fromhex(line) for line in printed.splitlines()]
 
     return call
 
@@ -93,6 +98,38 @@ def test_loops_guards_and_shapes_from_data(strain):
         rows = np.stack([table[ids] + i * (counting(n, 16) @ w) for i in (1, 2, 3)])
         expected += [rows[-1], np.flatnonzero(ids), rows.sum(2)]
     assert found == [array.tobytes() for array in expected]
+
+
+@pytest.mark.parametrize(
+    ("options", "in_place"),
+    [
+        ("address,undefined", True),
+        pytest.param("address,undefined", False, marks=pytest.mark.slow),
+        pytest.param("thread", True, marks=pytest.mark.slow),
+        pytest.param("thread", False, marks=pytest.mark.slow),
+    ],
+    indirect=["options"],
+)
+def test_sessions_of_4096_steps(with_faults, in_place, monkeypatch, tmp_path):
+    source, count = decoder(positions=4096, width=136), 4096
+    if not in_place:
+        monkeypatch.setattr(driver, "grow_caches_in_place", lambda graph, *_: graph)
+    printed = with_faults(
+        lambda path, cc: nnkiln.compile(source, path, state="auto", cc=cc), HERE / "sessions.c"
+    )
+    assert {x.in_place for x in read_description(tmp_path / "model.so").states} == {in_place}
+    allocations, failures, *logits = printed.split()
+    # A cache of 2.1 MiB is mapped at 1, 2 and 4 MiB, and a plain one has two buffers.
+    caches = 2 * 3 * (1 if in_place else 2)
+    arena = 4  # at most: at 256 KiB, and at 2, 4 and 8 MiB
+    assert caches < int(allocations) == int(failures) <= caches + arena
+
+    at, empty = np.arange(count)[None], np.zeros((1, 1, 0, 136), "f")
+    peer = onnxruntime.InferenceSession(source.SerializeToString())
+    feed = [at * 7 % 128, np.ones_like(at), at, empty, empty]
+    names = [x.name for x in peer.get_inputs()]
+    (expected,) = peer.run(["logits"], dict(zip(names, feed, strict=True)))
+    np.testing.assert_allclose(list(map(float, logits)), expected[0, -1], atol=1e-4)
 
 
 def test_the_cuda_launcher(strain, cc, options, tmp_path, monkeypatch):
