@@ -8,7 +8,8 @@ from __future__ import annotations
 
 import weakref
 from collections import deque
-from typing import Any
+from functools import partial
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -25,12 +26,18 @@ _HEADROOM = 1.25
 _MAX_WASTE = 2
 _BYTE = np.dtype(np.uint8)
 
+# By the identity of a reference to its lease, that reference and the block.
+_Lent: TypeAlias = dict[int, tuple[weakref.ref[Array], Array]]
+
 
 class Recycler:
     """Keeps up to `count` blocks. One thread at a time may take, and any may give back."""
 
     def __init__(self, count: int) -> None:
         self._spare: deque[Array] = deque(maxlen=count)
+        # Plain weak references, since `weakref.finalize` takes as long as the rest of `empty`.
+        self._lent: _Lent = {}
+        self._give_back = partial(_give_back, weakref.ref(self._spare), self._lent)
 
     def empty(self, shape: tuple[int, ...], dtype: np.dtype[Any], size: int) -> Array:
         """Return an array of `size` bytes that starts on a cache line."""
@@ -42,7 +49,8 @@ class Recycler:
             return aligned_empty(shape, dtype, size)
         # Every view of the result keeps `lease` alive, since NumPy looks through no memoryview.
         lease = np.frombuffer(block.data, _BYTE)
-        weakref.finalize(lease, _give_back, weakref.ref(self._spare), block).atexit = False
+        reference = weakref.ref(lease, self._give_back)
+        self._lent[id(reference)] = reference, block
         return np.ndarray(shape, dtype, lease)
 
     def _take(self, size: int) -> Array:
@@ -55,6 +63,7 @@ class Recycler:
         return aligned_empty((roomy,), _BYTE, roomy)
 
 
-def _give_back(owner: weakref.ref[deque[Array]], block: Array) -> None:
+def _give_back(owner: weakref.ref[deque[Array]], lent: _Lent, lease: weakref.ref[Array]) -> None:
+    _, block = lent.pop(id(lease))
     if (spare := owner()) is not None:
         spare.append(block)

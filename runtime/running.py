@@ -30,6 +30,13 @@ def _growing_outputs(description: Description) -> set[int]:
     }
 
 
+def _sizing_axes(description: Description) -> list[list[int]]:
+    """Return, for each input, the axes whose extents are in the shape of an output."""
+    used = {name for y in description.outputs for extent in y.extents for name in names_in(extent)}
+    used.update(name for x in description.states for n in x.start for name in names_in(n))
+    return [[axis for axis, n in enumerate(x.shape) if n in used] for x in description.inputs]
+
+
 class SizedContext(Context):
     """A context, and what its last run worked out: for each tensor, its place in the table."""
 
@@ -43,6 +50,27 @@ class SizedContext(Context):
         super().__init__(library, threads, device)
         self.recycler = Recycler(len(description.outputs))
         self._growing = _growing_outputs(description)
+        self._sizing_axes = _sizing_axes(description)
+
+    def reshape_input(self, place: int, array: Array) -> bool:
+        """Return whether that is enough, or else the outputs' shapes may change too.
+
+        A decoder's mask grows in every run, and its logits do not.
+        """
+        index, shape, inputs = place >> 1, array.shape, self.inputs
+        assert inputs is not None
+        _, name, earlier, element = inputs[index]
+        if len(shape) != len(earlier):
+            return False
+        for axis in self._sizing_axes[index]:
+            if shape[axis] != earlier[axis]:
+                return False
+        self.inputs = None  # a refusal unsets the shape
+        self.set_input_shape(index, shape)
+        self.table[place + 1] = array.nbytes
+        inputs[index] = (place, name, shape, element)
+        self.inputs = inputs
+        return True
 
     def resize(self, description: Description, arrays: list[Array]) -> None:
         earlier, self.inputs = self.inputs, None
@@ -142,7 +170,7 @@ class Runner:
                     ):
                         held = None
                         break
-                    if array.shape != shape:
+                    if array.shape != shape and not context.reshape_input(place, array):
                         is_reshaped = True
                     table[place] = ADDRESSES[id(array) >> 3]
                     held.append(array)
