@@ -192,6 +192,7 @@ class Runner:
                 results = context.bind_outputs(self.description, outputs)
 
             if status := context.run(*context.arguments):
+                context.inputs = None  # their shapes may be at fault
                 raise context.error(status)
             if context.data_dependent:
                 self._collect(context, outputs, results)

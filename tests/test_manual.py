@@ -19,7 +19,7 @@ from typer.testing import CliRunner
 import nnkiln
 from nnkiln.cli.app import app
 from releases import RELEASES, unpack
-from small_models import model
+from small_models import decoder, model, save_byte_tokenizer
 from tflite_files import File
 
 ROOT = Path(__file__).parents[1]
@@ -55,6 +55,9 @@ def enter_with_example_files(folder, monkeypatch):
     }"""
     onnx.save(model(text, w=(3, 10)), "model.onnx")
     np.savez("in.npz", image=np.ones((1, 3, 96, 96), "f"))
+    Path("smollm").mkdir()
+    onnx.save(decoder(), "smollm/model.onnx")
+    save_byte_tokenizer(Path("smollm/tokenizer.json"))
     lite = File()
     lite.output(lite.op("TANH", [lite.input((1, 4))]))
     lite.save(Path("model.tflite"))
