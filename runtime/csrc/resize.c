@@ -117,7 +117,7 @@ static bool apply(const kiln_formula *formula, const int64_t *values, int64_t *r
   return true;
 }
 
-static nnkiln_status blame_shapes(nnkiln_context *context, nnkiln_status status) {
+KILN_COLD static nnkiln_status blame_shapes(nnkiln_context *context, nnkiln_status status) {
   for (int32_t i = 0; i < kiln_tables.input_count; i++) {
     const nnkiln_tensor *tensor = &kiln_tables.inputs[i].tensor;
     kiln_append(context, "%s input \"%s\" is ", i ? "," : " when", tensor->name);

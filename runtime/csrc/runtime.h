@@ -90,17 +90,22 @@ struct nnkiln_context {
   uint64_t seeded_draws, entropy; /* see draws.c */
 };
 
+/* Only a failure calls it, so it and the paths to it are compiled for size, and not inlined. */
+#define KILN_COLD __attribute__((cold, noinline))
+
 /* errors.c: `kiln_fail` starts the error's text, and the `kiln_append` functions add to it. */
-__attribute__((format(printf, 3, 4))) nnkiln_status
+KILN_COLD __attribute__((format(printf, 3, 4))) nnkiln_status
 kiln_fail(nnkiln_context *context, nnkiln_status status, const char *format, ...);
-__attribute__((format(printf, 2, 3))) void kiln_append(nnkiln_context *context, const char *format,
-                                                       ...);
-void kiln_append_shape(nnkiln_context *context, const int64_t *shape, const char *const *names,
-                       int32_t rank);
-void kiln_append_elements(nnkiln_context *context, const void *data, int32_t dtype, int64_t count);
-nnkiln_status kiln_fail_with_message(nnkiln_context *context, nnkiln_status status, int32_t phrase);
+KILN_COLD __attribute__((format(printf, 2, 3))) void kiln_append(nnkiln_context *context,
+                                                                 const char *format, ...);
+KILN_COLD void kiln_append_shape(nnkiln_context *context, const int64_t *shape,
+                                 const char *const *names, int32_t rank);
+KILN_COLD void kiln_append_elements(nnkiln_context *context, const void *data, int32_t dtype,
+                                    int64_t count);
+KILN_COLD nnkiln_status kiln_fail_with_message(nnkiln_context *context, nnkiln_status status,
+                                               int32_t phrase);
 nnkiln_status kiln_fail_without_context(nnkiln_status status, const char *constant_text);
-nnkiln_status kiln_fail_after_context(nnkiln_status status, const nnkiln_context *failed);
+KILN_COLD nnkiln_status kiln_fail_after_context(nnkiln_status status, const nnkiln_context *failed);
 nnkiln_status kiln_fail_for_memory(nnkiln_context *context);
 nnkiln_status kiln_check_index(nnkiln_context *context, const char *kind, int32_t index,
                                int32_t count);
@@ -125,9 +130,10 @@ void kiln_release(kiln_region *region);
 
 /* resize.c */
 nnkiln_status kiln_resize(nnkiln_context *context);
-const nnkiln_tensor *kiln_first_input_with(kiln_slot symbol);
+KILN_COLD const nnkiln_tensor *kiln_first_input_with(kiln_slot symbol);
 /* Says what shape the model takes, and the bounds of one axis if it is below the rank. */
-void kiln_append_declaration(nnkiln_context *context, const nnkiln_tensor *tensor, int32_t axis);
+KILN_COLD void kiln_append_declaration(nnkiln_context *context, const nnkiln_tensor *tensor,
+                                       int32_t axis);
 /* Evaluates and checks a block's extents, and readies its steps, but for the caller's memory. */
 nnkiln_status kiln_enter_block(nnkiln_context *context, const kiln_block *block);
 
@@ -138,7 +144,7 @@ nnkiln_status kiln_bind_state_input(nnkiln_context *context, int32_t state);
 nnkiln_status kiln_bind_state_output(nnkiln_context *context, int32_t state);
 void kiln_commit_state(nnkiln_context *context);
 /* Adds to an error how far the state has grown, which the caller cannot see. */
-void kiln_append_state(nnkiln_context *context);
+KILN_COLD void kiln_append_state(nnkiln_context *context);
 
 /* assignments.c: makes room for `bytes` in a heap buffer, and preserves the first `saved`. */
 nnkiln_status kiln_grow(nnkiln_context *context, int32_t index, int64_t bytes, int64_t saved);
