@@ -6,6 +6,7 @@ from ai_edge_litert.interpreter import Interpreter, OpResolverType
 
 import nnkiln
 import tflite_stateful as nodes
+from nnkiln import nnrt
 from nnkiln.compiler.driver import read_graph
 from tflite_files import File, options
 from tflite_stateful import assign, handle, read, subgraph
@@ -86,6 +87,9 @@ def test_a_variable_that_grows(tmp_path):
         assert [state.name for state in net.description.states] == ["history"]
         for count in 1, 2, 3:
             assert session.run([x])[0].tolist() == [[6, 8], *[[10, 12]] * count]
+    with nnrt.Executor(nnrt.Compilation(tmp_path / "model.tflite").build()) as executor:
+        for _ in range(2):
+            assert executor.run_sync([x])[0].tolist() == [[6, 8], [10, 12]]
 
 
 def test_only_a_library_has_the_variables(tmp_path):
