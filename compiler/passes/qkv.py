@@ -60,7 +60,8 @@ def merge_projections(graph: Graph) -> Rule:
         for operand in operands:
             for source in _projections_behind(operand, projections, kinds, limit):
                 found = projections[source]
-                by_input[found.x, found.kind][source] = found
+                if source.output not in graph.results:  # which would have to be copied out
+                    by_input[found.x, found.kind][source] = found
         for key, members in by_input.items():
             if len(members) > 1:
                 families[key] |= members
