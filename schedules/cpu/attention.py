@@ -36,6 +36,8 @@ _QUERIES_PER_TASK = 256
 _ROW_VECTORS = 4
 # Accumulators of a lone query: enough to hide a multiply-add's latency, within sixteen registers.
 _VALUE_VECTORS = 8
+# For a key this long, a sum across lanes costs less than transposing it.
+_MIN_KEY_VECTORS = 2
 
 
 def candidates(problem: Attention) -> Iterator[Algorithm]:
@@ -53,6 +55,8 @@ def _emit(problem: Attention, builder: KernelBuilder) -> None:
     head_size, keys = problem.key.shape[-2:]
     flops = 2 * product(batch) * queries * keys * (head_size + features)
     grid = (*batch, ceil_div(queries, size))
+    is_long = isinstance(head_size, int) and head_size >= _MIN_KEY_VECTORS * tile.width
+    has_dense_keys = is_long and builder.strides(problem.key)[-2] == 1
     with builder.kernel(f"attention {tile}", flops, flops // (2 * tile.width)) as evaluator:
         k = evaluator.kernel
         head = _Head(problem, tile, row_vectors, evaluator, builder.epilogue(evaluator))
@@ -61,7 +65,7 @@ def _emit(problem: Attention, builder: KernelBuilder) -> None:
             k.branch(
                 k.less(1, queries),
                 partial(head.attend_block, tuple(at), block * size, size),
-                partial(head.attend_alone, tuple(at)),
+                partial(head.attend_alone, tuple(at), has_dense_keys),
             )
 
 
@@ -96,23 +100,13 @@ class _Head:
             height = k.let(minimum(count - position * rows, rows), rows)
             self._attend_tile(at, first + position * rows, height)
 
-    def attend_alone(self, at: Shape) -> None:
+    def attend_alone(self, at: Shape, has_dense_keys: bool) -> None:
         """One query, as in a decoder's step, reads each key and value once, so packing is waste."""
-        k, problem, tile = self._kernel, self._problem, replace(self._tile, rows=1)
-        keys = self._packed_keys
-
-        def query(_: int, step: Extent) -> Value:
-            return FLOAT32.read(k, lambda i, x: self._read(problem.query, (*at, 0, i), x), step)
-
-        def key(step: Extent, column: Extent, lanes: Lanes) -> Value:
-            return self._read(problem.key, (*at, step, column), lanes)
-
-        # The keys may need transposing, which a single panel does without leaving L1.
-        with k.loop(keys.shape[0]) as panel:
-            pack_panel(keys, (0,), panel * tile.columns, self._keys, key)
-            acc = Accumulators(k, FLOAT32, tile, keys.shape[1])
-            acc.add(keys.shape[1], query, lambda i, j, lanes: keys.read((0, i, j), lanes))
-            acc.store(self._scores, lambda r, column: (r, panel * tile.columns + column))
+        k, problem, tile = self._kernel, self._problem, self._tile
+        if has_dense_keys:
+            self._score_by_keys(at)
+        else:
+            self._score_by_panels(at)
         self._exponentiate(at, 0, 0)
 
         def weigh(column: Extent, lanes: Lanes) -> None:
@@ -128,6 +122,42 @@ class _Head:
         features = estimate(problem.result.shape[-1])  # it is fixed
         width = min(_VALUE_VECTORS * tile.width, 1 << (features - 1).bit_length())
         k.vectors(features, width, weigh)
+
+    def _score_by_keys(self, at: Shape) -> None:
+        """Multiply a lone query by keys whose features lie side by side."""
+        k, problem, width = self._kernel, self._problem, self._tile.width
+        head_size = problem.key.shape[-2]
+        with k.loop(self._keys) as position:
+            total = k.variable("float32", width, 0)
+            blocks = BlockedSum(k, [total], ceil_div(head_size, width))
+
+            def add(feature: Extent, lanes: Lanes) -> None:
+                query = self._read(problem.query, (*at, 0, feature), lanes)
+                key = self._read(problem.key, (*at, feature, position), lanes)
+                added, mask = query.fma(key, total.value), k.mask(lanes)
+                total.set(mask.select(added, total.value) if mask else added)
+                blocks.count()
+
+            k.vectors(head_size, width, add)
+            blocks.finish()
+            self._scores.write((0, position), total.value.fold(Value.__add__))
+
+    def _score_by_panels(self, at: Shape) -> None:
+        k, problem, tile = self._kernel, self._problem, replace(self._tile, rows=1)
+        keys = self._packed_keys
+
+        def query(_: int, step: Extent) -> Value:
+            return FLOAT32.read(k, lambda i, x: self._read(problem.query, (*at, 0, i), x), step)
+
+        def key(step: Extent, column: Extent, lanes: Lanes) -> Value:
+            return self._read(problem.key, (*at, step, column), lanes)
+
+        # The keys may need transposing, which a single panel does without leaving L1.
+        with k.loop(keys.shape[0]) as panel:
+            pack_panel(keys, (0,), panel * tile.columns, self._keys, key)
+            acc = Accumulators(k, FLOAT32, tile, keys.shape[1])
+            acc.add(keys.shape[1], query, lambda i, j, lanes: keys.read((0, i, j), lanes))
+            acc.store(self._scores, lambda r, column: (r, panel * tile.columns + column))
 
     def _pack(self, at: Shape) -> None:
         def pack(tensor: TensorRef, panels: Memory) -> None:

@@ -123,6 +123,7 @@ def test_attention(tmp_path):
     attention(c, ("b", 2, "q", 12), ("b", 2, "s", 12), ("b", 2, "s", 12), ("q", "s"), causal)
     attention(c, (2, 3, 7, 5), (2, 1, 17, 5), (1, 3, 17, 35), (2, 1, 1, 17))
     attention(c, (1, 8), (1, 8), (1, 1))
+    attention(c, (2, 1, 37), (2, "s", 37), (2, "s", 5))
     lengths = [1, 2, 5, 6, 7, 8, 9, 15, 16, 17, 24, 25, 33, 255, 256, 257, 300]
     sizes = [{"b": 1 + q % 2, "q": q, "s": s} for q, s in zip(lengths, lengths[::-1], strict=True)]
     c.check(*sizes, {"b": 1, "q": 3, "s": 0}, {"b": 1, "q": 0, "s": 3})
