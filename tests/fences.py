@@ -81,7 +81,7 @@ def _scratch_address(kernel, size):
 
 
 def _wrappers(program):
-    named = set()
+    named = {state.output for state in program.states if state.is_in_place}
     for position, step in enumerate(program.steps):
         written, operands = {step.buffers[i] for i in step.writes}, []
         for buffer in step.buffers:

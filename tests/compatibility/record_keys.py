@@ -12,7 +12,9 @@ import nnkiln
 import tflite_families
 from nnkiln.compiler.build import lower
 from nnkiln.compiler.codegen.record_keys import problem_key
-from nnkiln.compiler.driver import read_graph
+from nnkiln.compiler.driver import read_graph, simplified_graph
+from nnkiln.compiler.instrument import Instrument
+from nnkiln.compiler.options import CompileOptions
 from nnkiln.compiler.passes.pipeline import simplify
 from nnkiln.ir.problems import ScheduleOptions
 from nnkiln.nnrt import QuantParam
@@ -106,7 +108,18 @@ def tflite_integers(folder):
     return file.save(folder / "model.tflite")
 
 
+def decoder(_):
+    text = """g (float[1, 2, n, 8] x, float[1, 2, p, 8] past_key, float[1, 2, p, 8] past_value)
+    => (float[1, 2, n, 8] y, float[1, 2, ?, 8] present_key, float[1, 2, ?, 8] present_value) {
+        present_key = Concat<axis = 2>(past_key, x)  present_value = Concat<axis = 2>(past_value, x)
+        t = Transpose<perm = [0, 1, 3, 2]>(present_key)  s = MatMul(x, t)  w = Softmax(s)
+        y = MatMul(w, present_value)
+    }"""
+    return model(text)
+
+
 MODELS = {
+    "decoder": decoder,
     "mlp": lambda _: mlp(),
     "cnn": lambda _: cnn(),
     "transformer_layer": lambda _: transformer_layer(),
@@ -116,8 +129,12 @@ MODELS = {
 
 
 def lowerings(name, folder):
-    graph = simplify(read_graph(MODELS[name](folder)))
-    return lower(graph, resolve("x86-64-v3"), ScheduleOptions()).lowerings
+    source, target = MODELS[name](folder), resolve("x86-64-v3")
+    if name == "decoder":
+        graph = simplified_graph(source, target, CompileOptions(state="auto"), Instrument())
+    else:
+        graph = simplify(read_graph(source))
+    return lower(graph, target, ScheduleOptions()).lowerings
 
 
 def keys(name, folder):

@@ -1,12 +1,18 @@
 """Key-value caches that grow in place, held to ONNX Runtime, which is fed its own presents."""
 
+from dataclasses import replace
+
 import numpy as np
 import onnxruntime
 import pytest
 from onnx import TensorProto
 
 import nnkiln
+from nnkiln.compiler.options import CompileOptions
 from nnkiln.runtime.description import read_description
+from nnkiln.runtime.drivers import accelerators
+from nnkiln.targets.catalog import resolve
+from targets.emulated import PROCESSORS, emulate, require_qemu
 
 MS = {"domain": "com.microsoft"}
 WIDTH, TABLE = 24, 400
@@ -57,11 +63,11 @@ class Layers:
         values = np.array(0, self.dtype), np.array(np.finfo(self.dtype).min)
         return self.m.Where(self.allowed(*arguments, **options), *values)
 
-    def group_query(self, heads, groups, depth, sinks=False, **attributes):
+    def group_query(self, heads, groups, depth, sinks=False, total=None, **attributes):
         m, shape = self.m, ("batch", groups, "past", depth)
         pasts = [self.past(*shape, declared=[*shape[:3], f"size{depth}"]) for _ in "kv"]
         lasts = m.Cast(m.Sub(m.ReduceSum("mask", [1], keepdims=0), [1]), to=TensorProto.INT32)
-        total = m.Cast(self.extent("mask", 1), to=TensorProto.INT32)
+        total = total or m.Cast(self.extent("mask", 1), to=TensorProto.INT32)
         angles = m.normal(TABLE, depth // 2)
         tables = [f(angles).astype(self.dtype) for f in (np.cos, np.sin)]
         result, *presents = m.GroupQueryAttention(
@@ -130,12 +136,15 @@ class Layers:
         self.model = self.m.model([*self.outputs, *self.state.values()])
         return nnkiln.compile(self.model, self.m.folder / "model.so", state=self.state, **options)
 
-    def check(self, path, feeds, tolerance=2e-5):
+    def check(self, path, feeds, tolerance=2e-5, before_reset=None):
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads = 1
         oracle = onnxruntime.InferenceSession(self.model.SerializeToString(), options)
         pasts = {name: x.repeat(len(feeds[0]["x"]), 0) for name, x in self.empty.items()}
         with nnkiln.load(path) as net, net.session() as session:
+            if before_reset:
+                session.run(before_reset)
+                session.reset()
             for run, feed in enumerate(feeds):
                 expected = oracle.run(None, feed | pasts)
                 pasts = dict(zip(self.state, expected[len(self.outputs) :], strict=True))
@@ -153,7 +162,8 @@ def test_group_query_attention(sketch):
     layers.group_query(6, 2, 16, sinks=True, local_window_size=150, softcap=3.0)
     path = layers.compile()
     assert count(path, "cache append") == 1
-    assert count(path, "gemm") + count(path, "matmul") <= 2  # for one row and for many
+    products = [x for x in read_description(path).steps if "(MatMul)" in str(x.sources)]
+    assert len({tuple(x.sources) for x in products}) == 1  # Q, K and V are one
     feeds = layers.feeds(RUNS)
     layers.check(path, feeds)
     layers.check(path, layers.feeds((35, 1, 1), batch=2, hidden=np.s_[1, 30:35]))
@@ -212,3 +222,71 @@ def test_a_cache_that_something_else_reads_is_copied(sketch):
     path = layers.compile()
     assert count(path, "cache append") == 1
     layers.check(path, layers.feeds((3, 1, 2)))
+
+
+@pytest.mark.slow
+def test_a_fixed_total_that_is_data_with_positions_skipped_and_taken_back(sketch):
+    m = sketch(21)
+    layers = Layers(m)
+    layers.group_query(2, 1, 16, total=m.input(np.array(1, np.int32), name="total"))
+    path = layers.compile()
+    assert count(path, "cache append") == 1
+    layers.empty = {name: np.zeros((1, 1, 64, 16), np.float32) for name in layers.empty}
+
+    def feed(queries, length):
+        mask = (np.arange(64) < length).astype(np.int64)[None]
+        return {"x": m.normal(1, queries, WIDTH), "mask": mask, "total": np.array(64, np.int32)}
+
+    feeds = [feed(30, 30), feed(1, 31), feed(1, 40), feed(2, 20), feed(1, 21)]
+    layers.check(path, feeds, before_reset=feed(64, 64))
+
+
+@pytest.mark.slow
+def test_fixed_steps_and_two_attentions_on_one_cache(sketch):
+    m = sketch(23)
+    layers = Layers(m)
+    layers.standard(4, 2, 16)
+    key, value = layers.state.values()
+    layers.outputs.append(m.Attention(layers.heads(6, 16), key, value))
+    path = layers.compile(shapes={"x": [1, 1, WIDTH]})
+    assert (count(path, "cache append"), count(path, "decoder step")) == (1, 2)
+    assert count(path, "decoder attention") == 0
+    layers.check(path, layers.feeds((1,) * 35))
+
+
+def mixed_layers(m):
+    layers = Layers(m)
+    layers.group_query(6, 2, 16, sinks=True, local_window_size=150)
+    layers.exported(5, 1, 12, 21)
+    return layers
+
+
+@pytest.mark.slow
+def test_sixteen_lanes(sketch, monkeypatch):
+    cpu = replace(resolve("host"), name="sixteen lanes", vector_bytes=64, vector_registers=32)
+    monkeypatch.setattr(CompileOptions, "find_target", lambda _: cpu)
+    layers = mixed_layers(sketch(21))
+    layers.check(layers.compile(), layers.feeds(RUNS), 1e-4)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("target", ["aarch64", "riscv64-v"])
+def test_a_first_run_on_an_emulated_processor(sketch, monkeypatch, target):
+    require_qemu(target, monkeypatch)
+    layers = mixed_layers(sketch(21))
+    path = layers.compile(target=target, state_dtype="float16")
+    oracle = onnxruntime.InferenceSession(layers.model.SerializeToString())
+    for (feed,) in layers.feeds([1]), layers.feeds([270]):
+        expected = oracle.run(layers.outputs, feed | layers.empty)
+        for found, wanted in zip(emulate(path, feed, PROCESSORS[target][0]), expected, strict=True):
+            np.testing.assert_allclose(found, wanted, 1e-2, 1e-2)
+
+
+@pytest.mark.slow
+def test_a_gpu_keeps_plain_state(sketch):
+    if not any(device.api == "opencl" for device in accelerators()):
+        pytest.skip("no OpenCL device: apt install pocl-opencl-icd")
+    layers = Layers(sketch(21))
+    layers.group_query(4, 2, 16, local_window_size=5)
+    layers.group_query(2, 1, 16, sinks=True)
+    layers.check(layers.compile(target="opencl"), layers.feeds((7, 1, 2)), 1e-4)

@@ -47,6 +47,7 @@ def declare(m, first):
         m.input(array, shapes.get(name), name)
 
 
+@pytest.mark.slow
 def test_every_option_for_prompts_steps_and_both_kinds_of_caller(sketch):
     m = sketch(21)
     declare(m, feed(m, 5, [5], 0, 5))
@@ -75,8 +76,9 @@ def test_float16_and_a_smooth_softmax(sketch):
 def test_bad_lengths_and_positions_are_errors(sketch, tmp_path):
     m = sketch(21)
     declare(m, feed(m, 5, [5], 0, 5))
-    model = m.model(add_layer(m, turned=DEPTH))
-    with nnkiln.load(nnkiln.compile(model, tmp_path / "model.so")) as net:
+    outputs = add_layer(m, turned=DEPTH)
+    m.check(feed(m, 1, [6, 4], 12, 6), outputs=outputs)
+    with nnkiln.load(tmp_path / "model.so") as net:
         for arguments, message in [
             ((1, [30], 5, 6), "seqlens_k must .* be below 6, but is 29"),
             ((3, [2], 5, 8), "seqlens_k must .* but is 1"),
