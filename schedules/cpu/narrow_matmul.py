@@ -7,6 +7,7 @@ into scratch once for a block of rows. With dynamic rows both are built, and one
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from functools import partial
 
 from ...ir.problems import NarrowMatmul
@@ -14,9 +15,10 @@ from ...ir.symbolic import Extent, ceil_div, maximum, minimum, unravel
 from ...targets.cpu import Cpu
 from ..emit.builder import Algorithm, KernelBuilder
 from ..emit.evaluator import Evaluator
-from ..emit.kernel import Lanes
+from ..emit.kernel import CACHE_LINE, Lanes
 from ..emit.memory import Memory
 from ..emit.values import Value, Variable
+from .microkernel import Tile
 from .narrow_arithmetic import IntegerDot, integer_dots
 from .narrow_operands import Operands, Reader, WeightGroup, prepare_operands
 
@@ -55,23 +57,31 @@ def _name(kind: str, operands: Operands) -> str:
     return f"{kind} {weights} by {operands.dot.operand if operands.dot else 'float32'}"
 
 
-def _finisher(
-    builder: KernelBuilder, evaluator: Evaluator, operands: Operands
-) -> Callable[[Extent, Extent, int, Callable[[Extent, Lanes], Value]], None]:
-    """Return a function that takes up to `count` columns of a row through the epilogue."""
-    k, finish = evaluator.kernel, builder.epilogue(evaluator)
-    *rows, columns = operands.problem.result.shape
+class _Epilogue:
+    def __init__(self, builder: KernelBuilder, evaluator: Evaluator, operands: Operands) -> None:
+        self._kernel, self._finish = evaluator.kernel, builder.epilogue(evaluator)
+        *self._rows, self._columns = operands.problem.result.shape
 
-    def run(row: Extent, first: Extent, count: int, read: Callable[[Extent, Lanes], Value]) -> None:
+    def apply(
+        self, row: Extent, first: Extent, count: int, read: Callable[[Extent, Lanes], Value]
+    ) -> None:
+        """Take up to `count` columns of a row, from `first` on, to the output."""
+        k = self._kernel
+
         def body(column: Extent, lanes: Lanes) -> None:
-            finish((*unravel(row, rows), first + column), read(column, lanes), lanes)
+            self._finish((*unravel(row, self._rows), first + column), read(column, lanes), lanes)
 
         length: Extent = count
-        if columns % count != 0:
-            length = k.let(minimum(columns - first, count), count)
+        if self._columns % count != 0:
+            length = k.let(minimum(self._columns - first, count), count)
         k.vectors(length, k.width("float32"), body)
 
-    return run
+    def prefetch(self, row: Extent, first: Extent, count: int) -> None:
+        """Rows this far apart defeat the CPU's own prefetcher."""
+        k, zero = self._kernel, self._kernel.constant(0, "float32")
+        for offset in range(0, count, CACHE_LINE // 4):
+            at = (*unravel(row, self._rows), first + offset)
+            k.prefetch_for(partial(self._finish, at, zero, k.lanes(1)), row)
 
 
 def _add_group(
@@ -97,7 +107,7 @@ def _emit_gemv(builder: KernelBuilder, operands: Operands, is_used: Extent) -> N
     flops = is_used * rows * 2 * columns * k_size
     with builder.kernel(_name("gemv", operands), flops, cycles) as evaluator:
         k, reader = evaluator.kernel, Reader(operands, builder, evaluator)
-        finish, width = _finisher(builder, evaluator, operands), reader.width
+        epilogue, width = _Epilogue(builder, evaluator, operands), reader.width
         results, lanes = Memory.scratch(k, "float32", (streams, width)), k.lanes(width)
         with k.tasks(is_used * tasks) as task, k.loop(rows) as row:
             last = operands.panels - 1
@@ -111,7 +121,7 @@ def _emit_gemv(builder: KernelBuilder, operands: Operands, is_used: Extent) -> N
                 results.write((i, lanes.index), total.value, lanes)
             with k.loop(streams) as stream, k.when(k.less(task + stream * tasks, last + 1)):
                 first = k.let(task + stream * tasks, last) * width
-                finish(row, first, width, lambda i, lanes: results.read((stream, i), lanes))
+                epilogue.apply(row, first, width, partial(_read_row, results, stream))
 
 
 def _default_tile(cpu: Cpu, operands: Operands) -> tuple[int, int]:
@@ -127,54 +137,82 @@ def _emit_gemm(builder: KernelBuilder, operands: Operands, is_used: Extent) -> N
     (columns, k_size), rows, choices = operands.format.shape, operands.rows, builder.choices
     height, vectors = _default_tile(builder.cpu, operands)
     height = choices.number("rows", height, (height - 1, height + 1))
-    vectors, width = min(vectors, operands.panels), builder.cpu.vector_bytes // 4
+    tile = Tile(height, min(vectors, operands.panels), builder.cpu.vector_bytes // 4)
     max_tiles = choices.number("block", _MAX_BLOCK_ROWS, (32, 64, 256)) // height
     tiles = ceil_div(rows, height)
-    blocks, strips = ceil_div(tiles, max_tiles), -(-operands.panels // vectors)
-    group_bytes = operands.steps * vectors * width * 4
+    blocks, strips = ceil_div(tiles, max_tiles), -(-operands.panels // tile.vectors)
     slice_bytes = choices.number("slice bytes", _SLICE_BYTES, (8 << 10, 32 << 10, 64 << 10))
-    slices = -(-operands.groups * group_bytes // slice_bytes)
-    slice_groups = -(-operands.groups // slices)
+    slices = -(-operands.groups * operands.steps * tile.columns * 4 // slice_bytes)
 
-    name = f"{_name('gemm', operands)} {height}x{vectors * width}"
     cycles = is_used * rows * (operands.panels * operands.groups * operands.steps // 2 + 1)
-    with builder.kernel(name, is_used * rows * 2 * columns * k_size, cycles) as evaluator:
+    name, flops = f"{_name('gemm', operands)} {tile}", is_used * rows * 2 * columns * k_size
+    with builder.kernel(name, flops, cycles) as evaluator:
         k, reader = evaluator.kernel, Reader(operands, builder, evaluator)
-        finish, lanes = _finisher(builder, evaluator, operands), k.lanes(width)
-        decoded = _DecodedSlice(reader, slice_groups, vectors)
-        totals = Memory.scratch(k, "float32", (max_tiles * height, vectors * width))
-        places = [[(r, v * width + lanes.index) for v in range(vectors)] for r in range(height)]
-
-        def tile(row: Extent, slot: Extent, part: Extent, count: Extent, fetch: _Fetch) -> None:
-            # Past the last row, a tile repeats it. LLVM would redo what it sees in the K loop.
-            clamped = [k.hidden(minimum(row + r, rows - 1)) for r in range(height)]
-            indices = [k.let(index, rows - 1) for index in clamped]
-            acc = [[k.variable("float32", width, 0) for _ in line] for line in places]
-            with k.loop(count) as group:
-                fetch()
-                at = k.let(part * slice_groups + group, operands.groups - 1)
-                _add_group(reader, indices, at, decoded.weights(group), acc)
-            pairs = [x for line in zip(places, acc, strict=True) for x in zip(*line, strict=True)]
-            with k.when(k.less(0, part)):
-                for (r, column), total in pairs:
-                    total.set(total.value + totals.read((slot + r, column), lanes))
-            for (r, column), total in pairs:
-                totals.write((slot + r, column), total.value, lanes)
-
+        decoded = _DecodedSlice(reader, -(-operands.groups // slices), tile.vectors)
+        totals = Memory.scratch(k, "float32", (max_tiles * height, tile.columns))
+        gemm = _Gemm(reader, _Epilogue(builder, evaluator, operands), decoded, totals, tile)
         with k.tasks(is_used * blocks * strips) as task:
             block, strip = k.let(task // strips), k.let(task % strips, strips - 1)
             first = k.let(tiles * block // blocks)
-            count = k.let(tiles * (block + 1) // blocks - first, max_tiles)
-            fetch = _next_strip_fetcher(reader, strip, vectors, count)
-            with k.loop(-(-operands.groups // slice_groups)) as part:
-                start = part * slice_groups
-                length = k.let(minimum(operands.groups - start, slice_groups), slice_groups)
-                decoded.fill(strip, start, length)
-                with k.loop(count) as i:
-                    tile((first + i) * height, i * height, part, length, fetch)
-            with k.loop(k.let(minimum(count * height, rows - first * height))) as r:
-                row, column = k.let(first * height + r, rows - 1), strip * vectors * width
-                finish(row, column, vectors * width, lambda i, on: totals.read((r, i), on))
+            gemm.emit_task(strip, first, k.let(tiles * (block + 1) // blocks - first, max_tiles))
+
+
+@dataclass(frozen=True)
+class _Gemm:
+    reader: Reader
+    epilogue: _Epilogue
+    decoded: _DecodedSlice
+    totals: Memory  # of a block's rows, from one slice of K to the next
+    tile: Tile
+
+    def emit_task(self, strip: Extent, first_tile: Extent, tiles: Extent) -> None:
+        k, operands, tile = self.reader.kernel, self.reader.operands, self.tile
+        size, rows = self.decoded.groups, operands.rows
+        slices, column = -(-operands.groups // size), strip * tile.columns
+        fetch = _next_strip_fetcher(self.reader, strip, tile.vectors, tiles)
+        with k.loop(slices) as part:
+            start, is_last = part * size, k.less(slices - 2, part)
+            count = k.let(minimum(operands.groups - start, size), size)
+            self.decoded.fill(strip, start, count)
+            with k.loop(tiles) as position:
+                first = (first_tile + position) * tile.rows
+                slot = position * tile.rows if slices > 1 else 0
+                # Past the last row, a tile repeats it. LLVM would redo what it sees in the K loop.
+                clamped = [k.hidden(minimum(first + r, rows - 1)) for r in range(tile.rows)]
+                indices = [k.let(index, rows - 1) for index in clamped]
+                with k.when(is_last):
+                    for row in indices:
+                        self.epilogue.prefetch(row, column, tile.columns)
+                self._accumulate(indices, slot, start, count, fetch)
+                with k.when(is_last), k.loop(k.let(minimum(rows - first, tile.rows))) as r:
+                    read = partial(_read_row, self.totals, slot + r)
+                    self.epilogue.apply(k.let(first + r, rows - 1), column, tile.columns, read)
+
+    def _accumulate(
+        self, rows: Sequence[Extent], slot: Extent, start: Extent, count: Extent, fetch: _Fetch
+    ) -> None:
+        """Add `count` groups from `start` on to a tile of the totals."""
+        k, tile = self.reader.kernel, self.tile
+        lanes = k.lanes(tile.width)
+        acc = [[k.variable("float32", tile.width, 0) for _ in range(tile.vectors)] for _ in rows]
+        with k.loop(count) as group:
+            fetch()
+            at = k.let(start + group, self.reader.operands.groups - 1)
+            _add_group(self.reader, rows, at, self.decoded.weights(group), acc)
+        places = {
+            (slot + r, v * tile.width + lanes.index): total
+            for r, line in enumerate(acc)
+            for v, total in enumerate(line)
+        }
+        with k.when(k.less(0, start)):
+            for place, total in places.items():
+                total.set(total.value + self.totals.read(place, lanes))
+        for place, total in places.items():
+            self.totals.write(place, total.value, lanes)
+
+
+def _read_row(memory: Memory, row: Extent, column: Extent, lanes: Lanes) -> Value:
+    return memory.read((row, column), lanes)
 
 
 _Fetch = Callable[[], None]
@@ -198,6 +236,7 @@ class _DecodedSlice:
 
     def __init__(self, reader: Reader, groups: int, vectors: int) -> None:
         k, operands = reader.kernel, reader.operands
+        self.groups = groups
         self._reader, self._vectors, self._lanes = reader, vectors, k.lanes(reader.width)
         dtype = "uint32" if operands.dot else "float32"
         self._steps = Memory.scratch(k, dtype, (groups, operands.steps, vectors, reader.width))
