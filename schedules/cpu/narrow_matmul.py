@@ -100,7 +100,7 @@ def _add_group(
 def _emit_gemv(builder: KernelBuilder, operands: Operands, is_used: Extent) -> None:
     (columns, k_size), rows = operands.format.shape, operands.rows
     streams = min(builder.choices.number("streams", _STREAMS, (2, 3, 6)), operands.panels)
-    ahead = builder.choices.number("lookahead", _LOOKAHEAD, (0, 512, 2048))
+    ahead = builder.choices.number("lookahead", _LOOKAHEAD, (256, 512, 2048))
     tasks = -(-operands.panels // streams)
     # Memory delivers about eight bytes in a cycle.
     cycles = is_used * rows * (columns * k_size * operands.format.bits // 64 + 1)
@@ -114,7 +114,7 @@ def _emit_gemv(builder: KernelBuilder, operands: Operands, is_used: Extent) -> N
             panels = [k.let(minimum(task + i * tasks, last), last) for i in range(streams)]
             acc = [k.variable("float32", width, 0) for _ in panels]
             with k.loop(operands.groups) as group:
-                for panel in panels if ahead else ():
+                for panel in panels:
                     reader.prefetch(panel, group, ahead, level=1)
                 _add_group(reader, [row], group, [reader.weights(p, group) for p in panels], [acc])
             for i, total in enumerate(acc):
