@@ -1,4 +1,4 @@
-"""Narrows a matrix for the option `weights`, with the scales that give the least squared error."""
+"""Narrows a matrix for the option `weights`, with scales that are chosen by their error."""
 
 from __future__ import annotations
 
@@ -12,9 +12,10 @@ from ..ops.narrow import Array, NarrowMatrix
 
 _BLOCK = 32
 _BITS = {"int4": 4, "int8": 8, "float16": 16, "bfloat16": 16}
-# What a block's largest weight becomes, in the trials. Past the last code it is clipped, which
-# leaves finer steps for the rest. With 8 bits that never pays.
-_TRIAL_LEVELS = {4: tuple(np.linspace(6.8, 9.0, 12)), 8: (127.0, 127.5, 128.0)}
+# The code that a block's largest weight gets in each trial, before rounding. Clipping it harder, or
+# refitting the scale by least squares, lowers the squared error further but shrinks the largest
+# weights, which gave a language model a worse KL divergence than no search at all.
+_TRIAL_LEVELS = {4: np.linspace(7.5, 8.2, 8, dtype="f"), 8: np.linspace(125, 128, 4, dtype="f")}
 # Elements that are worked on together, so that the temporaries stay in L2.
 _CHUNK = 1 << 15
 # Below this a float16 scale has fewer than nine bits.
@@ -71,19 +72,16 @@ def _quantized(values: Array, bits: int) -> NarrowMatrix:
 
 
 def _best_scales(blocks: Array, bits: int) -> Array:
-    """Try several roundings of each block, each with its least-squares scale."""
+    """Try several scales for each block, and return the one with the least squared error."""
     high, low = blocks.max(0), blocks.min(0)
     # Codes reach one further below zero, so the sign of the scale puts the largest weight there.
     unit = -np.where(high > -low, high, low)
     normalized = blocks * _inverse(unit)
-    best, best_gain = np.zeros_like(unit), np.zeros_like(unit)
-    for level in _TRIAL_LEVELS[bits]:
-        levels = _levels(normalized, np.float32(level), bits)
-        along = np.einsum("ij,ij->j", normalized, levels)
-        scale = along * _inverse(np.einsum("ij,ij->j", levels, levels))
-        gain = along * scale  # by how much the squared error is less than that of all zeros
-        best, best_gain = np.where(gain > best_gain, scale, best), np.maximum(gain, best_gain)
-    scales: Array = best * unit
+    trials, errors = _TRIAL_LEVELS[bits], []
+    for level in trials:
+        gaps = _levels(normalized, level, bits) / level - normalized
+        errors.append(np.einsum("ij,ij->j", gaps, gaps))
+    scales: Array = unit / trials[np.argmin(errors, 0)]
     return scales
 
 
