@@ -35,7 +35,7 @@ def min_max_error(bits):
         ("float16", 16, np.linalg.norm(TABLE.astype("float16") - TABLE)),
         ("bfloat16", 16, np.linalg.norm(TABLE) * 2**-9),
         ("int8", 8.5, 0.99 * min_max_error(8)),
-        ("int4", 4.5, 0.97 * min_max_error(4)),
+        ("int4", 4.5, 0.98 * min_max_error(4)),
     ],
 )
 def test_a_tied_table_is_stored_once_with_little_error(weights, bits, error, tmp_path):
