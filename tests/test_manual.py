@@ -80,7 +80,7 @@ def run_python_examples(page, root, monkeypatch):
         onnx.save(source, "model.onnx")
         names |= {"model": source, "x": np.ones((1, 3), "int64")}
     for block in blocks(page, "python"):
-        if block.startswith("@converter"):
+        if block.startswith(("@converter", "@contrib")):
             sources = root.glob("compiler/frontends/*/converters/*.py")
             assert any(block in path.read_text() for path in sources)
         else:

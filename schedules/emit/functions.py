@@ -12,7 +12,7 @@ from collections.abc import Callable, Sequence
 from tvm import tirx
 
 from ...ir.te import WELL_KNOWN
-from .values import Operand, Value, pack
+from .values import Value, pack
 
 # Split so that the product of the first part and any exponent is exact.
 _LN2_HIGH = 0.693359375
@@ -79,14 +79,13 @@ def exp_flushing(x: Value) -> Value:
     return mantissa * _power_of_two(bits)
 
 
-def _quick_exp(x: Value, sign: int, rounder: Operand = _ROUNDER + 126) -> tuple[Value, Value]:
+def _quick_exp(x: Value, sign: int) -> tuple[Value, Value]:
     """Return two factors of exp(sign * x), which may be from -87.5 to 89.
 
     The error grows to 1.4e-6 at the ends (4e-6 with no FMA), where no softmax or gate feels it.
-    Each 1 that is taken off `rounder` halves the result.
     """
-    rounded = x.fma(sign * math.log2(math.e), rounder)
-    reduced = x.fma(sign * math.log2(math.e), rounded.like(rounder) - rounded)
+    rounded = x.fma(sign * math.log2(math.e), _ROUNDER + 126)
+    reduced = x.fma(sign * math.log2(math.e), rounded.like(_ROUNDER + 126) - rounded)
     return _horner(reduced, _TWICE_EXP2), _power_of_two(rounded.reinterpret("int32"))
 
 
@@ -99,17 +98,11 @@ def softmax_numerator(count: Value) -> Callable[[Value], Value]:
     """Return `exp_of_non_positive`, over the first power of two that is at least `count`.
 
     That many results add up to at most 1, so a sum that they weigh overflows no sooner than
-    its largest term. The division is exact, and costs nothing for each element.
+    its largest term.
     """
     bits = (count < 1).select(1, count).cast("float32").reinterpret("int32")
-    halvings = (((bits + 0x7FFFFF) >> 23) - 127).cast("float32")
-    lowest, rounder = halvings.fma(math.log(2), -87.5), halvings.like(_ROUNDER + 126) - halvings
-
-    def numerator(x: Value) -> Value:
-        mantissa, power = _quick_exp((x < lowest).select(lowest, x), 1, rounder)
-        return mantissa * power
-
-    return numerator
+    inverse = (bits.like(254 << 23) - ((bits + 0x7FFFFF) & 0x7F800000)).reinterpret("float32")
+    return lambda x: exp_of_non_positive(x) * inverse
 
 
 def _gated(x: Value, gate: Value) -> Value:

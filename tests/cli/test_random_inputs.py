@@ -12,7 +12,7 @@ NAMES = ("input_ids", "attention_mask", "token_type_ids", "position_ids")
 
 def text_model(**ranges):
     inputs = [TensorInfo(name, np.dtype("int64"), ("batch", "seq"), ()) for name in NAMES]
-    return SimpleNamespace(inputs=inputs, ranges=ranges)
+    return SimpleNamespace(inputs=inputs, ranges=ranges, states=())
 
 
 def test_integers_are_valid_for_a_text_model():

@@ -89,14 +89,14 @@ def c(request, tmp_path, monkeypatch):
     cpu = replace(HOST, name=name, l2_bytes=128 << 10)
     if name in ("words", "narrow") and cpu.architecture != "x86_64":
         pytest.skip("these are x86 instructions")
-    for table in "_UNSIGNED_BYTES", "_SIGNED_BYTES":
+    for table in "UNSIGNED_BYTES", "SIGNED_BYTES":
         monkeypatch.setattr(arithmetic, table, {})
     if name == "words":
         return IntegerCases(path, cpu, "int16")
     if name == "narrow":
         return IntegerCases(path, cpu, "uint8", limit=64)
     forced = {(cpu.features[0], cpu.vector_bytes): ()}
-    for table in "_NARROW_BYTES", "_WORDS":
+    for table in "NARROW_BYTES", "WORDS":
         monkeypatch.setattr(arithmetic, table, {})
     if name != "int32":
         monkeypatch.setattr(arithmetic, f"_{'UN' * (name == 'uint8')}SIGNED_BYTES", forced)
