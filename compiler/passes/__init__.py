@@ -1,1 +1,1 @@
-"""Simplifications from graph to graph. None depends on the target."""
+"""From graph to graph: simplifications, and then the formats that suit the target."""
