@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from typing import Any
 
 from .....ir.builder import current_builder
 from .....ir.graph import HALVES, INTEGERS, Tensor
@@ -56,6 +57,14 @@ def _unrounded_weights(x: Tensor) -> Tensor | None:
 
 
 @converter("Gemm")
+def gemm_of_matrices(a: Tensor, b: Tensor, c: Tensor | None = None, **attributes: Any) -> Tensor:
+    a = expand_dims(a, [0]) if a.rank == 1 else a  # as in ONNX Runtime
+    if current_builder().open_ranks:  # more axes do no harm, unless a rank is being chosen
+        require_rank(a, 2, "A", exact=True)
+    return gemm(a, b, c, **attributes)
+
+
+@converter("Gemm", since=29)
 def gemm(
     a: Tensor,
     b: Tensor,
@@ -66,9 +75,6 @@ def gemm(
     trans_a: int = 0,
     trans_b: int = 0,
 ) -> Tensor:
-    a = expand_dims(a, [0]) if a.rank == 1 else a  # as in ONNX Runtime
-    if current_builder().open_ranks:  # more axes do no harm, unless a rank is being chosen
-        require_rank(a, 2, "A", exact=True)
     require_rank(b, 2, "B", exact=True)
     if a.dtype in INTEGERS and (alpha != 1 or beta not in (0, 1)):
         raise unsupported(f"alpha is {alpha} and beta is {beta}; with integers they must be 1")
