@@ -49,6 +49,13 @@ class Search:
         try:
             self.progress("finding the node", 0, 3)
             self._probe([output])
+            weights = CompileOptions.of_library(self.library).weights
+            if weights and not self._probed[output].problem:
+                return None, (
+                    f'"{output}" agrees when it is compiled without weights={weights!r}, so '
+                    "narrowing costs this much, unless the library is from another model; give "
+                    "wider weights, or a tolerance that allows it"
+                )
             if not self._probed[output].problem:
                 return None, (
                     f'"{output}" agrees when it is compiled anew and alone; the library may be '
@@ -129,6 +136,7 @@ class Search:
         options = CompileOptions.of_library(self.library)
         shapes = self.shapes if options.shapes is None else options.shapes
         options = replace(options, shapes=shapes, output_names=names, state=None, state_dtype=None)
+        options = replace(options, weights=None)  # or the first matmul would always differ
         with work_folder() as folder:
             if records := self.library.document.get("options", {}).get("records"):
                 (folder / "records").write_text("\n".join(map(json.dumps, records)))

@@ -23,6 +23,7 @@ from .saturation import INTEGER_PRODUCTS, make_unsigned, saturates, signed_value
 from .spectra import nudge_spectra
 
 _QUANTISING = {"QuantizeLinear", "DynamicQuantizeLinear", *INTEGER_PRODUCTS}
+_INT8_ACCURACY = ("accuracy_level", 4)
 _RANDOM = ("Random", "Bernoulli", "Multinomial")
 _FLOATS = (onnx.TensorProto.FLOAT16, onnx.TensorProto.FLOAT, onnx.TensorProto.DOUBLE)
 
@@ -34,7 +35,8 @@ class Reference:
         self._model = read_model(path)
         self._labels = output_labels([value.name for value in self._model.graph.output])
         self._kinds = {node.op_type for node in _all_nodes(self._model)}
-        self.nudges_coarsely = not self._kinds.isdisjoint(_QUANTISING)
+        self._rounds_activations = bool(_int8_accuracy_levels(self._model))
+        self.nudges_coarsely = self._rounds_activations or not self._kinds.isdisjoint(_QUANTISING)
         self._saturates = bool(signed_values(self._model.graph)) and saturates()
 
     def steps(self, names: Sequence[str]) -> list[Step]:
@@ -58,23 +60,30 @@ class Reference:
     def slack(self, names: Sequence[str], expected: Sequence[Array]) -> list[float]:
         return [0.0] * len(names)
 
-    def float_values(self, names: Sequence[str]) -> None:
-        return None
+    def float_values(self, names: Sequence[str]) -> list[Array] | None:
+        return self._run(names, in_floats=True) if self._rounds_activations else None
 
     def _run(
-        self, names: Sequence[str], optimise: bool = False, nudge: Nudge | None = None
+        self,
+        names: Sequence[str],
+        optimise: bool = False,
+        nudge: Nudge | None = None,
+        in_floats: bool = False,
     ) -> list[Array]:
         is_whole = list(names) == list(self._labels)
         names = [self._labels.get(name, name) for name in names]
         source: Path | bytes = self.path
         unsign = self._saturates and not self._kinds.isdisjoint(INTEGER_PRODUCTS)
-        if nudge or unsign or not is_whole:
+        if nudge or unsign or in_floats or not is_whole:
             model = onnx.ModelProto()
             model.CopyFrom(self._model if is_whole else self._ending_at(names))
             if nudge:  # the weights too, since the inputs may be integers
                 _nudge_weights(model, nudge)
                 if "Atan" in self._kinds:
                     nudge_spectra(model, nudge)
+            if in_floats:
+                for level in _int8_accuracy_levels(model):
+                    level.i = 0
             if unsign:
                 make_unsigned(model.graph, _all_nodes(model))
             source = model.SerializeToString()
@@ -114,6 +123,12 @@ def _all_nodes(model: onnx.ModelProto) -> list[onnx.NodeProto]:
     for node in nodes:  # which grows by those of branches and loops
         nodes.extend(inner for attribute in node.attribute for inner in attribute.g.node)
     return nodes
+
+
+def _int8_accuracy_levels(model: onnx.ModelProto) -> list[onnx.AttributeProto]:
+    """Return the attributes that let each engine round a matmul's activations in its own way."""
+    products = (node for node in _all_nodes(model) if node.op_type == "MatMulNBits")
+    return [x for node in products for x in node.attribute if (x.name, x.i) == _INT8_ACCURACY]
 
 
 def _stored(model: onnx.ModelProto) -> Iterator[tuple[str, onnx.TensorProto]]:

@@ -11,6 +11,7 @@ from pathlib import Path
 import numpy as np
 
 from ..runtime.arrays import Array
+from ..runtime.description import Description
 from ..runtime.errors import Error
 from ..runtime.feeds import (
     AnyShapes,
@@ -36,6 +37,8 @@ _TITLES = {"onnxruntime": "ONNX Runtime", "litert": "LiteRT"}
 _LOOSE = 0.25  # of the largest value: an allowance that is worth a warning
 # A float16 key is off by up to 5e-4 of its size, and a softmax magnifies that.
 _NARROW_STATE_TOLERANCE = 1e-2
+# The reference has the file's own weights. Each is a few times what rounding costs one matmul.
+_NARROW_WEIGHTS_TOLERANCES = {"float16": 5e-3, "bfloat16": 3e-2, "int8": 5e-2, "int4": 0.3}
 
 
 class _Default(float):
@@ -113,10 +116,7 @@ def verify(
         state = initial_state(net.description, feed) if peer == "onnxruntime" else {}
         reference = _oracle(peer, Path(model), feed | state, signature)
         widen = tolerance is DEFAULT_TOLERANCE
-        if widen and any(
-            x.stored_dtype.itemsize < x.dtype.itemsize for x in net.description.states
-        ):
-            tolerance = _NARROW_STATE_TOLERANCE
+        tolerance = _default_tolerance(net.description) if widen else tolerance
         outputs = judge(reference, names, found, reference.values(names), tolerance, widen)
         flat_outputs = continued_outputs = None
         if net.description.states and isinstance(net, Network) and not _wrong(outputs):
@@ -133,7 +133,8 @@ def verify(
     if wrong := _wrong(outputs):
         from .bisection import Search  # which imports the compiler
 
-        search = Search(reference, net.description, shapes, threads, tolerance, widen, progress)
+        limit = TOLERANCE if widen else tolerance  # the search narrows neither weights nor state
+        search = Search(reference, net.description, shapes, threads, limit, widen, progress)
         node, explanation = search.explain(wrong[0])
     else:
         _warn_if_loose(outputs)
@@ -148,6 +149,14 @@ def verify(
         flat_outputs=flat_outputs,
         continued_outputs=continued_outputs,
     )
+
+
+def _default_tolerance(library: Description) -> float:
+    weights = library.document.get("options", {}).get("weights")
+    tolerance = _NARROW_WEIGHTS_TOLERANCES.get(weights, TOLERANCE)
+    if any(x.stored_dtype.itemsize < x.dtype.itemsize for x in library.states):
+        return max(tolerance, _NARROW_STATE_TOLERANCE)
+    return tolerance
 
 
 def _continued(
