@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from functools import cache
+from itertools import combinations
 
 import numpy as np
 
@@ -17,10 +18,12 @@ from ..ops.narrow import NarrowMatrix, narrow_dot, narrow_rows
 from ..options import CompileOptions
 from .narrow_weights import MIN_ELEMENTS
 from .rewriting import repeat, rewrite
-from .weight_quantization import narrowed
+from .weight_quantization import BLOCK, narrowed
 
 # Neighbouring threads take neighbouring columns, whose words then share a memory transaction.
 _GPU_LANES = 16
+# Enough rows to tell sines and cosines from learned tables, and how far bfloat16 may move them.
+_ANGLE_ROWS, _ANGLE_TOLERANCE = 16, 0.02
 
 
 def choose_weight_formats(graph: Graph, target: Target, options: CompileOptions) -> Graph:
@@ -34,11 +37,14 @@ def choose_weight_formats(graph: Graph, target: Target, options: CompileOptions)
         if twin := next((x for x in multiplied if _are_equal(x, matrices[node])), None):
             matrices[node] = twin
             tied.add(twin)
+    tables = [x for x in dict.fromkeys(matrices.values()) if x not in multiplied]
+    exact = _rotary_tables(tables) | {x for x in tables if x.format.shape[1] < BLOCK}
     vector_lanes = _GPU_LANES if isinstance(target, Gpu) else target.vector_bytes // 4
 
     @cache
     def stored(matrix: NarrowMatrix) -> tuple[NarrowMatrix, tuple[Tensor, ...]]:
-        chosen = narrowed(matrix, options.weights) if options.weights else matrix
+        weights = None if matrix in exact else options.weights
+        chosen = narrowed(matrix, weights) if weights else matrix
         return chosen, chosen.tensors(vector_lanes if matrix in multiplied else 1)
 
     def rule(node: Node, inputs: Sequence[Tensor]) -> Tensor | tuple[Tensor, ...] | None:
@@ -61,6 +67,17 @@ def choose_weight_formats(graph: Graph, target: Target, options: CompileOptions)
         return e.cast(narrow_rows(indices, *tensors, format=matrix.format), dtype=node.output.dtype)
 
     return rewrite(graph, rule)
+
+
+def _rotary_tables(tables: Sequence[NarrowMatrix]) -> set[NarrowMatrix]:
+    """Find pairs of cosines and sines, which are no weights: narrow, they would blur positions."""
+    found: set[NarrowMatrix] = set()
+    for pair in combinations((x for x in tables if x.format.bits > 8), 2):
+        if pair[0].format.shape == pair[1].format.shape:
+            radii = np.hypot(*(x.arrays[0][-_ANGLE_ROWS:].astype(np.float64) for x in pair))
+            if np.allclose(radii, radii[0, 0], rtol=_ANGLE_TOLERANCE, atol=0):
+                found.update(pair)
+    return found
 
 
 def _is_lookup(node: Node) -> bool:

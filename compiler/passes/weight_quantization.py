@@ -10,7 +10,7 @@ from ...ir.problems import WeightFormat
 from ..evaluate import evaluate
 from ..ops.narrow import Array, NarrowMatrix
 
-_BLOCK = 32
+BLOCK = 32
 _BITS = {"int4": 4, "int8": 8, "float16": 16, "bfloat16": 16}
 # The code that a block's largest weight gets in each trial, before rounding. Clipping it harder, or
 # refitting the scale by least squares, lowers the squared error further but shrinks the largest
@@ -45,17 +45,17 @@ def narrowed(matrix: NarrowMatrix, weights: str) -> NarrowMatrix:
 
 def _quantized(values: Array, bits: int) -> NarrowMatrix:
     n, k = values.shape
-    blocks, step = -(-k // _BLOCK), max(_CHUNK // k, 16)
+    blocks, step = -(-k // BLOCK), max(_CHUNK // k, 16)
     packed, scales = (
-        np.empty((n, blocks * _BLOCK * bits // 8), np.uint8),
+        np.empty((n, blocks * BLOCK * bits // 8), np.uint8),
         np.empty((n, blocks), "f"),
     )
 
     def chunk(start: int) -> Array:
         """Return `[32, blocks]`, so that NumPy's loops run along many blocks."""
-        rows = np.zeros((len(values[start : start + step]), blocks * _BLOCK), np.float32)
+        rows = np.zeros((len(values[start : start + step]), blocks * BLOCK), np.float32)
         rows[:, :k] = values[start : start + step]
-        return np.ascontiguousarray(rows.reshape(-1, _BLOCK).T)
+        return np.ascontiguousarray(rows.reshape(-1, BLOCK).T)
 
     for start in range(0, n, step):
         scales[start : start + step] = _best_scales(chunk(start), bits).reshape(-1, blocks)
@@ -67,7 +67,7 @@ def _quantized(values: Array, bits: int) -> NarrowMatrix:
         codes = (_levels(chunk(start), inverse, bits) + 2 ** (bits - 1)).astype(np.uint8)
         codes = codes[::2] | codes[1::2] << 4 if bits == 4 else codes
         packed[start : start + step] = codes.T.reshape(-1, packed.shape[1])
-    format = WeightFormat((n, k), bits, _BLOCK, allows_integer_activations=True)
+    format = WeightFormat((n, k), bits, BLOCK, allows_integer_activations=True)
     return NarrowMatrix.of_packed(packed, scales, None, format)
 
 

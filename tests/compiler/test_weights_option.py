@@ -96,3 +96,11 @@ def test_gate_and_up_are_one_matmul(dtype, tmp_path):
 def test_an_unknown_format_is_refused(tmp_path):
     with pytest.raises(nnkiln.Error, match="weights is 'int3'; give 'int4'"):
         nnkiln.compile(model(TIED, table=TABLE), tmp_path / "m.so", weights="int3")
+
+
+def test_a_table_with_short_rows_is_not_padded_to_blocks(tmp_path):
+    table = TABLE.reshape(-1, 2)
+    text = "g (int64[n] ids) => (float[n, 2] rows) { rows = Gather(table, ids) }"
+    (rows,), description = run(model(text, table=table), tmp_path, np.arange(9), weights="int8")
+    np.testing.assert_array_equal(rows, table[:9])
+    assert description.weight_bytes < 1.02 * table.nbytes
