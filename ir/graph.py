@@ -131,6 +131,7 @@ class State:
     initial: NDArray[Any] | None = None  # else zeros, and empty along an axis that grows
     next_shape: Shape | None = None  # the input's, after a run that succeeds
     is_kept_if_empty: bool = False  # an output with no elements leaves the state as it was
+    may_overwrite: bool = False  # in place, and the data says where the new positions go
 
 
 @dataclass(frozen=True)

@@ -204,12 +204,17 @@ class _Tables:
         return _row(tensor, extents, before_run, self._extent(buffer.bytes))
 
     def _state(self, state: StateBuffers) -> str:
+        overwriter: int | str = "KILN_NONE"
+        if state.may_overwrite:
+            steps = enumerate(self._program.steps)
+            overwriter = next(i for i, step in steps if state.output in step.buffers)
         return _row(
             _array("kiln_slot", map(self._extent, state.start)),
             _array("kiln_slot", map(self._extent, state.next_shape)),
             self.slot(self._offsets[state.initial]) if state.initial else "KILN_NONE",
             int(state.is_in_place),
             int(state.is_kept_if_empty),
+            overwriter,
         )
 
     def _add_checks(self, checks: Sequence[Check]) -> None:

@@ -218,7 +218,12 @@ def _rewritten(
         )
 
     result = rewrite(graph, rule)
-    shapes = {x.state: x.node.output.shape for x in caches.values()}
-    states = tuple(replace(x, next_shape=shapes[x]) if x in shapes else x for x in graph.states)
+    in_place = {
+        x.state: replace(
+            x.state, next_shape=x.node.output.shape, may_overwrite=x.node.operator is write_cache
+        )
+        for x in caches.values()
+    }
+    states = tuple(in_place.get(x, x) for x in graph.states)
     # The layers' bounds are equal, and a rewrite makes them one.
     return rewrite(replace(result, outputs={**result.outputs, **tiled}, states=states))

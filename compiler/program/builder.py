@@ -83,6 +83,7 @@ def _state_buffers(
             initial=_initial(state),
             is_in_place=state.next_shape is not None,
             is_kept_if_empty=state.is_kept_if_empty,
+            may_overwrite=state.may_overwrite,
         )
         for state in graph.states
     )

@@ -171,6 +171,7 @@ class StateBuffers:
     initial: Buffer | None = None  # a weight; else zeros
     is_in_place: bool = False
     is_kept_if_empty: bool = False
+    may_overwrite: bool = False
 
 
 @dataclass(frozen=True)

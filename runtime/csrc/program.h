@@ -45,6 +45,7 @@ typedef struct {
   kiln_slot initial;      /* an offset among the weights, or KILN_NONE for zeros */
   int32_t is_in_place;    /* the input has no memory, and the output keeps its bytes as it grows */
   int32_t is_kept_if_empty;
+  int32_t overwriter; /* the step that may write over earlier runs' bytes, or KILN_NONE */
 } kiln_state;
 
 typedef struct {

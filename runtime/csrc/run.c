@@ -153,7 +153,7 @@ static nnkiln_status run_steps(nnkiln_context *context, int32_t first, int32_t e
   nnkiln_status status = NNKILN_SUCCESS;
   for (int32_t i = first, next; i < end && !status; i = next) {
     int64_t start = times ? kiln_nanoseconds() - origin : 0;
-    next = i + 1;
+    context->steps_begun = next = i + 1;
     if (steps[i].action == KILN_CALL) {
       status = run_step(context, i);
       if (times) times[2 * i] = start, times[2 * i + 1] = kiln_nanoseconds() - origin;
@@ -220,6 +220,7 @@ nnkiln_status kiln_run_timed(nnkiln_context *context, const nnkiln_input *inputs
   uint64_t float_mode = kiln_kernel_float_mode();
   if (context->float_mode != float_mode) context->float_mode = float_mode;
   context->has_shapes = false;
+  context->steps_begun = 0;
   kiln_forget_last_run(context);
   status = kiln_resize(context);
   if (!status) status = bind_memory(context, inputs, outputs);
@@ -229,6 +230,7 @@ nnkiln_status kiln_run_timed(nnkiln_context *context, const nnkiln_input *inputs
                  : run_blocks(context, inputs, outputs, times, origin);
   context->has_results = !status;
   if (!status && context->is_session) kiln_commit_state(context);
+  if (status && context->has_state) kiln_append_overwritten(context);
   return kiln_unlock(context, status);
 }
 

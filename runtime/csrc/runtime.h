@@ -73,6 +73,7 @@ struct nnkiln_context {
   bool has_shapes;             /* whether a run with these input shapes reached its end */
   bool is_session, has_state;  /* the second: the next run does not start from the initial state */
   bool state_is_reshaped;      /* since the last resize */
+  int32_t steps_begun;         /* by the latest run: one past the index of its last step */
   const kiln_block *block;     /* the one that the arena is laid out for */
   int64_t **input_shapes; /* an extent that has not been set is -1 */
   void **arguments;
@@ -138,13 +139,15 @@ KILN_COLD void kiln_append_declaration(nnkiln_context *context, const nnkiln_ten
 nnkiln_status kiln_enter_block(nnkiln_context *context, const kiln_block *block);
 
 /* state.c: the extents are bound after those of the caller's inputs. Until the commit, which cannot
- * fail, a run changes nothing that the next one needs. */
+ * fail, only a state's `overwriter` changes anything that the next run needs. */
 nnkiln_status kiln_bind_state_extents(nnkiln_context *context);
 nnkiln_status kiln_bind_state_input(nnkiln_context *context, int32_t state);
 nnkiln_status kiln_bind_state_output(nnkiln_context *context, int32_t state);
 void kiln_commit_state(nnkiln_context *context);
 /* Adds to an error how far the state has grown, which the caller cannot see. */
 KILN_COLD void kiln_append_state(nnkiln_context *context);
+/* Adds to a run's error that the session needs a reset, if an `overwriter` has run. */
+KILN_COLD void kiln_append_overwritten(nnkiln_context *context);
 
 /* assignments.c: makes room for `bytes` in a heap buffer, and preserves the first `saved`. */
 nnkiln_status kiln_grow(nnkiln_context *context, int32_t index, int64_t bytes, int64_t saved);

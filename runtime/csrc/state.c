@@ -69,6 +69,16 @@ void kiln_append_state(nnkiln_context *context) {
   }
 }
 
+void kiln_append_overwritten(nnkiln_context *context) {
+  for (int32_t i = 0; i < kiln_tables.state_count; i++) {
+    int32_t step = kiln_tables.states[i].overwriter;
+    if (step == KILN_NONE || step >= context->steps_begun) continue;
+    kiln_append(context, ". This run may have overwritten state \"%s\", so the session needs a reset",
+                input_of(i)->tensor.name);
+    return;
+  }
+}
+
 static nnkiln_status fail_for_state(nnkiln_context *context, int32_t state, size_t bytes) {
   return kiln_fail(context, NNKILN_MEMORY_ERROR, "cannot allocate %zu bytes for state \"%s\"",
                    bytes, input_of(state)->tensor.name);

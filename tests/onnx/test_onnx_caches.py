@@ -290,3 +290,27 @@ def test_a_gpu_keeps_plain_state(sketch):
     layers.group_query(4, 2, 16, local_window_size=5)
     layers.group_query(2, 1, 16, sinks=True)
     layers.check(layers.compile(target="opencl"), layers.feeds((7, 1, 2)), 1e-4)
+
+
+def test_a_run_that_fails_after_overwriting_positions_asks_for_a_reset(sketch):
+    m = sketch(21)
+    layers = Layers(m)
+    layers.group_query(2, 1, 16)
+    scaled = m.Mul(m.ReduceMax(m.Abs(layers.outputs[0]), keepdims=0), m.input(np.float32(0)))
+    layers.outputs.append(m.Gather(m.normal(3), m.Cast(scaled, to=TensorProto.INT64)))
+    factor = list(m.feeds)[-1]
+    with nnkiln.load(layers.compile()) as net, net.session() as session:
+        session.run(layers.feeds([5])[0] | {factor: np.float32(0)})
+        with pytest.raises(nnkiln.Error, match="a position is out of range") as early:
+            session.run(layers.feeds([5, TABLE])[1] | {factor: np.float32(0)})
+        assert "reset" not in str(early.value)
+        with pytest.raises(nnkiln.Error, match=r"an index is out of range.*needs a reset"):
+            session.run(layers.feeds([2, 1])[1] | {factor: np.float32(1e6)})
+
+
+@pytest.mark.slow
+def test_narrowing_the_weights_leaves_rotary_tables_exact(sketch):
+    layers = Layers(sketch(21))
+    layers.projected = lambda *_: layers.m.Tile("x", [1, 1, 4])  # the tables are the only matrices
+    layers.group_query(1, 1, 4 * WIDTH)
+    layers.check(layers.compile(weights="int4"), layers.feeds((9, 1)))
