@@ -50,6 +50,8 @@ class _Editor:
 
     def _float_weight(self, index: int) -> int:
         tensor = self.graph.tensors[index]
+        if index >= 0 and self._is_stored(tensor) and (blocks := self._blocks(tensor)):
+            return self._decoded_by_block(index, blocks)
         if index < 0 or not (_is_quantised(tensor) and self._is_stored(tensor)):
             return index
         if tensor.type == self.types.UINT8:  # beside float data, LiteRT's kernels take it as signed
@@ -57,6 +59,35 @@ class _Editor:
             signed.type = self.types.INT8
             index = self._add(signed)
         return self._decoded(index)
+
+    def _blocks(self, tensor: Any) -> Any:
+        details = tensor.quantization and tensor.quantization.details
+        is_blockwise = isinstance(details, self.schema.BlockwiseQuantizationT)
+        return details if is_blockwise and tensor.shape[-1] % details.blockSize == 0 else None
+
+    def _decoded_by_block(self, index: int, blocks: Any) -> int:
+        """LiteRT's DEQUANTIZE knows no blocks, so each becomes a row, with one scale."""
+        rows = self._float_rows(index, blocks.blockSize)
+        if blocks.zeroPoints > 0:
+            zeros = self._float_rows(blocks.zeroPoints, 1)
+            rows = self._emit("SUB", [rows, zeros], self._float_like(rows))
+        scales = self._float_rows(blocks.scales, 1)
+        rows = self._emit("MUL", [rows, scales], self._float_like(rows))
+        shape = self._constant(np.asarray(self.graph.tensors[index].shape, np.int32))
+        return self._emit("RESHAPE", [rows, shape], self._float_like(index))
+
+    def _float_rows(self, index: int, width: int) -> int:
+        """Return a stored tensor's numbers as they are, in float32 and in rows of this width."""
+        tensor = copy(self.graph.tensors[index])
+        tensor.shape, tensor.shapeSignature = [int(np.prod(tensor.shape)) // width, width], None
+        tensor.quantization = None
+        if tensor.type == self.types.FLOAT32:
+            return self._add(tensor)
+        if tensor.type not in (self.types.FLOAT16, self.types.INT32):
+            tensor.quantization = self.schema.QuantizationParametersT()
+            tensor.quantization.scale, tensor.quantization.zeroPoint = [1.0], [0]
+        kind, rows = "CAST" if tensor.type == self.types.INT32 else "DEQUANTIZE", self._add(tensor)
+        return self._emit(kind, [rows], self._float_like(rows))
 
     def dequantise_all(self) -> None:
         floats: dict[int, int] = {}  # by the index of a quantised tensor
@@ -101,12 +132,15 @@ class _Editor:
         return self._apply("ADD", self._apply("DIV", index, scale), zero)
 
     def _apply(self, kind: str, index: int, operand: Any) -> int:
-        values = np.asarray(operand, np.float32)
+        constant = self._constant(np.asarray(operand, np.float32))
+        return self._emit(kind, [index, constant], self._float_like(index))
+
+    def _constant(self, values: Any) -> int:
         constant, buffer = self.schema.TensorT(), self.schema.BufferT()
-        constant.type, constant.shape = self.types.FLOAT32, list(values.shape)
+        constant.type, constant.shape = getattr(self.types, values.dtype.name.upper()), values.shape
         constant.buffer, buffer.data = len(self.model.buffers), values.reshape(-1).view(np.uint8)
         self.model.buffers.append(buffer)
-        return self._emit(kind, [index, self._add(constant)], self._float_like(index))
+        return self._add(constant)
 
     def _emit(self, kind: str, inputs: list[int], output: int) -> int:
         code, node = self.schema.OperatorCodeT(), self.schema.OperatorT()

@@ -101,3 +101,11 @@ def test_blocks_need_a_scale_each(tmp_path):
     f.case("FULLY_CONNECTED", [f.input((1, 64)), weight], options("FullyConnected"))
     with pytest.raises(nnkiln.Error, match=r"lacks a scale for each of its \[4, 2\] blocks"):
         f.compile(tmp_path)
+
+
+def test_verify_decodes_blocks_for_its_reference(tmp_path):
+    f = File()
+    weight, _ = list(weights(f))[-1]
+    f.case("FULLY_CONNECTED", [f.input((3, K)), weight], options("FullyConnected"), dtype="float32")
+    library = f.declare_shapes().compile(tmp_path)
+    assert nnkiln.verify(tmp_path / "model.tflite", library, tolerance=1e-5).passed
