@@ -87,6 +87,16 @@ def onnx_integers(_):
     )
 
 
+def onnx_integer_vectors(_):
+    text = """g (uint8[16] v, uint8[4, 16] x) => (uint8[8] a, uint8[4] b, uint8 c)
+    <float s = {0.1}, uint8 z = {3}, int8 wz = {0}> {
+        a = QLinearMatMul(v, s, z, matrix, s, wz, s, z)
+        b = QLinearMatMul(x, s, z, vector, s, wz, s, z)
+        c = QLinearMatMul(v, s, z, vector, s, wz, s, z)
+    }"""
+    return model(text, matrix=levels(16, 8, limit=60), vector=levels(16))
+
+
 def nnrt_integers(_):
     b, one, out = nnkiln.Builder(), QuantParam([0.1], [3]), QuantParam([0.3], [-2])
     by_channel = QuantParam([0.1, 0.2, 0.3, 0.4], [0] * 4)
@@ -120,6 +130,7 @@ def decoder(_):
 
 MODELS = {
     "decoder": decoder,
+    "onnx_integer_vectors": onnx_integer_vectors,
     "mlp": lambda _: mlp(),
     "cnn": lambda _: cnn(),
     "transformer_layer": lambda _: transformer_layer(),

@@ -204,14 +204,19 @@ def qlinear_matmul(
     y_scale: Tensor,
     y_zero: Tensor,
 ) -> Tensor:
-    def multiply(a: Tensor, b: Tensor) -> Tensor:
+    def accumulate(a: Tensor, b: Tensor) -> QuantizedTensor:
         rows, columns = _by_line(a, a_scale, -2, "a_scale"), _by_line(b, b_scale, -1, "b_scale")
         left = _quantized(a, rows, _zero(a, a_zero, -2, "a_zero_point"))
         right = _quantized(b, columns, _zero(b, b_zero, -1, "b_zero_point"))
-        total = Product(qlinear.matmul, left, right, b.rank - 1).accumulate()
-        return _requantized(total, y_scale, y_zero)
+        return Product(qlinear.matmul, left, right, b.rank - 1).accumulate()
 
-    return with_vectors(multiply, a, b)
+    if min(a.rank, b.rank) == 1 and a_scale.size == b_scale.size == 1:
+        # The vector's axis goes before the rescaling, since tuning records name that kernel.
+        sums = with_vectors(lambda a, b: accumulate(a, b).stored, a, b)
+        scales = (e.cast(reshape(x, shape=()), dtype="float32") for x in (a_scale, b_scale))
+        total = QuantizedTensor(sums, e.multiply(*scales), number(0, sums.dtype))
+        return _requantized(total, y_scale, y_zero)
+    return with_vectors(lambda a, b: _requantized(accumulate(a, b), y_scale, y_zero), a, b)
 
 
 @converter("QLinearConv")
