@@ -30,6 +30,18 @@ def _is_state(given: object) -> bool:
     return given is None or (isinstance(given, str) and given == "auto")
 
 
+def split_target(text: str) -> dict[str, Any]:
+    """Return the options for a target as a description names it: "aarch64 cortex-a76 +dotprod"."""
+    name, *changes = text.split() or [text]
+    options: dict[str, Any] = {"target": name}
+    for word in changes:
+        if word[0] in "+-":
+            options.setdefault("mattr", []).append(word)
+        else:
+            options.setdefault("mcpu", word)
+    return options
+
+
 @dataclass(frozen=True)
 class CompileOptions:
     target: str = "host"
@@ -47,6 +59,7 @@ class CompileOptions:
     state: Mapping[str, str] | str | None = None
     state_dtype: str | None = None
     keeps_variables: bool = True  # if not, a TFLite model's variables are not made states
+    tries_both_ranks: bool = True  # if not, a Squeeze without axes keeps every dynamic extent
 
     def __post_init__(self) -> None:
         if self.shapes is not None and not isinstance(self.shapes, Mapping):
@@ -74,10 +87,7 @@ class CompileOptions:
     @classmethod
     def of_library(cls, description: Description) -> CompileOptions:
         """Return what a library was compiled with. Older ones name only their target."""
-        name, *changes = description.target.split()
-        mcpu = next((word for word in changes if word[0] not in "+-"), None)
-        named = {"target": name, "mcpu": mcpu, "mattr": [x for x in changes if x[0] in "+-"]}
-        recorded = description.document.get("options", named)
+        recorded = description.document.get("options", split_target(description.target))
         return cls(**{key: recorded[key] for key in _RECORDED if key in recorded})
 
     def recorded(self) -> dict[str, Any]:

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import replace
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -51,6 +53,9 @@ def to_relax(
         keeps_variables=False,
     )
     graph = read_graph(model, options)
+    if graph.sync_points:  # perhaps only a branch between the ranks of a Squeeze
+        with suppress(Error):
+            graph = read_graph(model, replace(options, tries_both_ranks=False))
     if graph.sync_points and (node := graph.sync_points[0].node):
         raise Error(
             f"{node.source}: data decides an extent, a branch or a loop here, which `to_relax` "

@@ -57,6 +57,8 @@ def library_of(model: File, progress: Progress = silent, **options: Any) -> Iter
         return
     progress("starting the compiler", 0, 1)
     from ..compiler.driver import compile
+    from ..compiler.options import split_target
 
+    options |= split_target(options.get("target", "host"))
     with work_folder() as folder:
         yield compile(model, Path(folder, "model.so"), progress=progress, **options)

@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+import tvm
 from onnx import helper, parser
 
 import nnkiln
@@ -55,3 +56,15 @@ def test_an_output_s_declared_rank_decides_last(sketch, tmp_path):
     model.graph.output[0].CopyFrom(helper.make_tensor_value_info(y, 1, ["n"]))
     with nnkiln.load(nnkiln.compile(model, tmp_path / "model.so")) as net:
         np.testing.assert_array_equal(net.run(m.feeds)[0], m.feeds["x"][:, 0], strict=True)
+
+
+def test_a_squeeze_that_is_flattened_has_its_shape_before_the_run(sketch, tmp_path):
+    m = sketch()
+    m.Reshape(m.Relu(m.Squeeze(m.input(m.normal(3, 1, 4), ["n", 1, 4], "x"))), [-1])
+    m.check({"x": m.normal(1, 1, 4)}, {"x": m.normal(0, 1, 4)})
+    with nnkiln.load(nnkiln.compile(m.model(), tmp_path / "model.so")) as net:
+        assert net.outputs[0].shape == ("4*n",)
+
+    machine = tvm.relax.VirtualMachine(tvm.compile(nnkiln.to_relax(m.model()), "llvm"), tvm.cpu())
+    found = machine["main"](tvm.runtime.tensor(m.feeds["x"])).numpy()
+    np.testing.assert_array_equal(found, np.maximum(m.feeds["x"], 0).ravel())

@@ -10,6 +10,7 @@ import onnx
 
 from ....ir.builder import GraphBuilder, current_builder, errors_from, translating
 from ....ir.graph import Graph, Tensor
+from ....ir.limits import MAX_OPEN_RANKS
 from ....runtime.errors import Error
 from ...options import CompileOptions
 from ..common.custom import ONNX_OPERATORS
@@ -65,6 +66,8 @@ def import_model(model: Path | onnx.ModelProto, options: CompileOptions) -> Grap
 
     with GraphBuilder().active() as builder:
         builder.declare(inputs.values())
+        if not options.tries_both_ranks:
+            builder.open_ranks = MAX_OPEN_RANKS
         values: Values = {**inputs, **_weights(model.graph, nodes, outputs, folder)}
         try:
             _translate_nodes(nodes, values, outputs, opset, folder, declared_ranks(model.graph))

@@ -20,8 +20,9 @@ from ....ir.builder import Scope, current_builder, translating
 from ....ir.checks import Message, require_equal
 from ....ir.graph import Tensor
 from ....ir.operator import known_value
-from ....ir.symbolic import Extent
+from ....ir.symbolic import Extent, Symbol, as_atom, substitute
 from ....runtime.errors import Error
+from ...ops.movement import reshape
 from ..common.operands import RankFromInputError
 from .flattening import choose_values
 from .ordering import describe, needed_nodes, reads
@@ -36,6 +37,7 @@ class TwoRanksError(RankFromInputError):
 
     `usual` is the value to take if nothing else decides, and `demands` says for each value what
     a run must then satisfy. Without `usual`, the model is refused with `message`.
+    `squeezed` is the extent, if any, that is 1 where the condition is set.
     """
 
     def __init__(
@@ -45,9 +47,11 @@ class TwoRanksError(RankFromInputError):
         condition: Extent,
         demands: tuple[Message, Message],
         usual: int | None = None,
+        squeezed: Extent | None = None,
     ) -> None:
         super().__init__(message, leaves)
         self.condition, self.demands, self.usual = condition, demands, usual
+        self.squeezed = squeezed
 
     def refusal(self) -> RankFromInputError:
         """Return an error that no node around this one takes for its own."""
@@ -111,6 +115,9 @@ class Walk:
         live = self._live_results(position, end)
         if all(_have_one_rank(*(trial.values[name] for trial in trials)) for name in live):
             self._branch(fork.condition, position, end, live, values)
+            for name in live:
+                kept, dropped = (trial.values[name] for trial in trials)
+                values[name] = _with_one_formula(values[name], kept, dropped, fork.squeezed)
             return end
         declared = [side for side in sound if self._is_as_declared(trials[side], live)]
         if fork.usual is None and len(declared) == 1:
@@ -182,6 +189,16 @@ class Walk:
         made = [name for node in between for name in node.output if name]
         others = [name for name in made if self._last_use.get(name, -1) >= end]
         Walk(needed_nodes(between, values, others), others, self._translate, {}).run(values)
+
+
+def _with_one_formula(result: Value, kept: Value, dropped: Value, squeezed: Extent | None) -> Value:
+    """Give a branch's result a shape that is known before the run, if one holds for both bodies."""
+    atom = None if squeezed is None else as_atom(squeezed)
+    match result, kept, dropped, atom:
+        case Tensor() as x, Tensor(shape=general), Tensor(shape=at_one), Symbol() as extent:
+            if tuple(substitute(n, {extent: 1}) for n in general) == at_one:
+                return reshape(x, shape=general)
+    return result
 
 
 def _one_more_open() -> AbstractContextManager[None]:

@@ -84,7 +84,8 @@ def _is_one(x: Tensor, axis: int) -> bool:
         return bool(is_one)
     found = (f"axis {axis} has extent ", extent, "; with no axes given, it must ")
     demands = (*found, "not be 1"), (*found, "be 1")
-    raise TwoRanksError(f"axis {axis} of {x} may be 1", (), is_one, demands, usual=0)
+    message = f"axis {axis} of {x} may be 1"
+    raise TwoRanksError(message, (), is_one, demands, usual=0, squeezed=extent)
 
 
 @converter("Unsqueeze")
