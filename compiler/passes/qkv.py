@@ -80,7 +80,22 @@ def _find_projections(graph: Graph) -> dict[Node, _Projection]:
     """Return those that share their input with another."""
     uses = Counter(node.inputs[0] for node in graph.nodes if node.operator in (dot, narrow_dot))
     found = ((node, _projection(node, node.inputs)) for node in graph.nodes)
-    return {node: projection for node, projection in found if projection and uses[projection.x] > 1}
+    return {
+        node: projection
+        for node, projection in found
+        if projection and uses[projection.x] > 1 and not _is_scaled(graph, node, projection)
+    }
+
+
+def _is_scaled(graph: Graph, node: Node, projection: _Projection) -> bool:
+    """Say whether a constant factor follows. It folds into float weights, but not once merged."""
+    readers = graph.readers[node.output]
+    if isinstance(projection.weight, NarrowMatrix) or len(readers) != 1:
+        return False
+    (reader,) = readers
+    if reader.operator is e.add and (biased := _projection(reader, reader.inputs)):
+        return _is_scaled(graph, reader, biased)
+    return reader.operator is e.multiply and any(x.data is not None for x in reader.inputs)
 
 
 def _projections_behind(

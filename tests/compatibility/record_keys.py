@@ -118,6 +118,17 @@ def tflite_integers(folder):
     return file.save(folder / "model.tflite")
 
 
+def scaled_query(_):
+    text = """g (float[1, n, 8] x) => (float[1, 2, n, 4] y)
+    <float factor = {0.3}, int64[4] heads = {0, 0, 2, 4}> {
+        q0 = MatMul(x, wq)  q1 = Add(q0, bias)  q2 = Mul(q1, factor)  q3 = Reshape(q2, heads)
+        k0 = MatMul(x, wk)  k1 = Reshape(k0, heads)  v0 = MatMul(x, wv)  v1 = Reshape(v0, heads)
+        q = Transpose<perm = [0, 2, 1, 3]>(q3)  k = Transpose<perm = [0, 2, 3, 1]>(k1)
+        v = Transpose<perm = [0, 2, 1, 3]>(v1)  s = MatMul(q, k)  w = Softmax(s)  y = MatMul(w, v)
+    }"""
+    return model(text, wq=(8, 8), wk=(8, 8), wv=(8, 8), bias=(8,))
+
+
 def decoder(_):
     text = """g (float[1, 2, n, 8] x, float[1, 2, p, 8] past_key, float[1, 2, p, 8] past_value)
     => (float[1, 2, n, 8] y, float[1, 2, ?, 8] present_key, float[1, 2, ?, 8] present_value) {
@@ -131,6 +142,7 @@ def decoder(_):
 MODELS = {
     "decoder": decoder,
     "onnx_integer_vectors": onnx_integer_vectors,
+    "scaled_query": scaled_query,
     "mlp": lambda _: mlp(),
     "cnn": lambda _: cnn(),
     "transformer_layer": lambda _: transformer_layer(),

@@ -149,3 +149,13 @@ def test_a_dynamic_k_that_could_overflow_fails_the_run(sketch):
     m.QLinearMatMul(a, *one, b, *one, *one)
     m.check()
     m.check_fails({a: np.ones((1, 40_000), u8), b: np.ones((40_000, 1), u8)}, "could overflow")
+
+
+def test_qlinear_matmul_of_vectors(sketch):
+    m = sketch()
+    levels = np.arange(64).reshape(4, 16)
+    vector, matrix = m.input(levels[1].astype(u8)), m.input(levels.astype(u8))
+    weights = (levels.T % 7 - 3).astype(i8)
+    for a, b in (vector, weights), (matrix, weights[:, 0]), (vector, weights[:, 0]):
+        m.QLinearMatMul(a, 0.1, u8(3), b, 0.2, i8(0), 0.13, u8(120))
+    m.check()
