@@ -207,7 +207,7 @@ class _Tables:
         overwriter: int | str = "KILN_NONE"
         if state.may_overwrite:
             steps = enumerate(self._program.steps)
-            overwriter = next(i for i, step in steps if state.output in step.buffers)
+            overwriter = next((i for i, step in steps if state.output in step.buffers), overwriter)
         return _row(
             _array("kiln_slot", map(self._extent, state.start)),
             _array("kiln_slot", map(self._extent, state.next_shape)),

@@ -34,6 +34,7 @@ from . import (
 )
 from .arithmetic import arithmetics
 from .conv_geometry import Geometry
+from .narrow_arithmetic import integer_dots
 
 
 def schedule(builder: KernelBuilder) -> None:
@@ -48,7 +49,10 @@ def schedule(builder: KernelBuilder) -> None:
 
 def _algorithms(computation: Computation, cpu: Cpu) -> Iterator[Algorithm]:
     if isinstance(computation.problem, NarrowMatmul) and not is_empty(computation.problem):
-        yield from narrow_matmul.candidates(computation.problem, cpu)
+        narrow = list(narrow_matmul.candidates(computation.problem, cpu))
+        yield from narrow
+        if narrow and integer_dots(cpu, computation.problem.format):
+            return  # a float matmul would give another answer
     match problem := computation.problem:
         case Matmul() if not is_empty(problem):
             if problem.zero is None or problem.b in computation.constants:

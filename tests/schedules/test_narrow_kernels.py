@@ -9,6 +9,8 @@ import pytest
 import nnkiln
 from core_cases import HOST
 from narrow_cases import FORMATS, NarrowCases, narrow_matrix
+from nnkiln.compiler.build import lower
+from nnkiln.compiler.codegen.kernels import build_kernels
 from nnkiln.compiler.ops.linear import matmul
 from nnkiln.compiler.ops.movement import transpose
 from nnkiln.runtime.drivers import accelerators
@@ -122,3 +124,12 @@ def test_opencl(tmp_path):
     c = NarrowCases(tmp_path / "m.so", resolve("opencl"))
     sweep(c, ["int4 with zeros", "int8 by integers", "codebook", "bfloat16"], (5,), ["matmul"])
     c.check()
+
+
+def test_a_record_cannot_swap_integer_activations_for_floats(tmp_path):
+    c = NarrowCases(tmp_path / "m.so")
+    c.product("int4 by integers", (1,), 64, 96, "gemv")
+    lowerings = lower(c.graph(), c.cpu, c.options.for_schedules).lowerings
+    asked = [replace(x, choices={"algorithm": "matmul"}) for x in lowerings]
+    built = build_kernels(asked, c.cpu, lambda *_: None)
+    assert {x.choices.taken.get("algorithm") for x in built} - {None} == {"narrow"}
