@@ -183,13 +183,24 @@ class _Gemm:
                 with k.when(is_last):
                     for row in indices:
                         self.epilogue.prefetch(row, column, tile.columns)
-                self._accumulate(indices, slot, start, count, fetch)
+                accumulate = partial(self._accumulate, slot, start, count, fetch)
+                self._shortest_tile(indices, rows - first, accumulate)
                 with k.when(is_last), k.loop(k.let(minimum(rows - first, tile.rows))) as r:
                     read = partial(_read_row, self.totals, slot + r)
                     self.epilogue.apply(k.let(first + r, rows - 1), column, tile.columns, read)
 
+    def _shortest_tile(
+        self, rows: Sequence[Extent], remaining: Extent, emit: Callable[[Sequence[Extent]], None]
+    ) -> None:
+        """The last tile leaves out its spare rows in pairs, which takes half the code of each."""
+        k, shorter = self.reader.kernel, rows[:-2]
+        is_enough = bool(shorter) and k.less(remaining, len(shorter) + 1)
+        k.branch(
+            is_enough, partial(self._shortest_tile, shorter, remaining, emit), partial(emit, rows)
+        )
+
     def _accumulate(
-        self, rows: Sequence[Extent], slot: Extent, start: Extent, count: Extent, fetch: _Fetch
+        self, slot: Extent, start: Extent, count: Extent, fetch: _Fetch, rows: Sequence[Extent]
     ) -> None:
         """Add `count` groups from `start` on to a tile of the totals."""
         k, tile = self.reader.kernel, self.tile
@@ -237,6 +248,9 @@ class _DecodedSlice:
     def __init__(self, reader: Reader, groups: int, vectors: int) -> None:
         k, operands = reader.kernel, reader.operands
         self.groups = groups
+        self._is_float32 = operands.format.bits == 32  # which are read in place
+        self._panels: list[Extent] = []
+        self._start: Extent = 0
         self._reader, self._vectors, self._lanes = reader, vectors, k.lanes(reader.width)
         dtype = "uint32" if operands.dot else "float32"
         self._steps = Memory.scratch(k, dtype, (groups, operands.steps, vectors, reader.width))
@@ -245,6 +259,13 @@ class _DecodedSlice:
     def fill(self, strip: Extent, start: Extent, count: Extent) -> None:
         reader, lanes = self._reader, self._lanes
         k, operands = reader.kernel, reader.operands
+        if self._is_float32:
+            last = operands.panels - 1
+            self._panels = [
+                k.hidden(minimum(strip * self._vectors + v, last)) for v in range(self._vectors)
+            ]
+            self._start = start
+            return
         with k.loop(self._vectors) as vector, k.loop(count) as group:
             panel = k.let(minimum(strip * self._vectors + vector, operands.panels - 1))
             weights = reader.weights(panel, k.let(start + group, operands.groups - 1))
@@ -260,6 +281,8 @@ class _DecodedSlice:
 
     def weights(self, group: Extent) -> list[WeightGroup]:
         operands, lanes = self._reader.operands, self._lanes
+        if self._is_float32:
+            return [self._reader.weights(panel, self._start + group) for panel in self._panels]
 
         def read(memory: Memory, vector: int, row: Extent) -> Value:
             return memory.read((group, row, vector, lanes.index), lanes)
