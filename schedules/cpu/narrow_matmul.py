@@ -17,7 +17,7 @@ from ..emit.builder import Algorithm, KernelBuilder
 from ..emit.evaluator import Evaluator
 from ..emit.kernel import CACHE_LINE, Lanes
 from ..emit.memory import Memory
-from ..emit.values import Value, Variable
+from ..emit.values import Value, Variable, item_bytes
 from .microkernel import Tile
 from .narrow_arithmetic import IntegerDot, integer_dots
 from .narrow_operands import Operands, Reader, WeightGroup, prepare_operands
@@ -232,12 +232,18 @@ _Fetch = Callable[[], None]
 def _next_strip_fetcher(reader: Reader, strip: Extent, vectors: int, tiles: Extent) -> _Fetch:
     """Spread the requests for the next task's weights over this one's groups and tiles."""
     k, codes, groups = reader.kernel, reader.codes, reader.operands.groups
-    stride = k.hidden(ceil_div(codes.position((vectors, 0, 0)), groups * tiles))
+    size = codes.position((vectors, 0, 0))
+    assert isinstance(size, int)
+    # Floats come from memory for a few rows too, and then two tiles must ask for every line.
+    is_float = not reader.operands.has_scales
+    requests = -(-size * item_bytes(codes.dtype) // (2 * groups * CACHE_LINE)) if is_float else 1
+    stride = k.hidden(ceil_div(size, groups * requests * tiles))
     cursor = k.variable("int64", 1, k.index_value(codes.position(((strip + 1) * vectors, 0, 0))))
 
     def fetch() -> None:
-        codes.prefetch(k.let(cursor.value), level=2)
-        cursor.set(cursor.value + k.index_value(stride))
+        for request in range(requests):
+            codes.prefetch(k.let(cursor.value) + request * stride, level=2)
+        cursor.set(cursor.value + k.index_value(requests * stride))
 
     return fetch
 
