@@ -172,11 +172,11 @@ def arithmetics(cpu: Cpu, problem: Matmul | Convolution) -> list[Arithmetic]:
     found = [
         Arithmetic("int32", operand, intrinsics)
         for operand, table in tables
-        if (intrinsics := intrinsics_for(cpu, table))
+        if (intrinsics := intrinsics_for(cpu, table)) is not None
     ]
     return [*found, Arithmetic("int32", "int32")]
 
 
-def intrinsics_for(cpu: Cpu, table: Table) -> tuple[str, ...]:
-    usable = (table.get((feature, cpu.vector_bytes)) for feature in cpu.features)
-    return next(filter(None, usable), ())
+def intrinsics_for(cpu: Cpu, table: Table) -> tuple[str, ...] | None:
+    keys = ((feature, cpu.vector_bytes) for feature in cpu.features)
+    return next((table[key] for key in keys if key in table), None)

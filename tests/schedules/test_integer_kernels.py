@@ -99,7 +99,7 @@ def c(request, tmp_path, monkeypatch):
     for table in "NARROW_BYTES", "WORDS":
         monkeypatch.setattr(arithmetic, table, {})
     if name != "int32":
-        monkeypatch.setattr(arithmetic, f"_{'UN' * (name == 'uint8')}SIGNED_BYTES", forced)
+        monkeypatch.setattr(arithmetic, f"{'UN' * (name == 'uint8')}SIGNED_BYTES", forced)
     return IntegerCases(path, cpu, name)
 
 
