@@ -38,7 +38,9 @@ def choose_weight_formats(graph: Graph, target: Target, options: CompileOptions)
             matrices[node] = twin
             tied.add(twin)
     tables = [x for x in dict.fromkeys(matrices.values()) if x not in multiplied]
-    exact = _rotary_tables(tables) | {x for x in tables if x.format.shape[1] < BLOCK}
+    exact = {x for x in tables if x.format.shape[1] < BLOCK}
+    if options.weights:  # the search goes over every pair of tables
+        exact |= _rotary_tables(tables)
     vector_lanes = _GPU_LANES if isinstance(target, Gpu) else target.vector_bytes // 4
 
     @cache
