@@ -93,18 +93,16 @@ def compile(
     A failure raises `nnkiln.Error` and leaves an earlier library at `path` as it was.
     """
     options = CompileOptions(
-        *(
-            target,
-            mcpu,
-            mattr,
-            cc,
-            by_input(shapes),
-            output_names,
-            winograd,
-            precision,
-            records,
-            threads,
-        ),
+        target=target,
+        mcpu=mcpu,
+        mattr=mattr,
+        cc=cc,
+        shapes=by_input(shapes),
+        output_names=output_names,
+        winograd=winograd,
+        precision=precision,
+        records=records,
+        threads=threads,
         signature=signature,
         weights=weights,
         state=state,
@@ -150,9 +148,9 @@ def simplified_graph(
         watch.dump("2-simplified.txt", graph)
     builder = GraphBuilder.for_rewriting(graph)
     with watch.stage("formats", "choose the formats of the weights"), builder.active():
-        if graph.states and isinstance(target, Cpu):
-            graph = grow_caches_in_place(graph, target, options.state_dtype)
         if isinstance(target, Cpu):
+            if graph.states:
+                graph = grow_caches_in_place(graph, target, options.state_dtype)
             graph = narrow_filters(graph)
         return choose_weight_formats(graph, target, options)
 
