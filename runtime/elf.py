@@ -12,7 +12,7 @@ from .errors import Error, ReturnCode
 IDENTITY = b"\x7fELF\x02\x01"
 FILE_HEADER = struct.Struct("<16sHHIQQQIHHHHHH")
 SECTION_HEADER = struct.Struct("<IIQQQQIIQQ")
-_SEGMENT_HEADER = struct.Struct("<IIQQQQQQ")
+SEGMENT_HEADER = struct.Struct("<IIQQQQQQ")
 _SHARED_LIBRARY = 3
 _ARCHITECTURES = {62: "x86_64", 183: "aarch64", 243: "riscv64"}
 
@@ -34,8 +34,8 @@ class Elf:
             raise invalid("it is an ELF file, but not a shared library")
         self.architecture = _ARCHITECTURES.get(machine, f"ELF machine {machine}")
         self.sections_at: int = sections_at
-        segments = self.read(segments_at, segment_count * _SEGMENT_HEADER.size)
-        for _, _, offset, _, _, size, _, _ in _SEGMENT_HEADER.iter_unpack(segments):
+        segments = self.read(segments_at, segment_count * SEGMENT_HEADER.size)
+        for _, _, offset, _, _, size, _, _ in SEGMENT_HEADER.iter_unpack(segments):
             self._require(offset + size)
         table = self.read(sections_at, section_count * SECTION_HEADER.size)
         self._sections = [(row[0], row[4], row[5]) for row in SECTION_HEADER.iter_unpack(table)]

@@ -18,7 +18,7 @@ from typing import Any
 import numpy as np
 import torch
 import transformers
-from huggingface_hub import snapshot_download
+from huggingface_hub import hf_hub_download
 from tokenizers import Tokenizer
 from torch import Tensor
 
@@ -26,6 +26,10 @@ from .. import make_models, real_exports
 from .gguf_file import write_gguf
 
 CHECKPOINT = "HuggingFaceTB/SmolLM2-135M-Instruct"
+CHECKPOINT_FILES = (
+    *("config.json", "generation_config.json", "model.safetensors"),
+    *("tokenizer.json", "tokenizer_config.json"),
+)
 TOPICS = ("objects", "execmodel", "exceptions", "naming")  # of Python's manual
 PLAIN_OPSET = 21
 
@@ -41,7 +45,8 @@ def built(name: str, folder: Path) -> Path:
 
 
 def checkpoint(folder: Path, path: Path) -> None:
-    snapshot_download(CHECKPOINT, local_dir=path, allow_patterns=["*.json", "*.safetensors"])
+    for name in CHECKPOINT_FILES:
+        hf_hub_download(CHECKPOINT, name, local_dir=path)
 
 
 def texts(folder: Path, path: Path) -> None:

@@ -5,13 +5,14 @@ from __future__ import annotations
 import os
 import re
 import shutil
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 from ...runtime.errors import Error, InternalError, ReturnCode
 from ...runtime.seal import add_seal
+from ...targets.cpu import Cpu
 from ...targets.gpu import Gpu, Target, host_of
 from ...toolchain import linker
 from ...toolchain.errors import attempting
@@ -27,8 +28,9 @@ from .data_object import write_data_object
 from .description import describe
 from .header import header_source
 from .tables import entry_source
+from .weights_section import PLACEHOLDER, fill_weights_section
 
-# Linking holds the weights twice. The rest is so as not to take the last of a shared disk.
+# A link may hold the weights twice. The rest is so as not to take the last of a shared disk.
 _ROOM_FOR_WEIGHTS = 4
 _KERNELS_NAMED = 5
 
@@ -55,13 +57,18 @@ def write_library(
     kernels = {objects[name]: name for name in names if name in objects}
     function, cpu = model_function(path.stem), host_of(target)
     with work_folder(_roomy_folder(program, path)) as work, naming_kernels(program):
-        source, data = write_model_files(program, target, function, work, code, options)
+        source, description, weights = _model_parts(program, target, function, work, code, options)
+        # Another linker may put something after the weights.
+        is_filled_later = not cpu.cc and any(weights)
+        data = _data_object(work, description, [PLACEHOLDER] if is_filled_later else weights, cpu)
         runtime = _as_file(linker.runtime_object(cpu), work, "runtime")
         parts = [linker.compile_entry(source, cpu), runtime, data]
         if isinstance(target, Gpu):
             parts.append(_as_file(linker.runtime_object(cpu, target.api), work, "launcher"))
         parts += [_as_file(kernel, work, name) for kernel, name in kernels.items()]
         linker.link(parts, work / "library.so", cpu)
+        if is_filled_later:
+            fill_weights_section(work / "library.so", weights)
         add_seal(work / "library.so")
         data.unlink()
         files: dict[Path, Path | bytes] = {}
@@ -129,22 +136,32 @@ def _problem(path: Path, header: bool) -> str | None:
 
 
 def write_model_files(
+    program: Program, target: Target, function: str, folder: Path
+) -> tuple[Path, Path]:
+    """Write and return all that is particular to a model, kernels aside: its C and its data."""
+    source, description, weights = _model_parts(program, target, function, folder, NO_CODE, None)
+    return source, _data_object(folder, description, weights, host_of(target))
+
+
+def _model_parts(
     program: Program,
     target: Target,
     function: str,
     folder: Path,
-    code: DeviceCode = NO_CODE,
-    options: Mapping[str, Any] | None = None,
-) -> tuple[Path, Path]:
-    """Write and return all that is particular to a model, kernels aside: its C and its data."""
+    code: DeviceCode,
+    options: Mapping[str, Any] | None,
+) -> tuple[Path, str, list[memoryview]]:
+    """Write a model's C, and return it with the description and the weights."""
     program = with_heap_buffers(program)
     if isinstance(target, Gpu):
         program = with_transfers(program, target.alignment)
-    plan, cpu = MemoryPlan(program), host_of(target)
+    plan, source = MemoryPlan(program), folder / "entry.c"
     if isinstance(target, Gpu):
         plan.add_device(code, target.alignment)
-    source, data = folder / "entry.c", folder / "data.o"
-    source.write_text(entry_source(program, cpu, plan, function))
-    description = describe(program, target, plan, options)
-    write_data_object(data, description, plan.chunks, like=linker.runtime_object(cpu))
-    return source, data
+    source.write_text(entry_source(program, host_of(target), plan, function))
+    return source, describe(program, target, plan, options), plan.chunks
+
+
+def _data_object(folder: Path, description: str, weights: Sequence[memoryview], cpu: Cpu) -> Path:
+    write_data_object(folder / "data.o", description, weights, like=linker.runtime_object(cpu))
+    return folder / "data.o"

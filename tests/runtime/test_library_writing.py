@@ -230,3 +230,21 @@ def test_the_feature_check_agrees_with_linux(build, baseline):
         with pytest.raises(nnkiln.Error, match=f"this CPU lacks {absent},") as caught:
             nnkiln.load(path)
         assert caught.value.code == ReturnCode.UNSUPPORTED
+
+
+def test_the_linker_never_sees_the_weights(build, monkeypatch):
+    link, sizes = linker.link, []
+
+    def measured(objects, *rest):
+        sizes.append(sum(path.stat().st_size for path in objects))
+        link(objects, *rest)
+
+    monkeypatch.setattr(linker, "link", measured)
+    data, y = np.arange(250_000), result("y", (250_000,), "int64")
+    path = build(program([], [y], [copy_step(weight(data), y)]))
+    assert sizes[0] < data.nbytes / 10
+    # strip lays the file out again from its tables, so they must all agree.
+    assert not subprocess.run(["readelf", "-a", path], capture_output=True, check=True).stderr
+    subprocess.run(["strip", path, "-o", path.with_name("stripped.so")], check=True)
+    for library in path, path.with_name("stripped.so"):
+        np.testing.assert_array_equal(nnkiln.load(library).run([])[0], data)
