@@ -49,6 +49,7 @@ def load_llama(folder: Path) -> ctypes.CDLL:
     source, build = _source(folder), folder / "llama.cpp"
     libraries = build / "bin"
     if not (libraries / "libllama.so").exists():
+        _keep_tile_configuration(source / "ggml/src/ggml-cpu/amx/mmq.cpp")
         run_tool("cmake", "-S", source, "-B", build, *_CMAKE_OPTIONS)
         run_tool("cmake", "--build", build, "--target", "llama", "--parallel", usable_cores())
     calls = load_c_file(
@@ -73,6 +74,12 @@ def _source(folder: Path) -> Path:
                 archive.extractall(scratch, filter="data")
             Path(scratch, root.name).rename(root)
     return root / "vendor" / "llama.cpp"
+
+
+def _keep_tile_configuration(file: Path) -> None:
+    """GCC 12 takes `ldtilecfg` to read 8 of its 64 bytes and drops the rest, which crashes AMX."""
+    call = "    _tile_loadconfig(&tc);"
+    file.write_text(file.read_text().replace(call, f'asm("" :: "m"(tc));{call.strip()}'))
 
 
 def quantise(calls: ctypes.CDLL, source: Path, destination: Path, bits: int) -> None:
