@@ -3,6 +3,8 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip --quiet --disable-pip-version-check
 
+TORCH := build/torch
+APPLICATIONS := build/applications
 DEMO := build/demo
 MODEL := $(DEMO)/convnet.onnx
 IS_TFLITE := $(filter %.tflite %.TFLITE,$(MODEL))
@@ -11,7 +13,7 @@ EXTRA := $(if $(IS_TFLITE),litert,verify)
 
 export ORT_DISABLE_TELEMETRY := 1
 
-.PHONY: demo test test-slow test-emulated test-opencl test-random test-mutation test-real conformance lint docs bench bench-decoders install
+.PHONY: demo test test-slow test-emulated test-opencl test-random test-mutation test-real test-torch conformance lint docs bench bench-decoders bench-torch bench-applications install
 .DELETE_ON_ERROR:
 
 # make demo [MODEL=your.onnx] [ARGS="--shape input=1x3x224x224"]
@@ -24,11 +26,15 @@ demo: $(VENV)/.installed-$(EXTRA) $(filter $(DEMO)/convnet.onnx,$(MODEL))
 
 # make test [ARGS="-k softmax"]
 test: install
-	$(BIN)/pytest -q -n 2 --dist worksteal -m "not slow" $(ARGS)
+	$(BIN)/pytest -q -n 2 --dist worksteal -m "not slow" --ignore tests/pytorch $(ARGS)
 
 # The widest sweeps, and what earlier releases stored. They would take `make test` past ten minutes.
 test-slow: install
-	$(BIN)/pytest -q -n 2 --dist worksteal -m slow -rs $(ARGS)
+	$(BIN)/pytest -q -n 2 --dist worksteal -m slow -rs --ignore tests/pytorch $(ARGS)
+
+# PyTorch's models and torch.compile. The other tests run without PyTorch, which this installs apart.
+test-torch: $(TORCH)/.installed
+	PYTHONPATH=$(abspath $(TORCH)) $(BIN)/pytest -q -n 2 --dist worksteal tests/pytorch $(ARGS)
 
 # Every NNRt case on every emulated CPU, of which `make test` runs a sample.
 test-emulated: install
@@ -76,7 +82,22 @@ bench: install
 bench-decoders: install
 	$(BIN)/python -m benchmarks.decoders $(ARGS)
 
+# torch.compile with our back end, beside Inductor, which needs c++.
+bench-torch: $(TORCH)/.installed
+	PYTHONPATH=$(abspath $(TORCH)) $(BIN)/python -m benchmarks.pytorch $(ARGS)
+
+# RapidOCR and Magika, with nnkiln in ONNX Runtime's place.
+bench-applications: $(APPLICATIONS)/.installed
+	$(BIN)/python -m compileall -q -x 'build|\.venv' . # as an installation does
+	PYTHONPATH=$(abspath $(APPLICATIONS)) $(BIN)/python -m benchmarks.applications
+
 install: $(VENV)/.installed-dev
+
+# With no dependencies, since theirs would be another ONNX Runtime and an OpenCV that needs a screen.
+$(APPLICATIONS)/.installed: | install
+	$(PIP) install --upgrade --target $(APPLICATIONS) --no-deps rapidocr-onnxruntime==1.4.4 \
+		magika==1.0.3 opencv-python-headless pillow pyclipper pyyaml shapely six tqdm
+	@touch $@
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
@@ -94,6 +115,10 @@ $(VENV)/.installed-dev: pyproject.toml | $(BIN)/python
 	$(PIP) install --editable ".[bench,dev]"
 	$(PIP) uninstall --yes openvino-telemetry
 	@touch $@ $(VENV)/.installed-verify $(VENV)/.installed-litert
+
+$(TORCH)/.installed: benchmarks/requirements.txt | install
+	$(PIP) install --upgrade --target $(TORCH) --constraint $< torch onnxscript transformers
+	@touch $@
 
 $(DEMO)/convnet.onnx: examples/small_convnet.py | $(VENV)/.installed-verify
 	@mkdir -p $(DEMO)

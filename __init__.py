@@ -6,6 +6,7 @@ Names are imported on first use, so that `nnkiln.load` never pays for the compil
 from __future__ import annotations
 
 from importlib import import_module
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -15,6 +16,8 @@ if TYPE_CHECKING:
     from .compiler.frontends.common.custom import operator as operator
     from .compiler.frontends.nnrt.builder import Builder as Builder
     from .compiler.relax import to_relax as to_relax
+    from .ort.public import onnxruntime as onnxruntime
+    from .ort.session import InferenceSession as InferenceSession
     from .runtime.errors import Error as Error
     from .runtime.loader import Network as Network
     from .runtime.loader import load as load
@@ -28,10 +31,12 @@ if TYPE_CHECKING:
     from .tuning.tuner import tune as tune
 
 __version__ = "0.1.0"
+__path__.append(str(Path(__file__).parent / "ort" / "public"))  # for nnkiln.onnxruntime
 
 _ATTRIBUTES = {
     "Builder": ".compiler.frontends.nnrt.builder",
     "Error": ".runtime.errors",
+    "InferenceSession": ".ort.session",
     "Network": ".runtime.loader",
     "Session": ".runtime.session",
     "bench": ".tools.benchmarking",
@@ -46,7 +51,7 @@ _ATTRIBUTES = {
     "tune": ".tuning.tuner",
     "verify": ".tools.verification",
 }
-_MODULES = {"nnrt": ".nnrt", "onnx_backend": ".onnx_backend"}
+_MODULES = {"nnrt": ".nnrt", "onnx_backend": ".onnx_backend", "onnxruntime": ".onnxruntime"}
 
 __all__ = [*_ATTRIBUTES, *_MODULES]
 

@@ -210,7 +210,7 @@ def verify(
     seed: options.Seed = 0,
     json: options.Json = False,
 ) -> None:
-    """Compare the answers with ONNX Runtime's or LiteRT's, and name the first node that differs."""
+    """Compare the answers with the model's own engine's, and name the first node that differs."""
     source = context.get_parameter_source("tolerance")
     if source and source.name == "DEFAULT":
         tolerance = verification.DEFAULT_TOLERANCE
@@ -241,7 +241,7 @@ def bench(
     target: options.TargetOfModel = None,
     against: Annotated[
         list[str] | None,
-        Option(metavar="PEERS", help="onnxruntime, openvino or litert, parted by commas."),
+        Option(metavar="PEERS", help="onnxruntime, openvino, litert or torch, parted by commas."),
     ] = None,
     threads: options.Threads = None,
     seconds: options.Seconds = 2.0,

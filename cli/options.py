@@ -11,7 +11,7 @@ from typer import Argument, BadParameter, Option
 
 from ..runtime.feeds import DEFAULT_BATCH, DEFAULT_EXTENT, ONLY_INPUT, GivenShape
 
-Model = Annotated[Path, Argument(metavar="MODEL", help="An ONNX or TFLite file.")]
+Model = Annotated[Path, Argument(metavar="MODEL", help="An ONNX, TFLite or .pt2 file.")]
 ModelOrLibrary = Annotated[Path, Argument(metavar="MODEL", help="A model's file or a library.")]
 Compiled = Annotated[
     Path | None, Argument(metavar="LIBRARY", help="Compiled from MODEL; saves compiling it again.")

@@ -76,7 +76,7 @@ def make_table(
 
 
 @contextmanager
-def progress_bar() -> Iterator[Progress]:
+def progress_bar(shows_warnings: bool = True) -> Iterator[Progress]:
     """Show progress on standard error, if that is a terminal."""
     console = _console(stderr=True)
     columns = TextColumn("{task.description}", markup=False), BarColumn(), MofNCompleteColumn()
@@ -86,7 +86,7 @@ def progress_bar() -> Iterator[Progress]:
     def report(stage: str, done: int, total: int) -> None:
         bars.update(task, description=inert(stage), completed=done, total=total, refresh=True)
 
-    with bars, _warnings_on(console):
+    with bars, _warnings_on(console) if shows_warnings else nullcontext():
         yield report
 
 

@@ -24,6 +24,7 @@ from .running import Run
 from .terminal import complain, make_table, note, say, stream, table
 
 _LABELS_SHOWN = 10
+_METADATA_SHOWN = 60  # characters of a value
 _SOURCES_SHOWN = 3
 _TUNING_TITLES = ("Uses", "Default", "Best", "Gain", "Trials", "Shape")
 _LINES_BESIDE_KERNELS = 6
@@ -287,6 +288,14 @@ def _ports(facts: LibraryFacts | ModelFacts) -> None:
             shown = ", ".join(map(repr, port.labels.values[:_LABELS_SHOWN]))
             rest = len(port.labels.values[_LABELS_SHOWN:])
             say(f"{port.name}: {role} {shown}" + (f" and {rest} more" if rest else ""))
+    if facts.metadata:
+        table(["Metadata", "Value"], ([key, _shortened(x)] for key, x in facts.metadata.items()))
+        say("")
+
+
+def _shortened(text: str) -> str:
+    is_long = len(text) > _METADATA_SHOWN
+    return f"{text[:_METADATA_SHOWN]}... ({len(text)} characters)" if is_long else text
 
 
 def _input_shapes(shapes: Mapping[str, Sequence[int]]) -> None:

@@ -7,13 +7,13 @@ from collections.abc import Iterator, Mapping, MutableMapping, Sequence
 from contextlib import contextmanager
 from importlib import import_module
 from pathlib import Path
-from typing import TYPE_CHECKING, TypeAlias, cast
+from typing import TYPE_CHECKING, Any, TypeAlias, cast
 
 from ..ir.builder import GraphBuilder
 from ..ir.graph import Graph
 from ..runtime.errors import Error, ReturnCode
 from ..runtime.feeds import AnyShapes, by_input
-from ..runtime.formats import TFLITE, format_of
+from ..runtime.formats import TFLITE, format_of, is_pytorch
 from ..targets.cpu import Cpu
 from ..targets.gpu import Target
 from ..toolchain import cache
@@ -31,11 +31,16 @@ from .passes.weight_formats import choose_weight_formats
 
 if TYPE_CHECKING:
     import onnx
+    import torch
 
     from .frontends.nnrt.builder import Builder
     from .frontends.nnrt.model import Model
+    from .frontends.pytorch.export import Exported
 
-AnyModel: TypeAlias = "str | os.PathLike[str] | onnx.ModelProto | Builder | Model"
+TorchModel: TypeAlias = "torch.nn.Module | torch.export.ExportedProgram | torch.onnx.ONNXProgram"
+AnyModel: TypeAlias = (
+    "str | os.PathLike[str] | bytes | onnx.ModelProto | Builder | Model | TorchModel | Exported"
+)
 
 
 def compile(
@@ -56,6 +61,8 @@ def compile(
     weights: str | None = None,
     state: Mapping[str, str] | str | None = None,
     state_dtype: str | None = None,
+    example_inputs: Any = None,
+    dynamic_shapes: Any = None,
     dump: str | os.PathLike[str] | None = None,
     progress: Progress | None = None,
     timings: MutableMapping[str, float] | None = None,
@@ -63,8 +70,9 @@ def compile(
     """Compile a model into the shared library at `path`, write its header, and return the path.
 
     Args:
-        model: The path of an ONNX or TFLite file, an `onnx.ModelProto`, a `Builder` or a
-            finished `nnrt.Model`.
+        model: The path of an ONNX, TFLite or `.pt2` file; an `onnx.ModelProto` or its bytes; a
+            `Builder` or a finished `nnrt.Model`; or PyTorch's `Module`, `ExportedProgram` or
+            `ONNXProgram`.
         target: A name from `nnkiln targets`.
         mcpu: LLVM's name for a processor of the target's architecture, whose features to use.
         mattr: LLVM's names for features to add or remove, as in "+dotprod,-fullfp16".
@@ -86,6 +94,8 @@ def compile(
         state: By input, the output that it becomes in a session's next run. "auto" pairs the
             usual names of key-value caches. The library's inputs and outputs leave them out.
         state_dtype: "float16" stores attention's caches so, where they grow in place.
+        example_inputs: For a `torch.nn.Module`, a tuple of its arguments, or a dict of keywords.
+        dynamic_shapes: Which extents of those stay dynamic, as in `torch.export.export`.
         dump: A folder for the graph after each pass, and each kernel's TIR and assembly or source.
         progress: Called with a stage's name, how much of it is done, and out of how much.
         timings: A dict to fill with the seconds of each stage, and of each "stage/pass".
@@ -113,6 +123,11 @@ def compile(
         raise Error(f"timings is {timings!r}; give a dict to fill, or None")
     with _reporting(progress) as report:
         instrument = Instrument(report, folder, {} if timings is None else timings)
+        if example_inputs is not None or dynamic_shapes is not None:
+            check_destination(destination)
+            instrument.progress("export", 0, 1)
+            with instrument.stage("export", "export the model"):
+                model = export_pytorch(model, example_inputs, dynamic_shapes)
         return compile_with(model, destination, options, instrument)
 
 
@@ -194,6 +209,15 @@ def _reporting(progress: Progress | None) -> Iterator[Progress]:
         raise carrier.args[0] from carrier.args[0].__cause__
 
 
+def export_pytorch(model: Any, example_inputs: Any = None, dynamic_shapes: Any = None) -> Exported:
+    if not is_pytorch(model):
+        found = "example_inputs and dynamic_shapes are for a torch.nn.Module"
+        raise Error(f"{found}; for any other model give shapes")
+    from .frontends.pytorch.export import export
+
+    return export(model, example_inputs, dynamic_shapes)
+
+
 def _is_tflite(model: AnyModel) -> bool:
     return isinstance(model, str | os.PathLike) and format_of(model) is TFLITE
 
@@ -202,6 +226,9 @@ def read_graph(model: AnyModel, options: CompileOptions = CompileOptions()) -> G
     """Translate any model that `compile` takes into core operators."""
     if options.signature is not None and not _is_tflite(model):
         raise Error(f"signature is {options.signature!r}, but only a TFLite file has signatures")
+    if is_pytorch(model):
+        exported = export_pytorch(model)
+        return exported.bounded(read_graph(exported.model, options))
     # Each frontend is imported only when it is needed, since ONNX alone takes 0.3 s.
     if isinstance(model, str | os.PathLike):
         frontend = import_module(f".frontends.{format_of(model).frontend}.importer", __package__)
@@ -218,10 +245,14 @@ def read_graph(model: AnyModel, options: CompileOptions = CompileOptions()) -> G
     import onnx
 
     from .frontends.onnx.importer import import_model
+    from .frontends.onnx.reading import parse_model
 
+    if isinstance(model, bytes | bytearray | memoryview):
+        model = parse_model(bytes(model), "the data")
     if isinstance(model, onnx.ModelProto):
         return import_model(model, options)
     raise Error(
         f"the model is a {type(model).__name__}; give the path of an ONNX or TFLite file, "
-        "an onnx.ModelProto, a nnkiln.Builder or a finished nnrt.Model"
+        "an onnx.ModelProto or its bytes, a PyTorch module, a nnkiln.Builder or a finished "
+        "nnrt.Model"
     )

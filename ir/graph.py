@@ -18,7 +18,7 @@ import ml_dtypes  # noqa: F401 (it gives NumPy the name "bfloat16")
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike, NDArray
 
-from ..runtime.description import Labels
+from ..runtime.description import Labels, Origin
 from ..runtime.text import inert
 from .limits import Budget
 from .symbolic import Atom, Expr, Extent, Shape, Symbol, format_shape, product, symbols
@@ -154,6 +154,8 @@ class Graph:
     labels: Mapping[str, Labels] = field(default_factory=dict)  # by output of a classifier
     rounds_each_node: bool = True  # if not, float16 intermediates may be carried in float32
     states: tuple[State, ...] = ()
+    metadata: Mapping[str, str] = field(default_factory=dict)
+    origin: Origin | None = None
 
     @cached_property
     def nodes(self) -> list[Node]:

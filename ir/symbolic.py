@@ -311,6 +311,35 @@ def format_shape(shape: Sequence[Extent]) -> str:
     return f"[{', '.join(map(str, shape))}]"
 
 
+def readable(value: Extent) -> int | str:
+    """Return an extent for people. The canonical form stays, as tuning records' keys hold it."""
+    value = _with_merged_divisions(value)
+    atom = as_atom(value)
+    if isinstance(atom, Apply) and atom.function in ("div", "mod"):
+        return str(value)[1:-1]
+    return str(value) if isinstance(value, Expr) else int(value)
+
+
+def _with_merged_divisions(value: Extent) -> Extent:
+    """Rewrite `(x // a + c) // b` as `(x + a*c) // (a*b)`, as a chain of strides makes them."""
+
+    def merged(atom: Atom) -> Extent:
+        if isinstance(atom, Symbol):
+            return _lift(atom)
+        left, right = _with_merged_divisions(atom.left), _with_merged_divisions(atom.right)
+        if atom.function in ("min", "max"):
+            return (minimum if atom.function == "min" else maximum)(left, right)
+        for term in terms(left) if atom.function == "div" and isinstance(right, int) else ():
+            match term:
+                case ((Apply("div", inner, int(divisor)) as part,), 1) if divisor > 0 and at_most(
+                    1, right
+                ):
+                    return (inner + (left - _lift(part)) * divisor) // (divisor * right)
+        return _divmod(left, right)[atom.function == "mod"]
+
+    return sum(product(map(merged, monomial)) * factor for monomial, factor in terms(value))
+
+
 def _bracket(value: Extent) -> str:
     return repr(value) if isinstance(value, int) or as_atom(value) else f"({value})"
 

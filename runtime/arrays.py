@@ -28,8 +28,18 @@ def in_order(given: Arrays, tensors: Sequence[TensorInfo], kind: str) -> list[An
             return [given[name] for name in names]
         problems = [f'{kind} "{name}" is missing' for name in names if name not in given]
         problems += [f'there is no {kind} "{name}"' for name in given if name not in names]
+    elif given is None and kind == "input":
+        raise Error(
+            "the inputs are None, as in ONNX Runtime's run(None, feed); call net.run(feed), "
+            "or use nnkiln.InferenceSession, which takes ONNX Runtime's arguments"
+        )
     elif not isinstance(given, Sequence) or isinstance(given, str | bytes):
         problems = [f"the {kind}s are of type {type(given).__name__}, not a dict or a list"]
+    elif kind == "input" and given and all(isinstance(name, str) for name in given):
+        raise Error(
+            "the inputs are names, as in ONNX Runtime's run(output_names, feed); call "
+            "net.run(feed), or use nnkiln.InferenceSession, which takes ONNX Runtime's arguments"
+        )
     elif len(given) == len(names):
         return list(given)
     else:

@@ -7,7 +7,7 @@ import math
 import os
 import struct
 from collections.abc import Callable, Container, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from types import NoneType
 from typing import Any, Literal, TypeAlias
 
@@ -122,6 +122,19 @@ class DeviceInfo:
 
 
 @dataclass(frozen=True)
+class Origin:
+    """What an ONNX file says of itself. A shape is as declared: None if it has no rank."""
+
+    producer_name: str = ""
+    graph_name: str = ""
+    domain: str = ""
+    description: str = ""
+    graph_description: str = ""
+    version: int | None = None
+    shapes: Mapping[str, Sequence[int | str | None] | None] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
 class Description:
     abi_version: int
     nnkiln_version: str
@@ -138,6 +151,8 @@ class Description:
     device: DeviceInfo | None = None
     symbols: tuple[str, ...] = ()  # all the dynamic extents, if data decides any extent or branch
     states: tuple[StateInfo, ...] = ()
+    metadata: Mapping[str, str] = field(default_factory=dict)  # the model's own
+    origin: Origin | None = None
 
     def symbol_values(self, input_shapes: Sequence[Sequence[int]]) -> dict[str, int]:
         """Return the inputs' extents by name, for shapes (in input order) that the model takes.
@@ -213,7 +228,19 @@ def _description(document: Mapping[str, Any], abi_version: int, architecture: st
         device=_device(document["device"]) if "device" in document else None,
         symbols=symbols,
         states=states,
+        metadata={key: _typed(text, str) for key, text in document.get("metadata", {}).items()},
+        origin=_origin(document["origin"]) if "origin" in document else None,
     )
+
+
+def _origin(entry: Mapping[str, Any]) -> Origin:
+    texts = ("producer_name", "graph_name", "domain", "description", "graph_description")
+    shapes = {
+        name: None if shape is None else _each(shape, int, str, NoneType)
+        for name, shape in entry["shapes"].items()
+    }
+    version = _typed(entry["version"], int, NoneType)
+    return Origin(**{key: _typed(entry[key], str) for key in texts}, version=version, shapes=shapes)
 
 
 def _tensor(entry: Mapping[str, Any], names: Container[str]) -> TensorInfo:

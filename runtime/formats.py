@@ -6,11 +6,13 @@ import os
 from dataclasses import dataclass
 from pathlib import Path
 
+from .errors import Error, ReturnCode
+
 
 @dataclass(frozen=True)
 class Format:
     name: str
-    frontend: str  # the package in compiler/frontends whose `importer.import_model` reads it
+    frontend: str  # the package in compiler/frontends that reads it
     engines: tuple[str, ...]  # the peers that run it; `verify` takes the first as its reference
     suffix: str
     identifier: bytes | None = None  # of a flatbuffer, which has it after its first four bytes
@@ -18,7 +20,8 @@ class Format:
 
 ONNX = Format("ONNX", "onnx", ("onnxruntime", "openvino"), ".onnx")
 TFLITE = Format("TFLite", "tflite", ("litert", "openvino"), ".tflite", b"TFL3")
-FORMATS = (ONNX, TFLITE)
+PYTORCH = Format("PyTorch", "pytorch", ("torch", "onnxruntime", "openvino"), ".pt2")
+FORMATS = (ONNX, TFLITE, PYTORCH)
 
 
 def format_of(path: str | os.PathLike[str]) -> Format:
@@ -31,3 +34,22 @@ def format_of(path: str | os.PathLike[str]) -> Format:
     marked = [found for found in FORMATS if found.identifier == identifier]
     named = [found for found in FORMATS if found.suffix == Path(path).suffix.lower()]
     return (marked or named or [ONNX])[0]
+
+
+def is_pytorch(model: object) -> bool:
+    """Say whether a model is one of PyTorch's objects or files, without importing it."""
+    if isinstance(model, str | os.PathLike):
+        return format_of(model) is PYTORCH
+    modules = (kind.__module__ for kind in type(model).__mro__)
+    return any(name.startswith(("torch.", "nnkiln.compiler.frontends.pytorch")) for name in modules)
+
+
+def is_library(path: object) -> bool:
+    """Tell a library from a model. A damaged `.so` counts as one, to be refused as one."""
+    if not isinstance(path, str | os.PathLike):
+        return False
+    try:
+        with Path(path).open("rb") as file:
+            return file.read(4) == b"\x7fELF" or Path(path).suffix == ".so"
+    except OSError as error:
+        raise Error(f"cannot read {path}: {error.strerror}", ReturnCode.INVALID_PATH) from None

@@ -107,6 +107,7 @@ class Network(Runner):
         self.description = description
         self.inputs = description.inputs
         self.outputs = description.outputs
+        self.metadata = description.metadata
         self.threads = threads
         self._device = None if device is None else int(device)
         self._library: Library | None = library

@@ -36,7 +36,7 @@ def detect_host() -> Cpu:
             ReturnCode.UNSUPPORTED,
         )
     cpu = best_level(architecture, _cpu_flags())
-    caches = cache_sizes(Path(f"/sys/devices/system/cpu/cpu{min(os.sched_getaffinity(0))}/cache"))
+    caches = _host_caches()
     return replace(
         cpu,
         # An Arm core's name implies a whole architecture version, which cannot be switched off.
@@ -44,6 +44,17 @@ def detect_host() -> Cpu:
         l1_bytes=caches.get(1, cpu.l1_bytes),
         l2_bytes=caches.get(2, cpu.l2_bytes),
     )
+
+
+@cache
+def host_identity() -> str:
+    """Return all that `detect_host` depends on, without the seconds that importing TVM takes."""
+    model = sorted(set(_cpu_fields("vendor_id", "cpu family", "model")))
+    return ascii((platform.machine(), model, sorted(_cpu_flags()), sorted(_host_caches().items())))
+
+
+def _host_caches() -> dict[int, int]:
+    return cache_sizes(Path(f"/sys/devices/system/cpu/cpu{min(os.sched_getaffinity(0))}/cache"))
 
 
 def best_level(architecture: str, flags: Set[str]) -> Cpu:
@@ -71,13 +82,17 @@ def cache_sizes(directory: Path) -> dict[int, int]:
 
 def _cpu_flags() -> set[str]:
     """Return the flags that every core has."""
+    cores = [set(value.split()) for _, value in _cpu_fields("flags", "Features")]
+    return set.intersection(*cores) if cores else set()
+
+
+def _cpu_fields(*keys: str) -> list[tuple[str, str]]:
     try:
         lines = Path("/proc/cpuinfo").read_text().splitlines()
     except OSError:
-        return set()
+        return []
     fields = (line.partition(":") for line in lines)
-    cores = [set(value.split()) for key, _, value in fields if key.strip() in ("flags", "Features")]
-    return set.intersection(*cores) if cores else set()
+    return [(key.strip(), value) for key, _, value in fields if key.strip() in keys]
 
 
 def _llvm_host_name(default: str) -> str:

@@ -14,7 +14,7 @@ import nnkiln
 ROOT = Path(__file__).resolve().parent.parent
 # Each may import those after it.
 LAYERS = [
-    *("cli", "tools", "tuning", "nnrt", "compiler", "schedules"),
+    *("ort", "pytorch", "cli", "tools", "tuning", "nnrt", "compiler", "schedules"),
     *("ir", "toolchain", "targets", "runtime"),
 ]
 # Likewise inside the compiler. Constants are evaluated by a build, so passes stand above it.

@@ -1,6 +1,7 @@
 """Keeps the results of earlier builds, up to a size. Any entry may go or be damaged at any time.
 
 An entry is one file, which is read whole and checked, so no build depends on it staying there.
+Libraries are the exception, and `library_cache.py` checks them.
 """
 
 from __future__ import annotations
@@ -8,7 +9,6 @@ from __future__ import annotations
 import hashlib
 import os
 import re
-import secrets
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
@@ -16,12 +16,11 @@ from pathlib import Path
 from typing import Literal
 
 from ..runtime.errors import Error, ReturnCode
-from .folders import temporary_root
 
-Kind = Literal["kernels", "runtime"]
+Kind = Literal["kernels", "runtime", "libraries", "manifests"]
 
 _FORMAT = b"nnkiln cache entry 2\n"  # a checksum and the content follow
-_KINDS: tuple[Kind, ...] = ("kernels", "runtime")
+_KINDS: tuple[Kind, ...] = ("kernels", "runtime", "libraries", "manifests")
 # With the middle part, an entry is still being written, or its writer was killed.
 _NAME = re.compile(r"[0-9a-f]{64}(\.[0-9a-f]{8})?\.nnkiln")
 
@@ -31,7 +30,7 @@ _TALLY = "usage.nnkiln"
 _BLOCK_BYTES = 4096
 _SHARE_KEPT = 0.8
 
-_DEFAULT_LIMIT = "1G"  # the kernels of about a thousand models
+_DEFAULT_LIMIT = "5G"  # a session keeps its whole library, and a large model's has a few gigabytes
 _UNITS = {"": 1, "K": 10**3, "M": 10**6, "G": 10**9, "T": 10**12}
 
 
@@ -55,7 +54,7 @@ class _Entry:
 
 
 def cache(*, clear: bool = False) -> CacheFacts:
-    """Describe the cache of built kernels, after emptying it if `clear`.
+    """Describe the cache of built kernels and of sessions' libraries, after emptying it if `clear`.
 
     Only nnkiln's own files are counted or removed. Compilations may be running meanwhile.
     """
@@ -79,11 +78,15 @@ def cache(*, clear: bool = False) -> CacheFacts:
     )
 
 
+def path_of(kind: Kind, key: str) -> Path | None:
+    folder = _folder()
+    return folder and folder / kind / f"{key}.nnkiln"
+
+
 def load(kind: Kind, key: str) -> bytes | None:
     """Return None if the entry is missing or damaged. `key` is a SHA-256 in hexadecimal."""
-    if (folder := _folder()) is None:
+    if (path := path_of(kind, key)) is None:
         return None
-    path = folder / kind / f"{key}.nnkiln"
     stored = b""
     with suppress(OSError):
         if path.is_file():  # reading a pipe would never end
@@ -102,7 +105,7 @@ def save(kind: Kind, key: str, content: bytes) -> bool:
     blocks = _blocks(len(stored))
     if folder is None or blocks * _BLOCK_BYTES > size_limit() * _SHARE_KEPT:
         return False
-    partial = folder / kind / f"{key}.{secrets.token_hex(4)}.nnkiln"
+    partial = folder / kind / f"{key}.{os.urandom(4).hex()}.nnkiln"
     try:
         partial.parent.mkdir(parents=True, exist_ok=True)
         _make_room(folder, blocks)
@@ -114,6 +117,16 @@ def save(kind: Kind, key: str, content: bytes) -> bool:
         with suppress(OSError):
             partial.unlink()
     return True
+
+
+def move_in(kind: Kind, key: str, file: Path) -> Path | None:
+    """Make a file of the same disk an entry as it is, unless it is too large."""
+    path, blocks = path_of(kind, key), _blocks(file.stat().st_size)
+    if path is None or blocks * _BLOCK_BYTES > size_limit() * _SHARE_KEPT:
+        return None
+    path.parent.mkdir(exist_ok=True)
+    _make_room(path.parents[1], blocks)
+    return file.replace(path)
 
 
 def trim() -> None:
@@ -138,6 +151,8 @@ def cache_directory() -> Path:
             folder.mkdir(parents=True, exist_ok=True)
             if os.access(folder, os.W_OK | os.X_OK):
                 return folder
+    from .folders import temporary_root  # a session that finds its library starts without it
+
     return temporary_root()
 
 
@@ -181,7 +196,9 @@ def _entries(folder: Path) -> Iterator[_Entry]:
                 with suppress(OSError):
                     if _NAME.fullmatch(file.name) and not file.is_dir():
                         facts = file.stat(follow_symlinks=False)
-                        yield _Entry(facts.st_mtime_ns, _blocks(facts.st_size), Path(file.path))
+                        # A library's time of writing must stay, as it shows that it is unchanged.
+                        used = facts.st_atime_ns if kind == "libraries" else facts.st_mtime_ns
+                        yield _Entry(used, _blocks(facts.st_size), Path(file.path))
 
 
 def _checksum(key: str, content: bytes) -> bytes:

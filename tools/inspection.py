@@ -4,15 +4,15 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from ..runtime.description import DeviceInfo, Labels, Place, TensorInfo, read_description
 from ..runtime.errors import Error, InternalError
 from ..runtime.feeds import AnyShapes, Shapes, by_input
-from ..runtime.formats import TFLITE, format_of
-from .libraries import File, is_library
+from ..runtime.formats import TFLITE, format_of, is_library
+from .libraries import File, exported_if_pytorch
 
 if TYPE_CHECKING:
     import onnx
@@ -59,6 +59,7 @@ class LibraryFacts:
     steps: tuple[PlacedStep, ...] = ()
     states: tuple[Port, ...] = ()  # each in the type that it is stored in
     states_in_place: int = 0
+    metadata: dict[str, str] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -72,6 +73,7 @@ class ModelFacts:
     format: str = "ONNX"
     signatures: tuple[str, ...] = ()  # of a TFLite file
     states: tuple[Port, ...] = ()  # its variables that a run changes
+    metadata: dict[str, str] = field(default_factory=dict)
 
 
 def inspect(
@@ -106,6 +108,7 @@ def inspect(
         steps=tuple(PlacedStep(x.place, x.schedule, x.sources) for x in description.steps),
         states=tuple(Port(x.name, x.stored_dtype.name, x.shape) for x in description.states),
         states_in_place=sum(state.in_place for state in description.states),
+        metadata=dict(description.metadata),
     )
 
 
@@ -116,9 +119,13 @@ def _model_facts(
     from ..compiler.options import CompileOptions
 
     options = CompileOptions(shapes=shapes, output_names=output_names, signature=signature)
-    declared = _tflite_facts(path, signature) if format_of(path) is TFLITE else _onnx_facts(path)
+    exported = exported_if_pytorch(path, None, None)
+    if format_of(path) is TFLITE:
+        declared = _tflite_facts(path, signature)
+    else:
+        declared = _onnx_facts(path, exported.model if exported else None)
     try:
-        graph = read_graph(path, options)
+        graph = read_graph(exported or path, options)
     except InternalError:
         raise
     except Error as error:
@@ -149,13 +156,15 @@ def _tflite_facts(path: Path, signature: str | None) -> ModelFacts:
         refusal=None,
         format=TFLITE.name,
         signatures=model.signatures,
+        metadata=dict(model.metadata),
     )
 
 
-def _onnx_facts(path: Path) -> ModelFacts:
+def _onnx_facts(path: Path, export: onnx.ModelProto | None) -> ModelFacts:
+    from ..compiler.frontends.onnx.metadata import read_metadata
     from ..compiler.frontends.onnx.reading import initializers, read_model
 
-    model = read_model(path)
+    model = read_model(path) if export is None else export
     weights = initializers(model.graph)
     return ModelFacts(
         inputs=[_declared(value) for value in model.graph.input if value.name not in weights],
@@ -164,6 +173,8 @@ def _onnx_facts(path: Path) -> ModelFacts:
         bytes=path.stat().st_size,
         operators=dict(Counter(node.op_type for node in model.graph.node).most_common()),
         refusal=None,
+        format=format_of(path).name,
+        metadata=read_metadata(model),
     )
 
 
@@ -172,7 +183,9 @@ def _compiled(tensor: TensorInfo) -> Port:
 
 
 def _imported(name: str, tensor: Tensor, labels: Labels | None = None) -> Port:
-    shape = tuple(n if isinstance(n, int) else str(n) for n in tensor.shape)
+    from ..ir.symbolic import readable
+
+    shape = tuple(map(readable, tensor.shape))
     return _port(name, tensor.dtype, shape, labels)
 
 

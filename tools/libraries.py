@@ -6,22 +6,30 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 from ..runtime.errors import Error, ReturnCode
+from ..runtime.formats import is_library, is_pytorch
 from ..toolchain.folders import work_folder
 from .timing import Progress, silent
+
+if TYPE_CHECKING:
+    from ..compiler.frontends.pytorch.export import Exported
 
 File: TypeAlias = str | os.PathLike[str]
 
 
-def is_library(path: File) -> bool:
-    """Tell a library from a model. A damaged `.so` counts as one, to be refused as one."""
-    try:
-        with Path(path).open("rb") as file:
-            return file.read(4) == b"\x7fELF" or Path(path).suffix == ".so"
-    except OSError as error:
-        raise Error(f"cannot read {path}: {error.strerror}", ReturnCode.INVALID_PATH) from None
+def exported_if_pytorch(model: Any, example_inputs: Any, dynamic_shapes: Any) -> Exported | None:
+    """Return None for any other model, which must then be a file."""
+    if is_pytorch(model) or example_inputs is not None or dynamic_shapes is not None:
+        from ..compiler.driver import export_pytorch
+
+        return export_pytorch(model, example_inputs, dynamic_shapes)
+    if not isinstance(model, str | os.PathLike):
+        raise Error(
+            f"the model is a {type(model).__name__}; give a file's path, or PyTorch's model"
+        )
+    return None
 
 
 def check_not_among(destination: File | None, *sources: object) -> None:
@@ -37,14 +45,14 @@ def require_library(path: File) -> None:
         raise Error(message, ReturnCode.INVALID_FILE)
 
 
-def target_for(model: File, target: str | None) -> str:
+def target_for(model: object, target: str | None) -> str:
     if target is not None and is_library(model):
         raise Error(f"{model} is already compiled; give either a library or a target")
     return target or "host"
 
 
 @contextmanager
-def library_of(model: File, progress: Progress = silent, **options: Any) -> Iterator[Path]:
+def library_of(model: Any, progress: Progress = silent, **options: Any) -> Iterator[Path]:
     """Yield `model` if it is a library, or else a temporary one compiled with these options."""
     if is_library(model):
         if options.get("output_names"):

@@ -14,10 +14,10 @@ from typing import Any
 from ..runtime.arrays import Array
 from ..runtime.errors import Error, ReturnCode
 from ..runtime.feeds import Feed
-from ..runtime.formats import format_of
+from ..runtime.formats import PYTORCH, format_of, is_pytorch
 from .timing import Call, time_interleaved
 
-_EXTRAS = {"onnxruntime": "verify", "openvino": "bench", "litert": "litert"}
+_EXTRAS = {"onnxruntime": "verify", "openvino": "bench", "litert": "litert", "torch": "torch"}
 _MODULES = {"litert": "ai_edge_litert.interpreter"}
 _TRIAL_SECONDS = 0.3
 _TRIAL_BLOCKS = 2
@@ -35,6 +35,8 @@ def import_peer(name: str) -> Any:
     except ImportError as error:
         remedy = f'install it with: pip install "nnkiln[{_EXTRAS[name]}]"'
         raise Error(f"cannot import {name} ({error}); {remedy}", ReturnCode.UNSUPPORTED) from None
+    if module.__name__.startswith("nnkiln."):
+        raise Error(f"nnkiln stands in for {name} in this process; compare them in another")
     if name == "onnxruntime":
         module.disable_telemetry_events()
     return module
@@ -103,11 +105,12 @@ def litert_call(
     return call
 
 
-def require_readable(name: str, model: Path) -> None:
+def require_readable(name: str, model: Any) -> None:
     """Refuse a peer that is not installed, or that does not read the model's format."""
-    found = format_of(model)
+    found = PYTORCH if is_pytorch(model) else format_of(model)
     if name in _EXTRAS and name not in found.engines:
-        raise Error(f"{name} cannot run the {found.name} model {model}; choose {found.engines[0]}")
+        subject = f"the {found.name} model {model if isinstance(model, Path) else ''}".strip()
+        raise Error(f"{name} cannot run {subject}; choose {found.engines[0]}")
     import_peer(name)
 
 

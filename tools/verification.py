@@ -1,12 +1,14 @@
-"""`nnkiln.verify`: our answers beside ONNX Runtime's, or for TFLite beside LiteRT's."""
+"""`nnkiln.verify`: our answers beside ONNX Runtime's, LiteRT's or PyTorch's."""
 
 from __future__ import annotations
 
 import math
 import warnings
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -29,11 +31,18 @@ from ..targets.emulation import load_or_emulate
 from .allowances import judge
 from .comparison import TOLERANCE, Comparison, Oracle
 from .continuing import following_feed, initial_state
-from .libraries import File, is_library, library_of, require_library, target_for
+from .libraries import (
+    File,
+    exported_if_pytorch,
+    is_library,
+    library_of,
+    require_library,
+    target_for,
+)
 from .peers import import_peer
 from .timing import Progress, silent
 
-_TITLES = {"onnxruntime": "ONNX Runtime", "litert": "LiteRT"}
+_TITLES = {"onnxruntime": "ONNX Runtime", "litert": "LiteRT", "torch": "PyTorch"}
 _LOOSE = 0.25  # of the largest value: an allowance that is worth a warning
 # A float16 key is off by up to 5e-4 of its size, and a softmax magnifies that.
 _NARROW_STATE_TOLERANCE = 1e-2
@@ -62,7 +71,7 @@ class Verification:
 
 
 def verify(
-    model: File,
+    model: Any,
     library: File | None = None,
     *,
     target: str | None = None,
@@ -71,6 +80,8 @@ def verify(
     shapes: AnyShapes | None = None,
     output_names: Sequence[str] | None = None,
     signature: str | None = None,
+    example_inputs: Any = None,
+    dynamic_shapes: Any = None,
     threads: int | None = None,
     records: File | None = None,
     seed: int = 0,
@@ -81,6 +92,7 @@ def verify(
     `tolerance` bounds the largest difference, over the largest magnitude in the reference.
     If it is left out, a model that magnifies rounding may differ as the reference's own answers do.
     A new library is for `target`. One for another architecture runs through qemu-user.
+    `model` may also be PyTorch's, as in `nnkiln.compile`. Its examples are the default inputs.
     """
     if not 0 <= tolerance < math.inf:
         raise Error(f"the tolerance is {tolerance}; give a finite number from 0 up, such as 1e-4")
@@ -91,7 +103,14 @@ def verify(
         )
     if library:
         require_library(library)
-    target, peer = target_for(library or model, target), format_of(model).engines[0]
+    exported = exported_if_pytorch(model, example_inputs, dynamic_shapes)
+    source = exported or Path(model)
+    target = target_for(library or model, target)
+    peer = "torch" if exported else format_of(model).engines[0]
+    if exported and inputs is None and shapes is None:
+        from .pytorch import example_feed
+
+        inputs = example_feed(exported)
     options = {
         "shapes": shapes,
         "output_names": output_names,
@@ -101,7 +120,7 @@ def verify(
     import_peer(peer)
     shapes = by_input(shapes)
     with (
-        library_of(library or model, progress, target=target, threads=threads, **options) as path,
+        library_of(library or source, progress, target=target, threads=threads, **options) as path,
         load_or_emulate(path, threads) as net,
     ):
         feed = make_feed(net.description, inputs, shapes, seed)
@@ -113,18 +132,19 @@ def verify(
         names, found = [tensor.name for tensor in net.outputs], net.run(feed)
 
         progress(peer, 0, 1)
-        state = initial_state(net.description, feed) if peer == "onnxruntime" else {}
-        reference = _oracle(peer, Path(model), feed | state, signature)
+        state = initial_state(net.description, feed) if peer != "litert" else {}
+        reference = _oracle(peer, source, feed | state, signature)
         widen = tolerance is DEFAULT_TOLERANCE
         tolerance = _default_tolerance(net.description) if widen else tolerance
         outputs = judge(reference, names, found, reference.values(names), tolerance, widen)
         flat_outputs = continued_outputs = None
         if net.description.states and isinstance(net, Network) and not _wrong(outputs):
-            reference, continued_outputs = _continued(net, reference, signature, tolerance, widen)
+            again = partial(_oracle, peer, source, signature=signature)
+            reference, continued_outputs = _continued(net, reference, again, tolerance, widen)
             outputs = _with_problems(outputs, continued_outputs, "in a session's second run")
         if flat and not _wrong(outputs):
             # A flat input makes ties and cancellations, so it always has the wider allowances.
-            reference, widen = _oracle(peer, Path(model), flat | state, signature), True
+            reference, widen = _oracle(peer, source, flat | state, signature), True
             if expected := _values_if_any(reference, names):
                 flat_outputs = judge(reference, names, net.run(flat), expected, tolerance, widen)
 
@@ -135,7 +155,12 @@ def verify(
 
         limit = TOLERANCE if widen else tolerance  # the search narrows neither weights nor state
         search = Search(reference, net.description, shapes, threads, limit, widen, progress)
-        node, explanation = search.explain(wrong[0])
+        if exported:
+            from .pytorch import explain_by_export
+
+            node, explanation = explain_by_export(exported, search, wrong[0])
+        else:
+            node, explanation = search.explain(wrong[0])
     else:
         _warn_if_loose(outputs)
     return Verification(
@@ -160,7 +185,7 @@ def _default_tolerance(library: Description) -> float:
 
 
 def _continued(
-    net: Network, first: Oracle, signature: str | None, tolerance: float, widen: bool
+    net: Network, first: Oracle, again: Callable[..., Oracle], tolerance: float, widen: bool
 ) -> tuple[Oracle, list[Comparison] | None]:
     """Compare a session's second run, if the reference takes its inputs."""
     names, states = [tensor.name for tensor in net.outputs], net.description.states
@@ -168,14 +193,12 @@ def _continued(
     following = feed
     second: Oracle
     if format_of(first.path) is TFLITE:
-        from .litert import LiteRtReference
-
-        second = LiteRtReference(first.path, feed, signature, runs=2)
+        second = again(feed, runs=2)
     else:
         following = following_feed(net.description, feed)
         left = first.values([state.output for state in states])
         carried = {state.name: value for state, value in zip(states, left, strict=True)}
-        second = _oracle("onnxruntime", first.path, following | carried, signature)
+        second = again(following | carried)
     if not (expected := _values_if_any(second, names)):
         return first, None
     with net.session() as session:
@@ -233,11 +256,15 @@ def _warn_if_loose(outputs: Sequence[Comparison]) -> None:
             )
 
 
-def _oracle(peer: str, model: Path, feed: Feed, signature: str | None) -> Oracle:
+def _oracle(peer: str, model: Any, feed: Feed, signature: str | None, runs: int = 1) -> Oracle:
+    if peer == "torch":
+        from .pytorch import TorchReference
+
+        return TorchReference(model, feed)
     if peer == "litert":
         from .litert import LiteRtReference
 
-        return LiteRtReference(model, feed, signature)
+        return LiteRtReference(model, feed, signature, runs=runs)
     from .reference import Reference
 
     return Reference(model, feed)

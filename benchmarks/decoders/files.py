@@ -11,9 +11,9 @@ from pathlib import Path
 from typing import Any
 
 import nnkiln
-from nnkiln.compiler.codegen.build_cache import SOURCE_DIGEST
 from nnkiln.runtime.arrays import Array
 from nnkiln.runtime.feeds import read_arrays
+from nnkiln.toolchain.sources import SOURCE_DIGEST
 
 from ..suite import Model, build_missing, run_exporter
 from .llama import load_llama, quantise

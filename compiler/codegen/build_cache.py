@@ -5,14 +5,15 @@ An entry is trusted like the rest of the cache, whose machine code a compile loa
 
 from __future__ import annotations
 
-import hashlib
 import pickle
-from pathlib import Path
 from typing import Any
 
 import tvm
 
 from ...toolchain import cache
+from ...toolchain.sources import SOURCE_DIGEST
+
+COMPILER_DIGEST = SOURCE_DIGEST + tvm.__version__.encode()
 
 
 def load(key: str) -> Any:
@@ -26,18 +27,3 @@ def load(key: str) -> Any:
 
 def save(key: str, built: object) -> None:
     cache.save("kernels", key, pickle.dumps(built))
-
-
-def source_digest(root: Path) -> bytes:
-    """Hash TVM's version and every source file of the package at `root`."""
-    # Folder by folder, since those of an editable install are links, which `rglob` passes over.
-    folders = [marker.parent for marker in root.glob("*/__init__.py")]
-    paths = [*root.glob("*.py"), *(path for folder in folders for path in folder.rglob("*"))]
-    digest = hashlib.sha256(tvm.__version__.encode())
-    for path in sorted(path for path in paths if path.suffix in (".py", ".c", ".h")):
-        digest.update(hashlib.sha256(path.read_bytes()).digest())
-    return digest.digest()
-
-
-# Taken now, since an upgrade may later change the files under a running process.
-SOURCE_DIGEST = source_digest(Path(__file__).parents[2])

@@ -142,5 +142,5 @@ class _Job:
 def _key(lowering: Lowering, target: Target) -> str:
     text = f"{target} {host_of(target).llvm_options()}\n{lowering.signature}"
     return hashlib.sha256(
-        build_cache.SOURCE_DIGEST + text.encode(errors="surrogatepass")
+        build_cache.COMPILER_DIGEST + text.encode(errors="surrogatepass")
     ).hexdigest()

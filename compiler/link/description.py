@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import json
 from collections.abc import Mapping, Sequence
+from dataclasses import asdict
 from typing import Any
 
 from ... import __version__
-from ...ir.symbolic import Atom, Expr, Extent, Symbol
+from ...ir.symbolic import Atom, Expr, Extent, Symbol, readable
 from ...runtime.description import (
     BLOCKS_FORMAT_VERSION,
     FORMAT_VERSION,
@@ -40,6 +41,10 @@ def describe(
     }
     if options:
         document["options"] = options
+    if program.metadata:
+        document["metadata"] = program.metadata
+    if program.origin:
+        document["origin"] = asdict(program.origin)
     if program.states:
         document["states"] = [_state(state) for state in program.states]
     if program.blocks:
@@ -85,7 +90,7 @@ def _tensor(buffer: Buffer, labels: Labels | None = None) -> dict[str, object]:
     return {
         "name": buffer.name,
         "dtype": buffer.dtype,
-        "shape": [str(size) if isinstance(size, Expr) else int(size) for size in buffer.shape],
+        "shape": [str(readable(n)) if isinstance(n, Expr) else int(n) for n in buffer.shape],
         "extents": [_formula(extent) for extent in buffer.shape],
         **({"labels": {"values": labels.values, "use": labels.use}} if labels else {}),
     }

@@ -11,7 +11,7 @@ from collections.abc import Iterable, Mapping, Sequence
 import numpy as np
 
 from ...ir.checks import Check, Message
-from ...ir.symbolic import Expr, Extent, Symbol, as_atom, product, symbols
+from ...ir.symbolic import Expr, Extent, Symbol, as_atom, product, readable, symbols
 from ...runtime.dtypes import DTYPE_CODES
 from ...runtime.errors import InternalError
 from ...targets.cpu import Cpu
@@ -49,6 +49,7 @@ _TABLE_TYPES = {
     "assignments": "const kiln_assignment",
     "blocks": "const kiln_block",
     "features": "const kiln_feature",
+    "metadata": "const nnkiln_metadata",
 }
 _DEVICE_TABLE_TYPES = {"images": "const kiln_image", "device_kernels": "const kiln_device_kernel"}
 _COUNTED = ("constant", "state", "argument", "step", "block", "feature")
@@ -62,6 +63,7 @@ def entry_source(program: Program, target: Cpu, plan: MemoryPlan, function: str)
     tables = _Tables(program, plan)
     rows = tables.rows
     rows["features"] = _feature_rows(target)
+    rows["metadata"] = [_row(*map(c_string, pair)) for pair in program.metadata.items()]
     tables.add_blocks()
     fields = {
         "symbol_count": str(formulas.symbol_count),
@@ -74,7 +76,7 @@ def entry_source(program: Program, target: Cpu, plan: MemoryPlan, function: str)
     offload = tables.offload(plan.device) if plan.device else {}
     tables.finish()
     fields |= {f"{name}_count": str(len(rows[f"{name}s"])) for name in _COUNTED}
-    fields |= {name: name for name in _TABLE_TYPES}
+    fields |= {name: name for name in _TABLE_TYPES if name != "metadata"}
 
     lines = [
         '#include "program.h"',
@@ -92,10 +94,11 @@ def entry_source(program: Program, target: Cpu, plan: MemoryPlan, function: str)
     if offload:
         lines += _structure("static const kiln_offload offload", offload)
         fields["offload"] = "&offload"
-    counts = ", ".join(fields[f"{name}_count"] for name in ("input", "output", "step", "state"))
+    counted = [fields[f"{name}_count"] for name in ("input", "output", "step", "state")]
+    counts = ", ".join([*counted, str(len(program.metadata))])
     lines += [
         *_structure("const kiln_program kiln_tables", fields),
-        f"static const nnkiln_model model = KILN_MODEL({counts});",
+        f"static const nnkiln_model model = KILN_MODEL({counts}, metadata);",
         "const nnkiln_model *nnkiln_get_model(void) { return &model; }",
         f"const nnkiln_model *{function}(void) {{ return &model; }}",
     ]
@@ -188,13 +191,14 @@ class _Tables:
     def _port(self, buffer: Buffer) -> str:
         shape = buffer.shape
         bounds = [self._bounds(extent) for extent in shape]
+        names = [c_string(str(readable(e))) if isinstance(e, Expr) else 0 for e in shape]
         tensor = _row(
             c_string(buffer.name),
             _dtype_code(buffer),
             np.dtype(buffer.dtype).itemsize,
             len(shape),
             _array("int64_t", (-1 if isinstance(e, Expr) else e for e in shape)),
-            _array("char *const", (c_string(str(e)) if isinstance(e, Expr) else 0 for e in shape)),
+            _array("char *const", names),
             _array("int64_t", (low for low, _ in bounds)),
             _array("int64_t", (high for _, high in bounds)),
         )

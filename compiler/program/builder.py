@@ -65,6 +65,8 @@ class Lowered:
             steps=tuple(builder.steps),
             ranges=graph.ranges,
             labels=graph.labels,
+            metadata=graph.metadata,
+            origin=graph.origin,
             blocks=() if is_one_block else tuple(builder.blocks),
         )
 

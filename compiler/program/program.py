@@ -29,7 +29,7 @@ from numpy.typing import NDArray
 from ...ir.checks import Check, Message
 from ...ir.problems import Grid
 from ...ir.symbolic import Extent, Shape, Symbol, product
-from ...runtime.description import Labels
+from ...runtime.description import Labels, Origin
 
 # The launcher's own kernel. It copies a byte for each task, from its first buffer to its second.
 COPY = "kiln_copy"
@@ -193,6 +193,8 @@ class Program:
     blocks: tuple[BasicBlock, ...] = ()  # none is the same as one with all the steps
     labels: Mapping[str, Labels] = field(default_factory=dict)  # by output
     states: tuple[StateBuffers, ...] = ()  # which are among neither `inputs` nor `outputs`
+    metadata: Mapping[str, str] = field(default_factory=dict)
+    origin: Origin | None = None
 
     @property
     def all_inputs(self) -> tuple[Buffer, ...]:

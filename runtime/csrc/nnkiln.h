@@ -68,6 +68,12 @@ typedef struct nnkiln_output {
   size_t bytes;
 } nnkiln_output;
 
+/* One of the model's own key-value pairs, in UTF-8. */
+typedef struct nnkiln_metadata {
+  const char *key;
+  const char *value;
+} nnkiln_metadata;
+
 /* Computes the tasks from `begin` up to `end`, in the scratch memory of `worker`. */
 typedef void (*nnkiln_work)(void *job, int32_t worker, int64_t begin, int64_t end);
 
@@ -142,6 +148,9 @@ typedef struct nnkiln_model {
    */
   nnkiln_status (*begin_session)(nnkiln_context *context);
   int32_t state_count;
+
+  int32_t metadata_count;
+  const nnkiln_metadata *metadata;
 } nnkiln_model;
 
 /* Every library exports this name, for dlsym. */

@@ -198,13 +198,13 @@ const char *kiln_device_name(const nnkiln_context *context);
 const int64_t *kiln_extents(const nnkiln_context *context);
 nnkiln_status kiln_begin_session(nnkiln_context *context);
 
-#define KILN_MODEL(input_count, output_count, step_count, state_count)                       \
+#define KILN_MODEL(input_count, output_count, step_count, state_count, pair_count, pairs)    \
   {NNKILN_ABI_VERSION, sizeof(nnkiln_model), kiln_description, input_count, output_count,    \
    step_count, kiln_describe_input, kiln_describe_output, kiln_create,                       \
    kiln_create_with_executor, kiln_destroy, kiln_set_input_shape, kiln_get_output_shape,     \
    kiln_run, kiln_run_timed, kiln_get_output, kiln_last_error, kiln_create_pool,             \
    kiln_destroy_pool, kiln_create_on_device, kiln_device_name, kiln_extents,                 \
-   kiln_begin_session, state_count}
+   kiln_begin_session, state_count, pair_count, pairs}
 
 #pragma GCC visibility pop
 

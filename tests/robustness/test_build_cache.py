@@ -14,9 +14,9 @@ from typer.testing import CliRunner
 import nnkiln
 from nnkiln.cli.app import app
 from nnkiln.compiler.codegen import build_cache
-from nnkiln.compiler.codegen.build_cache import SOURCE_DIGEST, source_digest
 from nnkiln.ir.symbolic import symbol
 from nnkiln.toolchain import cache, linker
+from nnkiln.toolchain.sources import SOURCE_DIGEST, source_digest
 from small_models import model
 
 from .building import WAIT, contents, no_space, remember_runtime, scaling, site
@@ -165,7 +165,7 @@ def test_the_command_clears_only_what_is_ours(tmp_path, monkeypatch):
 
     shown = json.loads(command("--json"))
     assert (shown["folder"], shown["entries"]) == (str(folder), 2)
-    assert shown["limit_bytes"] == 10**9 and str(folder) in command()
+    assert shown["limit_bytes"] == 5 * 10**9 and str(folder) in command()
     cleared = json.loads(command("--clear", "--json"))
     assert (cleared["bytes"], cleared["removed_bytes"]) == (0, shown["bytes"])
     assert {str(p.relative_to(folder)) for p in folder.rglob("*") if p.is_file()} == theirs

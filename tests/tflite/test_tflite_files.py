@@ -231,3 +231,15 @@ def test_convolutions_of_one_cell_take_their_cheaper_forms(tmp_path):
     nodes = simplify(read_graph(tmp_path / "model.tflite")).nodes
     shapes = [node.output.shape for node in nodes if node.operator.name == "correlate"]
     assert shapes == [(2, 3, 4, 4), (2, 2, 2, 5)]
+
+
+def test_metadata_that_is_text_reaches_the_library(tmp_path):
+    file = File()
+    file.output(file.op("TANH", [file.input((1, 4))]))
+    file.model.metadata = []
+    for name, content in ("min_runtime_version", b"1.5.0\0\0"), ("table", b"\x08\0\0\0M001"):
+        entry, buffer = schema.MetadataT(), schema.BufferT()
+        entry.name, entry.buffer, buffer.data = name, len(file.model.buffers), list(content)
+        file.model.metadata.append(entry)
+        file.model.buffers.append(buffer)
+    assert nnkiln.load(file.compile(tmp_path)).metadata == {"min_runtime_version": "1.5.0"}

@@ -8,7 +8,10 @@ from collections.abc import Mapping
 # Enough for the name of a zip archive's first member, or for a comment before a page's first tag.
 HEAD_BYTES = 1024
 
-_EXPORT = "load it in PyTorch, and export the model with torch.onnx.export"
+_EXPORT = (
+    "load it in PyTorch, and give nnkiln the module, or export the model with torch.onnx.export. "
+    "What torch.export.save writes must be named .pt2"
+)
 _CONVERT = "load it in the framework that made it, and export the model to ONNX"
 
 # What a download leaves when it fetched something else. No tensor's bytes read like these.
@@ -30,6 +33,7 @@ _OTHER_FORMATS = {
     rb'.{4}\0{4}\{"': f"a safetensors file, which holds only weights; {_CONVERT}",
     rb"\x89HDF": f"an HDF5 file, such as Keras saves; {_CONVERT}",
     rb"GGUF": "a GGUF file; find an ONNX export of the model",
+    rb".{4}TFL3": "a TFLite model; give it by its path",
     rb".{4}ORTM": "in ONNX Runtime's own .ort format; give the .onnx file that it was made from",
     rb"\x1f\x8b": "a gzip archive; unpack the model from it",
     rb"\x7fELF": "a compiled library; give the model that it was made from",

@@ -28,6 +28,7 @@ from .inlining import opset_of
 from .inputs import declared_ranks, output_labels, read_inputs
 from .kinds import check_kinds
 from .legacy import is_legacy, upgrade
+from .metadata import read_metadata, read_origin
 from .names import with_text_names
 from .ordering import describe, needed_nodes, outer_names, reads
 from .ranks import Values, Walk
@@ -79,7 +80,8 @@ def import_model(model: Path | onnx.ModelProto, options: CompileOptions) -> Grap
         label: as_tensor(values[name], f'output "{name}"')
         for label, name in output_labels(outputs).items()
     }
-    return builder.finish(inputs, results, rounds_each_node=False, labels=labels)
+    about = {"metadata": read_metadata(model), "origin": read_origin(model, [*inputs, *results])}
+    return builder.finish(inputs, results, rounds_each_node=False, labels=labels, **about)
 
 
 def _weights(

@@ -56,8 +56,12 @@ def _declaration(value: onnx.ValueInfoProto) -> tuple[str, list[Declared] | None
         message = f"{role} is of the kind {found}; only dense tensors are supported"
         raise Error(message, ReturnCode.UNSUPPORTED)
     tensor = value.type.tensor_type
-    shape = [_extent(dim) for dim in tensor.shape.dim] if tensor.HasField("shape") else None
+    shape = extents_of(value) if tensor.HasField("shape") else None
     return read_dtype(tensor.elem_type, role), shape
+
+
+def extents_of(value: onnx.ValueInfoProto) -> list[Declared]:
+    return [_extent(dim) for dim in value.type.tensor_type.shape.dim]
 
 
 def _extent(dim: onnx.TensorShapeProto.Dimension) -> Declared:

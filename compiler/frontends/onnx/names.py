@@ -40,16 +40,26 @@ def escape_names(model: onnx.ModelProto) -> None:
             getattr(message, field)[position] = spellings[name]
 
 
-def _names(model: onnx.ModelProto) -> Iterator[tuple[Any, str, int | None, str | bytes]]:
-    """Yield each string with its message, its field, and its position if the field is a list."""
+def messages_in(model: onnx.ModelProto) -> Iterator[Any]:
+    """Yield the model and all that is in it, but for what is inside a tensor."""
     pending: list[Any] = [model]
     while pending:
-        message = pending.pop()
-        is_tensor = isinstance(message, onnx.TensorProto)  # listing its fields would copy its data
-        for field, value in [(_TENSOR_NAME, message.name)] if is_tensor else message.ListFields():
+        yield (message := pending.pop())
+        for field, value in _fields(message):
             if field.type == field.TYPE_MESSAGE:
                 pending += [value] if isinstance(value, Message) else value
-            elif field.type == field.TYPE_STRING and isinstance(value, str | bytes):
+
+
+def _fields(message: Any) -> Any:
+    is_tensor = isinstance(message, onnx.TensorProto)  # listing its fields would copy its data
+    return [(_TENSOR_NAME, message.name)] if is_tensor else message.ListFields()
+
+
+def _names(model: onnx.ModelProto) -> Iterator[tuple[Any, str, int | None, str | bytes]]:
+    """Yield each string with its message, its field, and its position if the field is a list."""
+    for message in messages_in(model):
+        for field, value in _fields(message):
+            if field.type == field.TYPE_STRING and isinstance(value, str | bytes):
                 yield message, field.name, None, value
             elif field.type == field.TYPE_STRING:
                 yield from ((message, field.name, i, name) for i, name in enumerate(value))

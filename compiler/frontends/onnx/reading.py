@@ -41,27 +41,37 @@ def damaged(problem: str, remedy: str = _EXPORT_AGAIN) -> Error:
 def read_model(path: Path) -> onnx.ModelProto:
     """Parse a file. External data stays on disk until `read_tensor` asks for it."""
     try:
-        size = path.stat().st_size
         with path.open("rb") as file:
             head = file.read(HEAD_BYTES)
-            if what := impostor(head):
-                raise Error(f"{path} is not an ONNX model: it is {what}", ReturnCode.INVALID_FILE)
-            if size > MAXIMUM_PROTOBUF:
-                problem = f"{path} has {size} bytes, and no ONNX file can have over 2 GB"
-                raise damaged(problem, "save the model with its weights as external data")
-            model: onnx.ModelProto = onnx.ModelProto.FromString(head + file.read())
+            _check_start(head, path.stat().st_size, str(path))
+            content = head + file.read()
     except OSError as error:
         message = f"cannot read {path}: {error.strerror}; give the path of an .onnx file"
         raise Error(message, ReturnCode.INVALID_PATH) from None
+    return parse_model(content, str(path))
+
+
+def parse_model(content: bytes, label: str) -> onnx.ModelProto:
+    _check_start(content[:HEAD_BYTES], len(content), label)
+    try:
+        model: onnx.ModelProto = onnx.ModelProto.FromString(content)
     except DecodeError:
         raise damaged(
-            f"{path} ({size} bytes) is cut short or is not an ONNX model, or it nests graphs over "
-            f"{limits.MAX_NESTING} deep"
+            f"{label} ({len(content)} bytes) is cut short or is not an ONNX model, or it nests "
+            f"graphs over {limits.MAX_NESTING} deep"
         ) from None
     if not model.HasField("graph"):
-        raise damaged(f"{path} ({size} bytes) holds no ONNX graph")
+        raise damaged(f"{label} ({len(content)} bytes) holds no ONNX graph")
     escape_names(model)
     return model
+
+
+def _check_start(head: bytes, size: int, label: str) -> None:
+    if what := impostor(head):
+        raise Error(f"{label} is not an ONNX model: it is {what}", ReturnCode.INVALID_FILE)
+    if size > MAXIMUM_PROTOBUF:
+        problem = f"{label} has {size} bytes, and no ONNX file can have over 2 GB"
+        raise damaged(problem, "save the model with its weights as external data")
 
 
 def initializers(graph: onnx.GraphProto) -> dict[str, Stored]:
@@ -110,7 +120,8 @@ def _array(stored: Stored, folder: Folder | None, role: str) -> NDArray[Any]:
     dtype = HELD_AS.get(stored.data_type) or read_dtype(stored.data_type, role)
     is_external, count = uses_external_data(stored), math.prod(stored.dims)
     if is_external and folder is None:
-        raise Error(f"{role} has its data in another file; give the model's path, not a ModelProto")
+        remedy = "give the model's path, not a ModelProto or its bytes"
+        raise Error(f"{role} has its data in another file; {remedy}")
     problem = f"{role} ({dtype}{list(stored.dims)}) cannot be read"
     try:
         if stored.data_type in HELD_AS:

@@ -37,7 +37,10 @@ class Buffers:
                 with errors_from(role):
                     self._loaded[key] = self._load(key)
             return self._loaded[key]
-        return self._own[tensor.Buffer()] if tensor.Buffer() else np.empty(0, np.uint8)
+        return self.numbered(tensor.Buffer())
+
+    def numbered(self, number: int) -> NDArray[np.uint8]:
+        return self._own[number] if number else np.empty(0, np.uint8)
 
     def _load(self, key: int) -> NDArray[np.uint8]:
         buffer = self._external.get(key)

@@ -74,7 +74,8 @@ def _translate(
         values = translator.run(operations, given, map(usable, outputs.values()))
     results = {name: value.tensor for name, value in zip(outputs, values, strict=True)}
     results |= states.outputs(translator)
-    return builder.finish({**inputs, **states.inputs}, results, states=states.pairs), translator
+    inputs = {**inputs, **states.inputs}
+    return builder.finish(inputs, results, states=states.pairs, metadata=model.metadata), translator
 
 
 def _require_no_cycle(model: Model, outputs: Iterable[Entry]) -> None:

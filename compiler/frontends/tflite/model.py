@@ -155,3 +155,4 @@ class Model(Subgraph):
 
     signature: str | None
     signatures: tuple[str, ...]
+    metadata: Mapping[str, str]

@@ -91,7 +91,16 @@ class _Reader:
             raise damaged("its graph has no outputs")
         inputs = list(dict.fromkeys(graph.inputs))
         parts = graph.index, graph.entries, graph.operations, inputs, graph.outputs
-        return Model(*parts, name, tuple(signatures))
+        return Model(*parts, name, tuple(signatures), self._metadata())
+
+    def _metadata(self) -> dict[str, str]:
+        """Return the entries that are text. The others are flatbuffers of their own."""
+        found = {}
+        for entry in tables(self._root, "Metadata"):
+            content = self._buffers.numbered(entry.Buffer()).tobytes().rstrip(b"\0")
+            if b"\0" not in content:
+                found[text(entry.Name())] = text(content)
+        return found
 
     def _called(self, index: int) -> Subgraph:
         if index in self._open:

@@ -1,0 +1,1 @@
+"""ONNX Runtime's Python API. `public/onnxruntime.py` gathers it as `nnkiln.onnxruntime`."""
