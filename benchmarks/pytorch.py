@@ -2,7 +2,8 @@
 
     make bench-torch [ARGS="minilm --threads 1"]
 
-Each model is compiled once with dynamic shapes. A first call starts with empty caches.
+Each model is compiled once with dynamic shapes, or with --static for its first input alone.
+A first call starts with empty caches.
 """
 
 from __future__ import annotations
@@ -33,7 +34,7 @@ _TITLES = (
 
 
 class Recurrent(torch.nn.Module):
-    """A keyword spotter: a GRU's cell, unrolled over a window of frames."""
+    """A keyword spotter: a GRU's cell over a window. Dynamo gives `nn.GRU` to no back end."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -68,17 +69,20 @@ MODELS: dict[str, Callable[[], tuple[Any, dict[str, dict[str, Any]]]]] = {
 }
 
 
-def measure(name: str, threads: int, seconds: float) -> tuple[list[list[Any]], list[float]]:
+def measure(
+    name: str, threads: int, seconds: float, static: bool
+) -> tuple[list[list[Any]], list[float]]:
     """Return a row for each input, and the seconds of each back end's first call."""
     torch.set_num_threads(threads)
     torch.set_grad_enabled(False)
     model, feeds = MODELS[name]()
+    feeds = dict(list(feeds.items())[:1]) if static else feeds
     engines, first_calls = {"eager": model.eval()}, []
     # Ours goes first, and so pays for the imports that both share.
     for backend, options in ("nnkiln", None), ("inductor", {"freezing": True}):
         start = time.perf_counter()
         own = copy.deepcopy(model)
-        engines[backend] = torch.compile(own, backend=backend, dynamic=True, options=options)
+        engines[backend] = torch.compile(own, backend=backend, dynamic=not static, options=options)
         engines[backend](**next(iter(feeds.values())))
         first_calls.append(time.perf_counter() - start)
     rows = []
@@ -92,15 +96,15 @@ def measure(name: str, threads: int, seconds: float) -> tuple[list[list[Any]], l
     return rows, first_calls
 
 
-def _in_new_process(name: str, threads: int, seconds: float) -> Any:
+def _in_new_process(*arguments: Any) -> Any:
     with tempfile.TemporaryDirectory() as caches:
         os.environ.update(NNKILN_CACHE_DIR=caches, TORCHINDUCTOR_CACHE_DIR=caches, TMPDIR=caches)
         with ProcessPoolExecutor(1, get_context("spawn")) as process:
-            return process.submit(measure, name, threads, seconds).result()
+            return process.submit(measure, *arguments).result()
 
 
-def paragraphs(names: list[str], threads: int, seconds: float) -> Iterator[str]:
-    results = {name: _in_new_process(name, threads, seconds) for name in names}
+def paragraphs(names: list[str], threads: int, seconds: float, static: bool) -> Iterator[str]:
+    results = {name: _in_new_process(name, threads, seconds, static) for name in names}
     rows = [row for found, _ in results.values() for row in found]
     cells = [[*x[:3], *(f"{n:.3g}" for n in x[3:6]), f"{x[6]:.2f}", f"{x[7]:.0e}"] for x in rows]
     yield markdown_table(_TITLES, cells)
@@ -114,10 +118,13 @@ def main() -> None:
     parser.add_argument("models", nargs="*", choices=[*MODELS, []], help="default: all")
     parser.add_argument("--threads", type=int, nargs="+", default=[1, 2])
     parser.add_argument("--seconds", type=float, default=2.0)
+    parser.add_argument("--static", action="store_true")
     args = parser.parse_args()
     print(f"{cpu_model()}, PyTorch {torch.__version__}\n")
     for threads in args.threads:
-        for paragraph in paragraphs(args.models or list(MODELS), threads, args.seconds):
+        for paragraph in paragraphs(
+            args.models or list(MODELS), threads, args.seconds, args.static
+        ):
             print(paragraph, end="\n\n", flush=True)
 
 

@@ -10,14 +10,13 @@ from typing import TYPE_CHECKING, Any
 
 from ..runtime.errors import Error
 from ..runtime.feeds import AnyShapes, Feed, Inputs, make_feed, shapes_of
-from ..runtime.formats import TFLITE, format_of
+from ..runtime.formats import TFLITE, format_of, is_library
 from ..runtime.loader import load
 from ..toolchain.folders import work_folder
 from .continuing import initial_state
 from .libraries import (
     File,
     exported_if_pytorch,
-    is_library,
     library_of,
     require_library,
     target_for,

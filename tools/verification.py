@@ -25,7 +25,7 @@ from ..runtime.feeds import (
     make_feed,
     shapes_of,
 )
-from ..runtime.formats import TFLITE, format_of
+from ..runtime.formats import TFLITE, format_of, is_library
 from ..runtime.loader import Network
 from ..targets.emulation import load_or_emulate
 from .allowances import judge
@@ -34,7 +34,6 @@ from .continuing import following_feed, initial_state
 from .libraries import (
     File,
     exported_if_pytorch,
-    is_library,
     library_of,
     require_library,
     target_for,

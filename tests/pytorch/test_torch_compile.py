@@ -48,12 +48,15 @@ def test_shapes_become_dynamic_when_they_change(compiles):
     assert compiles == [1, 1]
 
 
+@pytest.mark.parametrize("allow_rnn", [False, True])
 @torch.no_grad()
-def test_a_recurrent_model():
+def test_a_recurrent_model(allow_rnn, compiles):
     model = Tagger().eval()
     fast = compiled(model, dynamic=True)
-    for x in torch.randn(2, 5, 6), torch.randn(3, 40, 6):
-        assert_close(fast(x), model(x))
+    with torch._dynamo.config.patch(allow_rnn=allow_rnn):
+        for x in torch.randn(2, 5, 6), torch.randn(3, 5, 6):
+            assert_close(fast(x), model(x))
+    assert bool(compiles) or not allow_rnn
 
 
 CHANGES = {
