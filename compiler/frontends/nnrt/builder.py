@@ -23,7 +23,7 @@ from .families import Operators
 from .operands import Input, Operand
 from .parameters import FromOutputs
 from .recipe import Constant, ModelInput, Operation, Recipe, unique_name
-from .values import QuantParam, Value, check_quant
+from .values import QuantParam, Value, check_scales, effective_quant
 
 
 class Builder(Operators):
@@ -78,7 +78,7 @@ class Builder(Operators):
                 for axis, extent in enumerate(given)
             ]
             extents = tuple(symbol(n) if isinstance(n, str) else n for n in labels)
-            check_quant(quant, dtype, extents)
+            quant = effective_quant(quant, dtype, extents)
         self._extents |= own
         self._graph_builder.symbol_names |= own
         self._unnamed_extents |= own - names
@@ -137,6 +137,9 @@ class Builder(Operators):
             keywords = _read_keywords(declaration, kwargs)
             labels = declaration.label_inputs(len(given))
             constants = self._read_literals(given, labels)
+        first = constants[0].data.shape if 0 in constants else given[0].shape
+        stated = [keyword for keyword, value in kwargs.items() if value is not None]
+        keywords |= declaration.guess_parameters(source, stated, first, None, stacklevel=3)
         operation = Operation(source, declaration, (), keywords)
         with self._graph_builder.active():
             literals = {i: literal.value({}) for i, literal in constants.items()}
@@ -179,7 +182,7 @@ class Builder(Operators):
         self, data: Any, dtype: str, role: str, quant: QuantParam | None = None
     ) -> Constant:
         array = to_array(data, dtype, role)
-        check_quant(quant, dtype, array.shape)
+        quant = effective_quant(quant, dtype, array.shape)
         held = symbols(*array.ravel()) if array.dtype == object else ()
         if foreign := {found.name for found in held} - self._extents:
             raise Error(f"{role} holds {min(foreign)}; use only extents of this Builder's inputs")
@@ -239,8 +242,10 @@ def _read_keywords(declaration: Declaration, kwargs: Mapping[str, Any]) -> dict[
         value = keywords[keyword] = kwargs.get(keyword)
         if value is None:
             continue
-        if mark is FromOutputs.QUANT and not isinstance(value, QuantParam):
-            raise Error(f"{keyword} is {value!r}; it must be an nnrt.QuantParam")
-        if mark is FromOutputs.COUNT and not (is_integer(value) and value > 0):
+        if mark is FromOutputs.QUANT:
+            if not isinstance(value, QuantParam):
+                raise Error(f"{keyword} is {value!r}; it must be an nnrt.QuantParam")
+            check_scales(value)
+        elif not (is_integer(value) and value > 0):
             raise Error(f"{keyword} is {value!r}; it must be a positive int")
     return keywords

@@ -15,12 +15,14 @@ shapes are overridden, so it has no effects and does not use `self`.
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Mapping, Sequence
+import warnings
+from collections.abc import Callable, Container, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Annotated, Any, TypeVar, get_args, get_origin, get_type_hints
+from typing import Annotated, Any, TypeAlias, TypeVar, get_args, get_origin, get_type_hints
 
 from ....ir.graph import NUMPY_DTYPES, Tensor
 from ....ir.operator import known_value, require_dtype
+from ....ir.symbolic import Shape
 from ....runtime.errors import Error
 from .operands import Input
 from .parameters import FromOutputs, Parameter
@@ -28,6 +30,9 @@ from .quantization import QuantRule
 from .values import Value
 
 Marker = TypeVar("Marker")
+
+# Given a result and the keywords, returns its elements with another dtype or rank.
+Variant: TypeAlias = Callable[[Tensor, Mapping[str, Any]], Tensor]
 
 
 @dataclass(frozen=True)
@@ -42,6 +47,8 @@ class Declaration:
     defaults: Mapping[str, Any]  # of the inputs and keywords that are not required
     outputs: tuple[str, ...]  # a lone name that ends in "..." stands for one output or more
     quantized: QuantRule
+    variant: Variant | None = None  # another form in which a `Model` may declare a result
+    either_order: bool = False  # a `Model` may swap the two operands, if their dtypes show it
 
     @property
     def variadic_output(self) -> bool:
@@ -66,6 +73,20 @@ class Declaration:
             wanted = f"{len(self.outputs)}: {', '.join(self.outputs)}"
             raise Error(f"got {_count(count, 'output')}; it has {wanted}")
 
+    def are_swapped(self, dtypes: Sequence[str]) -> bool:
+        """Say whether operands of these dtypes fit only in the opposite order."""
+
+        def fit(order: Sequence[str]) -> bool:
+            pairs = zip(order, self.inputs.values(), strict=True)
+            return all(dtype in declared.dtypes for dtype, declared in pairs)
+
+        return self.either_order and not fit(dtypes) and fit(dtypes[::-1])
+
+    def keyword_meant(self, keyword: str, dtype: str) -> str:
+        """Return the parameter that a tensor of `dtype` stands for, if its kind is `keyword`'s."""
+        meant = (k for k, p in self.parameters.items() if (p.also_as, p.dtype) == (keyword, dtype))
+        return next(meant, keyword)
+
     def unknown_parameter(self, name: str) -> Error:
         known = ", ".join(self.parameters) or "none"
         return Error(f"{name} is not one of its parameters; it takes {known}")
@@ -82,6 +103,19 @@ class Declaration:
                 )
             value = given[keyword] if keyword in given else self.defaults[keyword]
             values[keyword] = None if value is None else parameter.read(keyword, value)
+        return values
+
+    def guess_parameters(
+        self, source: str, given: Container[str], x: Shape, y: Shape | None, stacklevel: int
+    ) -> dict[str, int]:
+        """Return the values that depend on shapes. `stacklevel` is the caller's, for a warning."""
+        values = {}
+        for keyword, parameter in self.parameters.items():
+            if parameter.guess and keyword not in given:
+                guess = parameter.guess(x, y)
+                if guess.doubt:
+                    warnings.warn(f"{source}: {guess.doubt}", stacklevel=stacklevel + 1)
+                values[keyword] = guess.value
         return values
 
     def run(self, operands: Sequence[Value], keywords: Mapping[str, Any]) -> Sequence[Tensor]:

@@ -27,7 +27,7 @@ from .enums import Format, Op, TensorType
 from .parameters import FromOutputs
 from .recipe import Constant, Expected, ModelInput, Operation, Recipe, unique_name
 from .registry import BUILDERS, find_builder, parameter_keywords
-from .values import QuantParam, check_quant
+from .values import QuantParam, check_fit, effective_quant, read_quant
 
 Data: TypeAlias = ArrayLike | bytes | bytearray
 
@@ -64,9 +64,11 @@ class _Tensor:
         except (TypeError, ValueError, OverflowError) as error:
             raise Error(f"the data does not fit {wanted}: {error}") from None
 
-    def with_quant(self, quant: QuantParam | None) -> _Tensor:
-        check_quant(quant, self.dtype, self.extents("", set()))
-        return replace(self, quant=quant)
+    def settled(self) -> _Tensor:
+        """Check the quantisation, and drop it where it has no effect."""
+        if self.kind != TensorType.TENSOR:
+            return replace(self, quant=None)
+        return replace(self, quant=effective_quant(self.quant, self.dtype, self.extents("", set())))
 
     def extents(self, name: str, taken: set[str]) -> Shape:
         """Return the shape, with a new symbol for each -1."""
@@ -126,7 +128,8 @@ class Model:
                 limits[axis] = read_range(ends, f"axis {axis}")
             name = None if name is None or name == "" else read_name(name)
             tensor = _Tensor(name, dtype, extents, read_member(TensorType, kind, "kind"), limits)
-            tensor = tensor.with_quant(quant)
+            tensor = replace(tensor, quant=read_quant(quant))
+            tensor.settled()
             self._tensors.append(tensor if data is None else tensor.with_data(data))
         return index
 
@@ -138,13 +141,19 @@ class Model:
             self._tensors[index] = tensor.with_data(data)
 
     def set_tensor_quant_params(self, index: int, quant: QuantParam) -> None:
-        """Attach quantisation to a tensor, in place of any that it has."""
+        """Attach quantisation to a tensor, in place of any that it has.
+
+        It has no effect on a parameter or a float tensor.
+        """
         self._require_open("set a tensor's quantisation")
         tensor = self._tensor(index)
         with errors_from(f"tensor {index}"):
-            if quant is None:
+            if read_quant(quant) is None:
                 raise Error("quant is None; it must be an nnrt.QuantParam")
-            self._tensors[index] = tensor.with_quant(quant)
+            # The tensor may yet become a parameter, so `finish` checks its dtype and the scales.
+            if tensor.kind == TensorType.TENSOR:
+                check_fit(quant, tensor.dtype, tensor.extents("", set()))
+            self._tensors[index] = replace(tensor, quant=quant)
 
     def set_tensor_type(self, index: int, kind: TensorType) -> None:
         """Say which parameter a tensor stands for."""
@@ -176,7 +185,10 @@ class Model:
             declaration = find_builder(op)
             declaration.label_inputs(len(inputs))
             declaration.check_output_count(len(outputs))
-            keywords = declaration.read_parameters(self._parameters(op, params))
+            if declaration.are_swapped([self._tensors[index].dtype for index in inputs]):
+                inputs = inputs[::-1]
+            given = self._parameters(op, params)
+            keywords = declaration.read_parameters(given)
             for keyword, mark in declaration.from_outputs.items():
                 if mark is FromOutputs.COUNT:
                     if (count := keywords.get(keyword)) and count != len(outputs):
@@ -187,6 +199,8 @@ class Model:
                 if index in self._writers:
                     writer = self._operations[self._writers[index]].source
                     raise Error(f"tensor {index} is written by {writer}; add a new output tensor")
+        x, y = (self._tensors[side[0]].shape for side in (inputs, outputs))
+        keywords |= declaration.guess_parameters(source, given, x, y, stacklevel=2)
         self._operations.append(Operation(source, declaration, inputs, keywords, outputs))
         self._writers |= dict.fromkeys(outputs, position)
         self._in_use |= {*params, *inputs, *outputs}
@@ -278,7 +292,7 @@ class Model:
             tensor = self._tensors[index]
             if tensor.kind not in keywords:
                 raise declaration.unknown_parameter(f"{tensor.kind.name} (tensor {index})")
-            keyword = keywords[tensor.kind]
+            keyword = declaration.keyword_meant(keywords[tensor.kind], tensor.dtype)
             role, dtype = (
                 f"parameter {keyword} (tensor {index})",
                 declaration.parameters[keyword].dtype,
@@ -312,7 +326,10 @@ class Model:
                 raise Error(f"tensor {index} has ranges; only an input of the model can have them")
 
     def _write_recipe(self) -> Recipe:
-        tensors = self._tensors
+        tensors = []
+        for index, tensor in enumerate(self._tensors):
+            with errors_from(f"tensor {index}"):
+                tensors.append(tensor.settled())
         taken = {tensor.name for tensor in tensors if tensor.name}
         names = {
             index: tensors[index].name or unique_name(f"tensor_{index}", taken)

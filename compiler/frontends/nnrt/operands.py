@@ -35,6 +35,8 @@ class Input:
 
 
 INDEX_DTYPES = ("int32", "int64")
+# Whole numbers that stand for themselves. Narrower integers usually stand for quantised reals.
+PLAIN_WHOLE = ("bool", *INDEX_DTYPES)
 
 AnyData: TypeAlias = Annotated[Operand, Input(DTYPES)]
 Numbers: TypeAlias = Annotated[Operand, Input(NUMBERS)]

@@ -8,7 +8,7 @@ from dataclasses import KW_ONLY, dataclass
 from enum import Enum, IntEnum
 from typing import Annotated, Any, TypeAlias
 
-from ....ir.symbolic import format_shape
+from ....ir.symbolic import Shape, format_shape
 from ....runtime.errors import Error, ReturnCode
 from .arrays import to_array
 from .enums import FuseType
@@ -36,6 +36,14 @@ def one_of(*choices: int) -> Condition:
     return Condition(f"{', '.join(others)} or {last}" if others else last, choices.__contains__)
 
 
+@dataclass(frozen=True)
+class Guess:
+    """The value of a parameter that was left out, and a warning if another may have been meant."""
+
+    value: int
+    doubt: str = ""
+
+
 @dataclass(frozen=True, eq=False)
 class Parameter:
     """A builder gets a Python number, or nested tuples of `shape`, in which -1 is any length.
@@ -43,6 +51,10 @@ class Parameter:
     Breaking `allowed` is INVALID_PARAMETER, and breaking `supported` is UNSUPPORTED. `excludes`
     names a parameter that must not be given with this one. A builder that must know whether a
     parameter was given has None as its default, and states NNRt's default in `when_absent`.
+
+    `also_as` names another parameter: a tensor of that one's kind and this one's dtype stands for
+    this one. `guess` replaces the default, given the shape of the first operand and, in a `Model`,
+    the one declared for the first output.
     """
 
     dtype: str
@@ -52,6 +64,8 @@ class Parameter:
     supported: Condition | None = None
     excludes: str | None = None
     when_absent: Any = None
+    also_as: str | None = None
+    guess: Callable[[Shape, Shape | None], Guess] | None = None
 
     def read(self, keyword: str, given: Any) -> Any:
         """Check a value, and return it as a builder gets it."""

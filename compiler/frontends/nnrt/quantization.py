@@ -69,12 +69,13 @@ def ranked(run: Run, operands: Sequence[Value], wanted: Wanted) -> list[Value]:
     first, *others = run(operands)
     is_data = first.dtype in BYTES
     for_indices = wanted[1:] if is_data else wanted
-    if any(for_indices) or operands[0].dtype not in BYTES:
+    data, *counts = operands
+    if any(for_indices) or any(k.quant for k in counts) or data.dtype not in BYTES:
         raise Error(
-            "quantised int32 tensors are not supported; quantise only the 8-bit data",
+            "quantised int32 tensors and counts are not supported; quantise only the 8-bit data",
             ReturnCode.UNSUPPORTED,
         )
-    (values,) = kept(lambda _: [first if is_data else operands[0].tensor], operands, wanted)
+    (values,) = kept(lambda _: [first if is_data else data.tensor], [data], wanted)
     return [values if is_data else Value(first), *map(Value, others)]
 
 

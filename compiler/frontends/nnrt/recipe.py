@@ -16,7 +16,7 @@ from ....ir.operator import from_known
 from ....ir.symbolic import Extent, Shape, Symbol, format_shape, substitute, symbols
 from ....runtime.errors import Error
 from ...ops.guards import assertions_among
-from ...ops.movement import strided_view
+from ...ops.movement import reshape, strided_view
 from ..common.dynamic_shapes import shortened
 from ..common.input_shapes import Declared, Shapes, resolve_shapes
 from .declaration import Declaration
@@ -46,20 +46,27 @@ class Expected:
     shape: tuple[int, ...]
     quant: QuantParam | None
 
-    def conform(self, result: Value, role: str) -> Value:
+    def can_be(self, x: Tensor) -> bool:
+        # NNRt's description of a tensor cannot be given an empty shape, so a scalar is [1].
+        has_rank = x.rank == len(self.shape) or (x.rank, self.shape) == (0, (1,))
+        return has_rank and x.dtype == self.dtype
+
+    def conform(self, result: Tensor, role: str) -> Value:
         message = (
             f"{role} is declared as {self.dtype}{format_shape(self.shape)}, but the result is ",
             *(result.dtype, *shape_text(result.shape), "; declare that, with -1 for any extent"),
         )
-        if result.dtype != self.dtype or result.rank != len(self.shape):
+        if not self.can_be(result):
             raise Error("".join(map(str, message)))
+        if result.rank < len(self.shape):
+            result = reshape(result, shape=(1,))
         shape = tuple(
             found if wanted == -1 else require_equal(found, wanted, *message)
             for found, wanted in zip(result.shape, self.shape, strict=True)
         )
         # Later operations see the fixed extents: a declared 1 broadcasts, and a dynamic one not.
         rank = result.rank
-        fixed = strided_view(result.tensor, starts=(0,) * rank, steps=(1,) * rank, shape=shape)
+        fixed = strided_view(result, starts=(0,) * rank, steps=(1,) * rank, shape=shape)
         return Value(fixed, self.quant)
 
 
@@ -89,10 +96,18 @@ class Operation:
             if self.outputs and len(results) != len(self.outputs):
                 raise Error(f"got {len(self.outputs)} outputs; the result has {len(results)}")
             for i, expected in enumerate(self.expected):
-                results[i] = expected.conform(results[i], f"output {i} (tensor {self.outputs[i]})")
+                form = self._form(results[i].tensor, expected)
+                results[i] = expected.conform(form, f"output {i} (tensor {self.outputs[i]})")
             for result in results:
                 check_quant(result.quant, result.dtype, result.shape)
             return [replace(result, tensor=shortened(result.tensor)) for result in results]
+
+    def _form(self, result: Tensor, expected: Expected) -> Tensor:
+        """Return the result, or its variant if only that has the declared dtype and rank."""
+        if self.declaration.variant is None or expected.can_be(result):
+            return result
+        variant = self.declaration.variant(result, self.keywords)
+        return variant if expected.can_be(variant) else result
 
 
 @dataclass(frozen=True)

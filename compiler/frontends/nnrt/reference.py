@@ -72,6 +72,10 @@ def _section(op: Op, declaration: Declaration) -> Iterator[str]:
         f"number {op.value}. Quantised tensors: `{declaration.quantized.__name__}`."
     )
     yield inspect.getdoc(declaration.build) or ""
+    if declaration.variant:
+        yield _summary(declaration.variant)
+    if declaration.either_order:
+        yield "A `Model` may give the operands in the other order, if their dtypes show it."
     yield _table(("Operand", "Dtypes", "Notes"), list(_operand_rows(declaration)))
     if keywords:
         columns = ("Parameter", "Type", "Default", "Values", "`TensorType`")
@@ -94,7 +98,8 @@ def _keyword_rows(op: Op, declaration: Declaration) -> Iterator[Sequence[str]]:
     for name, parameter in declaration.parameters.items():
         dtype = parameter.dtype + (format_shape(parameter.shape) if parameter.shape else "")
         default = _default(declaration, name)
-        yield f"`{name}`", dtype, default, _values(parameter), f"`{kinds[name].name}`"
+        spellings = " or ".join(f"`{kinds[k].name}`" for k in (name, parameter.also_as) if k)
+        yield f"`{name}`", dtype, default, _values(parameter), spellings
     for name, mark in declaration.from_outputs.items():
         if name not in declaration.parameters:
             dtype = "`QuantParam`" if mark is FromOutputs.QUANT else "int"

@@ -5,11 +5,12 @@ from __future__ import annotations
 import functools
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any, ParamSpec, overload
 
 from ....ir.graph import Tensor
 from ....runtime.errors import Error, ReturnCode
-from .declaration import Declaration, declare
+from .declaration import Declaration, Variant, declare
 from .enums import Op, TensorType
 from .quantization import QuantRule, refused
 from .values import Value
@@ -33,9 +34,13 @@ class Family(ABC):
         """Add an operation to the model, given the arguments of its method."""
 
 
+@dataclass(frozen=True)
 class _Registration:
-    def __init__(self, op: Op, outputs: tuple[str, ...], quantized: QuantRule) -> None:
-        self._op, self._outputs, self._quantized = op, outputs, quantized
+    op: Op
+    outputs: tuple[str, ...]
+    quantized: QuantRule
+    variant: Variant | None
+    either_order: bool
 
     @overload
     def __call__(self, method: Callable[Arguments, Tensor]) -> Callable[Arguments, Value]: ...
@@ -46,11 +51,12 @@ class _Registration:
     ) -> Callable[Arguments, tuple[Value, ...]]: ...
 
     def __call__(self, method: Callable[..., Any]) -> Callable[..., Any]:
-        if self._op in BUILDERS:
-            raise TypeError(f"{self._op.name} already has a builder")
-        declaration = declare(self._op.name, method, self._outputs, self._quantized)
-        BUILDERS[self._op] = declaration
-        several = len(self._outputs) > 1 or declaration.variadic_output
+        if self.op in BUILDERS:
+            raise TypeError(f"{self.op.name} already has a builder")
+        declaration = declare(self.op.name, method, self.outputs, self.quantized)
+        declaration = replace(declaration, variant=self.variant, either_order=self.either_order)
+        BUILDERS[self.op] = declaration
+        several = len(self.outputs) > 1 or declaration.variadic_output
 
         @functools.wraps(method)
         def add_operation(builder: Family, /, *args: Any, **kwargs: Any) -> Any:
@@ -61,13 +67,19 @@ class _Registration:
 
 
 def builds(
-    op: Op, *, outputs: tuple[str, ...] = ("y",), quantized: QuantRule = refused
+    op: Op,
+    *,
+    outputs: tuple[str, ...] = ("y",),
+    quantized: QuantRule = refused,
+    variant: Variant | None = None,
+    either_order: bool = False,
 ) -> _Registration:
     """Make a method of a `Family` the builder of `op`.
 
     `outputs` names the results, as `("values", "indices")`, or `("ys...",)` for any number.
+    `Declaration` describes the rest.
     """
-    return _Registration(op, outputs, quantized)
+    return _Registration(op, outputs, quantized, variant, either_order)
 
 
 def find_builder(op: Op) -> Declaration:

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from ....ir.graph import Tensor
+from ....ir.graph import FLOATS, Tensor
 from ....ir.symbolic import Shape, format_shape
 from ....runtime.errors import Error
 from .arrays import to_array
@@ -23,6 +24,7 @@ class QuantParam:
 
     One entry covers the whole tensor; otherwise there is one for each channel. Without
     `zero_points` they are 0, and without `num_bits` they are 8, the only count that NNRt has.
+    A scale may be 0 only where quantisation has no effect: on a parameter or a float tensor.
     """
 
     scales: tuple[float, ...]
@@ -45,8 +47,8 @@ class QuantParam:
                 f"there are {len(steps)} scales, {len(zeros)} zero_points and {len(bits)} "
                 "num_bits; give one of each for the tensor, or one of each for every channel"
             )
-        if not all(0 < step < math.inf for step in steps):
-            raise Error(f"scales is {steps}; each must be positive and finite")
+        if not all(0 <= step < math.inf for step in steps):
+            raise _bad_scales(steps)
         if set(bits) != {8}:
             raise Error(f"num_bits is {bits}; each must be 8")
         object.__setattr__(self, "scales", tuple(steps))
@@ -58,14 +60,41 @@ class QuantParam:
         return len(self.scales) > 1
 
 
-def check_quant(quant: object, dtype: str, shape: Shape) -> None:
-    """Refuse what cannot be the quantisation of a tensor. None is no quantisation."""
+def read_quant(quant: object) -> QuantParam | None:
+    """None is no quantisation."""
+    if quant is not None and not isinstance(quant, QuantParam):
+        raise Error(f"quant is {quant!r}; it must be an nnrt.QuantParam")
+    return quant
+
+
+def effective_quant(given: object, dtype: str, shape: Shape) -> QuantParam | None:
+    """Check what was attached to a tensor of data. Floats are real values, whatever it says."""
+    quant = read_quant(given)
+    if dtype in FLOATS:
+        return None
+    check_quant(quant, dtype, shape)
+    return quant
+
+
+def check_quant(quant: QuantParam | None, dtype: str, shape: Shape) -> None:
+    """Refuse what cannot be the quantisation of a tensor."""
     if quant is None:
         return
-    if not isinstance(quant, QuantParam):
-        raise Error(f"quant is {quant!r}; it must be an nnrt.QuantParam")
     if dtype not in _QUANTIZED_DTYPES:
         raise Error(f"a {dtype} tensor cannot be quantised; use {', '.join(_QUANTIZED_DTYPES)}")
+    check_scales(quant)
+    check_fit(quant, dtype, shape)
+
+
+def check_scales(quant: QuantParam) -> None:
+    if not all(quant.scales):
+        raise _bad_scales(quant.scales)
+
+
+def check_fit(quant: QuantParam, dtype: str, shape: Shape) -> None:
+    """Refuse zero points that a quantised dtype cannot hold, or scales that fit no axis."""
+    if dtype not in _QUANTIZED_DTYPES:
+        return
     low, high = np.iinfo(dtype).min, np.iinfo(dtype).max
     if not all(low <= zero <= high for zero in quant.zero_points):
         found = list(quant.zero_points)
@@ -76,6 +105,10 @@ def check_quant(quant: object, dtype: str, shape: Shape) -> None:
             f"there are {count} scales for the shape {format_shape(shape)}; "
             "give one, or one for each position along an axis"
         )
+
+
+def _bad_scales(scales: Sequence[float]) -> Error:
+    return Error(f"scales is {list(scales)}; each must be positive and finite")
 
 
 @dataclass(frozen=True, eq=False, repr=False)

@@ -14,7 +14,7 @@ from ....ops.reduction import widened
 from ....ops.requirements import require_broadcasts, require_shape
 from ..arrays import to_array
 from ..enums import EltwiseMode, Op
-from ..operands import Numbers, tensor
+from ..operands import AnyData, Numbers, tensor
 from ..parameters import Activation, Float, Int, OutputQuant, Parameter, one_of
 from ..products import activate
 from ..quantization import requantized, requantized_in_float64
@@ -89,14 +89,16 @@ class Arithmetic(Family):
         return e.cast(power(affine(base, scale, shift), times), dtype=dtype)
 
     @builds(Op.MAXIMUM, quantized=requantized)
-    def maximum(self, a: Numbers, b: Numbers, *, quant: OutputQuant = None) -> Tensor:
+    def maximum(self, a: AnyData, b: AnyData, *, quant: OutputQuant = None) -> Tensor:
         """Return the greater of `a` and `b`, with broadcasting. NaN wins."""
-        return e.maximum(tensor(a), tensor(b))
+        greater = e.logical_or if tensor(a).dtype == "bool" else e.maximum
+        return greater(tensor(a), tensor(b))
 
     @builds(Op.MINIMUM, quantized=requantized)
-    def minimum(self, a: Numbers, b: Numbers, *, quant: OutputQuant = None) -> Tensor:
+    def minimum(self, a: AnyData, b: AnyData, *, quant: OutputQuant = None) -> Tensor:
         """Return the lesser of `a` and `b`, with broadcasting. NaN wins."""
-        return e.minimum(tensor(a), tensor(b))
+        lesser = e.logical_and if tensor(a).dtype == "bool" else e.minimum
+        return lesser(tensor(a), tensor(b))
 
     @builds(Op.SQUARED_DIFFERENCE, quantized=requantized)
     def squared_difference(self, a: Numbers, b: Numbers, *, quant: OutputQuant = None) -> Tensor:

@@ -15,7 +15,7 @@ from ..registry import Family, builds
 
 
 class Assertions(Family):
-    @builds(Op.ASSERT, quantized=kept)
+    @builds(Op.ASSERT, quantized=kept, either_order=True)
     def assert_(
         self,
         condition: Bools,

@@ -33,9 +33,12 @@ Data: TypeAlias = Annotated[Operand, Input((*BYTES, *FLOATS))]
 Bias: TypeAlias = Annotated[Operand, Input(("int32", *FLOATS), shared=False)]
 Pair: TypeAlias = Annotated[Sequence[int], Parameter("int64", at_least(1), shape=(2,))]
 Extra: TypeAlias = Annotated[Sequence[int], Parameter("int64", at_least(0), shape=(2,))]
-Pad: TypeAlias = Annotated[Sequence[int], Parameter("int64", at_least(0), shape=(4,))]
+# NNRt reads the two kinds alike, and its TFLite delegate gives a mode under the kind of a list.
+Pad: TypeAlias = Annotated[
+    Sequence[int], Parameter("int64", at_least(0), shape=(4,), also_as="pad_mode")
+]
 PadRule: TypeAlias = Annotated[
-    int | None, Parameter("int8", one_of(*PadMode, _ALSO_VALID), excludes="pad")
+    int | None, Parameter("int8", one_of(*PadMode, _ALSO_VALID), excludes="pad", also_as="pad")
 ]
 Positive: TypeAlias = Annotated[int, Parameter("int64", at_least(1))]
 Rounding: TypeAlias = Annotated[int, Parameter("int32", one_of(*RoundMode))]
@@ -130,6 +133,10 @@ class Convolution(Family):
         Pixel `i` and tap `p` add to the output `i * stride + p * dilation - top`. `pad` is cut from
         the result, and `output_paddings`, each below its stride, is added at the end. With SAME,
         each extent is `input * stride + output_padding`. Quantisation is as for CONV2D.
+
+        This layout is the one in NNRt's header. MindSpore Lite has the outer axes the other way
+        round, `[C, kh, kw, O]`, so give a weight that comes from there, with one group, as
+        `weight.transpose(3, 1, 2, 0)`. If `O` equals `C`, no check can see the mistake.
         """
         window = _window(_kernel(x, weight), strides, dilation, pad)
         if any(n >= stride for n, stride in zip(output_paddings, strides, strict=True)):

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import math
-from typing import Annotated
+from collections.abc import Callable
+from typing import Annotated, TypeAlias
 
-from .....ir.graph import Tensor
+from .....ir.graph import FLOATS, Tensor
 from .....ir.operator import number
 from .....runtime.errors import Error
 from ....ops import elementwise as e
@@ -14,12 +15,24 @@ from ....ops.normalization import rsqrt
 from ....ops.reduction import widened
 from ..arrays import dtype_name
 from ..enums import Op
-from ..operands import AnyData, ConstIndices, Floats, Numbers, integer, tensor
+from ..operands import (
+    PLAIN_WHOLE,
+    AnyData,
+    ConstIndices,
+    Floats,
+    Input,
+    Numbers,
+    Operand,
+    integer,
+    tensor,
+)
 from ..parameters import Condition, Float, OutputQuant, Parameter
 from ..quantization import requantized, requantized_in_float64, stored
 from ..registry import Family, builds
 
 _BASE = Condition("positive, or -1 for e", lambda base: base > 0 or base == -1)
+
+Reals: TypeAlias = Annotated[Operand, Input((*FLOATS, *PLAIN_WHOLE))]
 
 
 class Functions(Family):
@@ -49,9 +62,9 @@ class Functions(Family):
         return rsqrt(tensor(x))
 
     @builds(Op.RECIPROCAL, quantized=requantized)
-    def reciprocal(self, x: Floats, *, quant: OutputQuant = None) -> Tensor:
-        """Return `1 / x`, which is infinite at 0."""
-        return e.quotient(number(1, tensor(x).dtype), tensor(x))
+    def reciprocal(self, x: Reals, *, quant: OutputQuant = None) -> Tensor:
+        """Return `1 / x`, which is infinite at 0. Bools and integers give float32."""
+        return _of_real(lambda real: e.quotient(number(1, real.dtype), real), tensor(x))
 
     @builds(Op.LOG, quantized=requantized)
     def log(self, x: Floats, *, quant: OutputQuant = None) -> Tensor:
@@ -78,14 +91,14 @@ class Functions(Family):
         return e.cast(y, dtype=tensor(x).dtype)
 
     @builds(Op.SIN, quantized=requantized)
-    def sin(self, x: Floats, *, quant: OutputQuant = None) -> Tensor:
-        """Return the sine of `x`, which is in radians."""
-        return e.sin(tensor(x))
+    def sin(self, x: Reals, *, quant: OutputQuant = None) -> Tensor:
+        """Return the sine of `x`, which is in radians. Bools and integers give float32."""
+        return _of_real(e.sin, tensor(x))
 
     @builds(Op.COS, quantized=requantized)
-    def cos(self, x: Floats, *, quant: OutputQuant = None) -> Tensor:
-        """Return the cosine of `x`, which is in radians."""
-        return e.cos(tensor(x))
+    def cos(self, x: Reals, *, quant: OutputQuant = None) -> Tensor:
+        """Return the cosine of `x`, which is in radians. Bools and integers give float32."""
+        return _of_real(e.cos, tensor(x))
 
     @builds(Op.ERF, quantized=requantized)
     def erf(self, x: Floats, *, quant: OutputQuant = None) -> Tensor:
@@ -121,3 +134,10 @@ class Functions(Family):
         except Error:
             raise Error(f"input type is {code}; it must be an nnrt.DataType, 1 to 12") from None
         return e.cast(tensor(x), dtype=dtype)
+
+
+def _of_real(function: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+    if x.dtype in FLOATS:
+        return function(x)
+    # Float32 would round an integer above 2**24 by whole radians.
+    return e.cast(function(e.cast(x, dtype="float64")), dtype="float32")

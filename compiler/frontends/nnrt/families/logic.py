@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
+from typing import Annotated, TypeAlias
+
 from .....ir.graph import Tensor
 from ....ops import elementwise as e
 from ....ops import gathering
 from ..enums import Op
-from ..operands import AnyData, Bools, Numbers, tensor
+from ..operands import PLAIN_WHOLE, AnyData, Bools, Input, Numbers, Operand, tensor
 from ..parameters import OutputQuant
 from ..quantization import kept_or_requantized, requantized_in_float64
 from ..registry import Family, builds
+
+Truths: TypeAlias = Annotated[Operand, Input(PLAIN_WHOLE, shared=False)]
 
 
 class Logic(Family):
@@ -44,19 +48,19 @@ class Logic(Family):
         return e.less_equal(tensor(b), tensor(a))
 
     @builds(Op.LOGICAL_NOT)
-    def logical_not(self, x: Bools) -> Tensor:
-        """Return `~x`."""
-        return e.logical_not(tensor(x))
+    def logical_not(self, x: Truths) -> Tensor:
+        """Return `not x` as bool. An integer is true unless it is 0."""
+        return e.logical_not(_truth(x))
 
     @builds(Op.LOGICAL_AND)
-    def logical_and(self, a: Bools, b: Bools) -> Tensor:
-        """Return `a & b`, with broadcasting."""
-        return e.logical_and(tensor(a), tensor(b))
+    def logical_and(self, a: Truths, b: Truths) -> Tensor:
+        """Return `a and b` as bool, with broadcasting. An integer is true unless it is 0."""
+        return e.logical_and(_truth(a), _truth(b))
 
     @builds(Op.LOGICAL_OR)
-    def logical_or(self, a: Bools, b: Bools) -> Tensor:
-        """Return `a | b`, with broadcasting."""
-        return e.logical_or(tensor(a), tensor(b))
+    def logical_or(self, a: Truths, b: Truths) -> Tensor:
+        """Return `a or b` as bool, with broadcasting. An integer is true unless it is 0."""
+        return e.logical_or(_truth(a), _truth(b))
 
     @builds(Op.WHERE, quantized=kept_or_requantized)
     def where(
@@ -75,3 +79,7 @@ class Logic(Family):
         axis.
         """
         return gathering.select(tensor(condition), tensor(a), tensor(b))
+
+
+def _truth(x: Operand) -> Tensor:
+    return e.cast(tensor(x), dtype="bool")

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import Annotated
+from collections.abc import Mapping, Sequence
+from typing import Annotated, Any
 
 from .....ir.checks import require_equal
 from .....ir.graph import DTYPES, Tensor
@@ -12,6 +12,7 @@ from .....ir.operator import from_known, normalize_axes, normalize_axis
 from .....ir.symbolic import Extent, format_shape
 from .....runtime.errors import Error
 from ....ops import arranging, movement
+from ....ops.elementwise import cast
 from ....ops.requirements import non_negative, require_shape
 from ..enums import Op, PaddingMode
 from ..operands import (
@@ -48,13 +49,28 @@ _PAD_MODES: dict[int, movement.PadMode] = {
 }
 
 
+def _as_float(rank: Tensor, _: Mapping[str, Any]) -> Tensor:
+    """A `Model` may declare the result as float32, which is what MindSpore Lite gives."""
+    return cast(rank, dtype="float32")
+
+
+def _as_vector(matrix: Tensor, _: Mapping[str, Any]) -> Tensor:
+    """A `Model` may declare the result as a vector of all the elements."""
+    return movement.reshape(matrix, shape=(matrix.size,))
+
+
+def _with_axis(part: Tensor, keywords: Mapping[str, Any]) -> Tensor:
+    """A `Model` may declare a result with the axis still there, and an extent of 1."""
+    return movement.expand_dims(part, [keywords["axis"]])
+
+
 class Shaping(Family):
     @builds(Op.SHAPE, quantized=stored)
     def shape(self, x: AnyData) -> Tensor:
         """Return the extents of `x`, as int32. The result may serve as a constant operand."""
         return arranging.shape_as_int32(tensor(x))
 
-    @builds(Op.RANK, quantized=stored)
+    @builds(Op.RANK, quantized=stored, variant=_as_float)
     def rank(self, x: AnyData) -> Tensor:
         """Return the number of axes of `x`, as an int32 scalar."""
         return from_known(tensor(x).rank, "int32")
@@ -65,7 +81,7 @@ class Shaping(Family):
         resolved = movement.resolve_shape(tensor(x), extents(shape, "shape"))
         return movement.reshape(tensor(x), shape=resolved)
 
-    @builds(Op.FLATTEN, quantized=kept)
+    @builds(Op.FLATTEN, quantized=kept, variant=_as_vector)
     def flatten(self, x: AnyData, *, axis: Int = 1) -> Tensor:
         """Return a matrix: the axes before `axis` make its rows, and the others its columns."""
         return arranging.flatten(tensor(x), axis)
@@ -138,7 +154,7 @@ class Shaping(Family):
         """Join tensors of one shape along a new `axis`, which counts in the result."""
         return movement.stack([tensor(x) for x in xs], axis)
 
-    @builds(Op.UNSTACK, outputs=("ys...",), quantized=kept)
+    @builds(Op.UNSTACK, outputs=("ys...",), quantized=kept, variant=_with_axis)
     def unstack(self, x: AnyData, *, axis: Int = 0, count: OutputCount = None) -> list[Tensor]:
         """Return a tensor for each position along `axis`, without that axis.
 
