@@ -72,6 +72,14 @@ def test_bad_padding(params, message):
         add_windowed(m, "MAX_POOL", m.add_tensor("float32", [1, 2, 2, 1]), [], **params)
 
 
+def test_an_invalid_parameter_comes_before_an_unsupported_one():
+    b, sizes = nnkiln.Builder(), {"new_height": 2, "new_width": 2}
+    x = b.input("x", "float32", [1, 1, 1, 1])
+    with pytest.raises(nnkiln.Error, match="parameter exclude_outside") as caught:
+        b.resize_bilinear(x, **sizes, preserve_aspect_ratio=True, exclude_outside=[1, 1])
+    assert caught.value.code == ReturnCode.INVALID_PARAMETER
+
+
 def test_quantisation_has_no_effect_on_floats_and_parameters(tmp_path):
     m = nnrt.Model()
     x, y = (m.add_tensor("float32", [3, 4], quant=QuantParam(0.2, 300)) for _ in range(2))

@@ -94,7 +94,9 @@ class Declaration:
     def read_parameters(self, given: Mapping[str, Any]) -> dict[str, Any]:
         """Check the parameters that were given, and return the values of all."""
         values = {}
-        for keyword, parameter in self.parameters.items():
+        # What is invalid comes before what is not supported, since NNRt has a code only for that.
+        in_turn = sorted(self.parameters.items(), key=lambda item: item[1].supported is not None)
+        for keyword, parameter in in_turn:
             if keyword not in given and keyword not in self.defaults:
                 raise Error(f"parameter {keyword} is missing; it has no default")
             if keyword in given and parameter.excludes in given:
