@@ -11,7 +11,7 @@ from typer import Argument, BadParameter, Option
 
 from ..runtime.feeds import DEFAULT_BATCH, DEFAULT_EXTENT, ONLY_INPUT, GivenShape
 
-Model = Annotated[Path, Argument(metavar="MODEL", help="An ONNX, TFLite or .pt2 file.")]
+Model = Annotated[Path, Argument(metavar="MODEL", help="An ONNX, TFLite, .ms or .pt2 file.")]
 ModelOrLibrary = Annotated[Path, Argument(metavar="MODEL", help="A model's file or a library.")]
 Compiled = Annotated[
     Path | None, Argument(metavar="LIBRARY", help="Compiled from MODEL; saves compiling it again.")
@@ -48,6 +48,14 @@ Inputs = Annotated[
     Option(
         metavar="FILE.npz",
         help="Arrays by input name or in order, or one .npy. The rest are random.",
+    ),
+]
+Expected = Annotated[
+    Path | None,
+    Option(
+        metavar="FILE.npz",
+        help="Stored answers to compare with, by name or as out0, out1, ... "
+        "It may hold the inputs too, by name or as in0, in1, ...",
     ),
 ]
 Records = Annotated[

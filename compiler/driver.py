@@ -70,9 +70,9 @@ def compile(
     """Compile a model into the shared library at `path`, write its header, and return the path.
 
     Args:
-        model: The path of an ONNX, TFLite or `.pt2` file; an `onnx.ModelProto` or its bytes; a
-            `Builder` or a finished `nnrt.Model`; or PyTorch's `Module`, `ExportedProgram` or
-            `ONNXProgram`.
+        model: The path of an ONNX, TFLite, `.ms` or `.pt2` file; an `onnx.ModelProto` or its
+            bytes; a `Builder` or a finished `nnrt.Model`; or PyTorch's `Module`,
+            `ExportedProgram` or `ONNXProgram`.
         target: A name from `nnkiln targets`.
         mcpu: LLVM's name for a processor of the target's architecture, whose features to use.
         mattr: LLVM's names for features to add or remove, as in "+dotprod,-fullfp16".
@@ -83,7 +83,7 @@ def compile(
             many kernels follow one. What cannot be used is skipped with a warning.
         threads: The count whose records to use; by default, the one in the file that is nearest
             to the cores here. Any count runs, and the default schedules are the same for all.
-        output_names: For ONNX and TFLite, the values at which to end the model.
+        output_names: For ONNX, TFLite and `.ms`, the values at which to end the model.
         signature: For TFLite, the signature to compile, whose names the inputs and outputs take.
         winograd: Whether 3-tap convolutions may use Winograd's algorithm. It is much quicker, but
             an infinity or NaN in the input then spreads to a tile of up to 4x4 outputs.
@@ -252,7 +252,7 @@ def read_graph(model: AnyModel, options: CompileOptions = CompileOptions()) -> G
     if isinstance(model, onnx.ModelProto):
         return import_model(model, options)
     raise Error(
-        f"the model is a {type(model).__name__}; give the path of an ONNX or TFLite file, "
+        f"the model is a {type(model).__name__}; give the path of an ONNX, TFLite or .ms file, "
         "an onnx.ModelProto or its bytes, a PyTorch module, a nnkiln.Builder or a finished "
         "nnrt.Model"
     )

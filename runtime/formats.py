@@ -21,7 +21,9 @@ class Format:
 ONNX = Format("ONNX", "onnx", ("onnxruntime", "openvino"), ".onnx")
 TFLITE = Format("TFLite", "tflite", ("litert", "openvino"), ".tflite", b"TFL3")
 PYTORCH = Format("PyTorch", "pytorch", ("torch", "onnxruntime", "openvino"), ".pt2")
-FORMATS = (ONNX, TFLITE, PYTORCH)
+# Its runtime needs Python 3.7, and so cannot be a peer.
+MINDSPORE = Format("MindSpore Lite", "mindspore", (), ".ms", b"MSL2")
+FORMATS = (ONNX, TFLITE, PYTORCH, MINDSPORE)
 
 
 def format_of(path: str | os.PathLike[str]) -> Format:

@@ -11,12 +11,14 @@ from typing import TYPE_CHECKING
 from ..runtime.description import DeviceInfo, Labels, Place, TensorInfo, read_description
 from ..runtime.errors import Error, InternalError
 from ..runtime.feeds import AnyShapes, Shapes, by_input
-from ..runtime.formats import TFLITE, format_of, is_library
+from ..runtime.formats import MINDSPORE, TFLITE, format_of, is_library
 from .libraries import File, exported_if_pytorch
 
 if TYPE_CHECKING:
     import onnx
 
+    from ..compiler.frontends.mindspore.model import Entry as MindsporeEntry
+    from ..compiler.frontends.tflite.model import Entry as TfliteEntry
     from ..ir.graph import Tensor
 
 
@@ -122,6 +124,8 @@ def _model_facts(
     exported = exported_if_pytorch(path, None, None)
     if format_of(path) is TFLITE:
         declared = _tflite_facts(path, signature)
+    elif format_of(path) is MINDSPORE:
+        declared = _mindspore_facts(path)
     else:
         declared = _onnx_facts(path, exported.model if exported else None)
     try:
@@ -139,17 +143,13 @@ def _model_facts(
 
 
 def _tflite_facts(path: Path, signature: str | None) -> ModelFacts:
-    from ..compiler.frontends.tflite.model import Entry
     from ..compiler.frontends.tflite.reading import read_model
-
-    def port(name: str, entry: Entry) -> Port:
-        return Port(name, entry.dtype, tuple("?" if n is None else n for n in entry.shape))
 
     model = read_model(path, signature)
     operations = (x for graph in model.reachable() for x in graph.operations)
     return ModelFacts(
-        inputs=[port(entry.name, entry) for entry in model.inputs],
-        outputs=[port(*item) for item in model.outputs.items()],
+        inputs=[_stored(entry.name, entry) for entry in model.inputs],
+        outputs=[_stored(*item) for item in model.outputs.items()],
         opsets={},
         bytes=path.stat().st_size,
         operators=dict(Counter(operation.kind for operation in operations).most_common()),
@@ -158,6 +158,25 @@ def _tflite_facts(path: Path, signature: str | None) -> ModelFacts:
         signatures=model.signatures,
         metadata=dict(model.metadata),
     )
+
+
+def _mindspore_facts(path: Path) -> ModelFacts:
+    from ..compiler.frontends.mindspore.reading import read_model
+
+    model = read_model(path)
+    return ModelFacts(
+        inputs=[_stored(entry.name, entry) for entry in model.inputs],
+        outputs=[_stored(*item) for item in model.outputs.items()],
+        opsets={},
+        bytes=path.stat().st_size,
+        operators=dict(Counter(operation.kind for operation in model.operations).most_common()),
+        refusal=None,
+        format=MINDSPORE.name,
+    )
+
+
+def _stored(name: str, entry: TfliteEntry | MindsporeEntry) -> Port:
+    return Port(name, entry.dtype, tuple("?" if n is None else n for n in entry.shape))
 
 
 def _onnx_facts(path: Path, export: onnx.ModelProto | None) -> ModelFacts:

@@ -110,7 +110,8 @@ def require_readable(name: str, model: Any) -> None:
     found = PYTORCH if is_pytorch(model) else format_of(model)
     if name in _EXTRAS and name not in found.engines:
         subject = f"the {found.name} model {model if isinstance(model, Path) else ''}".strip()
-        raise Error(f"{name} cannot run {subject}; choose {found.engines[0]}")
+        remedy = f"choose {found.engines[0]}" if found.engines else "no peer can, so time it alone"
+        raise Error(f"{name} cannot run {subject}; {remedy}")
     import_peer(name)
 
 

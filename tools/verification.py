@@ -1,4 +1,4 @@
-"""`nnkiln.verify`: our answers beside ONNX Runtime's, LiteRT's or PyTorch's."""
+"""`nnkiln.verify`: our answers beside ONNX Runtime's, LiteRT's, PyTorch's or stored ones."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ import numpy as np
 
 from ..runtime.arrays import Array
 from ..runtime.description import Description
-from ..runtime.errors import Error
+from ..runtime.errors import Error, ReturnCode
 from ..runtime.feeds import (
     AnyShapes,
     Feed,
@@ -39,6 +39,7 @@ from .libraries import (
     target_for,
 )
 from .peers import import_peer
+from .stored_answers import Expected, StoredAnswers
 from .timing import Progress, silent
 
 _TITLES = {"onnxruntime": "ONNX Runtime", "litert": "LiteRT", "torch": "PyTorch"}
@@ -76,6 +77,7 @@ def verify(
     target: str | None = None,
     tolerance: float = DEFAULT_TOLERANCE,
     inputs: Inputs | None = None,
+    expected: Expected | None = None,
     shapes: AnyShapes | None = None,
     output_names: Sequence[str] | None = None,
     signature: str | None = None,
@@ -92,10 +94,12 @@ def verify(
     If it is left out, a model that magnifies rounding may differ as the reference's own answers do.
     A new library is for `target`. One for another architecture runs through qemu-user.
     `model` may also be PyTorch's, as in `nnkiln.compile`. Its examples are the default inputs.
+    `expected` takes the place of another engine: an .npz file or a dict, with the outputs by name
+    or as "out0", "out1" and so on. It may hold the inputs too, by name or as "in0" and so on.
     """
     if not 0 <= tolerance < math.inf:
         raise Error(f"the tolerance is {tolerance}; give a finite number from 0 up, such as 1e-4")
-    if is_library(model):
+    if is_library(model) and (expected is None or library):
         raise Error(
             f"{model} is a library, which ONNX Runtime cannot run; give the ONNX file before it, "
             f"as in: nnkiln verify model.onnx {model}"
@@ -105,23 +109,26 @@ def verify(
     exported = exported_if_pytorch(model, example_inputs, dynamic_shapes)
     source = exported or Path(model)
     target = target_for(library or model, target)
-    peer = "torch" if exported else format_of(model).engines[0]
-    if exported and inputs is None and shapes is None:
-        from .pytorch import example_feed
-
-        inputs = example_feed(exported)
     options = {
         "shapes": shapes,
         "output_names": output_names,
         "signature": signature,
         "records": records,
     }
+    compiled = library_of(library or source, progress, target=target, threads=threads, **options)
+    if expected is not None:
+        stored = StoredAnswers(expected, allows_others=output_names is not None)
+        with compiled as path, load_or_emulate(path, threads) as net:
+            given_feed = stored.feed(net.description, inputs, by_input(shapes), seed)
+            return _against_stored(stored, net.description, given_feed, net.run, tolerance)
+    peer = "torch" if exported else _engine(model)
+    if exported and inputs is None and shapes is None:
+        from .pytorch import example_feed
+
+        inputs = example_feed(exported)
     import_peer(peer)
     shapes = by_input(shapes)
-    with (
-        library_of(library or source, progress, target=target, threads=threads, **options) as path,
-        load_or_emulate(path, threads) as net,
-    ):
+    with compiled as path, load_or_emulate(path, threads) as net:
         feed = make_feed(net.description, inputs, shapes, seed)
         signature = net.description.document.get("options", {}).get("signature")
         given = given_inputs(net.description, inputs).keys()
@@ -144,8 +151,8 @@ def verify(
         if flat and not _wrong(outputs):
             # A flat input makes ties and cancellations, so it always has the wider allowances.
             reference, widen = _oracle(peer, source, flat | state, signature), True
-            if expected := _values_if_any(reference, names):
-                flat_outputs = judge(reference, names, net.run(flat), expected, tolerance, widen)
+            if values := _values_if_any(reference, names):
+                flat_outputs = judge(reference, names, net.run(flat), values, tolerance, widen)
 
     node = explanation = None
     outputs = _with_problems(outputs, flat_outputs, "on a flat input")
@@ -172,6 +179,41 @@ def verify(
         reference=_TITLES[peer],
         flat_outputs=flat_outputs,
         continued_outputs=continued_outputs,
+    )
+
+
+def _engine(model: File) -> str:
+    found = format_of(model)
+    if not found.engines:
+        raise Error(
+            f"{model} is a {found.name} model, and its runtime cannot be called from this Python. "
+            "Run it there, save the arrays with numpy.savez(path, in0=..., out0=...), and give "
+            f"that file: nnkiln verify {model} --expected FILE.npz, or expected= in Python",
+            ReturnCode.UNSUPPORTED,
+        )
+    return found.engines[0]
+
+
+def _against_stored(
+    stored: StoredAnswers,
+    library: Description,
+    feed: Feed,
+    run: Callable[[Feed], Sequence[Array]],
+    tolerance: float,
+) -> Verification:
+    """Nothing can be run again, so there is no allowance, and no search for the node."""
+    is_given = tolerance is not DEFAULT_TOLERANCE
+    tolerance = tolerance if is_given else _default_tolerance(library)
+    outputs = stored.compared(library, run(feed), tolerance, with_bytes=is_given)
+    problems = [f'output "{output.name}" {output.problem}' for output in outputs if output.problem]
+    return Verification(
+        passed=not problems,
+        tolerance=float(tolerance),
+        input_shapes=shapes_of(feed),
+        outputs=outputs,
+        node=None,
+        explanation=problems[0] if problems else None,
+        reference=stored.title,
     )
 
 

@@ -7,16 +7,18 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from ...ir import scalar
+from ...ir.checks import require_at_most
 from ...ir.graph import Tensor
-from ...ir.operator import Kind, compute, number, operator
+from ...ir.operator import Kind, compute, number, operator, require_dtype
 from ...ir.symbolic import Extent, minimum
 from ...ir.te import Scalar, int64, to_tir
 from . import elementwise as e
 from .heaps import Heap, outranks
-from .movement import broadcast_to, concat, narrow, pad, reshape, take
+from .movement import broadcast_to, concat, narrow, pad, reshape, squeeze, take
 from .procedures import Array, Procedure, procedure
 from .ranking import top_k
 from .reduction import reduce
+from .requirements import require_rank, require_shape
 
 
 def decode_boxes(offsets: Tensor, anchors: Tensor, scales: Sequence[float]) -> Tensor:
@@ -171,3 +173,20 @@ def by_each_class(
 
 def _flat(x: Tensor) -> Tensor:
     return reshape(x, shape=(x.size,))
+
+
+def by_anchor(boxes: Tensor, scores: Tensor, anchors: Tensor, classes: int) -> list[Tensor]:
+    """Return the boxes without any keypoints, and the scores without the background's."""
+    for x, rank, role in (boxes, 3, "boxes"), (scores, 3, "scores"), (anchors, 2, "anchors"):
+        require_rank(x, rank, f"the tensor of {role}", exact=True)
+        require_dtype(x, ["float32"], f"the tensor of {role}")
+    count, sides, columns = anchors.shape[0], boxes.shape[2], scores.shape[2]
+    require_shape(anchors, (count, 4), "the tensor of anchors")
+    require_shape(boxes, (1, count, sides), "the tensor of boxes")
+    require_shape(scores, (1, count, columns), "the tensor of scores")
+    require_at_most(4, sides, "a box has ", sides, " numbers; it must have at least 4")
+    found = ("the scores have ", columns, f" columns, and num_classes is {classes}")
+    for low, high in (classes, columns), (columns, classes + 1):
+        require_at_most(low, high, *found, "; there must be one for each, and at most one more")
+    parts = narrow(boxes, 2, 0, 4), narrow(scores, 2, columns - classes, classes)
+    return [squeeze(part, [0]) for part in parts]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from ...ir.checks import require_equal, shape_text
+from ...ir.checks import require_at_most, require_equal, shape_text
 from ...ir.graph import INTEGERS, Tensor, constant
 from ...ir.operator import from_known, number, require_dtype
 from ...ir.symbolic import Extent, Shape, at_most, product
@@ -83,3 +83,25 @@ def select(flags: Tensor, a: Tensor, b: Tensor) -> Tensor:
     else:
         require_shape(flags, a.shape, "input condition")
     return e.where(flags, a, b)
+
+
+def element_places(x: Tensor, indices: Tensor, axis: int) -> tuple[Tensor, ...]:
+    """Return, for each axis of `x`, the position that each element of `indices` stands for."""
+    require_rank(indices, x.rank, "indices", exact=True)
+    message = (
+        *("indices is ", *shape_text(indices.shape), " and the data is ", *shape_text(x.shape)),
+        f"; indices may be longer only on axis {axis}",
+    )
+    for wanted, extent in zip(replaced(indices.shape, axis, 0), x.shape, strict=True):
+        require_at_most(wanted, extent, *message)
+    at = [positions(indices.shape, i) for i in range(x.rank)]
+    return replaced(at, axis, checked_indices(indices, x.shape[axis]))
+
+
+def triangle(x: Tensor, k: Tensor | None, upper: bool) -> Tensor:
+    """As `np.triu` or `np.tril`."""
+    require_rank(x, 2)
+    diagonal = e.cast(as_scalar(k, "k"), dtype="int64") if k else number(0, "int64")
+    offsets = e.subtract(positions(x.shape[-2:], 1), positions(x.shape[-2:], 0))
+    kept = e.less_equal(diagonal, offsets) if upper else e.less_equal(offsets, diagonal)
+    return e.where(kept, x, number(0, x.dtype))

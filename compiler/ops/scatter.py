@@ -13,10 +13,11 @@ from ...ir.operator import Kind, common_dtype, number, operator
 from ...ir.symbolic import Extent, Shape, broadcast_indices, ceil_div, product
 from ...ir.te import Scalar, int64, to_tir
 from ...runtime.errors import Error
+from .elementwise import where
 from .guards import checked_indices
-from .movement import expand_dims, narrow, squeeze, unravel
+from .movement import broadcast_to, expand_dims, narrow, reshape, squeeze, unravel
 from .procedures import Array, Procedure, procedure
-from .requirements import non_negative, require_shape
+from .requirements import as_scalar, non_negative, require_shape
 
 # A task takes this many elements of every slice: enough that tasks seldom share a cache line.
 _COLUMNS_PER_TASK = 1024
@@ -97,3 +98,14 @@ def scatter_nd(indices: Tensor, updates: Tensor, shape: Shape) -> Tensor:
     places = slice_places(indices, updates, non_negative(shape, "shape"))
     zero = number(0, updates.dtype)
     return place_slices(zero, updates, *places, shape=shape, axis=0, combiner="last")
+
+
+def sparse_to_dense(indices: Tensor, shape: Shape, values: Tensor, default: Tensor) -> Tensor:
+    """Return `default` with `values` at `indices`, which for a vector need no second axis."""
+    count = product(indices.shape[:1])
+    places = indices if indices.rank > 1 else reshape(indices, shape=(count, 1))
+    given, placed = (
+        scatter_nd(places, broadcast_to(updates, shape=(count,)), shape)
+        for updates in (number(True, "bool"), values)
+    )
+    return where(given, placed, as_scalar(default, "the default"))

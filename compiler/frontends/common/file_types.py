@@ -34,6 +34,7 @@ _OTHER_FORMATS = {
     rb"\x89HDF": f"an HDF5 file, such as Keras saves; {_CONVERT}",
     rb"GGUF": "a GGUF file; find an ONNX export of the model",
     rb".{4}TFL3": "a TFLite model; give it by its path",
+    rb".{4}MSL2": "a MindSpore Lite model; give it by its path",
     rb".{4}ORTM": "in ONNX Runtime's own .ort format; give the .onnx file that it was made from",
     rb"\x1f\x8b": "a gzip archive; unpack the model from it",
     rb"\x7fELF": "a compiled library; give the model that it was made from",
@@ -47,7 +48,7 @@ def failed_download(head: bytes) -> str | None:
 
 
 def impostor(head: bytes) -> str | None:
-    """Likewise, for any file that is known to be neither ONNX nor TFLite. Nothing is unpickled."""
+    """Likewise, for any file that is known not to be the wanted model. Nothing is unpickled."""
     return _first_match(_FAILED_DOWNLOADS | _OTHER_FORMATS, head)
 
 

@@ -4,20 +4,17 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from difflib import get_close_matches
 from functools import cached_property
 from typing import Any
 
 from numpy.typing import NDArray
 
 from ....runtime.errors import Error, ReturnCode
+from ..common.model_files import damaged as damaged
+from ..common.model_files import find_outputs
 
 RESOURCE = "resource"  # the dtype of a variable's handle
 _ON_VARIABLES = ("ASSIGN_VARIABLE", "READ_VARIABLE")
-
-
-def damaged(problem: str) -> Error:
-    return Error(f"{problem}; convert or download the model again", ReturnCode.INVALID_FILE)
 
 
 @dataclass(frozen=True, eq=False)
@@ -127,12 +124,7 @@ class Subgraph:
 
     def find(self, names: Sequence[str]) -> dict[str, Entry]:
         known = {entry.name: entry for entry in self.entries} | dict(self.outputs)
-        for name in names:
-            if name not in known:
-                close = " or ".join(f'"{n}"' for n in get_close_matches(name, known))
-                remedy = f"did you mean {close}?" if close else "name one of its tensors"
-                raise Error(f'output "{name}" is not a tensor in the model; {remedy}')
-        return {name: known[name] for name in names}
+        return find_outputs(names, known)
 
     def needed_for(self, outputs: Sequence[Entry], state: bool = False) -> list[Operation]:
         """Return the operations that make `outputs`, in the file's order, which is the run's.

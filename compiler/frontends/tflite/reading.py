@@ -15,6 +15,7 @@ from ....ir.limits import MAX_NESTING, check_nodes, past_limit
 from ....runtime.errors import Error, ReturnCode
 from ....runtime.formats import TFLITE
 from ..common.file_types import HEAD_BYTES, impostor
+from ..common.model_files import unique_name
 from ..common.unsupported import unsupported
 from .buffers import Buffers
 from .flatbuffer import Slots, enum_names, schema, tables, text, union, vector
@@ -123,7 +124,7 @@ class _Reader:
         names = dict.fromkeys(renamed.values(), 0)
         entries = []
         for i, tensor in enumerate(tables(graph, "Tensors")):
-            name = renamed.get(i) or _unique(text(tensor.Name()) or f"tensor_{i}", names)
+            name = renamed.get(i) or unique_name(text(tensor.Name()) or f"tensor_{i}", names)
             entries.append(read_entry(tensor, i, name, self._buffers))
         pairs = zip(entries, tables(graph, "Tensors"), strict=True)
         entries = [with_blocks(entry, tensor, entries) for entry, tensor in pairs]
@@ -137,7 +138,9 @@ class _Reader:
         else:
             outputs = {}
             for entry in _entries(graph, "Outputs", entries):
-                outputs[_unique(entry.name, names) if entry.name in outputs else entry.name] = entry
+                outputs[unique_name(entry.name, names) if entry.name in outputs else entry.name] = (
+                    entry
+                )
         return Subgraph(index, entries, operations, inputs, outputs)
 
     def _operation(self, node: Any, entries: Sequence[Entry]) -> Operation:
@@ -159,16 +162,6 @@ def _signature(stored: Any) -> tuple[str, _Signature]:
         for field in ("Inputs", "Outputs")
     )
     return text(stored.SignatureKey()), _Signature(stored.SubgraphIndex(), inputs, outputs)
-
-
-def _unique(name: str, taken: dict[str, int]) -> str:
-    """`taken` has the last suffix that each name was given."""
-    found = name
-    while found in taken:
-        taken[name] += 1
-        found = f"{name}_{taken[name]}"
-    taken[found] = 0
-    return found
 
 
 def _kind(code: Any) -> tuple[str, bool]:

@@ -4,16 +4,16 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from .....ir.checks import require_at_most, shape_text
+from .....ir.checks import require_at_most
 from .....ir.graph import INTEGERS, Tensor
 from .....ir.operator import from_known, known_value, normalize_axes, normalize_axis, number
 from .....ir.symbolic import Extent, minimum
 from .....runtime.errors import Error
 from ....ops import arranging, gathering, guards
 from ....ops import elementwise as e
-from ....ops.gathering import pick, positions
+from ....ops.gathering import element_places, pick, positions
 from ....ops.movement import expand_dims, narrow, pad, replaced
-from ....ops.requirements import as_scalar, require_rank, require_shape
+from ....ops.requirements import require_rank, require_shape
 from ...common.operands import known_count, known_shape
 from ..registry import converter
 
@@ -30,19 +30,6 @@ def gather(x: Tensor, indices: Tensor, *, axis: int = 0) -> Tensor:
 @converter("GatherElements")
 def gather_elements(x: Tensor, indices: Tensor, *, axis: int = 0) -> Tensor:
     return pick(x, element_places(x, indices, normalize_axis(axis, x.rank)))
-
-
-def element_places(x: Tensor, indices: Tensor, axis: int) -> tuple[Tensor, ...]:
-    """Return, for each axis of `x`, the position that each element of `indices` stands for."""
-    require_rank(indices, x.rank, "indices", exact=True)
-    message = (
-        *("indices is ", *shape_text(indices.shape), " and the data is ", *shape_text(x.shape)),
-        f"; indices may be longer only on axis {axis}",
-    )
-    for wanted, extent in zip(replaced(indices.shape, axis, 0), x.shape, strict=True):
-        require_at_most(wanted, extent, *message)
-    at = [positions(indices.shape, i) for i in range(x.rank)]
-    return replaced(at, axis, guards.checked_indices(indices, x.shape[axis]))
 
 
 @converter("GatherND")
@@ -97,8 +84,4 @@ def one_hot(indices: Tensor, depth: Tensor, values: Tensor, *, axis: int = -1) -
 
 @converter("Trilu")
 def triangle(x: Tensor, k: Tensor | None = None, *, upper: int = 1) -> Tensor:
-    require_rank(x, 2)
-    diagonal = as_scalar(k, "k") if k else number(0, "int64")
-    offsets = e.subtract(positions(x.shape[-2:], 1), positions(x.shape[-2:], 0))
-    kept = e.less_equal(diagonal, offsets) if upper else e.less_equal(offsets, diagonal)
-    return e.where(kept, x, number(0, x.dtype))
+    return gathering.triangle(x, k, bool(upper))

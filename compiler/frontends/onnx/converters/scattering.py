@@ -12,14 +12,13 @@ from .....ir.operator import from_known, normalize_axis, number
 from .....ir.symbolic import maximum
 from .....runtime.errors import Error
 from ....ops import elementwise as e
-from ....ops.gathering import pick, positions, within
+from ....ops.gathering import element_places, pick, positions, within
 from ....ops.movement import broadcast_to, expand_dims, replaced
 from ....ops.reduction import widened
 from ....ops.requirements import require_rank, require_shape
 from ....ops.scatter import Combiner, place_slices, slice_places
 from ...common.operands import require_choice
 from ..registry import converter
-from .indexing import element_places
 
 _COMBINERS: dict[str, Combiner] = {
     "none": "last",

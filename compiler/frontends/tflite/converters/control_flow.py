@@ -12,10 +12,10 @@ from .....ir.symbolic import Extent, ceil_div, maximum, minimum
 from ....ops.movement import reshape
 from ...common.control_flow import Iteration, choose, repeat
 from ...common.dynamic_shapes import is_from_data, named
+from ...common.indices import extents
 from ...common.operands import known_flag
 from ...common.unsupported import unsupported
 from ..model import Entry, Operation, Subgraph, damaged
-from ..operands import extents
 from ..registry import Takes, converter
 from ..translation import Translator
 from ..values import Value

@@ -6,15 +6,13 @@ import struct
 from contextlib import suppress
 from importlib import import_module
 
-from .....ir.checks import require_at_most
 from .....ir.graph import Tensor
 from .....ir.limits import check_parts
-from .....ir.operator import number, require_dtype
+from .....ir.operator import number
 from .....runtime.errors import Error
 from ....ops import detection
 from ....ops import elementwise as e
-from ....ops.movement import expand_dims, narrow, pad, replaced, reshape, squeeze
-from ....ops.requirements import require_rank, require_shape
+from ....ops.movement import expand_dims, pad, replaced, reshape
 from ..model import damaged
 from ..registry import converter
 
@@ -35,7 +33,7 @@ def detection_post_process(
     is_regular = bool(options["use_regular_nms"])
     limit, most_classes, classes = (_count(options, name) for name in _COUNTS[:3])
     check_parts(limit * most_classes, "the number of rows")
-    offsets, table = _matrices(boxes, scores, anchors, classes)
+    offsets, table = detection.by_anchor(boxes, scores, anchors, classes)
     corners = detection.decode_boxes(offsets, anchors, [options[name] for name in _SCALES])
     detect = detection.by_each_class if is_regular else detection.by_best_class
     each = _count(options, "detections_per_class") if is_regular else most_classes
@@ -62,23 +60,6 @@ def _spread(rows: Tensor, boxes: int, listed: int, room: int) -> Tensor:
     after = replaced(none, 1, room - listed)
     padded = pad(grouped, before=none, after=after, mode="constant", value=0)
     return reshape(padded, shape=(boxes * room, *rows.shape[1:]))
-
-
-def _matrices(boxes: Tensor, scores: Tensor, anchors: Tensor, classes: int) -> list[Tensor]:
-    """Return the boxes without any keypoints, and the scores without the background's."""
-    for x, rank, role in (boxes, 3, "boxes"), (scores, 3, "scores"), (anchors, 2, "anchors"):
-        require_rank(x, rank, f"the tensor of {role}", exact=True)
-        require_dtype(x, ["float32"], f"the tensor of {role}")
-    count, sides, columns = anchors.shape[0], boxes.shape[2], scores.shape[2]
-    require_shape(anchors, (count, 4), "the tensor of anchors")
-    require_shape(boxes, (1, count, sides), "the tensor of boxes")
-    require_shape(scores, (1, count, columns), "the tensor of scores")
-    require_at_most(4, sides, "a box has ", sides, " numbers; it must have at least 4")
-    found = ("the scores have ", columns, f" columns, and num_classes is {classes}")
-    for low, high in (classes, columns), (columns, classes + 1):
-        require_at_most(low, high, *found, "; there must be one for each, and at most one more")
-    parts = narrow(boxes, 2, 0, 4), narrow(scores, 2, columns - classes, classes)
-    return [squeeze(part, [0]) for part in parts]
 
 
 def _read_options(stored: bytes) -> dict[str, float]:

@@ -9,12 +9,11 @@ import numpy as np
 
 from .....ir.graph import FLOATS, INTEGERS, UNSIGNED, Tensor, constant
 from .....ir.operator import number
-from .....ir.symbolic import at_most
 from ....ops import activations, arithmetic, gathering
 from ....ops import elementwise as e
 from ....ops.normalization import rsqrt
 from ....ops.reduction import widened
-from ...common.dynamic_shapes import shape_value
+from ...common.division import floor_divide, floor_remainder
 from .. import int16
 from ..model import Entry, Operation
 from ..registry import Takes, converter
@@ -48,6 +47,8 @@ _BINARY: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
     "ATAN2": e.atan2,
     "DIV": arithmetic.divide,
     "EQUAL": e.equal,
+    "FLOOR_DIV": floor_divide,
+    "FLOOR_MOD": floor_remainder,
     "GREATER": lambda a, b: e.less(b, a),
     "GREATER_EQUAL": lambda a, b: e.less_equal(b, a),
     "LESS": e.less,
@@ -84,35 +85,6 @@ converter("SELECT", takes=Takes.LEVELS)(gathering.select)
 @converter("ADD_N")
 def add_n(*xs: Tensor) -> Tensor:
     return reduce(e.add, xs)
-
-
-def _overshoots(rest: Tensor, divisor: Tensor) -> Tensor:
-    """Say where rounding a quotient toward zero rounded it up."""
-    zero = number(0, rest.dtype)
-    same_sign = e.equal(e.less(rest, zero), e.less(divisor, zero))
-    return e.logical_not(e.logical_or(same_sign, e.equal(rest, zero)))
-
-
-def _are_counts(*tensors: Tensor) -> bool:
-    """Say whether all elements are known not to be negative. Plain division keeps extents such."""
-    arrays = [shape_value(x) if x.dtype not in FLOATS else None for x in tensors]
-    return all(a is not None and all(at_most(0, n) for n in a.ravel().tolist()) for a in arrays)
-
-
-@converter("FLOOR_DIV")
-def floor_div(a: Tensor, b: Tensor) -> Tensor:
-    if a.dtype in FLOATS:
-        return e.floor(e.quotient(a, b))
-    if _are_counts(a, b):
-        return arithmetic.divide(a, b)
-    excess = e.cast(_overshoots(e.fmod(a, b), b), dtype=a.dtype)
-    return e.subtract(arithmetic.divide(a, b), excess)
-
-
-@converter("FLOOR_MOD")
-def floor_mod(a: Tensor, b: Tensor) -> Tensor:
-    rest = arithmetic.remainder(a, b)
-    return rest if _are_counts(a, b) else e.where(_overshoots(rest, b), e.add(rest, b), rest)
 
 
 @converter("LEAKY_RELU", takes=Takes.VALUES)

@@ -16,9 +16,9 @@ from ....ops.movement import arange, expand_dims, squeeze
 from ....ops.qlinear import round_away
 from ....ops.reduction import mean
 from ....ops.requirements import require_rank
+from ...common.indices import counts, integers
 from ...common.operands import exactly
 from ..model import Entry, damaged
-from ..operands import counts, integers
 from ..registry import Takes, converter
 from ..values import Value
 from .shapes import pad_levels

@@ -4,15 +4,15 @@ from __future__ import annotations
 
 from .....ir.graph import Tensor
 from .....ir.operator import normalize_axis, number
-from .....ir.symbolic import maximum, minimum, product
+from .....ir.symbolic import maximum, minimum
 from .....runtime.errors import Error
 from ....ops import elementwise as e
 from ....ops import gathering, guards, scatter, slicing
 from ....ops.movement import broadcast_to, pad, reshape
 from ....ops.requirements import as_scalar, non_negative, require_rank, require_shape
 from ...common.dynamic_shapes import named
+from ...common.indices import counts, extents, integers
 from ...common.operands import exactly
-from ..operands import counts, extents, integers
 from ..registry import Takes, converter
 
 
@@ -110,10 +110,4 @@ def scatter_nd(indices: Tensor, updates: Tensor, shape: Tensor) -> Tensor:
 
 @converter("SPARSE_TO_DENSE", takes=Takes.LEVELS)
 def sparse_to_dense(indices: Tensor, shape: Tensor, values: Tensor, default: Tensor) -> Tensor:
-    sides, count = counts(shape, "the shape"), product(indices.shape[:1])
-    places = indices if indices.rank > 1 else reshape(indices, shape=(count, 1))
-    given, placed = (
-        scatter.scatter_nd(places, broadcast_to(updates, shape=(count,)), sides)
-        for updates in (number(True, "bool"), values)
-    )
-    return e.where(given, placed, as_scalar(default, "the default"))
+    return scatter.sparse_to_dense(indices, counts(shape, "the shape"), values, default)

@@ -18,11 +18,11 @@ from ....ops.movement import reshape, transpose
 from ....ops.qlinear import Multiply, Product, QuantizedTensor, Zeros
 from ....ops.quantized import BYTES
 from ....ops.requirements import require_rank
+from ...common.indices import extents
 from ...common.operands import exactly
 from ...common.unsupported import unsupported
 from .. import int16
 from ..model import Entry, Quantization
-from ..operands import extents
 from ..registry import Takes, converter
 from ..values import Value, from_accumulators, from_real
 from .images import SAME, padded, window_of

@@ -17,9 +17,9 @@ from ....ops.normalization import local_response
 from ....ops.requirements import as_scalar
 from ....ops.scans import running_total
 from ...common.dynamic_shapes import shape_value
+from ...common.indices import extents, integer, integers
 from ...common.unsupported import unsupported
 from ..model import Entry
-from ..operands import extents, integer, integers
 from ..registry import Takes, converter
 
 _REDUCERS: dict[str, reduction.Reducer | None] = {

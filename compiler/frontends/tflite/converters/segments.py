@@ -16,7 +16,7 @@ from ....ops.movement import concat, expand_dims, narrow
 from ....ops.reduction import reduce
 from ....ops.requirements import as_scalar, require_rank, require_shape
 from ...common.dynamic_shapes import shape_value
-from ..operands import counts
+from ...common.indices import counts
 from ..registry import converter
 
 _COMBINERS: dict[str, scatter.Combiner] = {

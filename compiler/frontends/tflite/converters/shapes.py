@@ -2,23 +2,21 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
-from .....ir.graph import FLOATS, Tensor
+from .....ir.graph import Tensor
 from .....ir.operator import from_known, normalize_axes, normalize_axis, number
-from .....ir.symbolic import Extent, Shape, ceil_div, maximum
-from .....runtime.errors import Error
+from .....ir.symbolic import Shape
 from ....ops import arranging, movement
 from ....ops import elementwise as e
 from ....ops.broadcasting import stretched_shapes, stretched_to
 from ....ops.requirements import as_scalar, require_shape
-from ...common.operands import exactly, known_number
+from ...common.indices import counts, extents, integer, integers
+from ...common.operands import exactly
+from ...common.ranges import arithmetic_range
 from ..model import Entry, damaged
-from ..operands import counts, extents, integer, integers
 from ..registry import Takes, converter
 from ..values import Value
 
@@ -44,25 +42,7 @@ def zeros_like(x: Tensor) -> Tensor:
     return movement.broadcast_to(number(0, x.dtype), shape=x.shape)
 
 
-@converter("RANGE")
-def range_(start: Tensor, limit: Tensor, delta: Tensor) -> Tensor:
-    def read(x: Tensor, role: str) -> Any:
-        x = as_scalar(x, role)
-        return known_number(x, role) if x.dtype in FLOATS else extents(x, role)[0]
-
-    first, end, step = read(start, "the start"), read(limit, "the limit"), read(delta, "the delta")
-    if not isinstance(step, int | float) or step == 0:
-        raise Error(f"the delta is {step}; it must be a fixed number other than 0")
-    if start.dtype in FLOATS:
-        with np.errstate(all="ignore"):
-            steps = float((np.float32(end) - np.float32(first)) / np.float32(step))
-        if not math.isfinite(steps):
-            raise Error(f"the range from {first} to {end} by {step} is not finite")
-        count: Extent = math.ceil(steps)
-    else:
-        count = ceil_div((end - first) * (1 if step > 0 else -1), abs(int(step)))
-    counted = e.cast(movement.arange(length=maximum(count, 0)), dtype=start.dtype)
-    return e.add(e.multiply(counted, as_scalar(delta, "")), as_scalar(start, ""))
+converter("RANGE")(arithmetic_range)
 
 
 @converter("RESHAPE", takes=Takes.LEVELS)

@@ -1,11 +1,11 @@
-"""The shared operand readers, for a format in which no schema has checked the dtype."""
+"""The operand readers, for formats in which no schema has checked the dtype."""
 
 from __future__ import annotations
 
 from ....ir.graph import Tensor
 from ....ir.operator import require_dtype
 from ....ir.symbolic import Shape
-from ..common.operands import known_extents, known_number, known_numbers, known_shape
+from .operands import known_extents, known_number, known_numbers, known_shape
 
 
 def extents(tensor: Tensor, role: str) -> Shape:

@@ -1,0 +1,1 @@
+"""The MindSpore Lite frontend: `.ms` files, read with the `flatbuffers` package."""
