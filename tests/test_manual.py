@@ -18,6 +18,7 @@ from typer.testing import CliRunner
 
 import nnkiln
 from nnkiln.cli.app import app
+from mindspore_files import File as MindsporeFile
 from releases import RELEASES, unpack
 from small_models import decoder, model, save_byte_tokenizer
 from tflite_files import File
@@ -61,6 +62,11 @@ def enter_with_example_files(folder, monkeypatch):
     lite = File()
     lite.output(lite.op("TANH", [lite.input((1, 4))]))
     lite.save(Path("model.tflite"))
+    spore = MindsporeFile()
+    x = spore.input((1, 4))
+    spore.output(spore.op("Neg", [x]))
+    spore.save(Path("model.ms"))
+    np.savez("answers.npz", in0=x.value, out0=-x.value)
 
 
 @pytest.fixture

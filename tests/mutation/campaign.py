@@ -13,12 +13,13 @@ from nnkiln.runtime.feeds import DEFAULT_EXTENT, make_feed
 from tflite_files import File
 
 from .capped import outcomes
+from .mindspore_mutants import MindsporeMutants
 from .onnx_mutants import OnnxMutants
 from .stored_mutants import CacheMutants, LibraryMutants, RecordMutants, product
 from .tflite_mutants import TfliteMutants
 
-# How many of each 20 cases. The two kinds of model have by far the most to check.
-READERS = {"onnx": 11, "tflite": 5, "library": 2, "records": 1, "cache": 1}
+# How many of each 24 cases. Models have by far the most to check.
+READERS = {"onnx": 11, "tflite": 5, "mindspore": 4, "library": 2, "records": 1, "cache": 1}
 # A valid model may take any time to run, so one with more elements is only compiled.
 _MAX_ELEMENTS = 1 << 22
 
@@ -43,6 +44,10 @@ class Campaign:
     @cached_property
     def _tflite(self):
         return TfliteMutants()
+
+    @cached_property
+    def _mindspore(self):
+        return MindsporeMutants()
 
     @cached_property
     def _library(self):
@@ -70,7 +75,7 @@ class Campaign:
         mutants, path = self._mutants[reader], self.path(number)
         path.write_bytes(mutants.make(rng, self.folder))
         is_whole, library = rng.random() < self.whole, self.folder / "whole.so"
-        if reader not in ("onnx", "tflite"):
+        if reader not in ("onnx", "tflite", "mindspore"):
             mutants.read(path)
             if is_whole and reader == "records":
                 _run(nnkiln.compile(product(), library, records=path))

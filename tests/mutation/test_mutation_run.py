@@ -14,7 +14,7 @@ from .capped import MEMORY_BYTES, outcomes
 
 # Generating every module's node cases would take longer than the run.
 MODULES = "concat conv gather gemm if_ lrn lstm pad reshape scan slice split tile topk"
-CASES = {"onnx": 120, "tflite": 80, "library": 60, "records": 10, "cache": 20}
+CASES = {"onnx": 120, "tflite": 80, "mindspore": 80, "library": 60, "records": 10, "cache": 20}
 
 
 @pytest.mark.parametrize("reader", CASES)

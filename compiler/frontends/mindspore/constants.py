@@ -30,7 +30,7 @@ _BIAS = 2
 class Constants:
     """Decodes each once, so that nodes which share a weight go on sharing it."""
 
-    version: tuple[int, ...]
+    version: tuple[int, ...] | None
     _decoded: dict[tuple[Entry, int, bool], Tensor] = field(default_factory=dict)
 
     def operand(self, operation: Operation, position: int) -> Tensor:
@@ -54,17 +54,20 @@ class Constants:
             self._decoded[key] = _decode(entry, axis, is_integer)
         return self._decoded[key]
 
+    def _is_before(self, *version: int) -> bool:
+        return self.version is not None and self.version < version
+
     def _channel_axis(self, operation: Operation, position: int) -> int:
         """The runtime's rule, which has changed with the converter's version."""
         shape, attributes = operation.inputs[position].shape, operation.attributes
         if operation.kind == "MatMulFusion" and position < _BIAS:
             is_last = attributes["transpose_a"] if position == 0 else not attributes["transpose_b"]
-            if self.version < (1, 6):
+            if self._is_before(1, 6):
                 return int(is_last)
             return len(shape) - 1 if is_last else len(shape) - 2
-        if operation.kind == "Conv2dTransposeFusion" and self.version >= (1, 8):
+        if operation.kind == "Conv2dTransposeFusion" and not self._is_before(1, 8):
             return 0 if shape[-1:] == (1,) else len(shape) - 1
-        if operation.kind == "Gather" and self.version >= (1, 6):
+        if operation.kind == "Gather" and not self._is_before(1, 6):
             axis = operation.inputs[-1].data
             if axis is not None and axis.size == 1 and axis.dtype.kind == "i":
                 return normalize_axis(axis.item(), len(shape))

@@ -60,7 +60,7 @@ class Operation:
 
 @dataclass(frozen=True, eq=False)
 class Model:
-    version: tuple[int, ...]  # of the converter; empty if the file does not say
+    version: tuple[int, ...] | None  # of the converter. The one in the Python wheel leaves it out
     subgraphs: int
     entries: Sequence[Entry]
     operations: Sequence[Operation]

@@ -79,7 +79,7 @@ def _model(file: Flatbuffer) -> Model:
     if not outputs:
         raise damaged("its graph has no outputs")
     numbers = re.match(r"MindSpore Lite ([0-9]{1,9})\.([0-9]{1,9})", graph["version"])
-    version = tuple(map(int, numbers.groups())) if numbers else ()
+    version = tuple(map(int, numbers.groups())) if numbers else None
     fed = [entry for entry in dict.fromkeys(inputs) if entry.data is None]
     return Model(version, len(graph["subGraph"]), entries, operations, fed, outputs)
 

@@ -136,6 +136,7 @@ def leaky_relu(x: Tensor, *, negative_slope: float) -> Tensor:
 @converter("PReLUFusion")
 def prelu(x: Tensor, slope: Tensor) -> Tensor:
     """The channels are last, whatever the slope's shape, except in a sequence `[N, C, L]`."""
+    require_dtype(x, FLOATS)
     if x.rank != 3 or slope.shape[-2:] != (x.shape[1], 1):
         slope = reshape(slope, shape=() if slope.size == 1 else (slope.size,))
     require_broadcasts(slope, x.shape, "the slope")

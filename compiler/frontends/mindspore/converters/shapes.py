@@ -157,8 +157,8 @@ def tile(x: Tensor, multiples: Tensor, *, dims: Sequence[int]) -> Tensor:
 
 
 @converter("ReverseV2")
-def reverse(x: Tensor, *, axis: Sequence[int]) -> Tensor:
-    for along in normalize_axes(axis, x.rank):
+def reverse(x: Tensor, axes: Tensor | None = None, *, axis: Sequence[int]) -> Tensor:
+    for along in normalize_axes(integers(axes, "the axes") if axes else axis, x.rank):
         x = movement.slice_axis(x, along, None, None, -1)
     return x
 
