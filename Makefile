@@ -9,6 +9,7 @@ DEMO := build/demo
 MODEL := $(DEMO)/convnet.onnx
 IS_TFLITE := $(filter %.tflite %.TFLITE,$(MODEL))
 PEER := $(if $(IS_TFLITE),litert,onnxruntime)
+IS_MS := $(filter %.ms %.MS,$(MODEL))
 EXTRA := $(if $(IS_TFLITE),litert,verify)
 
 export ORT_DISABLE_TELEMETRY := 1
@@ -16,13 +17,16 @@ export ORT_DISABLE_TELEMETRY := 1
 .PHONY: demo test test-slow test-emulated test-opencl test-random test-mutation test-real test-torch conformance lint docs bench bench-decoders bench-torch bench-applications install
 .DELETE_ON_ERROR:
 
-# make demo [MODEL=your.onnx] [ARGS="--shape input=1x3x224x224"]
+# make demo [MODEL=your.onnx] [ARGS="--shape input=1x3x224x224"] [EXPECTED=answers.npz]
+# No peer runs a .ms file, so it is verified only if EXPECTED is given, and is timed alone.
 demo: $(VENV)/.installed-$(EXTRA) $(filter $(DEMO)/convnet.onnx,$(MODEL))
 	@mkdir -p $(DEMO)
 	$(BIN)/nnkiln compile "$(MODEL)" -o $(DEMO)/model.so $(ARGS)
 	$(BIN)/nnkiln run $(DEMO)/model.so $(ARGS)
-	$(BIN)/nnkiln verify "$(MODEL)" $(DEMO)/model.so $(ARGS)
-	$(BIN)/nnkiln bench "$(MODEL)" $(DEMO)/model.so --against $(PEER) $(ARGS)
+ifneq ($(or $(EXPECTED),$(if $(IS_MS),,peer)),)
+	$(BIN)/nnkiln verify "$(MODEL)" $(DEMO)/model.so $(if $(EXPECTED),--expected "$(EXPECTED)") $(ARGS)
+endif
+	$(BIN)/nnkiln bench "$(MODEL)" $(DEMO)/model.so $(if $(IS_MS),,--against $(PEER)) $(ARGS)
 
 # make test [ARGS="-k softmax"]
 test: install

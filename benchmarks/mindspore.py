@@ -69,7 +69,9 @@ def peer(python: str, model: Path, feed: Feed, threads: int) -> Iterator[tuple[P
     with tempfile.TemporaryDirectory(prefix="nnkiln-") as folder:
         inputs, answers = Path(folder, "inputs.npz"), Path(folder, "answers.npz")
         write_arrays(inputs, {f"in{i}": array for i, array in enumerate(feed.values())})
-        command = map(str, [python, mindspore_peer.__file__, "run", model, inputs, threads, answers])
+        command = map(
+            str, [python, mindspore_peer.__file__, "run", model, inputs, threads, answers]
+        )
         pipe = subprocess.PIPE
         with subprocess.Popen(list(command), stdin=pipe, stdout=pipe, text=True) as child:
 

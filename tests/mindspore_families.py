@@ -62,7 +62,9 @@ def functions(f):
     }
     for name, answer in by_type.items():
         kind = Activation[name].value
-        f.case("Activation", [x], answer, activation_type=kind, alpha=0.5, min_val=-1.0, max_val=2.0)
+        f.case(
+            "Activation", [x], answer, activation_type=kind, alpha=0.5, min_val=-1.0, max_val=2.0
+        )
     answer = onnx_answer("Gelu", v, approximate="tanh")
     f.case("Activation", [x], answer, activation_type=19, approximate=True)
     f.case("Elu", [x], elu, alpha=0.5)
@@ -171,9 +173,15 @@ def images(f):
     f.case("Equal", [y, f.constant(lowest[:, ::3, ::3])], np.ones((1, 3, 4, 4), bool))
 
     def resize(size, new, mode, transform, nearest="floor", **ours):
-        theirs = {"mode": mode, "nearest_mode": nearest, "coordinate_transformation_mode": transform}
+        theirs = {
+            "mode": mode,
+            "nearest_mode": nearest,
+            "coordinate_transformation_mode": transform,
+        }
         ours["method"] = ["linear", "nearest", "cubic"].index(mode)
-        ours["coordinate_transform_mode"] = ["asymmetric", "align_corners", "half_pixel"].index(transform)
+        ours["coordinate_transform_mode"] = ["asymmetric", "align_corners", "half_pixel"].index(
+            transform
+        )
         answer = on_image("Resize", v, None, None, np.array([1, 4, *new]), **theirs)
         f.case("Resize", [x, *size], answer, **ours)
 
@@ -181,7 +189,16 @@ def images(f):
     resize([[1, 11, 15, 4]], (11, 15), "linear", "align_corners")
     resize([[2]], (11, 15), "cubic", "align_corners", cubic_coeff=-0.75)
     resize([f.constant([1, 2, 1.5, 1])], (12, 12), "nearest", "asymmetric")
-    resize([], (12, 16), "nearest", "half_pixel", "round_prefer_floor", nearest_mode=1, new_height=12, new_width=16)
+    resize(
+        [],
+        (12, 16),
+        "nearest",
+        "half_pixel",
+        "round_prefer_floor",
+        nearest_mode=1,
+        new_height=12,
+        new_width=16,
+    )
     for mode in "DCR", "CRD":
         wide = f.input((1, 2, 3, 8))
         answer = on_image("DepthToSpace", wide.value, blocksize=2, mode=mode)
@@ -209,7 +226,9 @@ def norms(f):
     answer = standard(v, (2, 3), 1e-5) * g.value + b.value
     f.case("LayerNormFusion", [x, g, b], answer, begin_norm_axis=2, begin_params_axis=-1)
     operands, small = (g.value, b.value), {"epsilon": 0.01}
-    f.case("InstanceNorm", [x, g, b], on_image("InstanceNormalization", v, *operands, **small), **small)
+    f.case(
+        "InstanceNorm", [x, g, b], on_image("InstanceNormalization", v, *operands, **small), **small
+    )
     answer = onnx_answer("InstanceNormalization", first.value, *operands, **small)
     f.case("InstanceNorm", [first, g, b], answer, **small)
     answer = onnx_answer("GroupNormalization", first.value, *operands, num_groups=2)
@@ -232,7 +251,14 @@ def reductions(f):
     f.case("All", [p, [0]], p.value.all(0, keepdims=True), keep_dims=1)
     f.case("CumSum", [x, 1], v[:, ::-1].cumsum(1)[:, ::-1], reverse=True)
     f.case("ArgMaxFusion", [x], v.argmax(1), axis=1)
-    f.case("ArgMinFusion", [x], [v.argmin(2)[..., None], v.min(2)[..., None]], axis=2, top_k=1, keep_dims=True)
+    f.case(
+        "ArgMinFusion",
+        [x],
+        [v.argmin(2)[..., None], v.min(2)[..., None]],
+        axis=2,
+        top_k=1,
+        keep_dims=True,
+    )
     best = onnx_answer("TopK", v, np.array([2]), count=2, axis=1)
     f.case("ArgMaxFusion", [x], best[0], axis=1, top_k=2, out_max_value=True)
     f.case("TopKFusion", [x, 2], best, axis=1)
@@ -243,7 +269,7 @@ def movement(f):
     v, w = x.value, y.value
     shape = f.case("Shape", [x], np.array(v.shape))
     f.case("Rank", [x], np.array([3]))
-    f.case("Size", [x], np.array([24]))
+    f.case("Size", [x], np.array(24))
     f.case("Fill", [f.constant(2.5), shape], np.full(v.shape, 2.5))
     f.case("FillV2", [[2, 2], f.constant(7, "int32")], np.full((2, 2), 7))
     f.case("ConstantOfShape", [shape], np.full(v.shape, 3), data_type=DTYPES["int32"], value=[3.0])
@@ -261,6 +287,7 @@ def movement(f):
     f.case("Squeeze", [u], w[None], axis=[2])
     f.case("Squeeze", [u], w)
     f.case("Transpose", [x, [2, 0, 1]], v.transpose(2, 0, 1))
+    f.case("Transpose", [y, [0, 3, 1, 2]], w.swapaxes(1, 2))
     column = f.input((3, 1))
     f.case("BroadcastTo", [column, shape], np.broadcast_to(column.value, v.shape))
     f.case("BroadcastTo", [column], np.broadcast_to(column.value, (2, 3, 2)), shape=[2, -1, 2])
@@ -276,7 +303,9 @@ def movement(f):
     f.case("PadFusion", [x, margins], np.pad(v, margins, constant_values=2), constant_value=2.0)
     f.case("PadFusion", [y, margins, f.input(-1.0)], np.pad(w, margins, constant_values=-1))
     f.case("PadFusion", [y, margins], np.pad(w, margins, "reflect"), padding_mode=1)
-    f.case("PadFusion", [y], np.pad(w, margins, "symmetric"), padding_mode=2, paddings=rows(*margins))
+    f.case(
+        "PadFusion", [y], np.pad(w, margins, "symmetric"), padding_mode=2, paddings=rows(*margins)
+    )
 
 
 def indexing(f):
@@ -320,10 +349,14 @@ def detection(f):
     answers = [[[[0, 0, 2, 2], [6, 3, 8, 7]]], [[0, 1]], [[0.9, 0.7]], [2]]
     limits = {"max_detections": 2, "max_classes_per_detection": 1, "num_classes": 2}
     limits |= {"scale": [5.0, 5.0, 8.0, 10.0], "nms_iou_threshold": 0.5}
-    f.case("DetectionPostProcess", [offsets, scores, anchors], list(map(np.float32, answers)), **limits)
+    f.case(
+        "DetectionPostProcess", [offsets, scores, anchors], list(map(np.float32, answers)), **limits
+    )
     boxes = f.input([[[0, 0, 2, 2], [0, 0.1, 2, 2.1], [4, 3, 6, 7]]])
     scores, overlap = f.input([[[0.8, 0.9, 0.3]]]), f.constant([0.5])
-    answer = onnx_answer("NonMaxSuppression", boxes.value, scores.value, np.array([3]), overlap.value)
+    answer = onnx_answer(
+        "NonMaxSuppression", boxes.value, scores.value, np.array([3]), overlap.value
+    )
     f.case("NonMaxSuppression", [boxes, scores, [3], overlap], answer)
 
 
@@ -355,9 +388,14 @@ def narrow_weights(f):
         half = f.constant(shape, "float16")
         f.case("MatMulFusion", [x, half], x.value @ half.value.astype("f"))
     window = ONES | {"kernel_size": [3, 3], "pad_list": [0] * 4, "group": 1}
-    for kind, name, axis in ("Conv2DFusion", "Conv", 0), ("Conv2dTransposeFusion", "ConvTranspose", 3):
+    for kind, name, axis in (
+        ("Conv2DFusion", "Conv", 0),
+        ("Conv2dTransposeFusion", "ConvTranspose", 3),
+    ):
         w, _ = quantized_weight(f, (4, 3, 3, 4), axis)
-        f.case(kind, [image, w], on_image(name, image.value, w.value.transpose(0, 3, 1, 2)), **window)
+        f.case(
+            kind, [image, w], on_image(name, image.value, w.value.transpose(0, 3, 1, 2)), **window
+        )
     # Each end of the range is a whole number of steps from 0.
     ramp = f.input(np.linspace(-1, 1.55, 192).reshape(3, 64))
     rounded = f.op("DynamicQuant", [ramp], "int8")

@@ -112,7 +112,9 @@ class File:
     def case(self, kind, inputs, answers, quant=None, **attributes):
         """Add a node whose results are outputs of the model. A list has several answers."""
         answers = list(map(_narrowed, answers if isinstance(answers, list) else [answers]))
-        results = self.op(kind, inputs, " ".join(y.dtype.name for y in answers), quant, **attributes)
+        results = self.op(
+            kind, inputs, " ".join(y.dtype.name for y in answers), quant, **attributes
+        )
         results = results if isinstance(results, list) else [results]
         for result, answer in zip(results, answers, strict=True):
             self.output(result, answer)
@@ -167,7 +169,9 @@ def _table(builder, values, fields):
     if "type" in fields and "value" in fields:  # a primitive, whose tag says what its table is
         own = schema.ATTRIBUTES.get(schema.PRIMITIVES.get(values.get("type")), {})
         fields = fields | {"value": Field("table", fields=own)}
-    slots = [(i, field, values[name]) for i, (name, field) in enumerate(fields.items()) if name in values]
+    slots = [
+        (i, field, values[name]) for i, (name, field) in enumerate(fields.items()) if name in values
+    ]
     offsets = {i: _offset(builder, field, value) for i, field, value in slots}
     builder.StartObject(len(fields))
     for i, field_, value in slots:

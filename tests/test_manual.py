@@ -17,8 +17,8 @@ from typer.main import get_command
 from typer.testing import CliRunner
 
 import nnkiln
-from nnkiln.cli.app import app
 from mindspore_files import File as MindsporeFile
+from nnkiln.cli.app import app
 from releases import RELEASES, unpack
 from small_models import decoder, model, save_byte_tokenizer
 from tflite_files import File

@@ -38,7 +38,9 @@ def test_answers(family, tmp_path):
 
 def test_every_converter_has_a_case_and_a_line_in_the_manual():
     nodes = built(*families.FAMILIES).graph["nodes"]
-    assert {schema.PRIMITIVES[node["primitive"]["type"]] for node in nodes} == {*importer.CONVERTERS}
+    assert {schema.PRIMITIVES[node["primitive"]["type"]] for node in nodes} == {
+        *importer.CONVERTERS
+    }
     page = (Path(__file__).parents[2] / "docs" / "mindspore.md").read_text()
     listed = page.partition("## Primitives\n\n")[2].partition("\n\n")[0]
     assert re.findall(r"\w+", listed) == sorted(importer.CONVERTERS, key=str.lower)
@@ -65,7 +67,10 @@ def test_attention_with_dynamic_extents(tmp_path):
     assert "attention" in operators(f, tmp_path)
     with nnkiln.load(f.compile(tmp_path)) as net:
         for batch, length, masks in (1, 3, 1), (2, 9, 2), (2, 9, 1):
-            data, terms = f.draw((batch, length, 8), "float32"), f.draw((masks, length), "int32") % 3
+            data, terms = (
+                f.draw((batch, length, 8), "float32"),
+                f.draw((masks, length), "int32") % 3,
+            )
             parts = data.reshape(batch, length, 2, 4).swapaxes(1, 2)
             logits = parts @ parts.swapaxes(2, 3) + terms[:, None, None].astype("f")
             expected = onnx_answer("Softmax", logits) @ parts

@@ -75,12 +75,16 @@ def test_a_vendors_blob_and_other_primitives(tmp_path):
     f = File()
     f.output(f.op("Mfcc", [f.op("Custom", [f.input((2,))], type="Mine")]))
     message = refusal(f, tmp_path)
-    assert 'Custom (of the type Mine): node "Custom#0"' in message and 'Mfcc: node "Mfcc#1"' in message
+    assert (
+        'Custom (of the type Mine): node "Custom#0"' in message and 'Mfcc: node "Mfcc#1"' in message
+    )
 
 
 def test_files_without_the_mark(tmp_path):
     content, bad = product().content(), ReturnCode.INVALID_FILE
-    assert "has MindSpore Lite's schema of 2020" in refusal(content.replace(b"MSL2", bytes(4)), tmp_path)
+    assert "has MindSpore Lite's schema of 2020" in refusal(
+        content.replace(b"MSL2", bytes(4)), tmp_path
+    )
     assert "Git LFS pointer" in refusal(b"version https://git-lfs.github.com/spec", tmp_path, bad)
     assert '(0 bytes) lacks the mark "MSL2"' in refusal(b"", tmp_path, bad)
     assert "cut short or damaged" in refusal(content[: len(content) // 2], tmp_path, bad)
@@ -95,7 +99,9 @@ def test_damaged_graphs(tmp_path):
         return refusal(f, tmp_path, ReturnCode.INVALID_FILE)
 
     assert "has a cycle" in damaged(lambda nodes, _: nodes[0].update(inputIndex=[3]))
-    assert "refers to tensor 9, and has 4" in damaged(lambda nodes, _: nodes[0].update(inputIndex=[9]))
+    assert "refers to tensor 9, and has 4" in damaged(
+        lambda nodes, _: nodes[0].update(inputIndex=[9])
+    )
     assert "already defined" in damaged(lambda nodes, _: nodes[1].update(outputIndex=[1]))
     assert "input 1 (b) is missing" in damaged(lambda nodes, _: nodes[1].update(inputIndex=[1]))
     assert "48 bytes and needs 64" in damaged(lambda _, tensors: tensors[2].update(dims=[4, 4]))
@@ -137,4 +143,6 @@ def test_a_transposed_convolutions_scales_moved_with_the_version(version, axis, 
     weight = f.constant((2, 1, 1, 3), "int8", ([0.1] * count, 0))
     f.output(f.op("Conv2dTransposeFusion", [f.input((1, 4, 4, 2)), weight], group=1))
     f.graph["version"] = f"MindSpore Lite {version}"
-    assert [y.shape for y in read_graph(f.save(tmp_path / "m.ms")).outputs.values()] == [(1, 4, 4, 3)]
+    assert [y.shape for y in read_graph(f.save(tmp_path / "m.ms")).outputs.values()] == [
+        (1, 4, 4, 3)
+    ]

@@ -55,7 +55,10 @@ def ending_at(graph, last):
         sides = "inputIndex", "outputIndex"
         return table | {x: [kept.index(i) for i in table[x] if i in wanted] for x in sides}
 
-    parts = {"nodes": list(map(renumbered, nodes)), "allTensors": [graph["allTensors"][i] for i in kept]}
+    parts = {
+        "nodes": list(map(renumbered, nodes)),
+        "allTensors": [graph["allTensors"][i] for i in kept],
+    }
     return renumbered(graph | {"outputIndex": outputs}) | parts
 
 
@@ -76,7 +79,8 @@ class _Mutant:
     def array(self, tensor):
         """Return None unless the tensor is a constant that no earlier change has spoilt."""
         try:
-            return tensor["data"].view(schema.DTYPES[tensor["dataType"]]).reshape(tensor["dims"])
+            data = np.asarray(tensor["data"], np.uint8)
+            return data.view(schema.DTYPES[tensor["dataType"]]).reshape(tensor["dims"])
         except (KeyError, ValueError):
             return None
 
@@ -164,7 +168,9 @@ class _Mutant:
     def rewire(self):
         side = self.rng.choice(["inputIndex", "inputIndex", "outputIndex"])
         indices = range(len(self.tensors) + 1)
-        self.node[side] = changed_list(self.rng, self.node[side], lambda _: self.rng.choice(indices))
+        self.node[side] = changed_list(
+            self.rng, self.node[side], lambda _: self.rng.choice(indices)
+        )
 
     def change_primitive(self):
         self.node["primitive"] = {"type": self.rng.choice(self.tags), "value": {}}

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from fractions import Fraction
+from typing import Any
 
 import numpy as np
 
@@ -73,7 +74,9 @@ def resize(
 def _sides(x: Tensor, size: Tensor) -> Shape:
     """Integers are extents, or one of them Caffe's zoom. Floats are scales."""
     is_scale = size.dtype in FLOATS
-    given = known_numbers(size, "the scales") if is_scale else counts(size, "the size")
+    given: Sequence[Any] = (
+        known_numbers(size, "the scales") if is_scale else counts(size, "the size")
+    )
     if len(given) == 1 and not is_scale:
         return non_negative(tuple((n - 1) * given[0] + 1 for n in x.shape[1:3]), "the new size")
     if len(given) not in (2, 4):

@@ -22,6 +22,7 @@ from ..registry import chosen, converter
 from ..schema import DTYPES, NCHW, NHWC
 from .elementwise import alike
 
+_LAYOUT_CHANGES = ((0, 2, 3, 1), (0, 3, 1, 2))
 _PAD_MODES: tuple[movement.PadMode, ...] = ("constant", "reflect", "symmetric")
 
 
@@ -37,7 +38,7 @@ def rank(x: Tensor) -> Tensor:
 
 @converter("Size")
 def size(x: Tensor) -> Tensor:
-    return e.cast(from_known([x.size], "int64"), dtype="int32")
+    return e.cast(from_known(x.size, "int64"), dtype="int32")
 
 
 @converter("Depend")
@@ -127,6 +128,8 @@ def squeeze(x: Tensor, axes: Tensor | None = None, *, axis: Sequence[int]) -> Te
 @converter("Transpose")
 def transpose(x: Tensor, order: Tensor) -> Tensor:
     axes = integers(order, "the order") if order.size != 0 else range(x.rank)[::-1]
+    if axes in _LAYOUT_CHANGES and x.rank < 4:  # put in by a converter that did not know the rank
+        axes = (0, 2, 1) if x.rank == 3 else range(x.rank)
     return movement.transpose(x, order=normalize_axes(axes, x.rank, "the order"))
 
 
