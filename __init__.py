@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from .compiler.frontends.common.custom import operator as operator
     from .compiler.frontends.nnrt.builder import Builder as Builder
     from .compiler.relax import to_relax as to_relax
+    from .nnrt.c_api.building import ndk as ndk
     from .ort.public import onnxruntime as onnxruntime
     from .ort.session import InferenceSession as InferenceSession
     from .runtime.errors import Error as Error
@@ -45,6 +46,7 @@ _ATTRIBUTES = {
     "generate": ".tools.generation",
     "inspect": ".tools.inspection",
     "load": ".runtime.loader",
+    "ndk": ".nnrt.c_api.building",
     "operator": ".compiler.frontends.common.custom",
     "profile": ".tools.profiling",
     "to_relax": ".compiler.relax",

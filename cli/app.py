@@ -12,6 +12,7 @@ from typing import Annotated, TypeVar
 from typer import Argument, Context, Exit, Option, Typer
 
 from .. import __version__
+from ..nnrt.c_api import building
 from ..runtime.errors import Error
 from ..targets import catalog
 from ..toolchain import cache as build_cache
@@ -393,6 +394,27 @@ def inspect(
     _show(facts, views.inspection, json)
     if isinstance(facts, inspection.ModelFacts) and facts.refusal:
         raise Exit(1)
+
+
+@app.command()
+def ndk(
+    folder: Annotated[Path, Argument(metavar="FOLDER", help="It gets include/ and lib/.")],
+    target: options.Target = "host",
+    cc: options.Cc = None,
+    json: options.Json = False,
+) -> None:
+    """Build the headers and libraries of OpenHarmony's NNRt, for C and C++ programs."""
+    with _working(json):
+        result = building.ndk(folder, target=target, cc=cc)
+    _show(result, views.ndk, json)
+
+
+@app.command(hidden=True)
+def ndk_compile(target: Annotated[str, Argument(metavar="TARGET")]) -> None:
+    """Compile the model on standard input, for OH_NNCompilation_Build."""
+    from ..nnrt.c_api.serving import serve  # which imports TVM
+
+    serve(target)
 
 
 @app.command()

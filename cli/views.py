@@ -9,6 +9,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from rich.console import Group
 from rich.text import Text
 
+from ..nnrt.c_api.building import Ndk
 from ..targets.cpu import Cpu
 from ..targets.gpu import Gpu, Target
 from ..toolchain.cache import CacheFacts
@@ -25,6 +26,7 @@ from .terminal import complain, make_table, note, say, stream, table
 
 _LABELS_SHOWN = 10
 _METADATA_SHOWN = 60  # characters of a value
+_NDK_LIBRARIES = "-lneural_network_runtime -lneural_network_core"
 _SOURCES_SHOWN = 3
 _TUNING_TITLES = ("Uses", "Default", "Best", "Gain", "Trials", "Shape")
 _LINES_BESIDE_KERNELS = 6
@@ -207,6 +209,11 @@ def inspection(facts: LibraryFacts | ModelFacts) -> None:
 def targets(found: Sequence[Target]) -> None:
     rows = [_cpu(target) if isinstance(target, Cpu) else _gpu(target) for target in found]
     table(["Target", "Machine", "Vector registers", "L1, L2 (KiB)", "Features"], rows)
+
+
+def ndk(result: Ndk) -> None:
+    say(f"wrote {result.include} and {result.lib} for {result.target}")
+    say(f"build with: -I {result.include} -L {result.lib} {_NDK_LIBRARIES}")
 
 
 def cache(facts: CacheFacts) -> None:

@@ -15,10 +15,13 @@ FILE_NAME = "model.nnkiln-cache"
 MAX_VERSION = 2**32 - 1
 
 _MAGIC = b"NNKCACHE"
-_FORMAT = 1
-# Magic, format, the user's version, device id, bytes of library. A checksum and the library follow.
+_PLAIN_FORMAT = 1
+_FORMAT_WITH_DIGEST = 2
+# Magic, format, the user's version, device id, bytes of library. A checksum follows.
 _HEADER = struct.Struct("<8sIIQQ")
-_LIBRARY_AT = _HEADER.size + hashlib.sha256().digest_size
+_DIGEST_BYTES = hashlib.sha256().digest_size
+_DIGEST_AT = _HEADER.size + _DIGEST_BYTES
+_LIBRARY_AT = {_PLAIN_FORMAT: _DIGEST_AT, _FORMAT_WITH_DIGEST: _DIGEST_AT + _DIGEST_BYTES}
 
 
 @dataclass(frozen=True)
@@ -26,24 +29,27 @@ class Entry:
     version: int
     device: int
     library: bytes | memoryview
+    digest: bytes = b""  # of the model, if the C API made the cache
 
     def encode(self) -> bytes:
-        header = _HEADER.pack(_MAGIC, _FORMAT, self.version, self.device, len(self.library))
-        return b"".join([header, _checksum(header, self.library), self.library])
+        format = _FORMAT_WITH_DIGEST if self.digest else _PLAIN_FORMAT
+        header = _HEADER.pack(_MAGIC, format, self.version, self.device, len(self.library))
+        checksum = _checksum(header + self.digest, self.library)
+        return b"".join([header, checksum, self.digest, self.library])
 
 
 def decode(data: bytes, origin: str) -> Entry:
-    if len(data) < _LIBRARY_AT or not data.startswith(_MAGIC):
+    if len(data) < _DIGEST_AT or not data.startswith(_MAGIC):
         raise unusable(origin, "it is not an nnkiln compilation cache")
     _, found, version, device, size = _HEADER.unpack_from(data)
-    if found != _FORMAT:
-        raise unusable(origin, f"it has format {found}, but this nnkiln reads format {_FORMAT}")
-    library = memoryview(data)[_LIBRARY_AT:]
+    if found not in _LIBRARY_AT:
+        raise unusable(origin, f"it has format {found}, but this nnkiln reads formats 1 and 2")
+    digest, library = data[_DIGEST_AT : _LIBRARY_AT[found]], memoryview(data)[_LIBRARY_AT[found] :]
     if len(library) != size:
         raise unusable(origin, f"its library is {len(library)} bytes, but should be {size}")
-    if data[_HEADER.size : _LIBRARY_AT] != _checksum(data[: _HEADER.size], library):
+    if data[_HEADER.size : _DIGEST_AT] != _checksum(data[: _HEADER.size] + digest, library):
         raise unusable(origin, "its checksum is wrong")
-    return Entry(version, device, library)
+    return Entry(version, device, library, digest)
 
 
 def unusable(origin: str, reason: str) -> Error:

@@ -11,9 +11,11 @@ import numpy as np
 from ..compiler.frontends.nnrt.arrays import is_integer
 from ..compiler.frontends.nnrt.descriptions import read_member
 from ..compiler.frontends.nnrt.devices import Device, find_device
-from ..compiler.frontends.nnrt.enums import PerformanceMode, Priority
+from ..compiler.frontends.nnrt.enums import DeviceType, PerformanceMode, Priority
+from ..compiler.options import CompileOptions, split_target
 from ..runtime.errors import Error, ReturnCode
 from ..runtime.loader import Network
+from ..targets.catalog import resolve_cpu
 from ..toolchain.folders import work_folder
 from . import cache
 from .image import Image
@@ -35,8 +37,10 @@ class Compilation:
         model: A finished `Model`, or anything else that `nnkiln.compile` takes. Leave it out to
             load what is in `cache_dir`.
         device: One of `devices()`, or its id. 0 is the first.
-        cache_dir: An existing directory for this model alone. Nothing checks that its cache came
-            from the same model.
+        target: A CPU from `nnkiln targets`, to make a cache or bytes for another machine. A
+            processor and features may follow its name: "aarch64-ohos cortex-a76 -dotprod".
+        cache_dir: An existing directory for this model alone. Nothing checks that a cache that
+            was made in Python came from the same model.
         cache_version: Raise it whenever the model changes.
         float16: Lets float32 be computed in half precision. Only CUDA's tensor cores use it.
         performance_mode: A hint, which changes nothing on the CPU.
@@ -48,17 +52,19 @@ class Compilation:
         model: AnyModel | None = None,
         *,
         device: Device | int = 0,
+        target: str | None = None,
         cache_dir: str | os.PathLike[str] | None = None,
         cache_version: int = 0,
         float16: bool = False,
         performance_mode: PerformanceMode = PerformanceMode.NONE,
         priority: Priority = Priority.NONE,
     ) -> None:
-        self._model, self._device = model, device
+        self._model, self._device, self._target = model, device, target
         self._cache_dir, self._version = cache_dir, cache_version
         self._float16, self._performance_mode, self._priority = float16, performance_mode, priority
         self._image: Image | None = None
         self._from_cache = False
+        self._digest = b""
 
     @classmethod
     def from_bytes(cls, data: bytes | bytearray | memoryview, *, device: Device | int = 0) -> Self:
@@ -68,6 +74,7 @@ class Compilation:
         chosen, entry = find_device(device), cache.decode(bytes(data), "the data")
         compilation = cls(device=chosen, cache_version=entry.version)
         compilation._image, compilation._from_cache = _open(entry, chosen, "the data"), True
+        compilation._digest = entry.digest
         return compilation
 
     @classmethod
@@ -102,12 +109,13 @@ class Compilation:
             raise Error(message, ReturnCode.OPERATION_FORBIDDEN)
         self._check_settings()
         device = find_device(self._device)
+        target = _full_target(self._target, device)
         file = None if self._cache_dir is None else cache.file_in(self._cache_dir)
-        if file and (image := self._cached(file, device)):
+        if file and (image := self._cached(file, device, target)):
             self._from_cache = True
         else:
-            library = self._compile(device)
-            image = Image(library, device)
+            library = self._compile(device, target)
+            image = Image(library, device, target)
             if file:
                 cache.write(file, cache.Entry(self._version, device.id, library))
         self._image, self._model = image, None
@@ -115,8 +123,8 @@ class Compilation:
 
     def to_bytes(self) -> bytes:
         """Export a built compilation, as the bytes of its cache file."""
-        library = self._built_image().read()
-        return cache.Entry(self._version, find_device(self._device).id, library).encode()
+        library, device = self._built_image().read(), find_device(self._device)
+        return cache.Entry(self._version, device.id, library, self._digest).encode()
 
     def load(self, threads: int | None = None) -> Network:
         """Return a built compilation as `nnkiln.load` would. `Executor` runs one of these."""
@@ -139,7 +147,7 @@ class Compilation:
         read_member(PerformanceMode, self._performance_mode, "performance_mode")
         read_member(Priority, self._priority, "priority")
 
-    def _cached(self, file: Path, device: Device) -> Image | None:
+    def _cached(self, file: Path, device: Device, target: str | None) -> Image | None:
         """Return the cached library, or None if the model is to be compiled."""
         try:
             entry = cache.read(file)
@@ -147,7 +155,11 @@ class Compilation:
                 return None
             # The version of another device's cache says nothing about this one's.
             if entry.version == self._version or entry.device != device.id:
-                return _open(entry, device, str(file))
+                if entry.digest and self._model is not None:
+                    return None  # it is bound to a C program's model, which this one need not be
+                image = _open(entry, device, str(file), target)
+                self._digest = entry.digest
+                return image
         except Error as error:
             if error.code != ReturnCode.INVALID_FILE or self._model is None:
                 raise
@@ -159,7 +171,7 @@ class Compilation:
             raise Error(f"{found}; give that version, or the model to compile")
         return None
 
-    def _compile(self, device: Device) -> bytes:
+    def _compile(self, device: Device, target: str | None) -> bytes:
         if self._model is None:
             where = "no cache_dir" if self._cache_dir is None else f"no cache in {self._cache_dir}"
             raise Error(f"there is no model and {where}; give one of them")
@@ -168,15 +180,28 @@ class Compilation:
         precision = "float16" if self._float16 and device.has_tensor_cores else "float32"
         with work_folder() as folder:
             path = folder / "model.so"
-            compile(self._model, path, target=device.target, precision=precision)
+            compile(self._model, path, **split_target(target or device.target), precision=precision)
             return path.read_bytes()
 
 
-def _open(entry: cache.Entry, device: Device, origin: str) -> Image:
+def _full_target(target: object, device: Device) -> str | None:
+    """Return a target as a library's description names it, or None for this machine."""
+    if target is None or (isinstance(target, str) and target == "host"):
+        return None
+    if not isinstance(target, str):
+        raise Error(f"target is {target!r}; it must be a name from `nnkiln targets`, or None")
+    if device.type != DeviceType.CPU:
+        raise Error(f"there is a target, but the device is {device.name!r}; only the CPU takes one")
+    options = split_target(target)
+    resolve_cpu(options["target"])
+    return CompileOptions(**options).find_target().name
+
+
+def _open(entry: cache.Entry, device: Device, origin: str, target: str | None = None) -> Image:
     if entry.device != device.id:
         raise cache.unusable(origin, f"it is for device {entry.device}, not {device.id}")
     try:
-        return Image(entry.library, device)
+        return Image(entry.library, device, target)
     except Error as error:
         if error.code in _NOT_THE_FILES_FAULT:
             raise

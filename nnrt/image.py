@@ -16,16 +16,29 @@ from ..toolchain.folders import temporary_root
 
 
 class Image:
-    """The file has no name, so it goes when the process does, however that ends."""
+    """The file has no name, so it goes when the process does, however that ends.
 
-    def __init__(self, library: bytes | memoryview, device: Device) -> None:
+    With a `target`, the library must be for that, and need not run on this machine.
+    """
+
+    def __init__(
+        self, library: bytes | memoryview, device: Device, target: str | None = None
+    ) -> None:
         self._device = device
         self._descriptor = _hold(library)
         weakref.finalize(self, os.close, self._descriptor)
-        self.load(1).close()  # which shows that it runs on this device
+        if target is None:
+            self.load(1).close()  # which shows that it runs on this device
+        elif (found := read_description(self._path).target) != target:
+            message = f"the library is for the target {found!r}, not {target!r}"
+            raise Error(message, ReturnCode.INVALID_FILE)
+
+    @property
+    def _path(self) -> str:
+        return f"/proc/self/fd/{self._descriptor}"
 
     def load(self, threads: int | None) -> Network:
-        path = f"/proc/self/fd/{self._descriptor}"
+        path = self._path
         try:
             _check_kind(path, self._device)
             return load(path, threads, device=self._device.number)

@@ -11,7 +11,7 @@ import hashlib
 import io
 import os
 import zipfile
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -61,15 +61,22 @@ def runtime_object(target: Cpu, api: str = "") -> bytes:
         core = sorted(source.name for source in RUNTIME_SOURCES.glob("*.c"))
         sources = ["gpu/launcher.c", f"gpu/{api}.c"] if api else core
         (work / "all.c").write_text("".join(f"#include <{source}>\n" for source in sources))
-        options = [*_RUNTIME_FLAGS, "-I", str(RUNTIME_SOURCES), "-c"]
-        if target.cc:
-            run_driver(target.cc, [*options, work / "all.c", "-o", work / "all.o"], work)
-        else:
-            _zig(["cc", "-target", target.linker_triple, *options, "all.c", "-o", "all.o"], work)
-        return (work / "all.o").read_bytes()
+        return compile_source(work / "all.c", target).read_bytes()
 
     driver = target.cc and (target.cc, run_driver(target.cc, ["--version"]), Path.cwd())
     return _cached(build, "runtime", target.linker_triple, api, driver, _runtime_digest())
+
+
+def compile_source(source: Path, target: Cpu, includes: Sequence[Path] = ()) -> Path:
+    """Compile C that uses libc, in a private folder, to an object beside it."""
+    output, work = source.with_suffix(".o"), source.parent
+    options = [*_RUNTIME_FLAGS, *(f"-I{folder}" for folder in (*includes, RUNTIME_SOURCES)), "-c"]
+    if target.cc:
+        run_driver(target.cc, [*options, source, "-o", output], work)
+    else:
+        options += ["-target", target.linker_triple]
+        _zig(["cc", *options, source.name, "-o", output.name], work)
+    return output
 
 
 def compile_entry(source: Path, target: Cpu) -> Path:
@@ -89,11 +96,33 @@ def link(objects: Sequence[Path], output: Path, target: Cpu) -> None:
     work = output.parent
     (work / "layout.ld").write_text(_LAYOUT)
     (work / "exports.map").write_text(_EXPORTS)
+    scripts = {"--script": "layout.ld", "--version-script": "exports.map"}
+    _link_shared(objects, output, target, scripts)
+
+
+def link_named(inputs: Sequence[Path], output: Path, target: Cpu, exports: Sequence[str]) -> None:
+    """Link a shared library that programs link by its name, and that finds others beside itself."""
+    patterns = "".join(f"{pattern}; " for pattern in exports)
+    (output.parent / "exports.map").write_text(f"{{ global: {patterns}local: *; }};\n")
+    options = [f"--soname={output.name}", "--rpath=$ORIGIN", "--enable-new-dtags"]
+    _link_shared(inputs, output, target, {"--version-script": "exports.map"}, options)
+
+
+def _link_shared(
+    objects: Sequence[Path],
+    output: Path,
+    target: Cpu,
+    scripts: Mapping[str, str],
+    options: Sequence[str] = (),
+) -> None:
+    """`scripts` names, by the linker's option, files that are beside `output`."""
+    work = output.parent
     if target.cc:
-        _link_with_driver(objects, output, target.cc)
+        whole_paths = [f"{option}={work / name}" for option, name in scripts.items()]
+        _link_with_driver(objects, output, target.cc, [*whole_paths, *options])
         return
-    command: list[str | Path] = ["ld.lld", *_LINKER_FLAGS, "-o", output.name]
-    command += ["--script=layout.ld", "--version-script=exports.map"]
+    command: list[str | Path] = ["ld.lld", *_LINKER_FLAGS, "-o", output.name, *options]
+    command += [f"{option}={name}" for option, name in scripts.items()]
     # Short names where possible, as ten thousand whole paths may not fit on a command line.
     command += [f"./{path.name}" if path.parent == work else path.absolute() for path in objects]
     command += ["--as-needed", *_libraries(target, _LIBC, ["-rtlib=none"], work)]
@@ -156,11 +185,12 @@ def _cached(build: Callable[[Path], bytes], *recipe: object) -> bytes:
     return content
 
 
-def _link_with_driver(objects: Sequence[Path], output: Path, cc: Sequence[str]) -> None:
+def _link_with_driver(
+    objects: Sequence[Path], output: Path, cc: Sequence[str], for_linker: Sequence[str]
+) -> None:
     work = output.parent
-    scripts = [f"--script={work / 'layout.ld'}", f"--version-script={work / 'exports.map'}"]
     # Not with -Wl, which would split a path at its commas.
-    options = [word for option in ("-zdefs", *scripts) for word in ("-Xlinker", option)]
+    options = [word for option in ("-zdefs", *for_linker) for word in ("-Xlinker", option)]
     libraries = ["-lm", "-ldl", "-pthread"]
     run_driver(cc, ["-shared", "-s", *options, *objects, *libraries, "-o", output], work)
 

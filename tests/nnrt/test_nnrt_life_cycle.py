@@ -141,7 +141,7 @@ UNUSABLE = {
     "cut": lambda: stored(7)[:-1],
     "version bit": lambda: flipped(stored(7), 13),
     "library bit": lambda: flipped(stored(7), 5000),
-    "later format": lambda: stored(7, format=2),
+    "later format": lambda: stored(7, format=3),
     "other device": lambda: stored(8, device=2),
     "other ABI": lambda: stored(7, library=stored(7)[64:].replace(b"NNKILN\0\0\1", b"NNKILN\0\0c")),
 }
