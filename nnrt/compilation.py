@@ -12,7 +12,6 @@ from ..compiler.frontends.nnrt.arrays import is_integer
 from ..compiler.frontends.nnrt.descriptions import read_member
 from ..compiler.frontends.nnrt.devices import Device, find_device
 from ..compiler.frontends.nnrt.enums import DeviceType, PerformanceMode, Priority
-from ..compiler.options import CompileOptions, split_target
 from ..runtime.errors import Error, ReturnCode
 from ..runtime.loader import Network
 from ..targets.catalog import resolve_cpu
@@ -176,6 +175,7 @@ class Compilation:
             where = "no cache_dir" if self._cache_dir is None else f"no cache in {self._cache_dir}"
             raise Error(f"there is no model and {where}; give one of them")
         from ..compiler.driver import compile  # which imports TVM
+        from ..compiler.options import split_target
 
         precision = "float16" if self._float16 and device.has_tensor_cores else "float32"
         with work_folder() as folder:
@@ -192,6 +192,8 @@ def _full_target(target: object, device: Device) -> str | None:
         raise Error(f"target is {target!r}; it must be a name from `nnkiln targets`, or None")
     if device.type != DeviceType.CPU:
         raise Error(f"there is a target, but the device is {device.name!r}; only the CPU takes one")
+    from ..compiler.options import CompileOptions, split_target  # which imports TVM
+
     options = split_target(target)
     resolve_cpu(options["target"])
     return CompileOptions(**options).find_target().name

@@ -46,12 +46,12 @@ def ndk(folder: str | os.PathLike[str], *, target: str = "host", cc: str | None 
     cpu = replace(cpu, cc=() if cc is None else find_driver(cc, cpu))
     root = Path(folder)
     texts = {name: text.encode() for name, text in headers().items()}
+    _write(root / _HEADER_FOLDER, texts)
     with work_folder() as work:
         _write(work / _HEADER_FOLDER, texts)
         generated = _generated_sources(cpu)
         core = _library("core", generated["core"], cpu, work, [])
         runtime = _library("runtime", generated["runtime"], cpu, work, [core])
-        _write(root / _HEADER_FOLDER, texts)
         _write(root / "lib", {library.name: library for library in (core, runtime)})
     return Ndk(root / "include", root / "lib", cpu.name)
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import os
 from collections.abc import Iterable, Sequence
 
 import numpy as np
@@ -13,15 +12,12 @@ from ...compiler.frontends.nnrt.declaration import Declaration
 from ...compiler.frontends.nnrt.enums import DataType, Op, TensorType
 from ...compiler.frontends.nnrt.parameters import Condition, FromOutputs
 from ...compiler.frontends.nnrt.registry import BUILDERS, parameter_keywords
+from ...compiler.link.c_text import c_string
 from .intervals import accepted_intervals
 
 
 def c_text(text: str | None) -> str:
-    """Return a string literal, or a null pointer."""
-    if text is None:
-        return "NULL"
-    plain = set(range(ord(" "), ord("~"))) - set(b'"\\?')
-    return f'"{"".join(chr(x) if x in plain else _octal(x) for x in os.fsencode(text))}"'
+    return "NULL" if text is None else c_string(text)
 
 
 def dtype_table() -> str:
@@ -108,7 +104,3 @@ def _braces(items: Iterable[str]) -> str:
 
 def _int64(number: int) -> str:
     return "INT64_MIN" if number == -(2**63) else f"INT64_C({number})"
-
-
-def _octal(byte: int) -> str:
-    return f"\\{byte:03o}"

@@ -89,29 +89,39 @@ static bool is_given(const nn_operator *op, const nn_operand *const given[], con
   return false;
 }
 
+static nn_status check_parameter(const nn_operator *op, const char *where, size_t index,
+                                 const nn_operand *const given[], uint32_t output_count) {
+  const nn_status invalid = OH_NN_INVALID_PARAMETER;
+  const nn_parameter *parameter = &op->parameters[index];
+  const nn_operand *tensor = given[index];
+  if (!tensor && parameter->is_required)
+    return nn_fail(invalid, "%s: parameter %s is missing; it has no default", where,
+                   parameter->name);
+  if (!tensor) return OH_NN_SUCCESS;
+  if (is_given(op, given, parameter->excludes))
+    return nn_fail(invalid, "%s: parameters %s and %s are both given; give one", where,
+                   parameter->name, parameter->excludes);
+  NN_TRY(check_parameter_shape(where, parameter, &tensor->type));
+  NN_TRY(check_values(where, parameter, tensor, &parameter->allowed, invalid));
+  NN_TRY(check_values(where, parameter, tensor, &parameter->supported, OH_NN_UNSUPPORTED));
+  double number;
+  int64_t count = parameter->counts_outputs ? ordinal_of(tensor, 0, &number) : 0;
+  if (!count || count == output_count) return OH_NN_SUCCESS;
+  return nn_fail(invalid, "%s: parameter %s is %" PRId64 "; it must be 0 or %" PRIu32
+                 ", the outputs' count", where, parameter->name, count, output_count);
+}
+
 nn_status nn_check_parameters(const OH_NNModel *model, const nn_operator *op, const char *where,
                               OH_NN_UInt32Array indices, uint32_t output_count) {
-  const nn_status invalid = OH_NN_INVALID_PARAMETER;
   const nn_operand *given[NN_MAX_PARAMETERS] = {0};
   for (uint32_t i = 0; i < indices.size; i++)
     NN_TRY(match_parameter(op, where, &model->tensors[indices.data[i]], indices.data[i], given));
-  for (size_t i = 0; i < op->parameter_count; i++) {
-    const nn_parameter *parameter = &op->parameters[i];
-    if (!given[i] && parameter->is_required)
-      return nn_fail(invalid, "%s: parameter %s is missing; it has no default", where,
-                     parameter->name);
-    if (!given[i]) continue;
-    if (is_given(op, given, parameter->excludes))
-      return nn_fail(invalid, "%s: parameters %s and %s are both given; give one", where,
-                     parameter->name, parameter->excludes);
-    NN_TRY(check_parameter_shape(where, parameter, &given[i]->type));
-    NN_TRY(check_values(where, parameter, given[i], &parameter->allowed, invalid));
-    NN_TRY(check_values(where, parameter, given[i], &parameter->supported, OH_NN_UNSUPPORTED));
-    double number;
-    int64_t count = parameter->counts_outputs ? ordinal_of(given[i], 0, &number) : 0;
-    if (count && count != output_count)
-      return nn_fail(invalid, "%s: parameter %s is %" PRId64 "; it must be 0 or %" PRIu32
-                     ", the outputs' count", where, parameter->name, count, output_count);
-  }
+  /* Those that may be unsupported come last, since NNRt has a code only for what is invalid. */
+  for (size_t i = 0; i < op->parameter_count; i++)
+    if (!op->parameters[i].supported.text)
+      NN_TRY(check_parameter(op, where, i, given, output_count));
+  for (size_t i = 0; i < op->parameter_count; i++)
+    if (op->parameters[i].supported.text)
+      NN_TRY(check_parameter(op, where, i, given, output_count));
   return OH_NN_SUCCESS;
 }
