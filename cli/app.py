@@ -412,7 +412,7 @@ def ndk(
 @app.command(hidden=True)
 def ndk_compile(target: Annotated[str, Argument(metavar="TARGET")]) -> None:
     """Compile the model on standard input, for OH_NNCompilation_Build."""
-    from ..nnrt.c_api.serving import serve  # which imports TVM
+    from ..nnrt.c_api.serving import serve  # which reads every source file
 
     serve(target)
 

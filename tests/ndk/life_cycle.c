@@ -252,8 +252,9 @@ static OH_NNExecutor *through_buffers(OH_NNCompilation *built) {
   INVALID(OH_NNCompilation_ExportCacheToBuffer(built, &small, 1, &size));
   char *cache = calloc(size, 1);
   OK(OH_NNCompilation_ExportCacheToBuffer(built, cache, size, &size));
-  OH_NNExecutor *executor =
-      build_and_run(OH_NNCompilation_ConstructWithOfflineModelBuffer(cache + HEADER, size - HEADER));
+  OH_NNCompilation *offline =
+      OH_NNCompilation_ConstructWithOfflineModelBuffer(cache + HEADER, size - HEADER);
+  OH_NNExecutor *executor = build_and_run(offline);
   OH_NNExecutor_Destroy(&executor);
 
   OH_NNCompilation *imported = OH_NNCompilation_ConstructForCache();

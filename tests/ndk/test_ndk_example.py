@@ -53,6 +53,10 @@ def test_it_compiles_once_and_then_needs_no_compiler(program, tmp_path):
     assert_classifies(run(program, tmp_path))
     assert_classifies(run(program, tmp_path, env=alone))
 
+    (tmp_path / FILE).unlink()
+    again = run(program, tmp_path, env={**os.environ, "PYTHONPROFILEIMPORTTIME": "1"})
+    assert again.returncode == 0 and "c_api.serving" in again.stderr and "tvm" not in again.stderr
+
 
 @pytest.mark.slow
 def test_on_a_device_from_a_cache_made_here(program, tmp_path, monkeypatch):

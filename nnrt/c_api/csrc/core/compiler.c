@@ -67,7 +67,8 @@ static nn_status read_reply(nn_bytes reply, const char *program, int ending, nn_
     if (WIFSIGNALED(ending))
       return nn_explain(why, OH_NN_FAILED, "the compiler was ended by signal %d", WTERMSIG(ending));
     return nn_explain(why, OH_NN_UNSUPPORTED,
-                      "%s gave no answer; set NNKILN_COMPILER to an nnkiln that has `ndk`", program);
+                      "%s gave no answer; set NNKILN_COMPILER to an nnkiln that has `ndk`",
+                      program);
   }
   *library = (nn_bytes){reply.data + sizeof header, reply.size - sizeof header};
   if (!header.status) return OH_NN_SUCCESS;

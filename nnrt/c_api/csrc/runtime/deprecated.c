@@ -34,7 +34,7 @@ static nn_allocation *add_allocation(OH_NNExecutor *executor, size_t port, size_
   return executor->allocations = memcpy(block, &made, sizeof made);
 }
 
-/* With a null `memory`, finds the port's copy. What the result points to is null if none is found. */
+/* With a null `memory`, finds the port's copy. The link holds null if there is none. */
 static nn_allocation **find_allocation(OH_NNExecutor *executor, size_t port,
                                        const OH_NN_Memory *memory) {
   nn_allocation **link = &executor->allocations;
@@ -56,8 +56,9 @@ static nn_status read_input(const OH_NNExecutor *executor, uint32_t index,
                             const OH_NN_Tensor *tensor, nn_binding *binding) {
   NN_TRY(nn_check_index("input", index, executor->input_count));
   if (tensor->type != OH_NN_TENSOR)
-    return nn_fail(OH_NN_INVALID_PARAMETER, "input %" PRIu32 " has type %d; it must be OH_NN_TENSOR",
-                   index, (int)tensor->type);
+    return nn_fail(OH_NN_INVALID_PARAMETER,
+                   "input %" PRIu32 " has type %d; it must be OH_NN_TENSOR", index,
+                   (int)tensor->type);
   NN_TRY(read_type(tensor, &binding->type));
   return nn_check_input(&executor->ports[index], binding);
 }
@@ -131,7 +132,8 @@ static nn_status check_settings(const OH_NNExecutor *executor) {
   for (size_t i = 0; i < executor->input_count + executor->output_count; i++) {
     bool is_input = i < executor->input_count;
     if (!executor->settings[i].data)
-      return nn_fail(OH_NN_INVALID_PARAMETER, "\"%s\" has no memory; call OH_NNExecutor_Set%s first",
+      return nn_fail(OH_NN_INVALID_PARAMETER,
+                     "\"%s\" has no memory; call OH_NNExecutor_Set%s first",
                      executor->ports[i].name, is_input ? "Input" : "Output");
   }
   return OH_NN_SUCCESS;

@@ -24,8 +24,9 @@ static nn_status check_count(const char *where, const char *role, uint32_t count
   if (arity.least == most)
     return nn_fail(OH_NN_INVALID_PARAMETER, "%s: got %" PRIu32 " %s; it takes %" PRIu32, where,
                    count, role, most);
-  return nn_fail(OH_NN_INVALID_PARAMETER, "%s: got %" PRIu32 " %s; it takes %" PRIu32 " to %" PRIu32,
-                 where, count, role, arity.least, most);
+  return nn_fail(OH_NN_INVALID_PARAMETER,
+                 "%s: got %" PRIu32 " %s; it takes %" PRIu32 " to %" PRIu32, where, count, role,
+                 arity.least, most);
 }
 
 static nn_status check_side(const OH_NNModel *model, const char *where, const char *role,
@@ -35,8 +36,9 @@ static nn_status check_side(const OH_NNModel *model, const char *where, const ch
   for (uint32_t i = 0; i < side.size; i++) {
     OH_NN_TensorType kind = model->tensors[side.data[i]].kind;
     if (kind != OH_NN_TENSOR)
-      return nn_fail(OH_NN_INVALID_PARAMETER, "%s: tensor %" PRIu32 " is %s; %s must be OH_NN_TENSOR",
-                     where, side.data[i], nn_kinds[kind], role);
+      return nn_fail(OH_NN_INVALID_PARAMETER,
+                     "%s: tensor %" PRIu32 " is %s; %s must be OH_NN_TENSOR", where, side.data[i],
+                     nn_kinds[kind], role);
   }
   return OH_NN_SUCCESS;
 }
@@ -53,8 +55,8 @@ static nn_status check_distinct(const char *where, OH_NN_UInt32Array side,
   for (uint32_t i = 0; i < side.size; i++) {
     uint32_t index = side.data[i];
     if (is_listed(index, side.data, i))
-      return nn_fail(OH_NN_INVALID_PARAMETER, "%s: tensor %" PRIu32 " is listed twice; list it once",
-                     where, index);
+      return nn_fail(OH_NN_INVALID_PARAMETER,
+                     "%s: tensor %" PRIu32 " is listed twice; list it once", where, index);
     if (is_listed(index, others.data, others.size))
       return nn_fail(OH_NN_INVALID_PARAMETER,
                      "%s: tensor %" PRIu32 " is an input and an output; it must be on one side",
@@ -94,7 +96,8 @@ static nn_status adopt_lists(OH_NNModel *model, OH_NN_UInt32Array *const lists[]
     return OH_NN_MEMORY_ERROR;
   }
   for (size_t i = 0; i < count; i++)
-    for (uint32_t j = 0; j < lists[i]->size; j++) model->tensors[lists[i]->data[j]].is_in_use = true;
+    for (uint32_t j = 0; j < lists[i]->size; j++)
+      model->tensors[lists[i]->data[j]].is_in_use = true;
   return OH_NN_SUCCESS;
 }
 

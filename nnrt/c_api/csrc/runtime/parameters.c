@@ -33,8 +33,9 @@ static nn_status check_values(const char *where, const nn_parameter *parameter,
   for (size_t i = 0; condition->text && i < count; i++) {
     double number;
     if (!is_within(condition, ordinal_of(tensor, i, &number)))
-      return nn_fail(refusal, "%s: parameter %s holds %.9g%s; it must be %s", where, parameter->name,
-                     number, refusal == OH_NN_UNSUPPORTED ? ", which is not supported" : "",
+      return nn_fail(refusal, "%s: parameter %s holds %.9g%s; it must be %s", where,
+                     parameter->name, number,
+                     refusal == OH_NN_UNSUPPORTED ? ", which is not supported" : "",
                      condition->text);
   }
   return OH_NN_SUCCESS;
