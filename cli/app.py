@@ -12,7 +12,6 @@ from typing import Annotated, TypeVar
 from typer import Argument, Context, Exit, Option, Typer
 
 from .. import __version__
-from ..nnrt.c_api import building
 from ..runtime.errors import Error
 from ..targets import catalog
 from ..toolchain import cache as build_cache
@@ -404,6 +403,8 @@ def ndk(
     json: options.Json = False,
 ) -> None:
     """Build the headers and libraries of OpenHarmony's NNRt, for C and C++ programs."""
+    from ..nnrt.c_api import building  # here, so that the other commands start sooner
+
     with _working(json):
         result = building.ndk(folder, target=target, cc=cc)
     _show(result, views.ndk, json)
@@ -412,7 +413,7 @@ def ndk(
 @app.command(hidden=True)
 def ndk_compile(target: Annotated[str, Argument(metavar="TARGET")]) -> None:
     """Compile the model on standard input, for OH_NNCompilation_Build."""
-    from ..nnrt.c_api.serving import serve  # which reads every source file
+    from ..nnrt.c_api.serving import serve
 
     serve(target)
 

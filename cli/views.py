@@ -5,11 +5,11 @@ from __future__ import annotations
 import shutil
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING
 
 from rich.console import Group
 from rich.text import Text
 
-from ..nnrt.c_api.building import Ndk
 from ..targets.cpu import Cpu
 from ..targets.gpu import Gpu, Target
 from ..toolchain.cache import CacheFacts
@@ -23,6 +23,9 @@ from .compiling import Compilation
 from .generating import Generation
 from .running import Run
 from .terminal import complain, make_table, note, say, stream, table
+
+if TYPE_CHECKING:
+    from ..nnrt.c_api.building import Ndk
 
 _LABELS_SHOWN = 10
 _METADATA_SHOWN = 60  # characters of a value
