@@ -21,7 +21,7 @@ from ..tools.generation import DEFAULT_TOKENS
 from ..tools.timing import Progress
 from . import compiling, generating, options, running, tuning, views
 from .json_output import to_json
-from .options import parse_names, parse_shapes, parse_state
+from .options import calibration_files, parse_names, parse_shapes, parse_state
 from .terminal import complain, live_view, progress_bar, stream
 
 Result = TypeVar("Result")
@@ -72,6 +72,7 @@ def nnkiln(
 @app.command()
 def compile(
     model: options.Model,
+    more: options.MoreCalibration = None,
     output: Annotated[
         Path | None, Option("--output", "-o", help="Default: MODEL's name with .so, here.")
     ] = None,
@@ -86,6 +87,7 @@ def compile(
     threads: Annotated[int | None, Option(min=1, help="The count to plan for; any runs.")] = None,
     winograd: options.Winograd = True,
     precision: options.Precision = "float32",
+    calibration: options.Calibration = None,
     weights: options.Weights = None,
     state: options.State = None,
     state_dtype: options.StateDtype = None,
@@ -111,6 +113,7 @@ def compile(
             signature=signature,
             winograd=winograd,
             precision=precision,
+            calibration=calibration_files(calibration, more),
             weights=weights,
             state=parse_state(state),
             state_dtype=state_dtype,
@@ -314,6 +317,11 @@ def tune(
     records: Annotated[
         Path, Option(metavar="FILE", help="Trials are added to it, and a later run resumes.")
     ],
+    more: options.MoreCalibration = None,
+    tolerance: Annotated[
+        float | None,
+        Option(min=0, help="Find the fastest mix of precisions with at most this relative error."),
+    ] = None,
     seconds: Annotated[float, Option(min=0.001, help="The budget for the whole run.")] = 300.0,
     target: options.Target = "host",
     mcpu: options.Mcpu = None,
@@ -331,6 +339,7 @@ def tune(
     signature: options.Signature = None,
     winograd: options.Winograd = True,
     precision: options.Precision = "float32",
+    calibration: options.Calibration = None,
     weights: options.Weights = None,
     state: options.State = None,
     state_dtype: options.StateDtype = None,
@@ -361,10 +370,12 @@ def tune(
             signature=signature,
             winograd=winograd,
             precision=precision,
+            calibration=calibration_files(calibration, more),
             weights=weights,
             state=parse_state(state),
             state_dtype=state_dtype,
             threads=threads,
+            tolerance=tolerance,
             scheduler=scheduler,
             plot=plot,
             progress=lambda report: show(views.tuning_so_far(report)),

@@ -65,8 +65,18 @@ TargetOfModel = Annotated[
     str | None, Option(help="To compile for, if no library is given. Default: host.")
 ]
 Precision = Annotated[
-    str, Option(metavar="float32|float16", help="float16 uses the tensor cores of the target cuda.")
+    str,
+    Option(
+        metavar="float32|int8|float16|bfloat16|mixed",
+        help="Compute matmuls and convolutions so. mixed is what `tune --tolerance` found.",
+    ),
 ]
+Calibration = Annotated[
+    list[Path] | None,
+    Option(metavar="FILE.npz|DIR", help="Real inputs, one feed in each file. It may be repeated."),
+]
+# The shell makes `--calibration feeds/*.npz` into one option and further arguments.
+MoreCalibration = Annotated[list[Path] | None, Argument(metavar="", hidden=True)]
 Weights = Annotated[
     str | None, Option(metavar="int4|int8|float16|bfloat16", help="Store large matrices so.")
 ]
@@ -85,6 +95,12 @@ Seed = Annotated[int, Option(min=0, help="For random inputs.")]
 Threads = Annotated[int | None, Option(min=1, help="Default: the cores that may be used.")]
 Seconds = Annotated[float, Option(min=0.001, help="How long each timing lasts.")]
 Json = Annotated[bool, Option("--json", help="Print the result as JSON.")]
+
+
+def calibration_files(given: list[Path] | None, more: list[Path] | None) -> list[Path] | None:
+    if more and not given:
+        raise BadParameter(f"{more[0]} is one argument too many; name the model alone")
+    return [*given, *(more or ())] if given else None
 
 
 def parse_shapes(texts: Sequence[str] | None, option: str = "--shape") -> dict[str, GivenShape]:

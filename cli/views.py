@@ -18,7 +18,7 @@ from ..tools.comparison import Comparison
 from ..tools.inspection import LabelledPort, LibraryFacts, ModelFacts
 from ..tools.profiling import Profile
 from ..tools.verification import Verification
-from ..tuning.report import KernelReport, Report
+from ..tuning.report import KernelReport, LayerTrial, MixReport, Report
 from .compiling import Compilation
 from .generating import Generation
 from .running import Run
@@ -30,6 +30,7 @@ if TYPE_CHECKING:
 _LABELS_SHOWN = 10
 _METADATA_SHOWN = 60  # characters of a value
 _NDK_LIBRARIES = "-lneural_network_runtime -lneural_network_core"
+_LAYERS_SHOWN = 10
 _SOURCES_SHOWN = 3
 _TUNING_TITLES = ("Uses", "Default", "Best", "Gain", "Trials", "Shape")
 _LINES_BESIDE_KERNELS = 6
@@ -53,6 +54,8 @@ def compilation(result: Compilation) -> None:
 def tuning(report: Report) -> None:
     say(f"{report.target}, {_count(report.threads, 'thread')}")
     _input_shapes(report.input_shapes)
+    if report.mix:
+        _mix(report.mix)
     rows = [
         [*_tuned_kernel(kernel), _changes(kernel), _sources(kernel.sources[:1])]
         for kernel in report.kernels
@@ -65,6 +68,28 @@ def tuning(report: Report) -> None:
         say(report.verdict, "green" if report.race.is_gain else "")
     else:
         say("Stopped early. The same command goes on from here, and ends with the A/B.", "yellow")
+
+
+def _mix(mix: MixReport) -> None:
+    """Each cell is a layer's time in a precision, and the error that it alone then causes."""
+
+    def cell(trial: LayerTrial | None) -> str:
+        error = f", {trial.error:.1e}" if trial and trial.error is not None else ""
+        return _time(trial.ms) + error if trial else ""
+
+    tried = list(dict.fromkeys(name for layer in mix.layers for name in layer.trials))
+    rows = [
+        [
+            _sources([layer.name]),
+            _shape(layer.shape),
+            layer.precision,
+            _time(layer.float_ms),
+            *(cell(layer.trials.get(name)) for name in tried),
+        ]
+        for layer in mix.layers
+    ]
+    table(["Layer", "Weights", "Chosen", "float32", *tried], rows, ["float32", *tried])
+    say("")
 
 
 def tuning_so_far(report: Report) -> Group:
@@ -124,6 +149,12 @@ def verification(result: Verification) -> None:
         rows += [_compared(f"{one.name} (second run)", one) for one in continued]
         rows += [_compared(f"{one.name} (flat input)", one) for one in result.flat_outputs or ()]
     table(["Output", "Difference", "Result"], rows, {"Difference"})
+    if narrowing := result.narrowing:
+        errors = ", ".join(f"{name} {error:.2g}" for name, error in narrowing.errors.items())
+        say(f"relative error from the float model: {errors or 'no float output'}")
+        causes = narrowing.layers[:_LAYERS_SHOWN]
+        rows = [[_sources([x.name]), x.precision, f"{x.error:.1e}"] for x in causes]
+        table(["Layer", "Precision", "Error alone"], rows, {"Error alone"})
     limit = f"{result.tolerance:g} of the largest value"
     theirs = f"{result.reference}'s"
     if not result.passed:

@@ -61,10 +61,14 @@ def build_library(
     with watch.stage("link", "link the library"):
         followed = {id(record): record.as_json() for record in used if record}
         recorded = options.recorded() | {"records": list(followed.values())}
+        if graph.precisions:
+            recorded["layers"] = graph.precisions
         return link_program(program, kernels, path, target, header=header, options=recorded)
 
 
 def lower(graph: Graph, target: Target, options: ScheduleOptions) -> Lowered:
+    if isinstance(target, Cpu):  # its graph says the precision of each layer
+        options = replace(options, precision="float32")
     with GraphBuilder.for_rewriting(graph).active():
         return _lower(graph, target, options, graph, exact_results(graph))
 

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias, cast
 from ..ir.builder import GraphBuilder
 from ..ir.graph import Graph
 from ..runtime.errors import Error, ReturnCode
-from ..runtime.feeds import AnyShapes, by_input
+from ..runtime.feeds import AnyShapes, Feeds, by_input
 from ..runtime.formats import TFLITE, format_of, is_pytorch
 from ..targets.cpu import Cpu
 from ..targets.gpu import Target
@@ -26,6 +26,8 @@ from .options import CompileOptions
 from .passes.caches import grow_caches_in_place
 from .passes.narrow_filters import narrow_filters
 from .passes.pipeline import simplify
+from .passes.precision.choosing import choose_precisions, weights_digest
+from .passes.precision.lowering import with_precisions
 from .passes.states import with_states
 from .passes.weight_formats import choose_weight_formats
 
@@ -58,6 +60,7 @@ def compile(
     signature: str | None = None,
     winograd: bool = True,
     precision: str = "float32",
+    calibration: Feeds | None = None,
     weights: str | None = None,
     state: Mapping[str, str] | str | None = None,
     state_dtype: str | None = None,
@@ -87,8 +90,10 @@ def compile(
         signature: For TFLite, the signature to compile, whose names the inputs and outputs take.
         winograd: Whether 3-tap convolutions may use Winograd's algorithm. It is much quicker, but
             an infinity or NaN in the input then spreads to a tile of up to 4x4 outputs.
-        precision: "float16" lets the tensor cores of the target "cuda" round the operands of
-            float32 matmuls and convolutions to half precision. Accumulators stay float32.
+        precision: "int8", "float16" or "bfloat16" rounds the operands of float32 matmuls and
+            convolutions so, where that is faster. "mixed" takes each layer's from `records`.
+        calibration: For "int8", real inputs: dicts, `.npz` files or a folder of those. Without
+            them, convolutions stay float32.
         weights: "int4", "int8", "float16" or "bfloat16" stores the matrices of matmuls and lookups
             so, if they are wider. With integers, a CPU also rounds those matmuls' activations.
         state: By input, the output that it becomes in a session's next run. "auto" pairs the
@@ -117,6 +122,7 @@ def compile(
         weights=weights,
         state=state,
         state_dtype=state_dtype,
+        calibration=calibration,
     )
     destination, folder = _path("path", path), None if dump is None else _path("dump", dump)
     if timings is not None and not isinstance(timings, MutableMapping):
@@ -152,15 +158,31 @@ def compile_with(model: AnyModel, path: Path, options: CompileOptions, watch: In
 def simplified_graph(
     model: AnyModel, target: Target, options: CompileOptions, watch: Instrument
 ) -> Graph:
-    """Import and simplify, which need no target, and then choose the formats of the weights."""
+    """Import and simplify, which need no target, and then choose precisions and formats."""
+    graph, digest = portable_graph(model, options, watch)
+    if isinstance(target, Cpu) and options.precision != "float32":
+        with watch.stage("precision", "choose the precisions"):
+            graph = with_precisions(graph, choose_precisions(graph, digest, target, options, watch))
+    return with_formats(graph, target, options, watch)
+
+
+def portable_graph(
+    model: AnyModel, options: CompileOptions, watch: Instrument
+) -> tuple[Graph, str]:
+    """Return the simplified graph and, for a mix of precisions, the digest of its weights."""
     watch.progress("import", 0, 1)
     with watch.stage("import", "import the model"):
         graph = with_states(read_graph(model, options), options)
+        digest = weights_digest(graph) if options.precision == "mixed" else ""
         watch.dump("1-imported.txt", graph)
     watch.progress("simplify", 0, 1)
     with watch.stage("simplify", "simplify the graph"):
         graph = simplify(graph, watch)
         watch.dump("2-simplified.txt", graph)
+    return graph, digest
+
+
+def with_formats(graph: Graph, target: Target, options: CompileOptions, watch: Instrument) -> Graph:
     builder = GraphBuilder.for_rewriting(graph)
     with watch.stage("formats", "choose the formats of the weights"), builder.active():
         if isinstance(target, Cpu):

@@ -10,10 +10,11 @@ from typing import Any
 from ..ir.problems import ScheduleOptions
 from ..runtime.description import Description
 from ..runtime.errors import Error, ReturnCode
-from ..runtime.feeds import Shapes
+from ..runtime.feeds import Feeds, Shapes
 from ..runtime.loader import check_threads
 from ..targets.catalog import resolve
-from ..targets.custom import customize_target
+from ..targets.cpu import Cpu
+from ..targets.custom import customize_target, with_bfloat16
 from ..targets.gpu import Gpu, Target, host_of
 from ..toolchain.cc import find_driver
 
@@ -22,6 +23,14 @@ _RECORDED = (
     *("target", "mcpu", "mattr", "shapes", "output_names", "winograd", "precision"),
     *("signature", "weights", "state", "state_dtype"),
 )
+
+
+# By precision, what it needs and what has that.
+_NEEDED = {
+    "float16": ("tensor cores or Arm's float16 arithmetic", "'cuda' or 'aarch64-dotprod'"),
+    "bfloat16": ("avx512bf16 or Arm's bf16", "a target that has it, as with mattr='+bf16'"),
+    **dict.fromkeys(("int8", "mixed"), ("a CPU's integer kernels", "a CPU")),
+}
 
 
 def _is_state(given: object) -> bool:
@@ -58,6 +67,7 @@ class CompileOptions:
     weights: str | None = None
     state: Mapping[str, str] | str | None = None
     state_dtype: str | None = None
+    calibration: Feeds | None = None
     keeps_variables: bool = True  # if not, a TFLite model's variables are not made states
     tries_both_ranks: bool = True  # if not, a Squeeze without axes keeps every dynamic extent
 
@@ -69,8 +79,12 @@ class CompileOptions:
             raise Error(f"output_names is {names!r}; give a list, such as [{names!r}]")
         if not isinstance(self.signature, str | None):
             raise Error(f"signature is {self.signature!r}; give the name of one, or None")
-        if self.precision not in ("float32", "float16"):
-            raise Error(f"precision is {self.precision!r}; give 'float32' or 'float16'")
+        if self.precision not in ("float32", "float16", "bfloat16", "int8", "mixed"):
+            allowed = "'float32', 'float16', 'bfloat16', 'int8' or 'mixed'"
+            raise Error(f"precision is {self.precision!r}; give {allowed}")
+        if self.calibration is not None and self.precision != "int8":
+            found = f"calibration is given, but the precision is {self.precision!r}"
+            raise Error(f"{found}; give precision='int8', or leave the calibration out")
         if self.weights not in (None, "int4", "int8", "float16", "bfloat16"):
             allowed = "'int4', 'int8', 'float16', 'bfloat16' or None"
             raise Error(f"weights is {self.weights!r}; give {allowed}")
@@ -114,11 +128,19 @@ class CompileOptions:
         named = resolve(self.target)
         driver = () if self.cc is None else find_driver(self.cc, host_of(named))
         target = customize_target(named, self.mcpu, self.mattr, driver)
-        has_tensor_cores = isinstance(target, Gpu) and target.has_tensor_cores
-        if self.precision == "float16" and not has_tensor_cores:
+        if isinstance(target, Cpu) and self.precision in ("bfloat16", "mixed"):
+            target = with_bfloat16(target, self.mcpu, self.mattr)
+        if not _computes_in(target, self.precision):
+            needed, example = _NEEDED[self.precision]
             raise Error(
-                f"precision 'float16' needs tensor cores, which the target {target.name!r} lacks; "
-                "choose the target 'cuda', or leave the precision 'float32'",
+                f"precision {self.precision!r} needs {needed}, which the target {target.name!r} "
+                f"lacks; choose {example}, or leave the precision 'float32'",
                 ReturnCode.UNSUPPORTED,
             )
         return target
+
+
+def _computes_in(target: Target, precision: str) -> bool:
+    if isinstance(target, Gpu):
+        return precision == "float32" or (precision == "float16" and target.has_tensor_cores)
+    return precision not in ("float16", "bfloat16") or precision in target.half_types

@@ -156,6 +156,7 @@ class Graph:
     states: tuple[State, ...] = ()
     metadata: Mapping[str, str] = field(default_factory=dict)
     origin: Origin | None = None
+    precisions: Mapping[str, Any] = field(default_factory=dict)  # as JSON, of the narrowed layers
 
     @cached_property
     def nodes(self) -> list[Node]:

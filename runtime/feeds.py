@@ -7,7 +7,7 @@ import re
 import warnings
 import zipfile
 import zlib
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from numbers import Integral
 from pathlib import Path
 from typing import Any, TypeAlias, cast
@@ -27,6 +27,8 @@ GivenShape: TypeAlias = Sequence[int | str | None]
 Shapes: TypeAlias = Mapping[str, GivenShape]
 AnyShapes: TypeAlias = Shapes | GivenShape  # a bare shape is that of the only input
 Inputs: TypeAlias = Mapping[str, Any] | str | os.PathLike[str] | list[Path]
+# Dicts of inputs, or .npz files of them; or one such file, or a folder of them.
+Feeds: TypeAlias = Iterable[Mapping[str, Any] | str | os.PathLike[str]] | str | os.PathLike[str]
 
 ONLY_INPUT = ""  # what a bare shape is filed under, until the inputs are known
 

@@ -38,6 +38,12 @@ class Cpu:
         return "f16c" in self.features or "neon" in self.features
 
     @property
+    def half_types(self) -> tuple[str, ...]:
+        """The 16-bit floats that it multiplies."""
+        features = {"fullfp16": "float16", "bf16": "bfloat16", "avx512bf16": "bfloat16"}
+        return tuple(features[name] for name in self.features if name in features)
+
+    @property
     def vector_passes(self) -> int:
         """How many times as long as usual the arithmetic on a whole register takes."""
         return 2 if self.vector_bytes == 64 and self.mcpu in _HALF_RATE_AVX512 else 1

@@ -10,8 +10,9 @@ from functools import cache
 from ..runtime.errors import Error, ReturnCode
 from . import portable
 from .cpu import Cpu
-from .features import HWPROBE, PROBES
+from .features import BFLOAT16, HWPROBE, PROBES
 from .gpu import Gpu, Target, host_of
+from .host import host_features
 
 # The least of each architecture, and the features without which no kernel can be built for it.
 _BASELINES = {
@@ -62,6 +63,16 @@ def customize(cpu: Cpu, mcpu: str | None = None, mattr: str | Sequence[str] | No
     )
 
 
+def with_bfloat16(cpu: Cpu, mcpu: str | None, mattr: str | Sequence[str] | None) -> Cpu:
+    """Add the instructions for bfloat16, if the host or the processor `mcpu` has them."""
+    present = _llvm_features(cpu.triple, mcpu) if mcpu else host_features(cpu)
+    removed = {change[1:] for change in _changes(cpu, mattr) if change[0] == "-"}
+    usable = "bf16" if cpu.architecture == "aarch64" else cpu.vector_bytes == 64 and "avx512bf16"
+    if not usable or usable not in present or usable in (*removed, *cpu.features):
+        return cpu
+    return replace(cpu, features=(*cpu.features, usable))
+
+
 def _features(cpu: Cpu, mcpu: str | None, changes: Sequence[str]) -> tuple[str, ...]:
     (baseline, required), probes = _BASELINES[cpu.architecture], PROBES[cpu.architecture]
     start: Iterable[str] = cpu.features
@@ -69,6 +80,7 @@ def _features(cpu: Cpu, mcpu: str | None, changes: Sequence[str]) -> tuple[str, 
         # Many RISC-V boards have a kernel too old to report the rest, so those must be asked for.
         implied = _llvm_features(cpu.triple, mcpu)
         start = [name for name in probes if name in implied and probes[name].leaf != HWPROBE]
+        start = [name for name in start if name not in BFLOAT16]
     attributes = (*(f"+{name}" for name in start), *changes)
     found = _llvm_features(cpu.triple, baseline.mcpu, attributes)
     if missing := [name for name in required if name not in found]:

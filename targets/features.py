@@ -46,6 +46,7 @@ X86_64 = {
     "avx512vbmi": Probe("avx512vbmi", 7, 0, _ECX, 1, _ZMM),
     "avx512vnni": Probe("avx512_vnni", 7, 0, _ECX, 11, _ZMM),
     "avxvnni": Probe("avx_vnni", 7, 1, _EAX, 4, _YMM),
+    "avx512bf16": Probe("avx512_bf16", 7, 1, _EAX, 5, _ZMM),
     "sahf": Probe("lahf_lm", _EXTENDED, 0, _ECX, 0),
     "lzcnt": Probe("abm", _EXTENDED, 0, _ECX, 5),
 }
@@ -55,6 +56,7 @@ AARCH64 = {
     "fullfp16": Probe("asimdhp", _HWCAP, 0, 0, 10),
     "dotprod": Probe("asimddp", _HWCAP, 0, 0, 20),
     "i8mm": Probe("i8mm", _HWCAP2, 0, 0, 13),
+    "bf16": Probe("bf16", _HWCAP2, 0, 0, 14),
 }
 
 # Two leaves that the auxiliary vector lacks; runtime/csrc/features.c has the same numbers.
@@ -71,6 +73,9 @@ RISCV64 = {
     "zvfh": Probe("zvfh", HWPROBE, 0, 0, 30),
 }
 
+# Only `precision` uses these, so a library needs one only if it was asked for.
+BFLOAT16 = ("avx512bf16", "bf16")
+
 PROBES = {"x86_64": X86_64, "aarch64": AARCH64, "riscv64": RISCV64}
 
 # The rest of what an x86-64 `mcpu` can imply and LLVM can choose without being asked by an
@@ -78,6 +83,6 @@ PROBES = {"x86_64": X86_64, "aarch64": AARCH64, "riscv64": RISCV64}
 X86_64_UNUSED = (
     *("sse4a", "tbm", "xop", "fma4", "adx", "prfchw", "gfni", "pclmul", "vpclmulqdq", "movrs"),
     *("avxifma", "avxneconvert", "avxvnniint8", "avxvnniint16", "avx10.1", "avx10.2"),
-    *("avx512ifma", "avx512vbmi2", "avx512bitalg", "avx512vpopcntdq", "avx512bf16", "avx512fp16"),
+    *("avx512ifma", "avx512vbmi2", "avx512bitalg", "avx512vpopcntdq", "avx512fp16"),
     *("avx512vp2intersect", "egpr", "push2pop2", "ppx", "ndd", "ccmp", "nf", "cf", "zu"),
 )

@@ -53,6 +53,12 @@ def host_identity() -> str:
     return ascii((platform.machine(), model, sorted(_cpu_flags()), sorted(_host_caches().items())))
 
 
+def host_features(cpu: Cpu) -> set[str]:
+    """Return all that this machine has, if `cpu` stands for it."""
+    flags = _cpu_flags() if cpu.name.split()[0] == "host" else ()
+    return {name for name, probe in PROBES[cpu.architecture].items() if probe.flag in flags}
+
+
 def _host_caches() -> dict[int, int]:
     return cache_sizes(Path(f"/sys/devices/system/cpu/cpu{min(os.sched_getaffinity(0))}/cache"))
 

@@ -55,6 +55,8 @@ AARCH64 = Cpu(
 )
 # Armv8.2 as it is sold: Cortex-A55 and A75 on, Neoverse, Apple.
 AARCH64_DOTPROD = replace(AARCH64, name="aarch64-dotprod", features=("neon", "fullfp16", "dotprod"))
+# Cortex-A510 and A710 on, Neoverse V1 and N2, Apple's M2.
+AARCH64_I8MM = replace(AARCH64, name="aarch64-i8mm", features=(*AARCH64_DOTPROD.features, "i8mm"))
 # OpenHarmony's C library is a musl. zig has no other, and `cc` can name the SDK's clang.
 AARCH64_OHOS = replace(
     AARCH64, name="aarch64-ohos", triple="aarch64-linux-ohos", linker_triple="aarch64-linux-musl"
@@ -72,4 +74,7 @@ RISCV64_V = Cpu(
     l2_bytes=256 << 10,
 )
 
-NAMED = (X86_64_V2, X86_64_V3, X86_64_V4, AARCH64, AARCH64_DOTPROD, AARCH64_OHOS, RISCV64_V)
+NAMED = (
+    *(X86_64_V2, X86_64_V3, X86_64_V4),
+    *(AARCH64, AARCH64_DOTPROD, AARCH64_I8MM, AARCH64_OHOS, RISCV64_V),
+)

@@ -49,12 +49,18 @@ class Search:
         try:
             self.progress("finding the node", 0, 3)
             self._probe([output])
-            weights = CompileOptions.of_library(self.library).weights
-            if weights and not self._probed[output].problem:
+            options = CompileOptions.of_library(self.library)
+            if options.weights and not self._probed[output].problem:
                 return None, (
-                    f'"{output}" agrees when it is compiled without weights={weights!r}, so '
-                    "narrowing costs this much, unless the library is from another model; give "
+                    f'"{output}" agrees when it is compiled without weights={options.weights!r}, '
+                    "so narrowing costs this much, unless the library is from another model; give "
                     "wider weights, or a tolerance that allows it"
+                )
+            if self._has_precision and not self._probed[output].problem:
+                return None, (
+                    f'"{output}" agrees when it is compiled without precision='
+                    f"{options.precision!r}, so narrowing costs this much, unless the library is "
+                    "from another model; verify on real inputs, or tune with a tolerance"
                 )
             if not self._probed[output].problem:
                 return None, (
@@ -77,6 +83,11 @@ class Search:
         return node.name, (
             f"the first to differ is {node.description}: its inputs agree, but {fault}"
         )
+
+    @property
+    def _has_precision(self) -> bool:
+        precision = CompileOptions.of_library(self.library).precision
+        return precision != "float32" and not self.library.device
 
     def _earliest(self, wrong: str) -> str:
         compiles = 1
@@ -137,6 +148,8 @@ class Search:
         shapes = self.shapes if options.shapes is None else options.shapes
         options = replace(options, shapes=shapes, output_names=names, state=None, state_dtype=None)
         options = replace(options, weights=None)  # or the first matmul would always differ
+        if self._has_precision:
+            options = replace(options, precision="float32")
         with work_folder() as folder:
             if records := self.library.document.get("options", {}).get("records"):
                 (folder / "records").write_text("\n".join(map(json.dumps, records)))

@@ -38,6 +38,7 @@ from .libraries import (
     require_library,
     target_for,
 )
+from .narrowing import Narrowing, is_narrowed, measure_narrowing
 from .peers import import_peer
 from .stored_answers import Expected, StoredAnswers
 from .timing import Progress, silent
@@ -48,6 +49,7 @@ _LOOSE = 0.25  # of the largest value: an allowance that is worth a warning
 _NARROW_STATE_TOLERANCE = 1e-2
 # The reference has the file's own weights. Each is a few times what rounding costs one matmul.
 _NARROW_WEIGHTS_TOLERANCES = {"float16": 5e-3, "bfloat16": 3e-2, "int8": 5e-2, "int4": 0.3}
+_PRECISION_TOLERANCES = {"float16": 1e-2, "bfloat16": 3e-2, "int8": 0.2}
 
 
 class _Default(float):
@@ -68,6 +70,7 @@ class Verification:
     reference: str = "ONNX Runtime"
     flat_outputs: list[Comparison] | None = None  # with each random input made one value
     continued_outputs: list[Comparison] | None = None  # of a session's second run
+    narrowing: Narrowing | None = None  # for a library with `precision` or `weights`
 
 
 def verify(
@@ -142,19 +145,24 @@ def verify(
         reference = _oracle(peer, source, feed | state, signature)
         widen = tolerance is DEFAULT_TOLERANCE
         tolerance = _default_tolerance(net.description) if widen else tolerance
-        outputs = judge(reference, names, found, reference.values(names), tolerance, widen)
+        answers = reference.values(names)
+        outputs = judge(reference, names, found, answers, tolerance, widen)
         flat_outputs = continued_outputs = None
         if net.description.states and isinstance(net, Network) and not _wrong(outputs):
             again = partial(_oracle, peer, source, signature=signature)
             reference, continued_outputs = _continued(net, reference, again, tolerance, widen)
             outputs = _with_problems(outputs, continued_outputs, "in a session's second run")
-        if flat and not _wrong(outputs):
+        # Calibrated ranges need not cover a flat input.
+        if flat and not _wrong(outputs) and not _is_calibrated(net.description):
             # A flat input makes ties and cancellations, so it always has the wider allowances.
             reference, widen = _oracle(peer, source, flat | state, signature), True
             if values := _values_if_any(reference, names):
                 flat_outputs = judge(reference, names, net.run(flat), values, tolerance, widen)
 
-    node = explanation = None
+    node = explanation = narrowing = None
+    if is_narrowed(net.description):
+        progress("measuring each layer's error", 0, 1)
+        narrowing = measure_narrowing(source, net.description, feed, found, answers, threads)
     outputs = _with_problems(outputs, flat_outputs, "on a flat input")
     if wrong := _wrong(outputs):
         from .bisection import Search  # which imports the compiler
@@ -179,6 +187,7 @@ def verify(
         reference=_TITLES[peer],
         flat_outputs=flat_outputs,
         continued_outputs=continued_outputs,
+        narrowing=narrowing,
     )
 
 
@@ -217,9 +226,21 @@ def _against_stored(
     )
 
 
+def _narrowed_layers(library: Description) -> list[dict[str, Any]]:
+    return list(library.document.get("options", {}).get("layers", {}).values())
+
+
+def _is_calibrated(library: Description) -> bool:
+    return any("scales" in layer for layer in _narrowed_layers(library))
+
+
 def _default_tolerance(library: Description) -> float:
     weights = library.document.get("options", {}).get("weights")
     tolerance = _NARROW_WEIGHTS_TOLERANCES.get(weights, TOLERANCE)
+    for layer in _narrowed_layers(library):
+        name, *kind = str(layer.get("precision")).split()
+        table = _NARROW_WEIGHTS_TOLERANCES if kind else _PRECISION_TOLERANCES
+        tolerance = max(tolerance, table.get(name, 0))
     if any(x.stored_dtype.itemsize < x.dtype.itemsize for x in library.states):
         return max(tolerance, _NARROW_STATE_TOLERANCE)
     return tolerance

@@ -1,15 +1,17 @@
-"""Draws a tuning run: the model's latency against the time spent."""
+"""Draws a tuning run: the model's latency against the time spent, or against its error."""
 
 from __future__ import annotations
 
+import math
 import os
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from ..runtime.errors import Error, ReturnCode
-from .report import Report
+from .report import MixReport, Report
 
 if TYPE_CHECKING:
+    from matplotlib.axes import Axes
     from matplotlib.figure import Figure
 
 FORMATS = (".png", ".svg", ".pdf")
@@ -46,6 +48,9 @@ def draw(report: Report) -> Figure:
 
     figure = Figure((8, 4.5), layout="constrained", facecolor="white")
     axes = figure.subplots()
+    if report.mix:
+        _draw_mixes(axes, report.mix, Path(report.records).name)
+        return figure
     untuned = report.untuned_ms
     times = [*(point.seconds for point in report.history), report.seconds]
     latencies = [*(point.latency_ms for point in report.history), report.estimated_ms]
@@ -70,3 +75,20 @@ def draw(report: Report) -> Figure:
     axes.spines[["top", "right"]].set_visible(False)
     figure.legend(loc="outside lower center", ncols=3, frameon=False)
     return figure
+
+
+def _draw_mixes(axes: Axes, mix: MixReport, title: str) -> None:
+    for point in mix.points:
+        if math.isfinite(error := max(point.error, point.held_out_error)):
+            is_best, place = point == mix.best, (error, point.latency_ms)
+            axes.plot(*place, "o", color=_MEASURED if is_best else _ESTIMATE)
+            label = f"{point.label} (chosen)" if is_best else point.label
+            axes.annotate(label, place, (5, 5), textcoords="offset points", fontsize="small")
+    axes.axvline(mix.tolerance, color="grey", linewidth=1, linestyle="--", label="Tolerance")
+    axes.margins(x=0.15)
+    axes.set_ylim(bottom=0, top=axes.get_ylim()[1] * 1.05)
+    axes.set_xlabel("Relative error of the worst output")
+    axes.set_ylabel("Latency (ms)")
+    axes.set_title(f"{title}: mixes of precisions", loc="left", parse_math=False)
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.legend(frameon=False)

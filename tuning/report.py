@@ -45,26 +45,78 @@ class Race:
 
 
 @dataclass(frozen=True)
+class LayerTrial:
+    ms: float
+    error: float | None  # with only this layer narrowed; not measured if it is no faster
+
+
+@dataclass(frozen=True)
+class LayerReport:
+    name: str
+    shape: tuple[int, ...]  # of its weights
+    precision: str  # the one that was chosen
+    float_ms: float
+    trials: Mapping[str, LayerTrial]  # by precision
+
+
+@dataclass(frozen=True)
+class MixPoint:
+    """A whole model that was built and measured."""
+
+    label: str
+    latency_ms: float
+    error: float  # on the feeds that were searched on
+    held_out_error: float
+
+
+@dataclass(frozen=True)
+class MixReport:
+    tolerance: float
+    searched_feeds: int
+    held_out_feeds: int
+    best: MixPoint
+    points: tuple[MixPoint, ...]  # float32 first
+    layers: tuple[LayerReport, ...]
+
+    @property
+    def verdict(self) -> str:
+        best, narrowed = self.best, sum(layer.precision != "float32" for layer in self.layers)
+        if not narrowed:
+            found = f"No mix of precisions is faster within the tolerance of {self.tolerance:g}"
+            return f"{found}, so the model stays in float32."
+        return (
+            f"With {narrowed} of {len(self.layers)} layers narrowed, the model is "
+            f"{self.points[0].latency_ms / best.latency_ms:.2f} times as fast as in float32. Its "
+            f"error is {best.error:.2g}, and {best.held_out_error:.2g} on the feeds held out."
+        )
+
+
+@dataclass(frozen=True)
 class Report:
-    stage: str  # "compiling", "profiling", "searching", "racing" or "done"
+    stage: str  # "compiling", "profiling", "searching", "racing", "done", or a step of the mix
     records: str
     target: str
     threads: int
     input_shapes: Mapping[str, tuple[int, ...]]
     budget_seconds: float
     seconds: float
-    trials: int
-    failures: int
-    resumed_trials: int  # that the records already held for these kernels
-    untuned_ms: float  # 0 until it is profiled
-    estimated_ms: float
-    kernels: tuple[KernelReport, ...]  # the one that takes most of the time first
-    history: tuple[Point, ...]
-    race: Race | None  # None until it is done
-    withdrawn: int  # kernels that won alone but not in the whole model
+    trials: int = 0
+    failures: int = 0
+    resumed_trials: int = 0  # that the records already held for these kernels
+    untuned_ms: float = 0  # until it is profiled
+    estimated_ms: float = 0
+    kernels: tuple[KernelReport, ...] = ()  # the one that takes most of the time first
+    history: tuple[Point, ...] = ()
+    race: Race | None = None  # until it is done
+    withdrawn: int = 0  # kernels that won alone but not in the whole model
+    mix: MixReport | None = None  # with a tolerance. The rest of the report is then of the mix
 
     @property
     def verdict(self) -> str:
+        return f"{self.mix.verdict} {self._of_kernels}" if self.mix else self._of_kernels
+
+    @property
+    def _of_kernels(self) -> str:
         if self.race is None:
             return "The tuned model has not been benchmarked against the untuned one yet."
         race = self.race

@@ -7,37 +7,46 @@ import os
 import statistics
 import time
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack, closing
+from dataclasses import replace
+from functools import partial
 from numbers import Real
 from pathlib import Path
 
 from ..compiler.build import lower
 from ..compiler.codegen.record_keys import matches, outline, problem_key
-from ..compiler.codegen.records import append_records, records_for, target_key
-from ..compiler.driver import AnyModel, simplified_graph
+from ..compiler.codegen.records import MixRecord, append_records, records_for, target_key
+from ..compiler.driver import AnyModel, portable_graph, simplified_graph, with_formats
 from ..compiler.instrument import Instrument
 from ..compiler.ops.control_flow import changing_extents
 from ..compiler.ops.guards import guard
 from ..compiler.options import CompileOptions
+from ..compiler.passes.precision.lowering import with_precisions
 from ..compiler.program.builder import Lowered
+from ..ir.graph import Graph
 from ..ir.symbolic import symbols
 from ..runtime.description import evaluate
 from ..runtime.errors import Error, ReturnCode
-from ..runtime.feeds import AnyShapes, Inputs, Shapes, by_input, make_feed, shapes_of
-from ..targets.gpu import Target
+from ..runtime.feeds import AnyShapes, Feed, Feeds, Inputs, Shapes, by_input, make_feed, shapes_of
+from ..runtime.resource_limits import usable_cores
+from ..targets.gpu import Target, host_of
 from .candidates import CandidateBuilder
 from .devices import Devices, ThisMachine
 from .end_to_end import Build, ModelBenchmark, Samples, recorded_kernels
 from .farm import Farm
 from .kernels import Journal, Kernel
-from .report import Point, Progress, Race, Report
+from .layer_errors import Builds
+from .mix import MixSearch
+from .report import MixReport, Point, Progress, Race, Report
 from .search import Search
 from .strategy import Config, Move, SearchState
 
 # Of the budget, and at most in seconds: for the profile, and for each of the two end-to-end A/Bs.
 _PROFILE_SHARE, _MAX_PROFILE = 0.01, 2.0
 _AB_SHARE, _MAX_AB = 0.035, 20.0
+# The search for a mix of precisions gains far more than that for knobs, which gets what it leaves.
+_MIX_SHARE = 0.8
 _GRACE_SECONDS = 5.0
 # More than any cache holds, so that more would make the weights no colder.
 _MAX_COLD_BYTES = 64 << 20
@@ -60,6 +69,8 @@ def tune(
     signature: str | None = None,
     winograd: bool = True,
     precision: str = "float32",
+    calibration: Feeds | None = None,
+    tolerance: float | None = None,
     weights: str | None = None,
     state: Mapping[str, str] | str | None = None,
     state_dtype: str | None = None,
@@ -76,6 +87,9 @@ def tune(
             `state_dtype`. Records found with extents fixed also serve where they are dynamic.
         records: A run resumes from what this file holds. Give it to `compile`.
         seconds: For everything, the first build and the end-to-end A/B included.
+        calibration: Real inputs, as for `compile`.
+        tolerance: With `calibration`, first search for the fastest mix of precisions that keeps
+            each float output's relative error within this. `precision="mixed"` compiles it.
         threads: The count to tune for; by default, the cores of the device.
         at: By input, the shape at which to time the extents that stay dynamic.
         inputs: Arrays or an `.npz` file to run the whole model on, in place of random values.
@@ -86,8 +100,17 @@ def tune(
         progress: Called with the report so far.
     """
     began = time.monotonic()
+    if tolerance is not None:
+        _check_mix_options(tolerance, calibration, precision, scheduler or devices)
+        precision = "mixed"
+    elif calibration is not None and precision != "int8":
+        raise Error(
+            "calibration is given; also give a tolerance, such as 0.02, or precision='int8'"
+        )
     options = CompileOptions(
         *(target, mcpu, mattr, cc, by_input(shapes), output_names, winograd, precision),
+        records=records,
+        calibration=calibration if tolerance is None else None,
         threads=threads,
         signature=signature,
         weights=weights,
@@ -101,8 +124,17 @@ def tune(
         if value is not None and not isinstance(value, Mapping):
             raise Error(f"{name} is {value!r}; give a dict, or None")
     _check_records(path)
-    graph = simplified_graph(model, resolved, options, Instrument())
-    append_records(path, [])
+    mix = None
+    if calibration is None or tolerance is None:
+        graph = simplified_graph(model, resolved, options, Instrument())
+        append_records(path, [])
+    else:
+        options = replace(options, threads=int(threads or usable_cores()))
+        tolerance = float(tolerance)
+        tell = partial(_tell_stage, progress, path, resolved, options.threads, began, seconds)
+        search = partial(MixSearch, tolerance=tolerance, seconds=seconds * _MIX_SHARE, stage=tell)
+        graph, mix, feed = _tune_mix(model, resolved, options, path, search, calibration)
+        inputs = feed if inputs is None and at is None else inputs
     with ExitStack() as stack:
         if scheduler is not None:
             devices = stack.enter_context(closing(Farm(scheduler, resolved)))
@@ -116,9 +148,60 @@ def tune(
             began,
             seconds,
             progress,
+            mix,
         )
         config = {knob: str(value) for knob, value in (start or {}).items()}
         return run.complete(devices, inputs, at, config)
+
+
+def _check_mix_options(
+    tolerance: object, calibration: object, precision: str, farm: object
+) -> None:
+    if not isinstance(tolerance, Real) or not 0 <= float(tolerance) < math.inf:
+        raise Error(f"tolerance is {tolerance!r}; give a finite number from 0 up, such as 0.02")
+    if calibration is None:
+        raise Error("a tolerance needs calibration, the real inputs on which to measure the error")
+    if precision not in ("float32", "mixed"):
+        raise Error(f"precision is {precision!r}, but a tolerance searches for it; give only one")
+    if farm:
+        raise Error("a mix of precisions is measured on this machine; leave the scheduler out")
+
+
+def _tune_mix(
+    model: AnyModel,
+    target: Target,
+    options: CompileOptions,
+    path: Path,
+    search: Callable[[Builds], MixSearch],
+    calibration: Feeds,
+) -> tuple[Graph, MixReport, Feed]:
+    """Record the best mix, and return its graph."""
+    if host_of(target).architecture != os.uname().machine:
+        found = f"a mix of precisions is measured here, where the target {target.name!r} cannot run"
+        raise Error(f"{found}; tune on such a machine", ReturnCode.UNSUPPORTED)
+    graph, digest = portable_graph(model, options, Instrument())
+    append_records(path, [])
+    plan, mix, feed = search(Builds(graph, target, options, options.threads)).run(calibration)
+    graph, key = with_precisions(graph, plan), target_key(target)
+    record = MixRecord(
+        digest, key, options.threads or 1, mix.tolerance, graph.precisions, time.time()
+    )
+    append_records(path, [record])
+    return with_formats(graph, target, options, Instrument()), mix, feed
+
+
+def _tell_stage(
+    progress: Progress | None,
+    path: Path,
+    target: Target,
+    threads: int | None,
+    began: float,
+    budget: float,
+    stage: str,
+) -> None:
+    if progress:
+        seconds = time.monotonic() - began
+        progress(Report(stage, str(path), target_key(target), threads or 1, {}, budget, seconds))
 
 
 def _check_records(path: Path) -> None:
@@ -142,7 +225,9 @@ class _Run:
         began: float,
         budget: float,
         progress: Progress | None,
+        mix: MixReport | None,
     ) -> None:
+        self._mix = mix
         self._lowered, self._target, self._journal = lowered, target, journal
         self._began, self._budget, self._progress = began, budget, progress
         self._kernels: list[Kernel] = []
@@ -290,6 +375,7 @@ class _Run:
             history=tuple(self._history),
             race=race,
             withdrawn=withdrawn,
+            mix=self._mix,
         )
         if self._progress:
             self._progress(report)

@@ -55,6 +55,21 @@ class Record:
         return {"version": FORMAT_VERSION, **asdict(self)}
 
 
+@dataclass(frozen=True)
+class MixRecord:
+    """The precision of each narrowed layer of one model, which `model` is the digest of."""
+
+    model: str
+    target: str
+    threads: int
+    tolerance: float
+    layers: Mapping[str, Mapping[str, Any]]
+    time: float
+
+    def as_json(self) -> dict[str, Any]:
+        return {"version": FORMAT_VERSION, "kind": "mix", **asdict(self)}
+
+
 def target_key(target: Cpu | Gpu) -> str:
     """Name a target. Machines differ, so "host" is followed by what this one is."""
     if isinstance(target, Cpu) and target.name.split()[0] == "host":
@@ -63,14 +78,23 @@ def target_key(target: Cpu | Gpu) -> str:
 
 
 def read_records(path: str | os.PathLike[str]) -> list[Record]:
-    """Return the records in a file, and warn of the lines that are none."""
+    """Return the kernels' records in a file, and warn of the lines that are no records."""
+    return [record for record in _read(path) if isinstance(record, Record)]
+
+
+def read_mixes(path: str | os.PathLike[str]) -> list[MixRecord]:
+    with warnings.catch_warnings(action="ignore", category=RecordWarning):  # `read_records` warns
+        return [record for record in _read(path) if isinstance(record, MixRecord)]
+
+
+def _read(path: str | os.PathLike[str]) -> list[Record | MixRecord]:
     try:
         content = Path(path).read_bytes()
     except (OSError, ValueError) as error:
         reason = getattr(error, "strerror", error)
         message = f"cannot read the records {path}: {reason}; `nnkiln tune` writes them"
         raise Error(message, ReturnCode.INVALID_PATH) from None
-    records: list[Record] = []
+    records: list[Record | MixRecord] = []
     skipped: dict[str, list[tuple[int, str]]] = defaultdict(list)
     for number, line in enumerate(content.splitlines(), 1):
         # Joining files can leave a byte order mark anywhere, and two records on one line.
@@ -91,7 +115,7 @@ def read_records(path: str | os.PathLike[str]) -> list[Record]:
 
 
 def warn(message: str) -> None:
-    warnings.warn(message, RecordWarning, stacklevel=3)
+    warnings.warn(message, RecordWarning, stacklevel=4)
 
 
 class _BadLineError(ValueError):
@@ -122,9 +146,18 @@ _FIELDS: Mapping[str, tuple[str, Callable[[Any], bool]]] = {
     "speedup": ("a finite number from 0 up", _is_amount),
     "time": ("a finite number from 0 up", _is_amount),
 }
+_MIX_FIELDS = {
+    **{name: _FIELDS[name] for name in ("version", "target", "threads", "time")},
+    "model": _FIELDS["target"],
+    "tolerance": _FIELDS["speedup"],
+    "layers": (
+        "an object of objects",
+        lambda x: isinstance(x, dict) and all(isinstance(layer, dict) for layer in x.values()),
+    ),
+}
 
 
-def _parse(text: str) -> Record:
+def _parse(text: str) -> Record | MixRecord:
     try:
         entry = json.loads(text)
     except (ValueError, RecursionError):
@@ -133,10 +166,13 @@ def _parse(text: str) -> Record:
         raise _BadLineError("not a tuning record; a line holds one object, in braces")
     if _is_amount(version := entry.get("version")) and version != FORMAT_VERSION:
         raise _BadLineError(f"not of version {FORMAT_VERSION}, which this nnkiln reads")
-    for name, (wanted, is_valid) in _FIELDS.items():
+    is_mix = entry.get("kind") == "mix"
+    for name, (wanted, is_valid) in (_MIX_FIELDS if is_mix else _FIELDS).items():
         if not is_valid(entry.get(name)):
             found = _shown(entry[name]) if name in entry else "missing"
             raise _BadLineError(f"not a tuning record: {name} is {found}; give {wanted}", name)
+    if is_mix:
+        return MixRecord(**{name: entry[name] for name in _MIX_FIELDS if name != "version"})
     if unknown := [name for name in entry["changed"] if name not in entry["choices"]]:
         found = f"changed has {_shown(unknown[0])}"
         raise _BadLineError(f"not a tuning record: {found}; name only keys of choices", "keys")
@@ -149,7 +185,7 @@ def _shown(value: object) -> str:
     return text if len(text) <= _CHARACTERS_SHOWN else f"{text[:_CHARACTERS_SHOWN]}..."
 
 
-def append_records(path: Path, records: Iterable[Record]) -> None:
+def append_records(path: Path, records: Iterable[Record | MixRecord]) -> None:
     """Add to a file in one write, so that runs which share it do not mix their lines."""
     lines = "".join(json.dumps(record.as_json()) + "\n" for record in records)
     try:

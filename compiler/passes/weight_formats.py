@@ -57,7 +57,7 @@ def choose_weight_formats(graph: Graph, target: Target, options: CompileOptions)
             return None
         matrix, tensors = stored(matrices[node])
         is_unchanged = matrix is matrices[node] and node.operator in (dot, take)
-        if options.precision == "float16" and matrix.format.bits > 8:
+        if isinstance(target, Gpu) and options.precision == "float16" and matrix.format.bits > 8:
             # Tensor cores pack a float32 constant as float16 themselves.
             is_plain = is_unchanged or _is_lookup(node)
             return None if is_plain else dot(inputs[0], constant(matrix.arrays[0].T, "float32"))

@@ -1,4 +1,4 @@
-"""The microkernel's multiply-add: floats one by one, or small integers several to a lane."""
+"""The microkernel's multiply-add: floats one by one, or narrower numbers several to a lane."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from tvm import te, tirx
 
 from ...ir.problems import Convolution, Matmul
-from ...ir.symbolic import Extent, ceil_div
+from ...ir.symbolic import Extent, ceil_div, estimate, product
 from ...ir.te import Scalar, TensorRef, to_tir
 from ...targets.cpu import Cpu
 from ..emit.kernel import Kernel, Lanes
@@ -26,6 +26,13 @@ UNSIGNED_BYTES = {
     ("avxvnni", 32): ("llvm.x86.avx512.vpdpbusd.256",),
 }
 SIGNED_BYTES = {("dotprod", 16): ("llvm.aarch64.neon.sdot",)}
+# Two rows of eight bytes by two columns, into four lanes.
+BYTE_MATRICES = {("i8mm", 16): ("llvm.aarch64.neon.smmla",)}
+# Two products of bfloat16 into a float32.
+BFLOAT16_PAIRS = {
+    ("avx512bf16", 64): ("llvm.x86.avx512bf16.dpbf16ps.512",),
+    ("bf16", 16): ("llvm.aarch64.neon.bfdot",),
+}
 # Two products of 16-bit words.
 WORDS = {
     ("avx512bw", 64): ("llvm.x86.avx512.pmaddw.d.512",),
@@ -39,6 +46,10 @@ NARROW_BYTES = {
     ("avx2", 32): ("llvm.x86.avx2.pmadd.ub.sw", *WORDS["avx2", 32]),
     ("ssse3", 16): ("llvm.x86.ssse3.pmadd.ub.sw.128", *WORDS["sse2", 16]),
 }
+
+
+# Fewer weights than this add little to a library as words, which need no widening.
+_MIN_WEIGHTS_AS_BYTES = 1 << 15
 
 
 @dataclass(frozen=True)
@@ -65,6 +76,20 @@ class Arithmetic:
     def is_one_instruction(self) -> bool:
         return self.is_bytes and len(self.intrinsics) == 1
 
+    @property
+    def is_matrix(self) -> bool:
+        return self.intrinsics in BYTE_MATRICES.values()
+
+    @property
+    def steps_at_once(self) -> int:
+        """Each range of K is padded to a multiple of this many steps."""
+        return 2 if self.is_matrix else 1
+
+    @property
+    def granule(self) -> int:
+        """How many elements of the left operand are read together."""
+        return self.unit * self.steps_at_once
+
     def spare_registers(self, cpu: Cpu) -> int:
         """Return how many registers a multiply-add needs for itself."""
         if self.dtype.startswith("float"):
@@ -72,10 +97,12 @@ class Arithmetic:
         return 0 if self.is_one_instruction else max(len(self.intrinsics), 1)
 
     def __str__(self) -> str:
+        if self.is_matrix:
+            return " int8 mmla"
         return "" if self.dtype == self.operand == "float32" else f" {self.operand}"
 
     def steps(self, length: Extent) -> Extent:
-        return ceil_div(length, self.unit)
+        return ceil_div(length, self.granule) * self.steps_at_once
 
     def panel_k_size(self, k_ranges: int, length: Extent) -> Extent:
         column_sums = 1 if self.is_bytes else 0
@@ -109,6 +136,12 @@ class Arithmetic:
         return value.reinterpret(self.dtype) if self.unit > 1 else value
 
     def multiply_add(self, left: Value, right: Value, acc: Value) -> Value:
+        if self.operand == "bfloat16":
+            pairs = vector_type("bfloat16", 2 * acc.width)
+            a, b = (tirx.reinterpret(pairs, x.broadcast(acc.width).expr) for x in (left, right))
+            # `bfdot` can take a lane only of its last operand.
+            call = intrinsic_call(self.intrinsics[0], acc.expr.ty, [acc.expr, b, a])
+            return acc.kernel.hold(call, acc.dtype, acc.width)
         if acc.is_float:
             return left.fma(right, acc)
         result = self._integer_multiply_add(left, right, acc)
@@ -146,14 +179,40 @@ class Arithmetic:
         *batch, _, length, n = weights.shape
         if self.unit == 1:
             return weights.reshape(*batch, -1, n).astype(self.dtype, copy=False)
-        padding = [(0, 0)] * (weights.ndim - 2) + [(0, -length % self.unit), (0, 0)]
+        padding = [(0, 0)] * (weights.ndim - 2) + [(0, -length % self.granule), (0, 0)]
         narrow = np.pad(weights.astype(self.operand.removeprefix("u")), padding)
         units = narrow.reshape(*batch, -1, self.unit, n).swapaxes(-1, -2)
         rows = np.ascontiguousarray(units).view(self.dtype)[..., 0]
+        if self.is_matrix:  # two steps of four columns become two vectors, of two columns each
+            pairs = _whole_vectors(rows, 4).reshape(*batch, rows.shape[-2] // 2, 2, -1, 2, 2)
+            rows = np.einsum("...svhc->...hvcs", pairs).reshape(*rows.shape[:-1], -1)
+        if self.operand == "float16":  # a step of eight columns becomes a vector for each of its k
+            halves = _whole_vectors(rows, 8).view("float16").reshape(*rows.shape[:-1], -1, 8, 2)
+            rows = halves.swapaxes(-1, -2).reshape(*rows.shape[:-1], -1).copy().view(self.dtype)
         if self.is_bytes:
             totals = weights.sum((-3, -2), self.dtype)[..., None, :]
-            rows = np.concatenate([rows, totals], -2)
+            rows = np.concatenate([rows, _whole_vectors(totals, rows.shape[-1])], -2)
         return rows
+
+    def stored_dtype(self, weights: Extent) -> str:
+        """Return the dtype of a constant's panels. Pairs of words may stay pairs of bytes."""
+        is_large = isinstance(weights, int) and weights >= _MIN_WEIGHTS_AS_BYTES
+        return "int16" if self.dtype == "int32" and self.unit == 2 and is_large else self.dtype
+
+    def narrowed(self, rows: NDArray[Any], dtype: str) -> NDArray[Any]:
+        if self.unit == 1 or dtype == self.dtype:
+            return rows.astype(dtype, copy=False)
+        return np.ascontiguousarray(rows).view(self.operand).astype(np.int8).view(dtype)
+
+    def widened(self, stored: Value) -> Value:
+        if self.unit == 1 or stored.dtype == self.dtype:
+            return stored.cast(self.dtype)
+        return stored.reinterpret("int8").cast(self.operand).reinterpret(self.dtype)
+
+
+def _whole_vectors(rows: NDArray[Any], columns: int) -> NDArray[Any]:
+    padding = [(0, 0)] * (rows.ndim - 1) + [(0, -rows.shape[-1] % columns)]
+    return np.ascontiguousarray(np.pad(rows, padding))
 
 
 FLOAT32 = Arithmetic("float32", "float32")
@@ -161,11 +220,19 @@ FLOAT32 = Arithmetic("float32", "float32")
 
 def arithmetics(cpu: Cpu, problem: Matmul | Convolution) -> list[Arithmetic]:
     """Return the ways to multiply and accumulate a problem, quickest first."""
+    given = str((problem.a if isinstance(problem, Matmul) else problem.x).tensor.dtype)
+    if given == "bfloat16":
+        pairs = intrinsics_for(cpu, BFLOAT16_PAIRS)
+        return [Arithmetic("float32", given, pairs)] if pairs else []
+    if given == "float16":
+        return [Arithmetic("float32", given)] if "fullfp16" in cpu.features else []
     if problem.zero is None:
         dtype = problem.result.dtype
         return [Arithmetic(dtype, dtype)] if item_bytes(dtype) >= 4 else []
     tables: list[tuple[str, Table]]
     tables = [("uint8", UNSIGNED_BYTES), ("int8", SIGNED_BYTES)]
+    if estimate(product(problem.result.shape[:-1])) > 1:  # a lone row would fill half a matrix
+        tables.insert(0, ("int8", BYTE_MATRICES))
     if problem.is_narrow:
         tables.append(("uint8", NARROW_BYTES))
     tables.append(("int16", WORDS))

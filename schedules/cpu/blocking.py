@@ -48,6 +48,9 @@ class Gemm:
     def flops(self) -> Extent:
         return 2 * self.batches * self.rows * self.columns * self.k_size
 
+    def divides(self, slices: int) -> bool:
+        return self.steps % (slices * self.arithmetic.steps_at_once) == 0
+
     def cycles(self, cpu: Cpu) -> Extent:
         """With few rows, reading the weights takes as long as two more."""
         width = cpu.vector_bytes // item_bytes(self.dtype)
@@ -86,7 +89,7 @@ def choose_blocking(choices: Choices, gemm: Gemm, cpu: Cpu) -> Blocking:
         tiles = choose_block(choices, _tiles_in_cache(gemm, tile, count, cpu), shares)
     slices, k_size = 1 if all_panels else _slices(gemm, tile, cpu), gemm.steps
     if gemm.is_one_k_range and isinstance(k_size, int):
-        even = [n for n in (2, 3, 4, 6, 8) if k_size % n == 0 and k_size // n >= _MIN_K_SLICE]
+        even = [n for n in (2, 3, 4, 6, 8) if gemm.divides(n) and k_size // n >= _MIN_K_SLICE]
         slices = choices.number("slices", slices, [1, *even])
     has_blocks = not all_panels and (count > tiles or not isinstance(gemm.rows, int))
     return Blocking(
@@ -122,4 +125,4 @@ def _slices(gemm: Gemm, tile: Tile, cpu: Cpu) -> int:
         return 1
     fewest = -(-k_size * tile.columns * item_bytes(gemm.dtype) * 8 // cpu.l2_bytes)
     fewest = min(fewest, _MAX_K_SLICES // 2)
-    return next((n for n in range(fewest, 2 * fewest) if k_size % n == 0), 1)
+    return next((n for n in range(fewest, 2 * fewest) if gemm.divides(n)), 1)

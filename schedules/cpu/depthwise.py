@@ -33,6 +33,8 @@ _MAX_RUN_LENGTH = 16
 # well within these; past them, a kernel would take minutes to build.
 _MAX_WINDOW_WIDTH = 256
 _MAX_EDGE_RUNS = 16
+# Float32 holds a sum of this many products of bytes exactly, and multiplies quicker than int32.
+_MAX_EXACT_TERMS = 2**24 // (255 * 128)
 
 
 @dataclass(frozen=True)
@@ -72,7 +74,13 @@ def packed_taps(builder: KernelBuilder, geometry: Geometry) -> Argument:
     shape = (*geometry.window.size, geometry.inputs, result.shape[-1])
     if weight not in builder.computation.constants:
         return packed_in_run(builder, shape, lambda p, q, j, c: weight.tensor(c, p, q, j))
-    return builder.packed(weight, TapsFirst(result.dtype), result.dtype, shape)
+    dtype = _accumulator_dtype(geometry)
+    return builder.packed(weight, TapsFirst(dtype), dtype, shape)
+
+
+def _accumulator_dtype(geometry: Geometry) -> str:
+    is_exact = geometry.problem.zero and geometry.taps * geometry.inputs <= _MAX_EXACT_TERMS
+    return "float32" if is_exact else geometry.problem.result.dtype
 
 
 def _emit(geometry: Geometry, builder: KernelBuilder) -> None:
@@ -130,7 +138,9 @@ class Row:
     def _run(self, sample: Extent, y: Extent, x: Extent, count: int, is_inner: bool) -> None:
         k, geometry = self.evaluator.kernel, self.geometry
         problem, window = geometry.problem, geometry.window
-        dtype, (_, rows, columns, _) = problem.result.dtype, problem.x.shape
+        dtype, (_, rows, columns, _) = _accumulator_dtype(geometry), problem.x.shape
+        is_converted = dtype != problem.result.dtype
+        zero = self.evaluator.read(problem.zero, ()).cast(dtype) if problem.zero else 0
         group = geometry.inputs
         top, dilation = geometry.input_index(0, y, 0), window.dilations[0]
         first_tap = k.let(maximum(ceil_div(-top, dilation), 0))
@@ -150,7 +160,11 @@ class Row:
                 column = geometry.input_index(1, x, 0) + offset
                 with k.when(is_inner or both(k.less(-1, column), k.less(column, columns))):
                     at = (sample, top + p * dilation, column, channel)
-                    value = self.evaluator.read(geometry.x, at, lanes)
+                    if is_converted:
+                        value = self.evaluator.read(problem.x, at, lanes).cast("int32")
+                        value = value.cast(dtype) - zero
+                    else:
+                        value = self.evaluator.read(geometry.x, at, lanes)
                     if group > 1:
                         value = value.shuffle([i - i % group + j for i in range(lanes.width)])
                     for pixel, tap in users[offset]:
@@ -158,7 +172,8 @@ class Row:
 
         def finish(total: Variable, pixel: int, channel: Extent, lanes: Lanes) -> None:
             with k.when(is_inner or k.less(x + pixel, geometry.pixels[2])):
-                self.finish((sample, y, x + pixel, channel), total.value, lanes)
+                result = total.value.cast(problem.result.dtype)
+                self.finish((sample, y, x + pixel, channel), result, lanes)
 
         def channels(channel: Extent, lanes: Lanes) -> None:
             acc = [k.variable(dtype, lanes.width, 0) for _ in range(count)]

@@ -46,9 +46,11 @@ def candidates(geometry: Geometry) -> Iterator[Algorithm]:
     by_row = replace(gemm, batches=samples * rows * problem.groups, rows=columns)
     banded = f"banded{arithmetic}", partial(_from_bands, geometry, by_row)
     in_place = f"direct{arithmetic}", partial(_in_place, geometry, gemm)
-    if geometry.inputs % arithmetic.unit != 0:
-        yield banded
-    elif geometry.taps == 1:
+    # A band's last step reads on into stale memory, and a NaN there would survive its zero weight.
+    is_packed_float = arithmetic.dtype == "float32" and arithmetic.unit > 1
+    if geometry.inputs % arithmetic.granule != 0:
+        yield from () if is_packed_float else [banded]
+    elif geometry.taps == 1 or is_packed_float:
         yield in_place
     else:
         yield from (banded, in_place) if geometry.inputs < _MIN_CHANNELS else (in_place, banded)
@@ -83,6 +85,8 @@ def packed_filters(
 
 def _stored_dtype(geometry: Geometry, blocking: Blocking, cpu: Cpu) -> str | None:
     """Narrow filters stay so, unless they are few enough for each task to go through them all."""
+    if geometry.arithmetic.unit > 1:
+        return geometry.arithmetic.stored_dtype(product(geometry.problem.weight.shape))
     dtype = geometry.problem.weight.dtype
     can_widen = dtype != "float16" or cpu.converts_float16
     is_narrow = geometry.arithmetic == FLOAT32 and dtype in NARROW_FILTERS
@@ -185,7 +189,7 @@ class _Band:
         self._pixels = (length - 1) * window.strides[1] + window.spans[1]
         self._planes, self._channels = (geometry.inputs, 1) if is_planar else (1, geometry.inputs)
         # A step may read on past the last line; its weights there are zero.
-        lines = self._planes * window.size[0] + geometry.arithmetic.unit - 1
+        lines = self._planes * window.size[0] + geometry.arithmetic.granule - 1
         shape = (lines, self._pixels * self._channels)
         self._memory = Memory.scratch(evaluator.kernel, geometry.x.dtype, shape)
 

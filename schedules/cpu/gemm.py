@@ -12,8 +12,9 @@ from ...ir.symbolic import Extent, ceil_div, estimate, minimum
 from ..emit.kernel import CACHE_LINE, Kernel, Lanes
 from ..emit.memory import Memory
 from ..emit.values import Value, item_bytes
+from .arm_tiles import AnyAccumulators, accumulators
 from .blocking import Blocking, Gemm
-from .microkernel import Accumulators, Tile, for_height
+from .microkernel import Tile, for_height
 
 # Past this K the epilogue is so small a part that a loop serves, and builds quicker.
 _MAX_K_FOR_UNROLLED_EPILOGUE = 512
@@ -40,7 +41,7 @@ class GemmEmitter:
 
     `panels` is `[matrices, panels, K, columns]`, and `matrix(batch)` says which a batch uses.
     `left(batch, first row)` readies a task's rows. `finish(batch, row, column, acc, lanes)`
-    takes the results. Panels of floats may be stored in a narrower dtype.
+    takes the results. Panels may be stored in a narrower dtype.
     """
 
     kernel: Kernel
@@ -97,7 +98,7 @@ class GemmEmitter:
             for offset in range(0, tile.columns, tile.width):
                 column = offset + lanes.index
                 stored = panels.read((matrix, panel, part * length + step, column), lanes)
-                wide.write((step, column), stored.cast(self.gemm.dtype), lanes)
+                wide.write((step, column), self.gemm.arithmetic.widened(stored), lanes)
         return wide
 
     def _all_panels(self, columns: Callable[[Extent, Extent], None]) -> None:
@@ -164,11 +165,11 @@ class GemmEmitter:
                 [partial(_spilled, spill, slot, r) for r in chosen],
             )
 
-    def _accumulate(self, place: _Place, tile: Tile, k_ranges: Iterator[KRange]) -> Accumulators:
+    def _accumulate(self, place: _Place, tile: Tile, k_ranges: Iterator[KRange]) -> AnyAccumulators:
         gemm, panels = self.gemm, self.panels
         matrix = self.matrix(place.batch)
         slices = self.blocking.slices
-        acc = Accumulators(self.kernel, gemm.arithmetic, tile, gemm.steps // slices)
+        acc = accumulators(self.kernel, gemm.arithmetic, tile, gemm.steps // slices)
         length = gemm.steps // slices if slices > 1 else panels.shape[2]
         skipped = place.slice * length
         following = panels.position((matrix, place.panel, skipped + length, 0))
@@ -192,7 +193,8 @@ class GemmEmitter:
                 if ahead and offset * item_bytes(panels.dtype) % CACHE_LINE == 0:
                     later = panels.position((matrix, place.panel, at + step + ahead, offset))
                     panels.prefetch(later, level=1)
-                return panels.read((matrix, place.panel, at + step, column), lanes).cast(gemm.dtype)
+                stored = panels.read((matrix, place.panel, at + step, column), lanes)
+                return gemm.arithmetic.widened(stored)
 
             def left(r: int, step: Extent, k_range: KRange = k_range) -> Value:
                 return k_range.read(r, skipped + step)

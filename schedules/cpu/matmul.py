@@ -75,7 +75,8 @@ def packed_panels(
     *batch, k_size, total = b.shape
     shape = (product(batch), ceil_div(total, columns), arithmetic.panel_k_size(1, k_size), columns)
     if b in builder.computation.constants:
-        return builder.packed(b, MatrixPanels(arithmetic, columns), arithmetic.dtype, shape)
+        dtype = arithmetic.stored_dtype(product(b.shape))
+        return builder.packed(b, MatrixPanels(arithmetic, columns, dtype), dtype, shape)
     panels = builder.temporary(b.dtype, shape)
     with builder.kernel("pack") as evaluator, evaluator.kernel.tasks(shape[0] * shape[1]) as task:
         matrix, panel = unravel(task, shape[:2])

@@ -30,6 +30,10 @@ _MAX_TUNED_VECTORS = 8
 # Tiles that are estimated to be slower than this many others, or by this factor, never win.
 _SUGGESTED_TILES = 8
 _SLOWEST_SUGGESTION = 1.12
+# Rows and vectors. `smmla` wants pairs of rows, and three or four registers for their operands.
+_MATRIX_TILES = ((6, 4), (8, 2))
+# A float16 accumulator holds two vectors' columns, and each row keeps a register of operands.
+_HALF_TILES = ((8, 4), (8, 2))
 
 
 @dataclass(frozen=True)
@@ -94,6 +98,11 @@ def choose_tile(
     prefix: str = "",
 ) -> Tile:
     """Declare the knobs for a tile and its unrolling. `prefix` tells a kernel's GEMMs apart."""
+    if arithmetic.is_matrix or arithmetic.operand == "float16":
+        shapes = _MATRIX_TILES if arithmetic.is_matrix else _HALF_TILES
+        tiles = [Tile(*shape, cpu.vector_bytes // 4) for shape in shapes]
+        tiles.sort(key=lambda tile: tile.cycles(estimate(rows), estimate(columns)))
+        return choices.pick(f"{prefix}tile", tiles)
     default = register_tiles(cpu, arithmetic, rows, columns)[0]
     height, length = estimate(rows), estimate(columns)
     fitting = [

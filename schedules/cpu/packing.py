@@ -32,10 +32,11 @@ def to_panels(matrices: NDArray[Any], columns: int) -> NDArray[Any]:
 class MatrixPanels:
     arithmetic: Arithmetic
     columns: int
+    dtype: str
 
     def __call__(self, weight: NDArray[Any]) -> NDArray[Any]:
-        matrices = weight.reshape(-1, 1, *weight.shape[-2:])
-        return to_panels(self.arithmetic.rows(matrices), self.columns)
+        rows = self.arithmetic.rows(weight.reshape(-1, 1, *weight.shape[-2:]))
+        return to_panels(self.arithmetic.narrowed(rows, self.dtype), self.columns)
 
 
 @dataclass(frozen=True)
@@ -53,7 +54,7 @@ class FilterPanels:
         shape = (self.groups, len(weight) // self.groups, self.k_ranges, -1)
         filters = weight.transpose(0, *self.order).reshape(shape)
         rows = self.arithmetic.rows(np.moveaxis(filters, 1, -1))
-        return to_panels(rows.astype(self.dtype, copy=False), self.columns)
+        return to_panels(self.arithmetic.narrowed(rows, self.dtype), self.columns)
 
 
 def pack_panel(

@@ -107,7 +107,7 @@ def candidates(geometry: Geometry, cpu: Cpu) -> Iterator[tuple[Algorithm, bool]]
     problem, window = geometry.problem, geometry.window
     is_plain = window.size in ((3, 3), (1, 3), (3, 1)) and window.strides == (1, 1)
     arithmetic, inputs = geometry.arithmetic, geometry.inputs
-    is_words = arithmetic.unit == 2 and inputs % 2 == 0 and inputs <= MAX_INTEGER_CHANNELS
+    is_words = arithmetic.operand == "int16" and inputs % 2 == 0 and inputs <= MAX_INTEGER_CHANNELS
     if not is_plain or problem.groups != 1 or not (arithmetic == FLOAT32 or is_words):
         return
     pixels = estimate(product(geometry.pixels))

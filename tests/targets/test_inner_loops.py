@@ -29,6 +29,7 @@ MULTIPLY_ADDS = {
     "x86-64-v4": [r"vfmadd\d+ps\t.*%zmm"],
     "aarch64": [BY_LANE],
     "aarch64-dotprod": [BY_LANE],
+    "aarch64-i8mm": [BY_LANE],
     "aarch64-ohos": [BY_LANE],
     "riscv64-v": [r"vfma(cc|dd)\.vf\t"],
 }
