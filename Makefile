@@ -14,7 +14,7 @@ EXTRA := $(if $(IS_TFLITE),litert,verify)
 
 export ORT_DISABLE_TELEMETRY := 1
 
-.PHONY: demo test test-slow test-emulated test-opencl test-random test-mutation test-real test-torch conformance lint docs bench bench-decoders bench-torch bench-applications install
+.PHONY: demo test test-slow test-emulated test-opencl test-random test-mutation test-real test-torch conformance lint docs bench bench-decoders bench-precision bench-torch bench-applications install
 .DELETE_ON_ERROR:
 
 # make demo [MODEL=your.onnx] [ARGS="--shape input=1x3x224x224"] [EXPECTED=answers.npz]
@@ -85,6 +85,10 @@ bench: install
 # make bench-decoders [ARGS="speed --bits 4 --threads 2"]
 bench-decoders: install
 	$(BIN)/python -m benchmarks.decoders $(ARGS)
+
+# int8 and tuned mixes of precisions. make bench-precision [ARGS="int8 --models minilm"]
+bench-precision: install
+	$(BIN)/python -m benchmarks.precision $(ARGS)
 
 # torch.compile with our back end, beside Inductor, which needs c++.
 bench-torch: $(TORCH)/.installed

@@ -94,5 +94,6 @@ def exporter_python() -> Path:
         install = [str(python), "-m", "pip", "install", "--quiet", "-r", str(requirements)]
         if subprocess.run(install, stdout=sys.stderr).returncode:
             raise SystemExit(f"error: cannot install {requirements}; try --exporter-python")
+        subprocess.run([*install[:3], "uninstall", "-qy", "openvino-telemetry"], stdout=sys.stderr)
         installed.write_text(requirements.read_text())
     return python

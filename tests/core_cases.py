@@ -24,6 +24,7 @@ from nnkiln.ir.symbolic import symbol
 from nnkiln.targets import portable
 from nnkiln.targets.catalog import resolve
 from nnkiln.targets.cpu import Cpu
+from nnkiln.targets.emulation import load_or_emulate
 
 
 class Masking(Cpu):
@@ -126,15 +127,31 @@ class Cases:
         faults = []
         self.build()
         with nnkiln.load(self.path, 1) as one, nnkiln.load(self.path, 3) as three:
-            for label, wanted in self._schedules.items():
-                used = [step.schedule for step in one.description.steps if label in step.sources]
-                if not all(any(name in schedule for schedule in used) for name in wanted):
-                    faults.append(f"{label}: wanted {wanted}, but the kernels are {used}")
+            faults += self._wrong_schedules(one)
             for sizes in extents or [{}]:
                 faults += [f"{fault} {sizes}" for fault in self._faults(one, three, sizes)]
         assert not faults, "\n".join(faults)
 
-    def _faults(self, one, three, sizes):
+    def check_emulated(self, *extents):
+        """As `check`, under qemu and without the guard pages."""
+        with load_or_emulate(self.build(), 2) as net:
+            faults = list(self._wrong_schedules(net))
+            for sizes in extents or [{}]:
+                values, expected = self._data(sizes)
+                rows = zip(
+                    self._expected.items(), net.run([*values.values()]), expected, strict=True
+                )
+                found = {name: _difference(a, wanted, row[3]) for (name, row), a, wanted in rows}
+                faults += [f"{name}: {fault} {sizes}" for name, fault in found.items() if fault]
+        assert not faults, "\n".join(faults)
+
+    def _wrong_schedules(self, net):
+        for label, wanted in self._schedules.items():
+            used = [step.schedule for step in net.description.steps if label in step.sources]
+            if not all(any(name in schedule for schedule in used) for name in wanted):
+                yield f"{label}: wanted {wanted}, but the kernels are {used}"
+
+    def _data(self, sizes):
         values = {
             tensor: np.asarray(make(tuple(sizes.get(n, n) for n in shape)), tensor.dtype)
             for tensor, (shape, make) in self._makers.items()
@@ -145,6 +162,10 @@ class Cases:
             arrays = [a.astype(np.float64) if widen and a.dtype.kind == "f" else a for a in arrays]
             with np.errstate(all="ignore"):
                 expected.append(np.asarray(oracle(*arrays)))
+        return values, expected
+
+    def _faults(self, one, three, sizes):
+        values, expected = self._data(sizes)
         runs = []
         for network, at_end in (one, True), (three, False):
             inputs = [fenced(a.shape, a.dtype, at_end) for a in values.values()]

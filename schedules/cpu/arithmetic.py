@@ -16,6 +16,7 @@ from ...ir.te import Scalar, TensorRef, to_tir
 from ...targets.cpu import Cpu
 from ..emit.kernel import Kernel, Lanes
 from ..emit.values import Value, intrinsic_call, item_bytes, vector_type
+from .llvm import call_on_bfloat16_pairs
 
 # Intrinsics by the CPU's feature and vector size.
 Table: TypeAlias = Mapping[tuple[str, int], tuple[str, ...]]
@@ -31,7 +32,7 @@ BYTE_MATRICES = {("i8mm", 16): ("llvm.aarch64.neon.smmla",)}
 # Two products of bfloat16 into a float32.
 BFLOAT16_PAIRS = {
     ("avx512bf16", 64): ("llvm.x86.avx512bf16.dpbf16ps.512",),
-    ("bf16", 16): ("llvm.aarch64.neon.bfdot",),
+    ("bf16", 16): ("llvm.aarch64.neon.bfdot.v4f32.v8bf16",),
 }
 # Two products of 16-bit words.
 WORDS = {
@@ -135,13 +136,11 @@ class Arithmetic:
         value = read((step - steps.index) * self.unit + lanes.index, lanes).broadcast(lanes.width)
         return value.reinterpret(self.dtype) if self.unit > 1 else value
 
-    def multiply_add(self, left: Value, right: Value, acc: Value) -> Value:
+    def multiply_add(self, left: Value, right: Value, acc: Value, lane: int | None = None) -> Value:
+        """With `lane`, `left` is a vector of steps, and that one is used."""
         if self.operand == "bfloat16":
-            pairs = vector_type("bfloat16", 2 * acc.width)
-            a, b = (tirx.reinterpret(pairs, x.broadcast(acc.width).expr) for x in (left, right))
-            # `bfdot` can take a lane only of its last operand.
-            call = intrinsic_call(self.intrinsics[0], acc.expr.ty, [acc.expr, b, a])
-            return acc.kernel.hold(call, acc.dtype, acc.width)
+            return call_on_bfloat16_pairs(self.intrinsics[0], acc, right, left, lane)
+        left = left if lane is None else left.shuffle([lane] * acc.width)
         if acc.is_float:
             return left.fma(right, acc)
         result = self._integer_multiply_add(left, right, acc)

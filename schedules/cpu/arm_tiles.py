@@ -5,6 +5,7 @@ Each has the interface of `Accumulators`, and reads panels that `Arithmetic.rows
 
 from __future__ import annotations
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable
 from typing import TypeAlias
 
@@ -34,32 +35,30 @@ def accumulators(
     return Accumulators(kernel, arithmetic, tile, steps)
 
 
-class _Tile:
+class _Tile(ABC):
     def __init__(self, kernel: Kernel, tile: Tile) -> None:
         self._kernel, self._tile, self._lanes = kernel, tile, kernel.lanes(tile.width)
 
     def add(
         self, k_size: Extent, left: Left, right: Right, each_iteration: Callable[[], None] | None
     ) -> None:
-        """An iteration takes a vector of steps from each row, as `Accumulators` does."""
-        k, unroll = self._kernel, self._tile.width
+        k, unroll = self._kernel, self._tile.unroll
         with k.loop(k_size // unroll) as iteration:
             if each_iteration:
                 each_iteration()
             self._steps(iteration * unroll, unroll, left, right)
-        self._rest(k_size // unroll * unroll, k_size % unroll, left, right)
+        if k_size % unroll != 0:
+            with k.loop(k_size % unroll) as rest:
+                self._steps(k_size // unroll * unroll + rest, 1, left, right)
 
-    def _steps(self, first: Extent, count: int, left: Left, right: Right) -> None:
-        raise NotImplementedError
+    @abstractmethod
+    def _steps(self, first: Extent, count: int, left: Left, right: Right) -> None: ...
 
-    def _rest(self, first: Extent, count: Extent, left: Left, right: Right) -> None:
-        raise NotImplementedError
+    @abstractmethod
+    def add_tile(self, read: Reader) -> None: ...
 
-    def add_tile(self, read: Reader) -> None:
-        raise NotImplementedError
-
-    def totals(self) -> list[list[Value]]:
-        raise NotImplementedError
+    @abstractmethod
+    def totals(self) -> list[list[Value]]: ...
 
     def store(self, memory: Memory, at: Callable[[int, Extent], Shape]) -> None:
         for r, vectors in enumerate(self.totals()):
@@ -83,6 +82,7 @@ class _MatrixTile(_Tile):
         ]
 
     def _steps(self, first: Extent, count: int, left: Left, right: Right) -> None:
+        assert count % 2 == 0  # each range of K is padded to that
         k, two = self._kernel, self._kernel.lanes(2)
         for step in (first + offset for offset in range(0, count, 2)):
             rows = [
@@ -97,10 +97,6 @@ class _MatrixTile(_Tile):
                         operands = [total.value.expr, pair.reinterpret("int8").expr, columns.expr]
                         call = intrinsic_call(self._intrinsic, vector_type("int32", 4), operands)
                         total.set(k.hold(call, "int32", 4))
-
-    def _rest(self, first: Extent, count: Extent, left: Left, right: Right) -> None:
-        with self._kernel.when(self._kernel.less(0, count)):  # steps come in pairs
-            self._steps(first, 2, left, right)
 
     def add_tile(self, read: Reader) -> None:
         for pair, sums in zip(self._pairs, self._sums, strict=True):
@@ -147,11 +143,6 @@ class _HalfTile(_Tile):
         self._pending.set(self._pending.value + count)
         with k.when(self._pending.value > _HALF_STEPS - 1, count / _HALF_STEPS):
             self._widen()
-
-    def _rest(self, first: Extent, count: Extent, left: Left, right: Right) -> None:
-        if count != 0:
-            with self._kernel.loop(count) as step:
-                self._steps(first + step, 1, left, right)
 
     def _widen(self) -> None:
         for r, sums in enumerate(self._sums):

@@ -30,10 +30,11 @@ _MAX_TUNED_VECTORS = 8
 # Tiles that are estimated to be slower than this many others, or by this factor, never win.
 _SUGGESTED_TILES = 8
 _SLOWEST_SUGGESTION = 1.12
-# Rows and vectors. `smmla` wants pairs of rows, and three or four registers for their operands.
-_MATRIX_TILES = ((6, 4), (8, 2))
+# Rows, vectors and steps in an iteration. `smmla` takes pairs of rows and of steps; with two pairs
+# of steps, LLVM loads both at once and spills.
+_MATRIX_TILES = ((6, 4, 2), (8, 2, 2))
 # A float16 accumulator holds two vectors' columns, and each row keeps a register of operands.
-_HALF_TILES = ((8, 4), (8, 2))
+_HALF_TILES = ((8, 4, 4), (8, 2, 4))
 
 
 @dataclass(frozen=True)
@@ -100,7 +101,7 @@ def choose_tile(
     """Declare the knobs for a tile and its unrolling. `prefix` tells a kernel's GEMMs apart."""
     if arithmetic.is_matrix or arithmetic.operand == "float16":
         shapes = _MATRIX_TILES if arithmetic.is_matrix else _HALF_TILES
-        tiles = [Tile(*shape, cpu.vector_bytes // 4) for shape in shapes]
+        tiles = [Tile(r, vectors, cpu.vector_bytes // 4, unroll) for r, vectors, unroll in shapes]
         tiles.sort(key=lambda tile: tile.cycles(estimate(rows), estimate(columns)))
         return choices.pick(f"{prefix}tile", tiles)
     default = register_tiles(cpu, arithmetic, rows, columns)[0]
@@ -184,9 +185,9 @@ class Accumulators:
                 columns = (v * tile.width + lanes.index for v in range(tile.vectors))
                 row = [right(step, column, lanes) for column in columns]
                 for r, totals in enumerate(acc):
-                    factor = held[r].shuffle([offset] * tile.width) if held else left(r, step)
+                    factor, lane = (held[r], offset) if held else (left(r, step), None)
                     for total, vector in zip(totals, row, strict=True):
-                        total.set(self._arithmetic.multiply_add(factor, vector, total.value))
+                        total.set(self._arithmetic.multiply_add(factor, vector, total.value, lane))
 
         if isinstance(k_size, int) and k_size <= _SHORT_K:
             steps(0, k_size)

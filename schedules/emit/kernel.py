@@ -59,6 +59,7 @@ class Kernel:
         self.task_count: Extent = 1
         self.scratch_bytes: Extent = 0
         self.on_access: Callable[[Any, Extent], None] = lambda memory, position: None
+        self.llvm_imports: set[str] = set()  # functions in LLVM's own language that it calls
         self._repeats = 1.0
         self._limit = math.inf
         self._max_scalarized_lanes = math.inf
@@ -79,6 +80,8 @@ class Kernel:
 
     def function(self) -> Any:
         body = tirx.SeqStmt([*self._declarations, *self._statements])
+        for text in sorted(self.llvm_imports):
+            body = tirx.AttrStmt(0, "pragma_import_llvm", ir.StringImm(text), body)
         return tirx.PrimFunc(self._parameters, body, ir.PrimType("int32"))
 
     def emit(self, statement: Any) -> None:

@@ -16,8 +16,10 @@ from nnkiln.compiler.ops.quantized import integer_convolve, integer_matmul
 from nnkiln.compiler.passes.pipeline import simplify
 from nnkiln.ir.graph import Graph, Tensor, constant
 from nnkiln.ir.problems import ScheduleOptions
+from nnkiln.runtime.description import read_description
 from nnkiln.schedules.cpu import arithmetic
 from nnkiln.targets import portable
+from targets.emulated import require_qemu
 
 pytestmark = pytest.mark.usefixtures("graph_builder")
 
@@ -137,6 +139,31 @@ def test_other_schedules(tmp_path):
             *(a, a_zero, b, b_zero),
         )
     c.check()
+
+
+def test_words_stay_bytes_in_the_library(tmp_path):
+    cpu = replace(portable.X86_64_V2, l2_bytes=128 << 10)
+    if HOST.architecture != "x86_64":
+        pytest.skip("these are x86 instructions")
+    c = IntegerCases(tmp_path / "m.so", cpu, "int16")
+    c.matmul(("m", 601), 200)
+    c.convolution("conv1x1 int16", (1, 2, 3, 300), 130, window((1, 1)))
+    c.check({"m": 1}, {"m": 30})
+    assert read_description(c.path).weight_bytes < 1.1 * (601 * 200 + 300 * 130)
+
+
+@pytest.mark.slow
+def test_smmla_is_exact_at_every_ragged_edge(tmp_path, monkeypatch):
+    require_qemu("aarch64-i8mm", monkeypatch)
+    cpu = replace(portable.AARCH64_I8MM, l2_bytes=32 << 10)  # which gets K sliced
+    c = IntegerCases(tmp_path / "m.so", cpu, "int8 mmla")
+    c.matmul((7, 43), 17, ("int8", -128), ("uint8", None))
+    c.matmul((3, 2520), 9, ("uint8", None), ("int8", -7))
+    c.matmul(("m", 5), 39, ("uint8", 255))
+    c.convolution("conv3x2 int8 mmla", (1, 4, 3, 24), 7, window((3, 2), (2, 1), (1, 2), 1))
+    c.convolution("banded", (1, 4, 5, 3), 9, window((3, 3), 2, before=1), planar=True)
+    c.convolution("banded", (2, 6, 20), 4, window((2,), 1, 2, 3), w=("uint8", 128))
+    c.check_emulated({"m": 1}, {"m": 2}, {"m": 11})
 
 
 def extended(cpu, feature):

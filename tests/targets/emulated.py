@@ -21,6 +21,7 @@ def rv64(vector_bits):
 PROCESSORS = {
     "aarch64": ["cortex-a53"],
     "aarch64-dotprod": ["cortex-a76"],
+    "aarch64-i8mm": ["max"],
     "aarch64-ohos": ["cortex-a53"],
     "riscv64-v": [rv64(128), rv64(256)],
     "x86-64-v2": ["Nehalem"],

@@ -1,6 +1,8 @@
 """Reads the assembly of each target's matrix product: vector multiply-adds, and no spills."""
 
+import importlib
 import re
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -16,6 +18,10 @@ from nnkiln.ir.problems import ScheduleOptions
 from nnkiln.ir.symbolic import symbol
 from nnkiln.targets import portable
 from nnkiln.targets.custom import customize
+
+with pytest.MonkeyPatch.context() as patch:
+    patch.syspath_prepend(Path(__file__).resolve().parents[2])
+    inner_loop = importlib.import_module("benchmarks.inner_loops").inner_loop
 
 pytestmark = pytest.mark.usefixtures("graph_builder")
 
@@ -74,6 +80,22 @@ def test_bytes(cpu, mattr, pattern, tmp_path):
     x, weight = Tensor("uint8", (168, 256)), constant(np.full((256, 192), -128, np.int8))
     product = integer_matmul(x, constant(np.uint8(3)), weight, constant(np.int8(0)))
     assert_tight(*assembly(x, product, customize(cpu, mattr=mattr), tmp_path), [pattern])
+
+
+@pytest.mark.parametrize(
+    ("target", "mattr", "precision", "pattern", "count"),
+    [
+        ("aarch64-i8mm", None, "int8", "smmla", 24),
+        ("aarch64-dotprod", None, "float16", r"fmla\tv\d+\.8h, v\d+\.8h, v\d+\.h\[", 128),
+        ("aarch64-dotprod", "+bf16", "bfloat16", r"bfdot\t.*\.2h\[", 80),
+        ("x86-64-v4", "+avx512bf16", "bfloat16", r"vdpbf16ps\t.*%zmm", 96),
+    ],
+    ids=["smmla", "float16", "bfdot", "vdpbf16ps"],
+)
+def test_fewer_bits(target, mattr, precision, pattern, count, tmp_path):
+    loop = inner_loop(target, mattr, precision, re.match(r"\w+", pattern)[0])
+    assert len(re.findall(pattern, loop)) >= count
+    assert not ON_THE_STACK.search(loop)
 
 
 def test_avx512_stores_a_ragged_edge_through_a_mask(tmp_path):
