@@ -13,6 +13,7 @@ from ..ir.graph import Graph, Tensor
 from ..ir.problems import ScheduleOptions
 from ..schedules.gpu.source import preamble
 from ..targets.cpu import Cpu
+from ..targets.features import AMX
 from ..targets.gpu import Gpu, Target
 from .codegen.apply_records import build_as_recorded
 from .codegen.device_code import NO_CODE, build_device_code
@@ -118,6 +119,9 @@ def link_program(
         sources = {name: x.code.decode() for x in kernels if x.is_for_device for name in x.names}
         with naming_kernels(program):
             code = build_device_code(sources, preamble(target), target)
+    elif not any(launch.uses_amx for x in kernels for launch in x.plan.launches):
+        # Asking for AMX makes every signal frame of the process 8 KB larger.
+        target = replace(target, features=tuple(x for x in target.features if x not in AMX))
     objects = {name: x.code for x in kernels if not x.is_for_device for name in x.names}
     return write_library(program, objects, path, target, header=header, code=code, options=options)
 

@@ -261,6 +261,7 @@ class Launch:
     scratch_bytes: Extent
     flops: Extent = 0
     grid: Grid | None = None  # None on a CPU
+    uses_amx: bool = False
 
 
 @dataclass(frozen=True)

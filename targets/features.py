@@ -17,7 +17,7 @@ class Probe(NamedTuple):
 
 
 _EAX, _EBX, _ECX, _EDX = range(4)
-_YMM, _ZMM = 0x06, 0xE6
+_YMM, _ZMM, _TMM = 0x06, 0xE6, 0x6_0000
 _EXTENDED = 0x8000_0001
 _HWCAP, _HWCAP2 = 16, 26
 
@@ -45,6 +45,9 @@ X86_64 = {
     "avx512vl": Probe("avx512vl", 7, 0, _EBX, 31, _ZMM),
     "avx512vbmi": Probe("avx512vbmi", 7, 0, _ECX, 1, _ZMM),
     "avx512vnni": Probe("avx512_vnni", 7, 0, _ECX, 11, _ZMM),
+    "amx-tile": Probe("amx_tile", 7, 0, _EDX, 24, _TMM),
+    "amx-int8": Probe("amx_int8", 7, 0, _EDX, 25, _TMM),
+    "amx-bf16": Probe("amx_bf16", 7, 0, _EDX, 22, _TMM),
     "avxvnni": Probe("avx_vnni", 7, 1, _EAX, 4, _YMM),
     "avx512bf16": Probe("avx512_bf16", 7, 1, _EAX, 5, _ZMM),
     "sahf": Probe("lahf_lm", _EXTENDED, 0, _ECX, 0),
@@ -75,6 +78,8 @@ RISCV64 = {
 
 # Only `precision` uses these, so a library needs one only if it was asked for.
 BFLOAT16 = ("avx512bf16", "bf16")
+# A library needs these only if it multiplies integers or bfloat16.
+AMX = ("amx-tile", "amx-int8", "amx-bf16")
 
 PROBES = {"x86_64": X86_64, "aarch64": AARCH64, "riscv64": RISCV64}
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import os
 import platform
 from collections.abc import Set
@@ -12,12 +13,12 @@ from pathlib import Path
 from ..runtime.errors import Error, ReturnCode
 from . import portable
 from .cpu import Cpu
-from .features import PROBES
+from .features import AMX, PROBES
 
 # Best first: a portable target, and the features that are worth adding to it.
 _LEVELS = {
     "x86_64": (
-        (portable.X86_64_V4, ("avx512vbmi", "avx512vnni", "avxvnni")),
+        (portable.X86_64_V4, ("avx512vbmi", "avx512vnni", *AMX, "avxvnni")),
         (portable.X86_64_V3, ("avxvnni",)),
         (portable.X86_64_V2, ()),
         (portable.X86_64, ()),
@@ -89,7 +90,17 @@ def cache_sizes(directory: Path) -> dict[int, int]:
 def _cpu_flags() -> set[str]:
     """Return the flags that every core has."""
     cores = [set(value.split()) for _, value in _cpu_fields("flags", "Features")]
-    return set.intersection(*cores) if cores else set()
+    flags = set.intersection(*cores) if cores else set()
+    amx = {PROBES["x86_64"][name].flag for name in AMX}
+    return flags - amx if flags & amx and not _kernel_grants_amx() else flags
+
+
+def _kernel_grants_amx() -> bool:
+    """A sandbox may list AMX and have no `arch_prctl` by which to ask for it."""
+    arch_prctl, supported_state, tile_data = 158, 0x1021, 18
+    mask = ctypes.c_uint64()
+    ctypes.CDLL(None).syscall(arch_prctl, supported_state, ctypes.byref(mask))
+    return bool(mask.value >> tile_data & 1)
 
 
 def _cpu_fields(*keys: str) -> list[tuple[str, str]]:

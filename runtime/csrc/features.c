@@ -3,6 +3,10 @@
 
 #if defined(__x86_64__)
 #include <cpuid.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+
+enum { REQUEST_STATE = 0x1023, TILE_DATA = 18 };
 
 static bool is_present(const kiln_feature *feature) {
   /* A hypervisor takes up to 100 us over each CPUID, so each leaf is asked for once. */
@@ -18,7 +22,10 @@ static bool is_present(const kiln_feature *feature) {
   /* The table lists xsave, which XGETBV needs, before any feature with registers to save. */
   unsigned saved, high;
   __asm__ volatile("xgetbv" : "=a"(saved), "=d"(high) : "c"(0));
-  return (saved & feature->saved_state) == feature->saved_state;
+  if ((saved & feature->saved_state) != feature->saved_state) return false;
+  /* Linux lets a process use AMX only once it has asked. */
+  if (!(feature->saved_state >> TILE_DATA & 1)) return true;
+  return !syscall(SYS_arch_prctl, (long)REQUEST_STATE, (long)TILE_DATA);
 }
 #elif defined(__riscv)
 #include <sys/auxv.h>

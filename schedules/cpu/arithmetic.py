@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from tvm import te, tirx
 
 from ...ir.problems import Convolution, Matmul
-from ...ir.symbolic import Extent, ceil_div, estimate, product
+from ...ir.symbolic import Extent, ceil_div, estimate, product, round_up
 from ...ir.te import Scalar, TensorRef, to_tir
 from ...targets.cpu import Cpu
 from ..emit.kernel import Kernel, Lanes
@@ -34,6 +34,10 @@ BFLOAT16_PAIRS = {
     ("avx512bf16", 64): ("llvm.x86.avx512bf16.dpbf16ps.512",),
     ("bf16", 16): ("llvm.aarch64.neon.bfdot.v4f32.v8bf16",),
 }
+# Matrices of `AMX_SIDE` rows, each of as many steps.
+AMX_BYTES = {("amx-int8", 64): ("llvm.x86.tdpbusd",)}
+AMX_BFLOAT16 = {("amx-bf16", 64): ("llvm.x86.tdpbf16ps",)}
+AMX_SIDE = 16
 # Two products of 16-bit words.
 WORDS = {
     ("avx512bw", 64): ("llvm.x86.avx512.pmaddw.d.512",),
@@ -51,6 +55,8 @@ NARROW_BYTES = {
 
 # Fewer weights than this add little to a library as words, which need no widening.
 _MIN_WEIGHTS_AS_BYTES = 1 << 15
+# With fewer rows, columns or steps, AMX's matrices are so empty that vectors are as quick.
+_MIN_AMX_SIZES = (8, 12, 8)
 
 
 @dataclass(frozen=True)
@@ -82,6 +88,10 @@ class Arithmetic:
         return self.intrinsics in BYTE_MATRICES.values()
 
     @property
+    def is_amx(self) -> bool:
+        return self.intrinsics in (*AMX_BYTES.values(), *AMX_BFLOAT16.values())
+
+    @property
     def steps_at_once(self) -> int:
         """Each range of K is padded to a multiple of this many steps."""
         return 2 if self.is_matrix else 1
@@ -100,14 +110,16 @@ class Arithmetic:
     def __str__(self) -> str:
         if self.is_matrix:
             return " int8 mmla"
+        if self.is_amx:
+            return f" {self.operand} amx"
         return "" if self.dtype == self.operand == "float32" else f" {self.operand}"
 
     def steps(self, length: Extent) -> Extent:
         return ceil_div(length, self.granule) * self.steps_at_once
 
     def panel_k_size(self, k_ranges: int, length: Extent) -> Extent:
-        column_sums = 1 if self.is_bytes else 0
-        return k_ranges * self.steps(length) + column_sums
+        steps, column_sums = k_ranges * self.steps(length), 1 if self.is_bytes else 0
+        return round_up(steps, AMX_SIDE if self.is_amx else 1) + column_sums
 
     def left(self, x: TensorRef, zero: TensorRef | None, whole_steps: bool = False) -> TensorRef:
         """Return the left operand as tiles read it, with its last axis padded if that is asked."""
@@ -188,6 +200,8 @@ class Arithmetic:
         if self.operand == "float16":  # a step of eight columns becomes a vector for each of its k
             halves = _whole_vectors(rows, 8).view("float16").reshape(*rows.shape[:-1], -1, 8, 2)
             rows = halves.swapaxes(-1, -2).reshape(*rows.shape[:-1], -1).copy().view(self.dtype)
+        if self.is_amx:
+            rows = _whole_vectors(rows.swapaxes(-1, -2), AMX_SIDE).swapaxes(-1, -2)
         if self.is_bytes:
             totals = weights.sum((-3, -2), self.dtype)[..., None, :]
             rows = np.concatenate([rows, _whole_vectors(totals, rows.shape[-1])], -2)
@@ -221,8 +235,9 @@ def arithmetics(cpu: Cpu, problem: Matmul | Convolution) -> list[Arithmetic]:
     """Return the ways to multiply and accumulate a problem, quickest first."""
     given = str((problem.a if isinstance(problem, Matmul) else problem.x).tensor.dtype)
     if given == "bfloat16":
-        pairs = intrinsics_for(cpu, BFLOAT16_PAIRS)
-        return [Arithmetic("float32", given, pairs)] if pairs else []
+        halves = (AMX_BFLOAT16, BFLOAT16_PAIRS) if _fills_amx(problem, 2) else (BFLOAT16_PAIRS,)
+        usable = (intrinsics_for(cpu, table) for table in halves)
+        return [Arithmetic("float32", given, intrinsics) for intrinsics in usable if intrinsics]
     if given == "float16":
         return [Arithmetic("float32", given)] if "fullfp16" in cpu.features else []
     if problem.zero is None:
@@ -232,6 +247,8 @@ def arithmetics(cpu: Cpu, problem: Matmul | Convolution) -> list[Arithmetic]:
     tables = [("uint8", UNSIGNED_BYTES), ("int8", SIGNED_BYTES)]
     if estimate(product(problem.result.shape[:-1])) > 1:  # a lone row would fill half a matrix
         tables.insert(0, ("int8", BYTE_MATRICES))
+    if _fills_amx(problem, 4):
+        tables.insert(0, ("uint8", AMX_BYTES))
     if problem.is_narrow:
         tables.append(("uint8", NARROW_BYTES))
     tables.append(("int16", WORDS))
@@ -241,6 +258,20 @@ def arithmetics(cpu: Cpu, problem: Matmul | Convolution) -> list[Arithmetic]:
         if (intrinsics := intrinsics_for(cpu, table)) is not None
     ]
     return [*found, Arithmetic("int32", "int32")]
+
+
+def _fills_amx(problem: Matmul | Convolution, unit: int) -> bool:
+    *rows, columns = problem.result.shape
+    if isinstance(problem, Matmul):
+        k_size = problem.a.shape[-1]
+        rows = rows if product(problem.b.shape[:-2]) == 1 else rows[-1:]
+    else:
+        k_size, columns = product(problem.weight.shape[1:]), columns // problem.groups
+        channels = estimate(problem.weight.shape[-1])
+        if channels % unit or channels < AMX_SIDE:  # packing each tap would take too long
+            return False
+    sizes = (estimate(product(rows)), estimate(columns), estimate(k_size) // unit)
+    return all(size >= least for size, least in zip(sizes, _MIN_AMX_SIZES, strict=True))
 
 
 def intrinsics_for(cpu: Cpu, table: Table) -> tuple[str, ...] | None:

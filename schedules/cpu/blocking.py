@@ -22,6 +22,8 @@ _MIN_K_SLICE = 64
 # The slices' sums are added in one chain, which must not be long enough to drift.
 _MAX_K_SLICES = 128
 _MAX_TILES_IN_BLOCK = 4096
+# Over vectors, with operands from L2. At its peak it is eight.
+_AMX_GAIN = 4
 
 
 @dataclass(frozen=True)
@@ -54,7 +56,8 @@ class Gemm:
     def cycles(self, cpu: Cpu) -> Extent:
         """With few rows, reading the weights takes as long as two more."""
         width = cpu.vector_bytes // item_bytes(self.dtype)
-        return self.batches * (self.rows + 2) * ceil_div(self.columns * (self.steps + 4), 2 * width)
+        steps = self.steps // _AMX_GAIN if self.arithmetic.is_amx else self.steps
+        return self.batches * (self.rows + 2) * ceil_div(self.columns * (steps + 4), 2 * width)
 
 
 @dataclass(frozen=True)

@@ -17,8 +17,9 @@ from ..emit.evaluator import Evaluator
 from ..emit.kernel import Lanes, both
 from ..emit.memory import Memory
 from ..emit.values import Value, item_bytes
+from .amx import choose_emitter
 from .arithmetic import FLOAT32
-from .blocking import Blocking, Gemm, choose_block, choose_blocking
+from .blocking import Blocking, Gemm, choose_block
 from .conv_geometry import Geometry, PaddedInput, packed_in_run, store_channels_last
 from .gemm import Feed, GemmEmitter, KRange
 from .microkernel import choose_tile
@@ -50,7 +51,7 @@ def candidates(geometry: Geometry) -> Iterator[Algorithm]:
     is_packed_float = arithmetic.dtype == "float32" and arithmetic.unit > 1
     if geometry.inputs % arithmetic.granule != 0:
         yield from () if is_packed_float else [banded]
-    elif geometry.taps == 1 or is_packed_float:
+    elif geometry.taps == 1 or is_packed_float or arithmetic.is_amx:
         yield in_place
     else:
         yield from (banded, in_place) if geometry.inputs < _MIN_CHANNELS else (in_place, banded)
@@ -99,7 +100,7 @@ def _name(geometry: Geometry, blocking: Blocking) -> str:
 
 
 def _in_place(geometry: Geometry, gemm: Gemm, builder: KernelBuilder) -> None:
-    blocking = choose_blocking(builder.choices, gemm, builder.cpu)
+    blocking, emitter = choose_emitter(builder.choices, gemm, builder.cpu)
     problem, (height, width) = geometry.problem, geometry.window.size
     arithmetic, steps = geometry.arithmetic, geometry.arithmetic.steps(geometry.inputs)
     store_channels_last(builder, geometry.x)
@@ -127,7 +128,7 @@ def _in_place(geometry: Geometry, gemm: Gemm, builder: KernelBuilder) -> None:
         def store(group: Extent, row: Extent, column: Extent, acc: Value, lanes: Lanes) -> None:
             finish((*unravel(row, geometry.pixels), group * geometry.outputs + column), acc, lanes)
 
-        GemmEmitter(
+        emitter(
             k,
             gemm,
             blocking,

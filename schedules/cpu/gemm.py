@@ -79,7 +79,7 @@ class GemmEmitter:
                 wide = self._widened(self.matrix(batch), panel, part)
                 with k.loop(count) as position:
                     tile = first + position
-                    place = _Place(batch, panel, width, tile, position, count, part, wide)
+                    place = Place(batch, panel, width, tile, position, count, part, wide)
                     self._rows(place, feed, spill)
 
         if blocking.all_panels:
@@ -124,7 +124,7 @@ class GemmEmitter:
             lambda: columns(total // size, total % size),
         )
 
-    def _rows(self, place: _Place, feed: Feed, spill: Memory) -> None:
+    def _rows(self, place: Place, feed: Feed, spill: Memory) -> None:
         """Compute one tile, with code of its own for each height that the last one may have."""
         k, gemm, tile = self.kernel, self.gemm, self.blocking.tile
         rows, first = gemm.rows, place.tile * tile.rows
@@ -165,7 +165,7 @@ class GemmEmitter:
                 [partial(_spilled, spill, slot, r) for r in chosen],
             )
 
-    def _accumulate(self, place: _Place, tile: Tile, k_ranges: Iterator[KRange]) -> AnyAccumulators:
+    def _accumulate(self, place: Place, tile: Tile, k_ranges: Iterator[KRange]) -> AnyAccumulators:
         gemm, panels = self.gemm, self.panels
         matrix = self.matrix(place.batch)
         slices = self.blocking.slices
@@ -202,7 +202,7 @@ class GemmEmitter:
             acc.add(k_range.k_size // slices, left, right, fetch)
         return acc
 
-    def _fetch_results(self, place: _Place, rows: Sequence[Extent]) -> None:
+    def _fetch_results(self, place: Place, rows: Sequence[Extent]) -> None:
         """Ask for what the epilogue will touch: rows this far apart defeat the CPU's prefetcher."""
         k, tile = self.kernel, self.blocking.tile
         if not self.blocking.fetches_results:
@@ -217,7 +217,7 @@ class GemmEmitter:
 
     def _finish_rows(
         self,
-        place: _Place,
+        place: Place,
         rows: Sequence[Extent],
         acc: Sequence[Callable[[Extent, Lanes], Value]],
     ) -> None:
@@ -238,7 +238,7 @@ class GemmEmitter:
 
 
 @dataclass(frozen=True)
-class _Place:
+class Place:
     batch: Extent
     panel: Extent
     width: Extent  # of the panel, in columns

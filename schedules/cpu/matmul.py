@@ -12,10 +12,10 @@ from ...targets.cpu import Cpu
 from ..emit.builder import Algorithm, Argument, KernelBuilder
 from ..emit.kernel import Lanes
 from ..emit.values import Value, item_bytes
-from . import generic
+from . import amx, generic
 from .arithmetic import Arithmetic, arithmetics
-from .blocking import Gemm, choose_blocking
-from .gemm import Feed, GemmEmitter, KRange
+from .blocking import Gemm
+from .gemm import Feed, KRange
 from .packing import MatrixPanels, pack_panel
 
 
@@ -32,7 +32,7 @@ def candidates(problem: Matmul, cpu: Cpu) -> Iterator[Algorithm]:
 
 
 def _emit(problem: Matmul, gemm: Gemm, builder: KernelBuilder) -> None:
-    blocking = choose_blocking(builder.choices, gemm, builder.cpu)
+    blocking, emitter = amx.choose_emitter(builder.choices, gemm, builder.cpu)
     arithmetic, b, shape = gemm.arithmetic, problem.b, problem.result.shape
     a = arithmetic.left(problem.a, problem.zero, whole_steps=True)
     panels = packed_panels(builder, b, arithmetic, blocking.tile.columns)
@@ -65,7 +65,7 @@ def _emit(problem: Matmul, gemm: Gemm, builder: KernelBuilder) -> None:
 
         zero = evaluator.read(problem.zero, ()) if problem.zero else None
         weights = builder.memory(panels)
-        GemmEmitter(k, gemm, blocking, weights, matrix, left, store, zero).emit()
+        emitter(k, gemm, blocking, weights, matrix, left, store, zero).emit()
 
 
 def packed_panels(

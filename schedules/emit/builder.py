@@ -100,7 +100,8 @@ class KernelBuilder:
         cycles = self._cycles_for_threads(cycles, k.task_count)
         # With nothing to compute there are no tasks, however long the other axes are.
         tasks = k.task_count * minimum(sum(product(x.shape) for x in self.outputs), 1)
-        self._launches.append(Launch(schedule, tasks, cycles, k.scratch_bytes, flops))
+        launch = Launch(schedule, tasks, cycles, k.scratch_bytes, flops, uses_amx=k.uses_amx)
+        self._launches.append(launch)
         self.functions.append(k.function())
 
     def _cycles_for_threads(self, cycles: Extent, tasks: Extent) -> Extent:

@@ -60,6 +60,7 @@ class Kernel:
         self.scratch_bytes: Extent = 0
         self.on_access: Callable[[Any, Extent], None] = lambda memory, position: None
         self.llvm_imports: set[str] = set()  # functions in LLVM's own language that it calls
+        self.uses_amx = False
         self._repeats = 1.0
         self._limit = math.inf
         self._max_scalarized_lanes = math.inf

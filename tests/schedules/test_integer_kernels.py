@@ -91,7 +91,7 @@ def c(request, tmp_path, monkeypatch):
     cpu = replace(HOST, name=name, l2_bytes=128 << 10)
     if name in ("words", "narrow") and cpu.architecture != "x86_64":
         pytest.skip("these are x86 instructions")
-    for table in "UNSIGNED_BYTES", "SIGNED_BYTES":
+    for table in "UNSIGNED_BYTES", "SIGNED_BYTES", "AMX_BYTES":
         monkeypatch.setattr(arithmetic, table, {})
     if name == "words":
         return IntegerCases(path, cpu, "int16")
@@ -164,6 +164,29 @@ def test_smmla_is_exact_at_every_ragged_edge(tmp_path, monkeypatch):
     c.convolution("banded", (1, 4, 5, 3), 9, window((3, 3), 2, before=1), planar=True)
     c.convolution("banded", (2, 6, 20), 4, window((2,), 1, 2, 3), w=("uint8", 128))
     c.check_emulated({"m": 1}, {"m": 2}, {"m": 11})
+
+
+@pytest.mark.skipif("amx-int8" not in HOST.features, reason="no emulator has AMX")
+def test_amx_is_exact_at_every_ragged_edge(tmp_path):
+    c = IntegerCases(tmp_path / "m.so", replace(HOST, l2_bytes=64 << 10), "uint8 amx")
+    c.matmul((49, 43), 17, ("int8", -128))
+    c.matmul((77, 2519), 45, ("uint8", None), ("int8", -7))
+    c.matmul((2, 9, 64), 70, ("int8", None), batch=(2,))
+    c.matmul(("m", 125), 97, ("uint8", 255))
+    c.matmul((500, 64), 64)
+    dilated = window((3, 2), (2, 1), (1, 2), 1)
+    c.convolution("conv3x2 uint8 amx", (2, 9, 7, 20), 33, dilated, x=("int8", 127))
+    c.convolution("conv3x3 uint8 amx", (1, "m", 5, 128), 32, window((3, 3), before=1), 2)
+    c.convolution("conv1x1 uint8 amx", (1, 7, 7, 92), 12, window((1, 1), 2), planar=True)
+    c.check(*({"m": m} for m in (1, 2, 15, 16, 17, 32, 33, 49, 300)))
+    assert "amx-int8" in read_description(c.path).features
+
+
+def test_a_library_needs_amx_only_if_it_uses_it(tmp_path):
+    c = IntegerCases(tmp_path / "m.so", HOST, "")
+    c.matmul((1, 64), 64)
+    c.check()
+    assert not any("amx" in name for name in read_description(c.path).features)
 
 
 def extended(cpu, feature):
