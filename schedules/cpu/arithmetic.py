@@ -148,11 +148,9 @@ class Arithmetic:
         value = read((step - steps.index) * self.unit + lanes.index, lanes).broadcast(lanes.width)
         return value.reinterpret(self.dtype) if self.unit > 1 else value
 
-    def multiply_add(self, left: Value, right: Value, acc: Value, lane: int | None = None) -> Value:
-        """With `lane`, `left` is a vector of steps, and that one is used."""
+    def multiply_add(self, left: Value, right: Value, acc: Value) -> Value:
         if self.operand == "bfloat16":
-            return call_on_bfloat16_pairs(self.intrinsics[0], acc, right, left, lane)
-        left = left if lane is None else left.shuffle([lane] * acc.width)
+            return call_on_bfloat16_pairs(self.intrinsics[0], acc, right, left)
         if acc.is_float:
             return left.fma(right, acc)
         result = self._integer_multiply_add(left, right, acc)

@@ -18,30 +18,22 @@ _OPTIMIZATION_LEVEL = 1
 # TVM cannot name LLVM's bfloat type, so this function, which is inlined, casts the operands.
 _WITH_BFLOAT16_OPERANDS = """
 declare {floats} @{name}({floats}, {pairs}, {pairs})
-define {floats} @{wrapper}({floats} %acc, {floats} %a, {floats} %b) alwaysinline {{
+define {floats} @kiln_bfloat16_pairs({floats} %acc, {floats} %a, {floats} %b) alwaysinline {{
   %left = bitcast {floats} %a to {pairs}
-  %whole = bitcast {floats} %b to {pairs}
-  %right = shufflevector {pairs} %whole, {pairs} poison, <{count} x i32> <{mask}>
+  %right = bitcast {floats} %b to {pairs}
   %sum = call {floats} @{name}({floats} %acc, {pairs} %left, {pairs} %right)
   ret {floats} %sum
 }}
 """
 
 
-def call_on_bfloat16_pairs(name: str, acc: Value, a: Value, b: Value, lane: int | None) -> Value:
-    """Call an intrinsic. Each lane of `a` and `b` is two bfloat16. `lane` picks one of `b`'s.
-
-    LLVM folds that choice into `bfdot` only if it is made among bfloats.
-    """
-    k, width, wrapper = acc.kernel, acc.width, f"kiln_bfloat16_pairs_{lane}"
-    picked = range(2 * width) if lane is None else [2 * lane, 2 * lane + 1] * width
+def call_on_bfloat16_pairs(name: str, acc: Value, a: Value, b: Value) -> Value:
+    """Call an intrinsic. Each lane of `a` and `b` is two bfloat16."""
+    k, width = acc.kernel, acc.width
     types = {"floats": f"<{width} x float>", "pairs": f"<{2 * width} x bfloat>"}
-    shuffle = {"count": 2 * width, "mask": ", ".join(f"i32 {i}" for i in picked)}
-    k.llvm_imports.add(
-        _WITH_BFLOAT16_OPERANDS.format(name=name, wrapper=wrapper, **types, **shuffle)
-    )
+    k.llvm_imports.add(_WITH_BFLOAT16_OPERANDS.format(name=name, **types))
     operands = (x.broadcast(width).expr for x in (acc, a, b))
-    call = tirx.call_pure_extern(vector_type("float32", width), wrapper, *operands)
+    call = tirx.call_pure_extern(vector_type("float32", width), "kiln_bfloat16_pairs", *operands)
     return k.hold(call, "float32", width)
 
 

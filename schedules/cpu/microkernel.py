@@ -185,9 +185,9 @@ class Accumulators:
                 columns = (v * tile.width + lanes.index for v in range(tile.vectors))
                 row = [right(step, column, lanes) for column in columns]
                 for r, totals in enumerate(acc):
-                    factor, lane = (held[r], offset) if held else (left(r, step), None)
+                    factor = held[r].shuffle([offset] * tile.width) if held else left(r, step)
                     for total, vector in zip(totals, row, strict=True):
-                        total.set(self._arithmetic.multiply_add(factor, vector, total.value, lane))
+                        total.set(self._arithmetic.multiply_add(factor, vector, total.value))
 
         if isinstance(k_size, int) and k_size <= _SHORT_K:
             steps(0, k_size)
@@ -211,6 +211,8 @@ class Accumulators:
     ) -> list[Value]:
         """Load a vector of steps for each row, if multiply-adds can take its lanes one by one."""
         if not self._kernel.cpu.has_indexed_lanes or count != self._tile.width:
+            return []
+        if self._arithmetic.operand == "bfloat16":  # LLVM does not fold the lane into `bfdot`
             return []
         lanes = self._kernel.lanes(count)
         vectors = [left(r, first + lanes.index) for r in range(self._tile.rows)]

@@ -87,7 +87,7 @@ def test_bytes(cpu, mattr, pattern, tmp_path):
     [
         ("aarch64-i8mm", None, "int8", "smmla", 24),
         ("aarch64-dotprod", None, "float16", r"fmla\tv\d+\.8h, v\d+\.8h, v\d+\.h\[", 128),
-        ("aarch64-dotprod", "+bf16", "bfloat16", r"bfdot\t.*\.2h\[", 80),
+        ("aarch64-dotprod", "+bf16", "bfloat16", "bfdot", 80),
         ("x86-64-v4", "+avx512bf16", "bfloat16", r"vdpbf16ps\t.*%zmm", 96),
     ],
     ids=["smmla", "float16", "bfdot", "vdpbf16ps"],

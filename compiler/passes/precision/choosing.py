@@ -86,7 +86,7 @@ def integer_settings(
         if not layer.is_convolution:
             plan[layer] = Setting("int8", limit, smoothing(layer, found, limit) if found else None)
         elif found:
-            shared[layer.x] = shared.get(layer.x) or static_encoding(found)
+            shared[layer.x] = shared.get(layer.x) or static_encoding(layer, found)
             plan[layer] = Setting("int8", limit, shared[layer.x])
     return plan
 
