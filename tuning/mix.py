@@ -30,7 +30,9 @@ _HELD_OUT_EVERY = 3
 _MARGIN = 0.92
 # A smaller gain, of a layer or of the model, may be noise, and is not worth any error.
 _MIN_GAIN = 1.03
-_MAX_MIXES = 5
+_MAX_MIXES = 6
+# Layers with a smaller share of the model's time are not worth two more builds.
+_MIN_SURVEYED = 0.1
 # Of the budget: for one pass over the feeds, one timing, and one precision's errors by layer.
 _PASS_SHARE, _TIMING_SHARE, _ERRORS_SHARE = 0.02, 0.01, 0.06
 # The share after which no further precision is tried, to leave time for the mixes.
@@ -104,7 +106,7 @@ class MixSearch:
         cpu = self.builds.target
         assert isinstance(cpu, Cpu)
         layers = [layer for layer in self._layers if is_possible(layer, precision, cpu)]
-        if not layers:
+        if sum(self._float_ms[layer] for layer in layers) <= _MIN_SURVEYED * self._whole_ms:
             return
         self.stage(f"measuring {precision}")
         plan: Plan = dict.fromkeys(layers, Setting(precision))

@@ -25,6 +25,7 @@ from .qkv import merge_projections
 from .quantization import delay_dequantization, multiply_integers
 from .resizing import resize_rows_first
 from .rewriting import Rule, repeat, rewrite
+from .subnormals import flush_subnormal_weights
 from .transposes import sink_transposes
 
 Pass: TypeAlias = Callable[[Graph], Graph]
@@ -52,6 +53,7 @@ PASSES: Mapping[str, Pass] = {
     "hoist-reshapes": _rules(peephole.reshape_before_transpose),  # once transposes have cancelled
     "simplify-pointwise": lambda g: rewrite(g, scale_channels, convolve_before_enlarging(g)),
     "lower-windows": lambda g: rewrite(g, resize_rows_first(g), pad_in_window, convolve_by_planes),
+    "flush-subnormal-weights": flush_subnormal_weights,
     "merge-views": _rules(peephole.merge_views),
 }
 

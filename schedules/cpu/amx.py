@@ -166,7 +166,7 @@ class AmxEmitter(GemmEmitter):
         with k.loop(packed.shape[1]) as chunk:
             for i, j in pieces:
                 if j == 0:
-                    at = (2 * place.position + i, chunk, 0, 0)
+                    at: Shape = (2 * place.position + i, chunk, 0, 0)
                     _execute(k, load_left, _LEFT + i, *_rows_at(packed, at))
                 if i == 0:
                     at = (matrix, place.panel, chunk * AMX_SIDE, j * AMX_SIDE)

@@ -24,7 +24,7 @@ from ..narrow_weights import MIN_ELEMENTS
 # These store the weights narrow, with the kernels of `weights=`, which suit a row or a few.
 WEIGHTS_ONLY = {f"{name} weights": name for name in ("int8", "int4", "float16", "bfloat16")}
 # The most promising first. bfloat16 weights are as quick as float16 ones, and less accurate.
-PRECISIONS = ("int8", "int8 weights", "bfloat16", "float16", "int4 weights", "float16 weights")
+PRECISIONS = ("int8", "bfloat16", "float16", "int8 weights", "int4 weights", "float16 weights")
 
 # More products than this could overflow an int32.
 _MAX_K = (2**31 - 1) // (255 * 128)
