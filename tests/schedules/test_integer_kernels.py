@@ -166,7 +166,7 @@ def test_smmla_is_exact_at_every_ragged_edge(tmp_path, monkeypatch):
     c.check_emulated({"m": 1}, {"m": 2}, {"m": 11})
 
 
-@pytest.mark.skipif("amx-int8" not in HOST.features, reason="no emulator has AMX")
+@pytest.mark.skipif("amx-int8" not in HOST.features, reason="this CPU lacks AMX")
 def test_amx_is_exact_at_every_ragged_edge(tmp_path):
     c = IntegerCases(tmp_path / "m.so", replace(HOST, l2_bytes=64 << 10), "uint8 amx")
     c.matmul((49, 43), 17, ("int8", -128))
