@@ -158,19 +158,16 @@ class AmxEmitter(GemmEmitter):
         fetch = panel_fetcher(
             panels, following, panels.shape[2], place.position, place.count, _TILE
         )
-        # The operand that streams from L2 is loaded so that it does not evict the other from L1.
-        loads = ["llvm.x86.tileloadd64", "llvm.x86.tileloaddt164"]
-        load_left, load_right = loads if self.blocking.all_panels else loads[::-1]
         for i, j in pieces:
             _execute(k, "llvm.x86.tilezero", 2 * i + j)
         with k.loop(packed.shape[1]) as chunk:
             for i, j in pieces:
                 if j == 0:
                     at: Shape = (2 * place.position + i, chunk, 0, 0)
-                    _execute(k, load_left, _LEFT + i, *_rows_at(packed, at))
+                    _execute(k, "llvm.x86.tileloadd64", _LEFT + i, *_rows_at(packed, at))
                 if i == 0:
                     at = (matrix, place.panel, chunk * AMX_SIDE, j * AMX_SIDE)
-                    _execute(k, load_right, _RIGHT + j, *_rows_at(panels, at))
+                    _execute(k, "llvm.x86.tileloadd64", _RIGHT + j, *_rows_at(panels, at))
                 _execute(k, self.gemm.arithmetic.intrinsics[0], 2 * i + j, _LEFT + i, _RIGHT + j)
             if self.blocking.fetches_panels:
                 fetch()
