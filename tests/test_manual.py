@@ -56,6 +56,9 @@ def enter_with_example_files(folder, monkeypatch):
     }"""
     onnx.save(model(text, w=(3, 10)), "model.onnx")
     np.savez("in.npz", image=np.ones((1, 3, 96, 96), "f"))
+    Path("feeds").mkdir()
+    for level in 1, 2, 3:
+        np.savez(f"feeds/{level}.npz", image=np.full((1, 3, 96, 96), level, "f"))
     Path("smollm").mkdir()
     onnx.save(decoder(), "smollm/model.onnx")
     save_byte_tokenizer(Path("smollm/tokenizer.json"))

@@ -30,6 +30,8 @@ def factor_of(path):
 def compiles(monkeypatch):
     """Forgets earlier libraries and keeps the kernels, which would take seconds to build again."""
     monkeypatch.setattr(libraries, "SOURCE_DIGEST", os.urandom(8))
+    # An operator that another test has registered would turn the cache off.
+    monkeypatch.setattr(libraries, "_CUSTOM_OPERATORS", "none")
     calls, compile_request = [], compiling.compile_request
     monkeypatch.setattr(
         compiling, "compile_request", lambda *a: calls.append(a) or compile_request(*a)
