@@ -113,6 +113,7 @@ HAS_BFLOAT16 = "avx512bf16" in host_features(HOST)
     ],
     ids=["avx512bf16", "bfdot", "fmla"],
 )
+@pytest.mark.slow
 def test_sixteen_bits(options, limit, tmp_path, monkeypatch):
     if "target" in options:
         require_qemu(options["target"], monkeypatch)

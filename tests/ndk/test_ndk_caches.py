@@ -64,6 +64,7 @@ def no_compiler(monkeypatch):
     monkeypatch.setenv("NNKILN_COMPILER", "none")
 
 
+@pytest.mark.slow
 def test_a_cache_serves_only_its_own_model(compilation, tmp_path, monkeypatch, capfd):
     (tmp_path / FILE).write_bytes(stored(version=6))
     assert factor_of(compilation(2)) == 2

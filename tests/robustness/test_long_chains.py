@@ -77,6 +77,7 @@ def lowered(model):
     return [x.signature for x in lower(graph, resolve("host"), ScheduleOptions()).lowerings]
 
 
+@pytest.mark.slow
 def test_ten_thousand_nodes_in_reversed_order(tmp_path):
     """Every link is exact, and adds 1, so the answer shows that each one ran."""
 
