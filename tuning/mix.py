@@ -6,7 +6,6 @@ import math
 import time
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import ExitStack
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -65,8 +64,8 @@ class MixSearch:
         self._trials: dict[Layer, dict[str, LayerTrial]] = defaultdict(dict)
         self._options: dict[Layer, list[_Option]] = defaultdict(list)
         self.stage("compiling")
-        with ExitStack() as stack:
-            self._float: Network = stack.enter_context(self.builds.network(self.builds.graph))
+        with self.builds.network(self.builds.graph) as net:
+            self._float: Network = net
             self._take_feeds(dict(read_feeds(items, self._float.description)))
             for precision in PRECISIONS:
                 if not self._plans or self._share_used() < _SURVEY_SHARE:
@@ -98,8 +97,9 @@ class MixSearch:
             )
             with errors_from(label):
                 self._expected[id(feeds[label])] = self._float.run(feeds[label])
-        self._float_ms = _by_layer(self._layers, self._float, self._timings(self._float)[0])
-        self._whole_ms = float(self._timings(self._float)[0].sum())
+        (times,) = self._timings(self._float)
+        self._float_ms = _by_layer(self._layers, self._float, times)
+        self._whole_ms = float(times.sum())
 
     def _survey(self, precision: str) -> None:
         """Measure each layer's time and error in one precision."""

@@ -134,11 +134,7 @@ class AmxEmitter(GemmEmitter):
             value = sums.read((r, column), lanes)
             return value + offsets[column - lanes.index] if offsets else value
 
-        # Rows go in pairs, to have enough to interleave. An odd last row is done twice.
-        with k.loop(ceil_div(height, 2)) as pair:
-            chosen = [k.let(minimum(2 * pair + i, height - 1)) for i in range(2)]
-            rows = [k.let(first + r, gemm.rows - 1) for r in chosen]
-            self._finish_rows(place, rows, [partial(total, r) for r in chosen])
+        self._finish_in_loop(place, _TILE, height, total)
 
     def _zero_point_shares(self, place: Place) -> dict[Extent, Value]:
         if self.zero is None:

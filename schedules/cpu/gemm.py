@@ -33,6 +33,8 @@ class KRange:
 
 # Given the rows of a tile, yields each range of K from inside the loops that repeat it.
 Feed: TypeAlias = Callable[[Sequence[Extent]], Iterator[KRange]]
+# Reads a sum by its row and column in the tile.
+_Stored: TypeAlias = Callable[[Extent, Extent, Lanes], Value]
 
 
 @dataclass(frozen=True)
@@ -154,15 +156,21 @@ class GemmEmitter:
         for_height(k, tile, rows, rows - first, emit)
         if is_direct:
             return
+        height = k.let(minimum(rows - first, tile.rows), tile.rows)
+        with k.when(is_last):
+            self._finish_in_loop(place, tile, height, partial(_spilled, spill, slot))
+
+    def _finish_in_loop(self, place: Place, tile: Tile, height: Extent, read: _Stored) -> None:
+        """Run the epilogue on the first `height` rows of a tile whose sums are in memory."""
+        k, rows, first = self.kernel, self.gemm.rows, place.tile * tile.rows
         # Narrow rows go in pairs, to have enough to interleave. An odd last row is done twice.
         together = 2 if tile.vectors <= 2 and tile.rows % 2 == 0 and rows != 1 else 1
-        height = k.let(minimum(rows - first, tile.rows), tile.rows)
-        with k.when(is_last), k.loop(ceil_div(height, together)) as iteration:
+        with k.loop(ceil_div(height, together)) as iteration:
             chosen = [k.let(minimum(iteration * together + i, height - 1)) for i in range(together)]
             self._finish_rows(
                 place,
                 [k.let(first + r, rows - 1) for r in chosen],
-                [partial(_spilled, spill, slot, r) for r in chosen],
+                [partial(read, r) for r in chosen],
             )
 
     def _accumulate(self, place: Place, tile: Tile, k_ranges: Iterator[KRange]) -> AnyAccumulators:

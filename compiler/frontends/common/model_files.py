@@ -2,17 +2,44 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+import struct
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from difflib import get_close_matches
+from pathlib import Path
 from typing import TypeVar
 
 from ....runtime.errors import Error, ReturnCode
 
 Entry = TypeVar("Entry")
 
+# What reading raises when an offset or a length leads outside the file.
+OUT_OF_BOUNDS = (struct.error, IndexError, OverflowError, TypeError, ValueError)
+
 
 def damaged(problem: str) -> Error:
     return Error(f"{problem}; convert or download the model again", ReturnCode.INVALID_FILE)
+
+
+def read_content(path: Path, suffix: str) -> bytes:
+    try:
+        return path.read_bytes()
+    except OSError as error:
+        message = f"cannot read {path}: {error.strerror}; give the path of a {suffix} file"
+        raise Error(message, ReturnCode.INVALID_PATH) from None
+
+
+@contextmanager
+def reporting_damage(path: Path, content: bytes) -> Iterator[None]:
+    """Name the file in what is wrong with it, a read past its end included."""
+    try:
+        yield
+    except Error as error:
+        if error.code is ReturnCode.INVALID_FILE:
+            error.args = (f"{path}: {error.args[0]}",)
+        raise
+    except OUT_OF_BOUNDS:
+        raise damaged(f"{path} ({len(content)} bytes) is cut short or damaged") from None
 
 
 def unique_name(name: str, taken: dict[str, int]) -> str:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import struct
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, TypeAlias
@@ -11,8 +10,6 @@ import numpy as np
 from flatbuffers import number_types
 from flatbuffers.table import Table
 
-# What reading raises when an offset or a length leads outside the file.
-OUT_OF_BOUNDS = (struct.error, IndexError, OverflowError, TypeError, ValueError)
 _OFFSET_BYTES = 4
 
 

@@ -11,9 +11,9 @@ from ....ir.limits import check_nodes
 from ....runtime.errors import Error, ReturnCode
 from ....runtime.formats import MINDSPORE
 from ..common.file_types import HEAD_BYTES, impostor
-from ..common.model_files import damaged, unique_name
+from ..common.model_files import OUT_OF_BOUNDS, damaged, read_content, reporting_damage, unique_name
 from ..common.unsupported import unsupported
-from .flatbuffer import OUT_OF_BOUNDS, Flatbuffer
+from .flatbuffer import Flatbuffer
 from .model import Entry, Model, Operation
 from .schema import ATTRIBUTES, META_GRAPH, NODE, PRIMITIVES
 from .tensors import read_entry
@@ -22,21 +22,11 @@ _SHARED_WITH_2020 = dict(list(META_GRAPH.items())[: list(META_GRAPH).index("node
 
 
 def read_model(path: Path) -> Model:
-    try:
-        content = path.read_bytes()
-    except OSError as error:
-        message = f"cannot read {path}: {error.strerror}; give the path of a .ms file"
-        raise Error(message, ReturnCode.INVALID_PATH) from None
+    content = read_content(path, ".ms")
     if content[4:8] != MINDSPORE.identifier:
         raise _unmarked(content, path)
-    try:
+    with reporting_damage(path, content):
         return _model(Flatbuffer(content))
-    except Error as error:
-        if error.code is ReturnCode.INVALID_FILE:
-            error.args = (f"{path}: {error.args[0]}",)
-        raise
-    except OUT_OF_BOUNDS:
-        raise damaged(f"{path} ({len(content)} bytes) is cut short or damaged") from None
 
 
 def _unmarked(content: bytes, path: Path) -> Error:

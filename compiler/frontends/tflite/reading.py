@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import re
-import struct
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
@@ -15,7 +14,7 @@ from ....ir.limits import MAX_NESTING, check_nodes, past_limit
 from ....runtime.errors import Error, ReturnCode
 from ....runtime.formats import TFLITE
 from ..common.file_types import HEAD_BYTES, impostor
-from ..common.model_files import unique_name
+from ..common.model_files import read_content, reporting_damage, unique_name
 from ..common.unsupported import unsupported
 from .buffers import Buffers
 from .flatbuffer import Slots, enum_names, schema, tables, text, union, vector
@@ -25,28 +24,16 @@ from .tensors import read_entry, with_blocks
 _VERSION = 3
 _ABSENT = -1  # in place of an optional input
 _WIDE_CODE = 3  # the position of an operator code's newer field
-# What the generated accessors raise when an offset or a length leads outside the file.
-_OUT_OF_BOUNDS = (struct.error, IndexError, OverflowError, TypeError, ValueError)
 
 
 def read_model(path: Path, signature: str | None = None) -> Model:
-    try:
-        content = path.read_bytes()
-    except OSError as error:
-        message = f"cannot read {path}: {error.strerror}; give the path of a .tflite file"
-        raise Error(message, ReturnCode.INVALID_PATH) from None
+    content = read_content(path, ".tflite")
     if content[4:8] != TFLITE.identifier:
         if what := impostor(content[:HEAD_BYTES]):
             raise Error(f"{path} is not a TFLite model: it is {what}", ReturnCode.INVALID_FILE)
         raise damaged(f'{path} ({len(content)} bytes) is not a TFLite model: it lacks "TFL3"')
-    try:
+    with reporting_damage(path, content):
         return _Reader(content, path).model(signature)
-    except Error as error:
-        if error.code is ReturnCode.INVALID_FILE:
-            error.args = (f"{path}: {error.args[0]}",)
-        raise
-    except _OUT_OF_BOUNDS:
-        raise damaged(f"{path} ({len(content)} bytes) is cut short or damaged") from None
 
 
 @dataclass(frozen=True)
