@@ -52,11 +52,16 @@ def check_seconds(seconds: float) -> None:
 
 
 def time_interleaved(
-    calls: Mapping[str, Call], seconds: float, blocks: int = BLOCKS, progress: Progress = silent
+    calls: Mapping[str, Call],
+    seconds: float,
+    blocks: int = BLOCKS,
+    progress: Progress = silent,
+    rests: bool = True,
 ) -> dict[str, Timing]:
     """Time each call for `seconds` in all, in short interleaved blocks, so all share the noise.
 
     Each block starts with a rest and a warm-up, and each round with a different engine.
+    Engines with no pool need no `rests`.
     """
     check_seconds(seconds)
     names = list(calls)
@@ -65,7 +70,7 @@ def time_interleaved(
         for position in range(len(names)):
             progress("timing", round_ * len(names) + position, blocks * len(names))
             name = names[(round_ + position) % len(names)]
-            if len(names) > 1:
+            if rests and len(names) > 1:
                 time.sleep(_REST_SECONDS)
             _block(calls[name], seconds / blocks * _WARM_UP_SHARE, min_calls=1)
             samples[name] += _block(calls[name], seconds / blocks, _MIN_CALLS)

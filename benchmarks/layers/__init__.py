@@ -1,0 +1,1 @@
+"""Single layers of every kind and of odd sizes, beside ONNX Runtime."""
