@@ -23,6 +23,9 @@ class CompileTime:
     model: str
     empty_cache_s: float
     full_cache_s: float
+    model_mb: float
+    library_mb: float
+    peak_mb: float  # of the compiler's own process, with an empty cache
 
 
 @dataclass(frozen=True)
@@ -39,7 +42,10 @@ def measure_compiling(model: Model, folder: Path) -> CompileTime:
     with tempfile.TemporaryDirectory(prefix="nnkiln-") as scratch:
         arguments = ("compile", model.file(folder), Path(scratch, "model.so"))
         empty, full = (_probe(*arguments, NNKILN_CACHE_DIR=f"{scratch}/cache") for _ in range(2))
-    return CompileTime(model.name, empty["seconds"], full["seconds"])
+        sizes = [file.stat().st_size / 1e6 for file in arguments[1:]]
+    return CompileTime(
+        model.name, empty["seconds"], full["seconds"], sizes[0], sizes[1], empty["peak_mb"]
+    )
 
 
 def measure_startup(model: Model, folder: Path, library: Path, threads: int) -> Startup:

@@ -21,7 +21,7 @@ def compile_time(model: str, library: str) -> dict[str, float]:
     """Importing TVM counts, since every compile waits for it."""
     start = time.perf_counter()
     nnkiln.compile(model, library)
-    return {"seconds": time.perf_counter() - start}
+    return {"seconds": time.perf_counter() - start, "peak_mb": _peak_mb()}
 
 
 def first_result(engine: str, file: str, inputs: str, threads: str) -> dict[str, float]:
@@ -38,9 +38,13 @@ def first_result(engine: str, file: str, inputs: str, threads: str) -> dict[str,
         runner = session = onnxruntime_session(Path(file), int(threads))
         session.run(None, feed)
     milliseconds = (time.perf_counter() - start) * 1e3
+    return {"first_result_ms": milliseconds, "peak_mb": _peak_mb()}
+
+
+def _peak_mb() -> float:
     # `ru_maxrss` would include the peak of the process that started this one.
     (kilobytes,) = re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())
-    return {"first_result_ms": milliseconds, "peak_mb": int(kilobytes) * 1024 / 1e6}
+    return int(kilobytes) * 1024 / 1e6
 
 
 if __name__ == "__main__":

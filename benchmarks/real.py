@@ -33,7 +33,7 @@ def main() -> int:
     parser = argparse.ArgumentParser("python -m benchmarks.real", description=__doc__)
     add = parser.add_argument
     add("models", nargs="*", help="default: all without 4-bit weights")
-    add("--models-dir", type=Path, default=BUILD.parent / "real", help="for missing models too")
+    add("--models-dir", type=Path, default=BUILD / "models" / "real", help="for missing models too")
     add("--exporter-python", type=Path, help="builds them; default: a new environment's")
     options = parser.parse_args()
     if unknown := sorted(set(options.models) - set(NAMES)):

@@ -20,11 +20,13 @@ def geometric_means(rows: Sequence[Record]) -> list[dict[str, Any]]:
     """Return the mean speed-up for each group of rows and thread count, and the rows it is over."""
     timed = [row for row in rows if row["speedup"]]
     extra = [row for row in timed if row["model"] in MODELS and MODELS[row["model"]].extra]
-    floats = [row for row in timed if not row["quantised"] and row not in extra]
+    real = [row for row in timed if row["model"] in MODELS and MODELS[row["model"]].real]
+    floats = [row for row in timed if not row["quantised"] and row not in extra + real]
     groups = {
         # mlp measures the cost of a call, not of kernels, and would flatter the mean.
         "standard float32 without mlp": [row for row in floats if row["model"] != "mlp"],
         "extra networks": extra,
+        "real models": real,
         "all": timed,
     }
     means = []
@@ -45,11 +47,24 @@ def markdown(results: Record) -> str:
         cells = [[m["group"], m["threads"], len(m["cases"]), f"{m['speedup']:.2f}"] for m in means]
         parts.append(markdown_table(["Geometric mean of", "Threads", "Rows", "Speed-up"], cells))
     if compiling := results["compile"]:
+        digits = {
+            "empty_cache_s": 1,
+            "full_cache_s": 1,
+            "model_mb": 0,
+            "library_mb": 0,
+            "peak_mb": 0,
+        }
         cells = [
-            [row["model"], f"{row['empty_cache_s']:.1f}", f"{row['full_cache_s']:.1f}"]
-            for row in compiling
+            [row["model"], *(f"{row[k]:.{n}f}" for k, n in digits.items())] for row in compiling
         ]
-        parts.append(markdown_table(["Model", "Compile, empty cache (s)", "Full cache (s)"], cells))
+        titles = [
+            "Compile, empty cache (s)",
+            "Full cache (s)",
+            "File (MB)",
+            "Library",
+            "Peak memory",
+        ]
+        parts.append(markdown_table(["Model", *titles], cells))
     if results["startup"]:
         parts.append(_startup(results["startup"]))
     if scaling := results.get("scaling"):
@@ -75,7 +90,7 @@ def _speed(rows: Sequence[Record], engines: Sequence[str]) -> str:
         [
             row["case"],
             row["threads"] or "",
-            *(_ms(row["timings"][e]["median_ms"]) if row["timings"] else "" for e in engines),
+            *(_ms(row["timings"][e]["median_ms"]) if e in row["timings"] else "" for e in engines),
             f"{row['speedup']:.2f}" if row["speedup"] else row["status"],
             "" if row["difference"] is None else f"{row['difference']:.1e}",
         ]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -11,7 +12,7 @@ from nnkiln.runtime.arrays import Array
 from nnkiln.runtime.feeds import Feed
 from nnkiln.tools.benchmarking import bench
 from nnkiln.tools.comparison import TOLERANCE, Comparison, compare
-from nnkiln.tools.peers import failures_of, onnxruntime_session
+from nnkiln.tools.peers import failures_of, onnxruntime_session, peer_call
 from nnkiln.tools.timing import Timing
 
 from .suite import Model
@@ -48,9 +49,14 @@ def measure_speed(
     """Yield a row for each input and thread count. A wrong answer is not timed."""
     file = model.file(folder)
     for case, feed in model.feeds(folder).items():
-        expected, tolerance = _reference(model, file, feed)
+        if model.real:
+            worst, tolerance = _verified(file, library, feed)
+            peers = [peer for peer in peers if _can_run(peer, file, feed)]
+        else:
+            expected, tolerance = _reference(model, file, feed)
         for threads in thread_counts:
-            worst = _check(library, feed, threads, expected, tolerance)
+            if not model.real:
+                worst = _check(library, feed, threads, expected, tolerance)
             timings: dict[str, Timing] = {}
             speedup = None
             if not worst.problem:
@@ -70,6 +76,21 @@ def measure_speed(
                 timings=timings,
                 speedup=speedup,
             )
+
+
+def _verified(file: Path, library: Path, feed: Feed) -> tuple[Comparison, float]:
+    """`verify` allows for what makes a real model's own answers differ, such as its noise."""
+    outputs = nnkiln.verify(file, library, inputs=feed).outputs
+    return max(outputs, key=lambda one: (one.problem is not None, one.difference)), TOLERANCE
+
+
+def _can_run(peer: str, file: Path, feed: Feed) -> bool:
+    try:
+        peer_call(peer, file, feed, 1)
+    except nnkiln.Error as error:
+        print(f"left out: {str(error)[:300]}", file=sys.stderr)
+        return False
+    return True
 
 
 def _reference(model: Model, file: Path, feed: Feed) -> tuple[list[Array], float]:

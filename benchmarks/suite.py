@@ -14,8 +14,11 @@ import numpy as np
 
 from nnkiln.runtime.feeds import Feed, read_arrays
 
+from .real_names import FLOAT32
+
 HERE = Path(__file__).parent
 BUILD = HERE.parent / "build" / "benchmarks"
+REAL = "real_"  # starts the suite's name for such a model, since MiniLM is among both kinds
 
 
 @dataclass(frozen=True)
@@ -23,14 +26,19 @@ class Model:
     name: str
     quantised: bool = False
     extra: bool = False  # unlike the standard models, and so reported apart from them
+    real: bool = False  # from real_models.py, with its own inputs, in a folder of its own
     # Sequence lengths at which to time the one library. None takes the sample input as it is.
     lengths: tuple[int | None, ...] = (None,)
 
     def file(self, folder: Path) -> Path:
-        return folder / f"{self.name}.onnx"
+        return self._path(folder, "onnx")
 
     def sample(self, folder: Path) -> Path:
-        return folder / f"{self.name}.inputs.npz"
+        return self._path(folder, "inputs.npz")
+
+    def _path(self, folder: Path, suffix: str) -> Path:
+        name = f"{self.name.removeprefix(REAL)}.{suffix}"
+        return folder / "real" / name if self.real else folder / name
 
     def feeds(self, folder: Path) -> dict[str, Feed]:
         """Return the inputs of each of this model's rows in the table."""
@@ -59,6 +67,7 @@ MODELS = {
         Model("resnet18_qdq", quantised=True),
         Model("minilm_int8", quantised=True, lengths=(128,)),
         *(Model(name, extra=True) for name in ("unet", "senet", "convnext", "resnext", "conv1d")),
+        *(Model(REAL + name, real=True) for name in FLOAT32),
     )
 }
 
@@ -70,11 +79,11 @@ def build_missing(
     module: str = "benchmarks.make_models",
 ) -> None:
     """Export what `folder` lacks. A model that cannot be built is left to be reported as absent."""
-    missing = [
-        m.name for m in models if not (m.file(folder).exists() and m.sample(folder).exists())
-    ]
-    if missing:
-        run_exporter(python, "-m", module, folder, *missing)
+    missing = [m for m in models if not (m.file(folder).exists() and m.sample(folder).exists())]
+    if names := [model.name for model in missing if not model.real]:
+        run_exporter(python, "-m", module, folder, *names)
+    if names := [model.name.removeprefix(REAL) for model in missing if model.real]:
+        run_exporter(python, "-m", "benchmarks.real_models", folder / "real", *names)
 
 
 def run_exporter(python: Path | None, *arguments: object) -> bool:

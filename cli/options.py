@@ -37,6 +37,18 @@ Shapes = Annotated[
         f"{DEFAULT_BATCH} for a dynamic first extent and {DEFAULT_EXTENT} for any other.",
     ),
 ]
+TypicalShapes = Annotated[
+    list[str] | None,
+    Option(
+        "--typical-shape",
+        "--typical-shapes",
+        metavar="NAME=1x3x32x32",
+        help="The shape that an input has in most runs. Its dynamic extents stay dynamic.",
+    ),
+]
+Smallest = Annotated[
+    bool, Option("--smallest", help="Store no weights larger than the model does.")
+]
 OutputNames = Annotated[
     list[str] | None, Option(metavar="A,B", help="The values at which to end the model.")
 ]

@@ -11,6 +11,7 @@ from typing import Any
 from ..ir.builder import GraphBuilder, translating
 from ..ir.graph import Graph, Tensor
 from ..ir.problems import ScheduleOptions
+from ..ir.symbolic import expecting
 from ..schedules.gpu.source import preamble
 from ..targets.cpu import Cpu
 from ..targets.features import AMX
@@ -25,6 +26,7 @@ from .fusion.conv_chains import chain_convolutions
 from .fusion.exactness import exact_results
 from .fusion.groups import Group
 from .fusion.host_placement import checks_of_inputs
+from .fusion.output_layouts import fuse_output_transposes
 from .instrument import Instrument
 from .link.library import naming_kernels, write_library
 from .ops.control_flow import is_sync_point
@@ -70,7 +72,7 @@ def build_library(
 def lower(graph: Graph, target: Target, options: ScheduleOptions) -> Lowered:
     if isinstance(target, Cpu):  # its graph says the precision of each layer
         options = replace(options, precision="float32")
-    with GraphBuilder.for_rewriting(graph).active():
+    with GraphBuilder.for_rewriting(graph).active(), expecting(graph.typical):
         return _lower(graph, target, options, graph, exact_results(graph))
 
 
@@ -81,7 +83,9 @@ def _lower(
     graph, output_buffers = _with_own_outputs(with_size_checks(graph))
     groups, placements = fuse_in_place(graph, set(output_buffers))
     if isinstance(target, Cpu):
-        groups = chain_convolutions(graph, groups, {*output_buffers, *placements}, target.l2_bytes)
+        stored = {*output_buffers, *placements}
+        groups = chain_convolutions(graph, groups, stored, target.l2_bytes)
+        groups = fuse_output_transposes(graph, groups, stored)
     hosted = dict.fromkeys(checks_of_inputs(graph, groups) if isinstance(target, Gpu) else [])
 
     def item(group: Group) -> Lowering | SyncPoint:
@@ -95,6 +99,7 @@ def _lower(
                 placements,
                 variables=model.variables,
                 on_host=group in hosted,
+                typical=model.typical,
             )
         bodies = group.root.attributes.get("bodies", ())
         lowered = (_lower(body.graph, target, options, model, exact) for body in bodies)

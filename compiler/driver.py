@@ -5,12 +5,14 @@ from __future__ import annotations
 import os
 from collections.abc import Iterator, Mapping, MutableMapping, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeAlias, cast
 
 from ..ir.builder import GraphBuilder
 from ..ir.graph import Graph
+from ..ir.symbolic import expecting
 from ..runtime.errors import Error, ReturnCode
 from ..runtime.feeds import AnyShapes, Feeds, by_input
 from ..runtime.formats import TFLITE, format_of, is_pytorch
@@ -30,6 +32,7 @@ from .passes.precision.choosing import choose_precisions, weights_digest
 from .passes.precision.lowering import with_precisions
 from .passes.states import with_states
 from .passes.weight_formats import choose_weight_formats
+from .typical_shapes import typical_extents
 
 if TYPE_CHECKING:
     import onnx
@@ -54,11 +57,13 @@ def compile(
     mattr: str | Sequence[str] | None = None,
     cc: str | None = None,
     shapes: AnyShapes | None = None,
+    typical_shapes: AnyShapes | None = None,
     records: str | os.PathLike[str] | None = None,
     threads: int | None = None,
     output_names: Sequence[str] | None = None,
     signature: str | None = None,
     winograd: bool = True,
+    smallest: bool = False,
     precision: str = "float32",
     calibration: Feeds | None = None,
     weights: str | None = None,
@@ -82,6 +87,8 @@ def compile(
         cc: The command of a C compiler that builds the runtime and links, in place of zig.
         shapes: By input, extents to fix (ints) or to rename (names). The rest stay dynamic.
             -1, "?" or None unties an extent from the others. A lone input needs no dict.
+        typical_shapes: By input, the shape that most runs will have. Kernels are planned for it,
+            and dynamic extents stay dynamic.
         records: A file that `nnkiln.tune` wrote. `progress` is told, as the stage "records", how
             many kernels follow one. What cannot be used is skipped with a warning.
         threads: The count whose records to use; by default, the one in the file that is nearest
@@ -90,6 +97,7 @@ def compile(
         signature: For TFLite, the signature to compile, whose names the inputs and outputs take.
         winograd: Whether 3-tap convolutions may use Winograd's algorithm. It is much quicker, but
             an infinity or NaN in the input then spreads to a tile of up to 4x4 outputs.
+        smallest: Whether to store no weights larger than the model does, at a small cost in speed.
         precision: "int8", "float16" or "bfloat16" rounds the operands of float32 matmuls and
             convolutions so, where that is faster. "mixed" takes each layer's from `records`.
         calibration: For "int8", real inputs: dicts, `.npz` files or a folder of those. Without
@@ -123,6 +131,8 @@ def compile(
         state=state,
         state_dtype=state_dtype,
         calibration=calibration,
+        typical_shapes=by_input(typical_shapes),
+        smallest=smallest,
     )
     destination, folder = _path("path", path), None if dump is None else _path("dump", dump)
     if timings is not None and not isinstance(timings, MutableMapping):
@@ -173,10 +183,11 @@ def portable_graph(
     watch.progress("import", 0, 1)
     with watch.stage("import", "import the model"):
         graph = with_states(read_graph(model, options), options)
+        graph = replace(graph, typical=typical_extents(graph, options.typical_shapes or {}))
         digest = weights_digest(graph) if options.precision == "mixed" else ""
         watch.dump("1-imported.txt", graph)
     watch.progress("simplify", 0, 1)
-    with watch.stage("simplify", "simplify the graph"):
+    with watch.stage("simplify", "simplify the graph"), expecting(graph.typical):
         graph = simplify(graph, watch)
         watch.dump("2-simplified.txt", graph)
     return graph, digest

@@ -21,7 +21,7 @@ from ..toolchain.cc import find_driver
 # `cc` is a path of one machine, and `records` and `threads` only say where tuning records are.
 _RECORDED = (
     *("target", "mcpu", "mattr", "shapes", "output_names", "winograd", "precision"),
-    *("signature", "weights", "state", "state_dtype"),
+    *("signature", "weights", "state", "state_dtype", "typical_shapes", "smallest"),
 )
 
 
@@ -68,6 +68,8 @@ class CompileOptions:
     state: Mapping[str, str] | str | None = None
     state_dtype: str | None = None
     calibration: Feeds | None = None
+    typical_shapes: Shapes | None = None
+    smallest: bool = False
     keeps_variables: bool = True  # if not, a TFLite model's variables are not made states
     tries_both_ranks: bool = True  # if not, a Squeeze without axes keeps every dynamic extent
 
@@ -75,6 +77,9 @@ class CompileOptions:
         if self.shapes is not None and not isinstance(self.shapes, Mapping):
             example = '{"ids": (1, "seq")}'
             raise Error(f"shapes is {self.shapes!r}; give them by input, such as {example}")
+        if self.typical_shapes is not None and not isinstance(self.typical_shapes, Mapping):
+            found = f"typical_shapes is {self.typical_shapes!r}"
+            raise Error(f'{found}; give them by input, such as {{"ids": (1, 24)}}')
         if isinstance(names := self.output_names, str):
             raise Error(f"output_names is {names!r}; give a list, such as [{names!r}]")
         if not isinstance(self.signature, str | None):
@@ -106,13 +111,11 @@ class CompileOptions:
 
     def recorded(self) -> dict[str, Any]:
         """Return, in JSON's types, what goes into a library's description."""
-        shapes = {
-            name: [n if n is None or isinstance(n, str) else int(n) for n in shape]
-            for name, shape in (self.shapes or {}).items()
-        }
         names = None if self.output_names is None else list(self.output_names)
         plain: dict[str, Any] = {
-            "shapes": shapes,
+            "shapes": _plain(self.shapes),
+            "typical_shapes": _plain(self.typical_shapes),
+            "smallest": bool(self.smallest),
             "output_names": names,
             "winograd": bool(self.winograd),
         }
@@ -122,7 +125,7 @@ class CompileOptions:
 
     @property
     def for_schedules(self) -> ScheduleOptions:
-        return ScheduleOptions(bool(self.winograd), self.precision)
+        return ScheduleOptions(bool(self.winograd), self.precision, bool(self.smallest))
 
     def find_target(self) -> Target:
         named = resolve(self.target)
@@ -144,3 +147,10 @@ def _computes_in(target: Target, precision: str) -> bool:
     if isinstance(target, Gpu):
         return precision == "float32" or (precision == "float16" and target.has_tensor_cores)
     return precision not in ("float16", "bfloat16") or precision in target.half_types
+
+
+def _plain(shapes: Shapes | None) -> dict[str, list[int | str | None]]:
+    return {
+        name: [n if n is None or isinstance(n, str) else int(n) for n in shape]
+        for name, shape in (shapes or {}).items()
+    }

@@ -117,8 +117,15 @@ def current_builder() -> GraphBuilder:
 @contextmanager
 def translating(source: str) -> Iterator[None]:
     """Attribute the nodes, checks and errors made inside to `source`, as in 'node "a" (Add)'."""
-    with current_builder().setting(source=source), errors_from(source):
+    builder = current_builder()
+    outer, builder.source = builder.source, source
+    try:
         yield
+    except Error as error:
+        _blame(error, source)
+        raise
+    finally:
+        builder.source = outer
 
 
 @contextmanager
@@ -126,6 +133,10 @@ def errors_from(source: str) -> Iterator[None]:
     try:
         yield
     except Error as error:
-        if source and not error.args[0].startswith(source):
-            error.args = (f"{source}: {error.args[0]}",)
+        _blame(error, source)
         raise
+
+
+def _blame(error: Error, source: str) -> None:
+    if source and not error.args[0].startswith(source):
+        error.args = (f"{source}: {error.args[0]}",)

@@ -157,6 +157,7 @@ class Graph:
     metadata: Mapping[str, str] = field(default_factory=dict)
     origin: Origin | None = None
     precisions: Mapping[str, Any] = field(default_factory=dict)  # as JSON, of the narrowed layers
+    typical: Mapping[str, int] = field(default_factory=dict)  # by symbol, what to plan kernels for
 
     @cached_property
     def nodes(self) -> list[Node]:

@@ -98,6 +98,16 @@ class Convolution:
 
 
 @dataclass(frozen=True)
+class Pool:
+    """The largest element of each window of `x [N, ..., C]`, or their sum."""
+
+    result: TensorRef
+    x: TensorRef
+    window: Window
+    is_sum: bool = False
+
+
+@dataclass(frozen=True)
 class Attention:
     """`softmax(scores) @ value`. The scores depend on `products = query @ key` one by one."""
 
@@ -188,7 +198,9 @@ def unit_index(
     return others.get(name, (direction, row, column))
 
 
-Problem: TypeAlias = Matmul | Convolution | Attention | CacheAppend | DecoderAttention | Recurrence
+Problem: TypeAlias = (
+    Matmul | Convolution | Pool | Attention | CacheAppend | DecoderAttention | Recurrence
+)
 
 
 def is_empty(problem: Problem) -> bool:
@@ -209,6 +221,7 @@ class ScheduleOptions:
 
     winograd: bool = True
     precision: str = "float32"  # "float16" lets tensor cores round the operands of products
+    smallest: bool = False  # whether weights must be stored no larger than they are
 
 
 @dataclass(frozen=True)

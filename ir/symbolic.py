@@ -9,10 +9,13 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from numbers import Integral
+from types import MappingProxyType
 from typing import Literal, TypeAlias, TypeVar
 
 from ..runtime.errors import Error, ReturnCode
@@ -53,6 +56,10 @@ class Apply:
     right: Extent
 
     def __repr__(self) -> str:
+        return self._text
+
+    @cached_property
+    def _text(self) -> str:
         if self.function in ("min", "max"):
             return f"{self.function}({self.left!r}, {self.right!r})"
         sign = "//" if self.function == "div" else "%"
@@ -70,22 +77,32 @@ class Expr:
     terms: tuple[tuple[Monomial, int], ...]
 
     def __add__(self, other: Extent) -> Extent:
-        if not isinstance(other, Expr | Integral):
+        if isinstance(other, Expr):
+            return _sum(self, other)
+        if not isinstance(other, int | Integral):
             return NotImplemented
-        return _collect([*self.terms, *terms(other)])
+        if not other:
+            return self
+        # The constant term is last, so the order stands.
+        *rest, (monomial, last) = self.terms
+        if monomial:
+            return Expr((*self.terms, ((), int(other))))
+        return Expr((*rest, *terms(last + int(other))))
 
     def __mul__(self, other: Extent) -> Extent:
-        if not isinstance(other, Expr | Integral):
-            return NotImplemented
-        if len(self.terms) * len(terms(other)) > MAX_TERMS:
+        if not isinstance(other, Expr):
+            if not isinstance(other, int | Integral):
+                return NotImplemented
+            if other in (0, 1):
+                return self if other else 0
+            return Expr(tuple([(monomial, n * int(other)) for monomial, n in self.terms]))
+        if len(self.terms) * len(other.terms) > MAX_TERMS:
             raise TooManyTermsError(
                 f"a product of dynamic extents has too many terms; the limit is {MAX_TERMS:,}, "
                 "so fix some of the inputs' extents with --shape",
                 ReturnCode.UNSUPPORTED,
             )
-        return _collect(
-            (tuple(sorted(a + b, key=repr)), p * q) for a, p in self.terms for b, q in terms(other)
-        )
+        return _product(self, other)
 
     __radd__ = __add__
     __rmul__ = __mul__
@@ -177,7 +194,7 @@ _Index = TypeVar("_Index")  # an extent, or an index of a tensor expression
 
 def symbol(name: str, last: Extent | None = None, signed: bool = False) -> Expr:
     """Return an unknown that is at least 0 unless `signed`, and at most `last` if that is given."""
-    return _lift(Symbol(name, last, signed))
+    return lift(Symbol(name, last, signed))
 
 
 def terms(value: Extent) -> tuple[tuple[Monomial, int], ...]:
@@ -228,18 +245,23 @@ def round_up(value: Extent, multiple: int) -> Extent:
 def minimum(a: Extent, b: Extent) -> Extent:
     if at_most(a, b):
         return a
-    return b if at_most(b, a) else _lift(Apply("min", *sorted((a, b), key=repr)))
+    return b if at_most(b, a) else lift(Apply("min", *sorted((a, b), key=repr)))
 
 
 def maximum(a: Extent, b: Extent) -> Extent:
     if at_most(a, b):
         return b
-    return a if at_most(b, a) else _lift(Apply("max", *sorted((a, b), key=repr)))
+    return a if at_most(b, a) else lift(Apply("max", *sorted((a, b), key=repr)))
 
 
 def is_negative(value: Extent) -> Extent:
     """Return 1 or 0."""
     return minimum(maximum(-value, 0), 1)
+
+
+def is_at_most(a: Extent, b: Extent) -> Extent:
+    """Return 1 or 0."""
+    return minimum(maximum(b - a + 1, 0), 1)
 
 
 def at_most(a: Extent, b: Extent) -> bool:
@@ -253,7 +275,7 @@ def substitute(value: Extent, replacements: Mapping[Symbol, Extent]) -> Extent:
 
     def replace(atom: Atom) -> Extent:
         if isinstance(atom, Symbol):
-            return replacements.get(atom, _lift(atom))
+            return replacements.get(atom, lift(atom))
         left, right = substitute(atom.left, replacements), substitute(atom.right, replacements)
         if atom.function in ("min", "max"):
             return (minimum if atom.function == "min" else maximum)(left, right)
@@ -272,11 +294,27 @@ def slope(value: Extent, index: Expr) -> Extent | None:
 
 # Long enough for full tiles and for threads to pay, as most sequences and image sides are.
 TYPICAL_EXTENT = 128
+_typical: ContextVar[Mapping[str, int]] = ContextVar(
+    "typical extents", default=MappingProxyType({})
+)
+
+
+@contextmanager
+def expecting(typical: Mapping[str, int]) -> Iterator[None]:
+    """Have `estimate` take these values for the symbols of these names."""
+    token = _typical.set({**_typical.get(), **typical})
+    try:
+        yield
+    finally:
+        _typical.reset(token)
 
 
 def estimate(value: Extent) -> int:
     """Return a plausible size for a dynamic extent, for choices that affect only speed."""
-    guesses = {s: TYPICAL_EXTENT if s.last is None else 0 for s in symbols(value)}
+    if isinstance(value, int):
+        return value
+    typical = _typical.get()
+    guesses = {s: typical.get(s.name, TYPICAL_EXTENT * (s.last is None)) for s in symbols(value)}
     result = substitute(value, guesses)
     assert isinstance(result, int)
     return result
@@ -312,7 +350,7 @@ def format_shape(shape: Sequence[Extent]) -> str:
 
 
 def readable(value: Extent) -> int | str:
-    """Return an extent for people. The canonical form stays, as tuning records' keys hold it."""
+    """Return an extent for people."""
     value = _with_merged_divisions(value)
     atom = as_atom(value)
     if isinstance(atom, Apply) and atom.function in ("div", "mod"):
@@ -325,7 +363,7 @@ def _with_merged_divisions(value: Extent) -> Extent:
 
     def merged(atom: Atom) -> Extent:
         if isinstance(atom, Symbol):
-            return _lift(atom)
+            return lift(atom)
         left, right = _with_merged_divisions(atom.left), _with_merged_divisions(atom.right)
         if atom.function in ("min", "max"):
             return (minimum if atom.function == "min" else maximum)(left, right)
@@ -334,7 +372,7 @@ def _with_merged_divisions(value: Extent) -> Extent:
                 case ((Apply("div", inner, int(divisor)) as part,), 1) if divisor > 0 and at_most(
                     1, right
                 ):
-                    return (inner + (left - _lift(part)) * divisor) // (divisor * right)
+                    return (inner + (left - lift(part)) * divisor) // (divisor * right)
         return _divmod(left, right)[atom.function == "mod"]
 
     return sum(product(map(merged, monomial)) * factor for monomial, factor in terms(value))
@@ -344,8 +382,18 @@ def _bracket(value: Extent) -> str:
     return repr(value) if isinstance(value, int) or as_atom(value) else f"({value})"
 
 
-def _lift(atom: Atom) -> Expr:
+def lift(atom: Atom) -> Expr:
     return Expr((((atom,), 1),))
+
+
+@lru_cache(maxsize=1 << 16)
+def _sum(a: Expr, b: Expr) -> Extent:
+    return _collect(a.terms + b.terms)
+
+
+@lru_cache(maxsize=1 << 14)
+def _product(a: Expr, b: Expr) -> Extent:
+    return _collect((tuple(sorted(x + y, key=repr)), p * q) for x, p in a.terms for y, q in b.terms)
 
 
 def _collect(parts: Iterable[tuple[Monomial, int]]) -> Extent:
@@ -397,9 +445,9 @@ def _highest(value: Extent) -> Extent:
     """Return an upper bound in which each loop index that only adds is at its last value."""
     total: Extent = 0
     for monomial, coefficient in terms(value):
-        factors: list[Extent] = [_lift(atom) for atom in monomial]
+        factors: list[Extent] = [lift(atom) for atom in monomial]
         if coefficient > 0 and all(map(_atom_non_negative, monomial)):
-            factors = [next(iter(_bounds(atom, True)), _lift(atom)) for atom in monomial]
+            factors = [next(iter(_bounds(atom, True)), lift(atom)) for atom in monomial]
         total += product(factors) * coefficient
     return total
 
@@ -429,7 +477,7 @@ def _non_negative(value: Extent, depth: int = _PROOF_DEPTH) -> bool:
             if bounds := _scaled_bounds(atom, coefficient):
                 factor = _collect([(rest, 1)])
                 return any(
-                    _non_negative(value + factor * (bound - _lift(atom) * coefficient), depth - 1)
+                    _non_negative(value + factor * (bound - lift(atom) * coefficient), depth - 1)
                     for bound in bounds
                 )
     return False
@@ -444,7 +492,7 @@ def _scaled_bounds(atom: Atom, scale: int) -> list[Extent]:
     return bounds
 
 
-def _long_division(numerator: Extent, denominator: Extent) -> tuple[Extent, Extent]:
+def long_division(numerator: Extent, denominator: Extent) -> tuple[Extent, Extent]:
     """Return some q and r with `numerator == q * denominator + r`, where r is no more complex."""
     (leading, scale), *lower = terms(denominator)
     quotient: Extent = 0
@@ -468,22 +516,26 @@ def _divmod(numerator: Extent, denominator: Extent) -> tuple[Extent, Extent]:
         return 0, 0  # only an empty tensor has such an extent, and nothing indexes it
     if not isinstance(numerator, Expr) and not isinstance(denominator, Expr):
         return divmod(int(numerator), int(denominator))
-    whole, rest = _long_division(numerator, denominator)
+    whole, rest = long_division(numerator, denominator)
     if rest == 0 or (_non_negative(rest) and at_most(rest + 1, denominator)):
         return whole, rest
     if isinstance(denominator, int) and denominator > 0:
         # (g*a + b) // (g*d) is a // d when 0 <= b < g. This keeps a vector's lanes together.
         common = {math.gcd(coefficient, denominator) for _, coefficient in terms(rest)}
         for factor in sorted(common - {1, denominator}, reverse=True):
-            coarse, fine = _long_division(rest, factor)
+            coarse, fine = long_division(rest, factor)
             if _non_negative(fine) and at_most(fine + 1, factor):
                 quotient, remainder = _divmod(coarse, denominator // factor)
                 return whole + quotient, remainder * factor + fine
-    remainder = _lift(Apply("mod", rest, denominator))
-    inner = as_atom(rest)
-    if isinstance(inner, Apply) and inner.function == "div" and _non_negative(denominator):
-        return whole + _divmod(inner.left, inner.right * denominator)[0], remainder
-    return whole + _lift(Apply("div", rest, denominator)), remainder
+    remainder = lift(Apply("mod", rest, denominator))
+    match terms(rest):
+        case [((Apply("div", left, right),), 1)] if _non_negative(denominator):
+            return whole + _divmod(left, right * denominator)[0], remainder
+        # A chain of strides makes `(x // a + c) // b`, which is `(x + a*c) // (a*b)`.
+        case [((Apply("div", left, int(right)),), 1), ((), offset)] if at_most(1, denominator):
+            if right > 0:
+                return whole + _divmod(left + right * offset, right * denominator)[0], remainder
+    return whole + lift(Apply("div", rest, denominator)), remainder
 
 
 def _recombine(value: Extent) -> Extent:
@@ -494,5 +546,5 @@ def _recombine(value: Extent) -> Extent:
                 factor = _collect([(monomial[:position] + monomial[position + 1 :], coefficient)])
                 high = factor * atom.right * (atom.left // atom.right)
                 if high != 0 and set(terms(high)) <= set(terms(value)):
-                    return _recombine(value - high + factor * (atom.left - _lift(atom)))
+                    return _recombine(value - high + factor * (atom.left - lift(atom)))
     return value

@@ -23,6 +23,10 @@ INDEPENDENT = "nnkiln.independent"
 
 # Starts the tag of a rule that is a named function of the values that its outer `Let`s bind.
 WELL_KNOWN = "nnkiln."
+ARGUMENT = "argument"  # the name of each of those
+
+# The tag of a dynamic broadcast, which in most runs repeats nothing.
+STRETCH = "stretch"
 
 # The runtime's function that a procedure calls for a number that is new in each run.
 DRAW = "kiln_draw"

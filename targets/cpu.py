@@ -46,7 +46,9 @@ class Cpu:
     @property
     def vector_passes(self) -> int:
         """How many times as long as usual the arithmetic on a whole register takes."""
-        return 2 if self.vector_bytes == 64 and self.mcpu in _HALF_RATE_AVX512 else 1
+        # A virtual machine may give a server with AMX the model number of a desktop.
+        is_half_rate = self.mcpu in _HALF_RATE_AVX512 and "amx-tile" not in self.features
+        return 2 if self.vector_bytes == 64 and is_half_rate else 1
 
     @property
     def has_indexed_lanes(self) -> bool:
@@ -57,6 +59,11 @@ class Cpu:
     def has_masks(self) -> bool:
         """Whether a load or store of some lanes, of any type, is as quick as a whole one."""
         return self.vector_bytes == 64 and "avx512bw" in self.features
+
+    @property
+    def has_gathers(self) -> bool:
+        """Whether one instruction loads 32 or 64 bits for each lane, from anywhere."""
+        return "avx2" in self.features
 
     @property
     def can_truncate_vectors(self) -> bool:

@@ -20,7 +20,7 @@ from tvm import tirx
 from nnkiln.compiler import build
 from nnkiln.compiler.codegen.lowering import Lowering
 from nnkiln.compiler.program.program import Storage
-from nnkiln.ir.symbolic import Symbol, terms
+from nnkiln.ir.symbolic import Symbol, symbol, terms
 from nnkiln.ir.te import int64
 from nnkiln.schedules.emit.kernel import Kernel
 from nnkiln.targets.cpu import Cpu
@@ -32,7 +32,7 @@ kernel {kernel};
 int32_t {name}(void *const *buffers, const int64_t *extents, void *trail, int64_t _, int64_t end) {{
   static int turn;
   operand operands[] = {{{operands}}};
-  return run_fenced({kernel}, buffers, extents, trail, end, operands, {count}, turn++);
+  return run_fenced({kernel}, buffers, extents + {symbols}, trail, end, operands, {count}, turn++);
 }}"""
 
 
@@ -46,8 +46,11 @@ def fenced_builds():
         if not isinstance(target, Cpu):
             pytest.skip("only a CPU's kernels can be fenced")
         # With no cycles a step stays on one thread, and so is one call.
+        # The model's symbols go before a step's own extents, for the sizes of its buffers.
+        model = tuple(symbol(x.name, x.last, x.signed) for x in program.symbols)
         steps = [
-            replace(step, kernel=f"fenced_{i}", cycles=0) for i, step in enumerate(program.steps)
+            replace(x, kernel=f"fenced_{i}", cycles=0, extents=(*model, *(x.extents or model)))
+            for i, x in enumerate(program.steps)
         ]
         with tempfile.TemporaryDirectory() as folder:
             source, fenced = Path(folder, "fenced.c"), Path(folder, "fenced.o")
@@ -97,6 +100,7 @@ def _wrappers(program):
             kernel=step.kernel,
             operands=", ".join(operands),
             count=len(operands),
+            symbols=len(program.symbols),
         )
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import os
 import signal
 import threading
@@ -23,6 +24,8 @@ Result = TypeVar("Result")
 
 # With no limit, a call that sleeps through so long waits for a lock that was held at the fork.
 _STUCK_SECONDS = 10.0
+# Between collections. A kernel makes so many small objects that Python's 700 takes a tenth longer.
+_YOUNG_OBJECTS = 50_000
 _STDERR_TAIL_BYTES = 4000
 # How long to wait for a moment at which to fork, and between looks.
 _FORK_TIMEOUT_SECONDS = 0.25
@@ -202,6 +205,8 @@ def _serve(
 ) -> NoReturn:
     try:
         detach(pipe.fileno(), log)
+        gc.freeze()  # a collection would go through the parent's objects, and so copy their pages
+        gc.set_threshold(_YOUNG_OBJECTS)
         while os.getppid() == parent:
             request = pipe.recv()
             try:

@@ -67,7 +67,9 @@ def tune(
     inputs: Inputs | None = None,
     output_names: Sequence[str] | None = None,
     signature: str | None = None,
+    typical_shapes: AnyShapes | None = None,
     winograd: bool = True,
+    smallest: bool = False,
     precision: str = "float32",
     calibration: Feeds | None = None,
     tolerance: float | None = None,
@@ -83,8 +85,9 @@ def tune(
 
     Args:
         model: Anything that `compile` takes. So are `target`, `mcpu`, `mattr`, `cc`, `shapes`,
-            `output_names`, `signature`, `winograd`, `precision`, `weights`, `state` and
-            `state_dtype`. Records found with extents fixed also serve where they are dynamic.
+            `typical_shapes`, `output_names`, `signature`, `winograd`, `smallest`, `precision`,
+            `weights`, `state` and `state_dtype`. Records found with extents fixed also serve
+            where they are dynamic.
         records: A run resumes from what this file holds. Give it to `compile`.
         seconds: For everything, the first build and the end-to-end A/B included.
         calibration: Real inputs, as for `compile`.
@@ -109,6 +112,8 @@ def tune(
         )
     options = CompileOptions(
         *(target, mcpu, mattr, cc, by_input(shapes), output_names, winograd, precision),
+        typical_shapes=by_input(typical_shapes),
+        smallest=smallest,
         records=records,
         calibration=calibration if tolerance is None else None,
         threads=threads,

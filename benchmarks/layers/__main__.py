@@ -14,11 +14,14 @@ from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from multiprocessing import get_context
 from pathlib import Path
+from typing import Any
+
+from onnx.reference import ReferenceEvaluator
 
 import nnkiln
 from nnkiln.runtime.feeds import Feed
 from nnkiln.runtime.resource_limits import usable_cores
-from nnkiln.tools.comparison import compare
+from nnkiln.tools.comparison import TOLERANCE, compare
 from nnkiln.tools.peers import onnxruntime_session
 from nnkiln.tools.timing import cpu_model, time_interleaved
 
@@ -50,9 +53,13 @@ def measure(name: str, library: Path, threads: int, seconds: float) -> tuple[flo
     model, feed = build(name)
     theirs = partial(onnxruntime_session(model, threads).run, None, feed)
     with nnkiln.load(library, threads) as net:
-        for ours, expected in zip(net.run(feed), theirs(), strict=True):
+        # ONNX Runtime's transforms of awkward lengths are off by up to a thousandth.
+        oracle: Any = (
+            partial(ReferenceEvaluator(model).run, None, feed) if "DFT" in name else theirs
+        )
+        for ours, expected in zip(net.run(feed), oracle(), strict=True):
             # Quantising may round the other way.
-            tolerance = 1 / 128 if expected.dtype == "uint8" else 1e-3
+            tolerance = 1 / 128 if expected.dtype == "uint8" else TOLERANCE
             if problem := compare(name, ours, expected, tolerance).problem:
                 raise nnkiln.Error(f"the output {problem}")
         calls = {"ours": partial(net.run, feed), "theirs": theirs}

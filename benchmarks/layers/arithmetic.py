@@ -89,11 +89,23 @@ def _products() -> Iterator[tuple[str, Layer]]:
 
 
 def _elementwise() -> Iterator[tuple[str, Layer]]:
-    for name in "Relu Sigmoid Tanh Erf Exp Gelu HardSwish Softplus Elu Mish Round".split():
+    for name in [
+        "Relu",
+        "Sigmoid",
+        "Tanh",
+        "Erf",
+        "Exp",
+        "Gelu",
+        "HardSwish",
+        "Softplus",
+        "Elu",
+        "Mish",
+        "Round",
+    ]:
         yield one_node(name, (250_000,))
-    for name in "Sin Cos Tan Asin Acos Atan Sinh Cosh Asinh Atanh".split():
+    for name in ["Sin", "Cos", "Tan", "Asin", "Acos", "Atan", "Sinh", "Cosh", "Asinh", "Atanh"]:
         yield one_node(name, (250_000,))
-    for name in "Tanh Exp Sigmoid Sin Cos".split():
+    for name in ["Tanh", "Exp", "Sigmoid", "Sin", "Cos"]:
         yield one_node(name, (150_000,), dtype="float64")
     for name, dtype in ("Log", "float32"), ("Log", "float64"), ("Acosh", "float32"):
         yield _positive(name, dtype)

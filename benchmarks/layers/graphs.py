@@ -45,7 +45,7 @@ class Net:
         return self.given(self.random.integers(0, limit, shape))
 
     def weights(self, *shape: int) -> NDArray[Any]:
-        return self.array(*shape) / np.float32(math.sqrt(math.prod(shape[1:])))
+        return np.asarray(self.array(*shape) / math.sqrt(math.prod(shape[1:])), np.float32)
 
     def outputs(self, count: int, operator: str, *operands: Any, **attributes: Any) -> list[str]:
         inputs = [x if isinstance(x, str) else self._constant(x) for x in operands]

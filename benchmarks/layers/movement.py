@@ -43,7 +43,14 @@ def _suppression(boxes: int, classes: int, limit: int, least: float) -> tuple[st
         corners = np.concatenate([low, low + net.random.uniform(20, 160, low.shape)], 2)
         scores = net.given(abs(net.array(1, classes, boxes)) ** 8)
         given = net.given(corners.astype("float32"))
-        return net("NonMaxSuppression", given, scores, [limit], np.float32([0.45]), np.float32([least]))
+        return net(
+            "NonMaxSuppression",
+            given,
+            scores,
+            [limit],
+            np.array([0.45], np.float32),
+            np.array([least], np.float32),
+        )
 
     return f"NonMaxSuppression {boxes} boxes, {classes} classes, above {least}", layer
 
@@ -112,7 +119,7 @@ def layers() -> Iterator[tuple[str, Layer]]:
     yield "ScatterElements 3000x64 added", _scatter_sums
     yield (
         "OneHot 3000 of 100",
-        lambda net: net("OneHot", net.indices(100, 3000), 100, np.float32([0, 1])),
+        lambda net: net("OneHot", net.indices(100, 3000), 100, np.array([0, 1], np.float32)),
     )
     yield one_node("NonZero", (400, 500), dtype="bool")
     yield (

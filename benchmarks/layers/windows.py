@@ -45,7 +45,7 @@ def _transposed(shape: tuple[int, ...], outputs: int, k: int, stride: int) -> tu
 
 def _pool(kind: str, shape: tuple[int, ...], k: int, stride: int, **at: Any) -> tuple[str, Layer]:
     rank = len(shape) - 2
-    window = {"kernel_shape": [k] * rank, "strides": [stride] * rank}
+    window: dict[str, Any] = {"kernel_shape": [k] * rank, "strides": [stride] * rank}
     pads = [(k - stride + 1) // 2] * 2 * rank
     _, layer = one_node(kind, shape, pads=pads, **window, **at)
     return f"{kind} {k} by {stride} {label(*shape)} {at.get('dtype', '')}".strip(), layer

@@ -4,14 +4,16 @@ from __future__ import annotations
 
 import hashlib
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import closing
-from dataclasses import dataclass
+from copy import copy
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from ...ir.builder import GraphBuilder
-from ...ir.problems import Plan
+from ...ir.problems import Launch, Plan
+from ...ir.symbolic import Extent, Shape, Symbol, expecting, substitute
 from ...runtime.errors import Error, InternalError
 from ...runtime.resource_limits import usable_cores
 from ...schedules.choices import Choices
@@ -27,6 +29,7 @@ from ...toolchain.workers import WorkerError, WorkerFailure, Workers
 from ..instrument import Progress, write_dump
 from . import build_cache
 from .lowering import Lowering
+from .templates import templates_of
 
 _SOURCE_SUFFIXES = {"cuda": ".cu", "opencl": ".cl"}
 
@@ -39,22 +42,51 @@ class Built:
     names: tuple[str, ...]
     code: bytes
     choices: Choices  # what the schedule asked, and which of the wanted answers it could take
+    extents: Shape | None = None  # what a CPU's kernels take, if not the model's symbols
 
     @property
     def is_for_device(self) -> bool:
         return self.plan.launches[0].grid is not None
+
+    def given(self, arguments: Mapping[Symbol, Extent]) -> Built:
+        """Return a template's kernels as one of its groups calls them."""
+
+        def bound(*extents: Extent) -> Shape:
+            return tuple(substitute(extent, arguments) for extent in extents)
+
+        def called(x: Launch) -> Launch:
+            tasks, cycles, scratch, flops = bound(x.tasks, x.cycles, x.scratch_bytes, x.flops)
+            return replace(x, tasks=tasks, cycles=cycles, scratch_bytes=scratch, flops=flops)
+
+        launches = tuple(map(called, self.plan.launches))
+        temporaries = tuple(replace(x, shape=bound(*x.shape)) for x in self.plan.temporaries)
+        plan = replace(self.plan, launches=launches, temporaries=temporaries)
+        choices = copy(self.choices)
+        choices.conditions = {k: substitute(x, arguments) for k, x in choices.conditions.items()}
+        return replace(self, plan=plan, choices=choices, extents=tuple(arguments.values()))
 
 
 def build_kernels(
     lowerings: Sequence[Lowering], target: Target, progress: Progress, dump: Path | None = None
 ) -> list[Built]:
     """Return the kernels of each group. With `dump`, write their TIR and code there."""
+    if isinstance(target, Gpu):
+        return _build_distinct(lowerings, target, progress, dump)
+    templates = templates_of(lowerings)
+    built = _build_distinct([x.lowering for x in templates], target, progress, dump)
+    return [kernels.given(x.arguments) for kernels, x in zip(built, templates, strict=True)]
+
+
+def _build_distinct(
+    lowerings: Sequence[Lowering], target: Target, progress: Progress, dump: Path | None
+) -> list[Built]:
     keys = [_key(lowering, target) for lowering in lowerings]
     distinct = dict(zip(keys, lowerings, strict=True))
     built = {} if dump else {key: found for key in distinct if (found := build_cache.load(key))}
     jobs = [
         _Job(key, lowering, target, dump) for key, lowering in distinct.items() if key not in built
     ]
+    jobs.sort(key=lambda job: job.lowering.group.anchor is None)  # the long ones first
     progress("kernels", len(built), len(distinct))
     # Even a lone kernel is built in a worker, since LLVM ends the process in which it fails.
     workers: Workers[int, Built] = Workers(lambda i: jobs[i].build(), usable_cores())
@@ -71,7 +103,11 @@ def build_kernels(
 
 def build_uncached(lowering: Lowering, target: Target) -> Built:
     """Build one group's kernels here. The cache would only fill up with a tuner's candidates."""
-    return _Job(_key(lowering, target), lowering, target, None).build()
+    if isinstance(target, Gpu):
+        return _Job(_key(lowering, target), lowering, target, None).build()
+    (template,) = templates_of([lowering])
+    job = _Job(_key(template.lowering, target), template.lowering, target, None)
+    return job.build().given(template.arguments)
 
 
 @dataclass(frozen=True)
@@ -82,7 +118,8 @@ class _Job:
     dump: Path | None
 
     def build(self) -> Built:
-        with stage(f"build {self}"), GraphBuilder(variables=self.lowering.variables).active():
+        builder = GraphBuilder(variables=self.lowering.variables)
+        with stage(f"build {self}"), builder.active(), expecting(self.lowering.typical):
             try:
                 return self._build()
             except InternalError as error:

@@ -2,18 +2,24 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
+from typing import TypeAlias
 
+from tvm import tirx
+
+from ...ir import scalar
 from ...ir.graph import Node, Tensor, Variables, digest_of
-from ...ir.operator import Computed, express, expression, immediate, placeholder
+from ...ir.operator import Computed, compute, express, expression, immediate, placeholder
 from ...ir.problems import Computation, Convolution, Region, ScheduleOptions
-from ...ir.symbolic import Shape, Symbol, ravel, symbols, unravel
-from ...ir.te import TensorRef
+from ...ir.symbolic import Extent, Shape, Symbol, ravel, symbols, unravel
+from ...ir.te import Scalar, TensorRef, to_tir
 from ..fusion.concat import Placement
 from ..fusion.groups import Group
 from ..ops.movement import transpose
+
+Operand: TypeAlias = tuple[int, int]  # a node's position in its group, and which input of it
 
 
 @dataclass(frozen=True)
@@ -25,6 +31,8 @@ class Lowering:
     choices: Mapping[str, str] = field(default_factory=dict)  # values for the schedule's knobs
     variables: Variables = field(default_factory=Variables)  # of the model
     on_host: bool = False  # even if the target is a GPU
+    typical: Mapping[str, int] = field(default_factory=dict)  # of the symbols, by name
+    scalars: Mapping[Operand, Extent] = field(default_factory=dict)  # bits, in place of constants
 
     @cached_property
     def _operands(self) -> tuple[list[Tensor], dict[tuple[Node, int], int]]:
@@ -68,9 +76,13 @@ class Lowering:
     @cached_property
     def signature(self) -> str:
         """Text that is equal for two groups only if the same kernels compute both."""
+        return self.outline(self.scalars)
+
+    def outline(self, hidden: Collection[Operand]) -> str:
+        """As `signature`, but without the values of some scalars."""
         slots = self._operands[1]
         names: dict[Tensor, str] = {}
-        lines = [digest_of(self.symbols), repr(self.options)]
+        lines = [digest_of(self.symbols), repr(self.options), repr(self.typical)]
         lines.append(repr((sorted(self.choices.items()), self.on_host)))
         lines += [f"{x.dtype} {x.shape!r} constant={x.data is not None}" for x in self.inputs]
         lines.append(repr(self._regions))
@@ -79,6 +91,8 @@ class Lowering:
             for index, tensor in enumerate(node.inputs):
                 if (node, index) in slots:
                     operands.append(f"input {slots[node, index]}")
+                elif (line, index) in hidden:
+                    operands.append(f"{tensor} {self.scalars.get((line, index))}")
                 elif tensor.data is not None:
                     operands.append(f"{tensor} {tensor.data.tobytes().hex()}")
                 else:
@@ -91,11 +105,16 @@ class Lowering:
         inputs, slots = [placeholder(tensor) for tensor in self.inputs], self._operands[1]
         values: dict[Tensor, Computed] = {}
         problems = []
-        for node in self.group.nodes:
-            operands = [
-                inputs[slots[node, i]] if (node, i) in slots else values.get(x) or immediate(x)
-                for i, x in enumerate(node.inputs)
-            ]
+
+        def operand(line: int, index: int, x: Tensor) -> Tensor:
+            if (slot := slots.get((self.group.nodes[line], index))) is not None:
+                return inputs[slot]
+            if (line, index) in self.scalars:
+                return _from_bits(self.scalars[line, index], x)
+            return values.get(x) or immediate(x)
+
+        for line, node in enumerate(self.group.nodes):
+            operands = [operand(line, index, x) for index, x in enumerate(node.inputs)]
             values.update(zip(node.outputs, express(node, operands), strict=True))
             if node.operator.problem:
                 tensors = map(_reference, [values[node.outputs[0]], *operands])
@@ -128,6 +147,15 @@ class Lowering:
                 indices = unravel(ravel(indices, shape), view.output.shape)
             shape = view.output.shape
         return indices
+
+
+def _from_bits(bits: Extent, like: Tensor) -> Tensor:
+    def element(*_: Scalar) -> Scalar:
+        if like.dtype != "float32":
+            return scalar.cast(to_tir(bits), like.dtype)
+        return tirx.reinterpret("float32", scalar.cast(to_tir(bits), "int32"))
+
+    return compute(like.shape, like.dtype, element)
 
 
 def _reference(tensor: Tensor) -> TensorRef:

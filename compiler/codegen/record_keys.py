@@ -24,7 +24,7 @@ _EXTENT = re.compile(r"(\?|~?-?\d+)")
 
 
 def problem_key(lowering: Lowering, extents: Mapping[Symbol, int] | None = None) -> str:
-    """Leave out names, the values of constants, and reshapes: none bears on which code is best."""
+    """Leave out names, the values of constants, reshapes, and a last change of layout."""
 
     def text(value: object) -> str:
         if isinstance(value, Expr):
@@ -40,7 +40,7 @@ def problem_key(lowering: Lowering, extents: Mapping[Symbol, int] | None = None)
             return value.name
         return str(value) if isinstance(value, Integral | str | None) else "_"
 
-    group, words = lowering.group, []
+    group, words = lowering.group.untransposed or lowering.group, []
     for node in group.nodes:
         operator = node.operator
         settings = [f"{name}={text(value)}" for name, value in sorted(node.attributes.items())]

@@ -16,6 +16,7 @@ import numpy as np
 from ...ir.graph import FLOATS, Graph, Node, Tensor
 from ..ops import elementwise as e
 from ..ops.control_flow import is_sync_point, loop
+from ..ops.convolution import average_pool, max_pool
 from .continuity import COMPARISONS, is_continuous
 
 # For each tensor, those whose errors it takes on.
@@ -87,15 +88,19 @@ def _upstream(starts: list[Tensor], sources: _Sources) -> set[Tensor]:
         if tensor in found or tensor.dtype not in FLOATS:
             continue
         found.add(tensor)
-        if not (node := tensor.node) or not node.operator.problem or _counts(node):
+        if not (node := tensor.node) or not _is_product(node) or _counts(node):
             pending += sources[tensor]
     return found
+
+
+def _is_product(node: Node) -> bool:
+    return node.operator.problem is not None and node.operator not in (max_pool, average_pool)
 
 
 def _counts(node: Node) -> bool:
     """Say whether a layer's weights are whole numbers, or all of one size as in a box filter."""
     weights = [x.data for x in node.inputs[:2] if x.data is not None]
-    if not node.operator.problem or not weights:
+    if not _is_product(node) or not weights:
         return False
     # The first few tell learned weights, of which there may be millions.
     return _are_plain(weights[-1].flat[:64]) and _are_plain(weights[-1])

@@ -14,6 +14,7 @@ from ...ir.graph import Graph, Node, Tensor
 from ...ir.operator import Kind
 from ...runtime.text import inert
 from ..ops.caches import append_to_cache, decoder_attention
+from ..ops.gathering import take_along
 from ..ops.guards import guard
 from ..ops.movement import broadcast_to, concat, reshape, take, transpose
 from ..ops.resizing import resample
@@ -47,6 +48,7 @@ class Group:
     anchor: Node | None = None
     # The reshapes and transposes between the anchor and the stored tensor, in order.
     epilogue_views: list[Node] = field(default_factory=list)
+    untransposed: Group | None = None  # what it was before it took in a change of layout
 
     @property
     def root(self) -> Node:
@@ -163,7 +165,7 @@ def _use_of_input(node: Node, position: int, use: _Use) -> _Use:
         return _through_view(node, use)
     if operator is transpose and not _permutes_last_axis(node):
         return _through_view(node, use)
-    is_lookup = operator in (take, resample)
+    is_lookup = operator in (take, resample) or (operator is take_along and position == 0)
     is_repeated = operator.kind is Kind.INDEX and (is_lookup or len(node.inputs) == 1)
     access = _Access.REPEATED if is_repeated or node.inputs.count(x) > 1 else _Access.ONCE
     return _Use(max(use.access, access), (node, *use.index_maps))

@@ -44,6 +44,7 @@ _TABLE_TYPES = {
     "states": "const kiln_state",
     "arguments": "const kiln_argument",
     "kernels": "kiln_kernel *const",
+    "extents": "const kiln_slot",
     "steps": "const kiln_step",
     "failures": "const kiln_failure",
     "assignments": "const kiln_assignment",
@@ -52,7 +53,7 @@ _TABLE_TYPES = {
     "metadata": "const nnkiln_metadata",
 }
 _DEVICE_TABLE_TYPES = {"images": "const kiln_image", "device_kernels": "const kiln_device_kernel"}
-_COUNTED = ("constant", "state", "argument", "step", "block", "feature")
+_COUNTED = ("constant", "state", "argument", "extent", "step", "block", "feature")
 _RELATIONS = {"==": "KILN_EQUAL", "<=": "KILN_AT_MOST"}
 
 
@@ -277,7 +278,11 @@ class _Tables:
         else:
             kernel = self.kernels.setdefault(step.kernel, len(self.kernels))
         tasks, cycles = self._extent(step.tasks), self._extent(step.cycles)
-        self._add("steps", f"KILN_{step.action.name}", kernel, first, tasks, cycles, failure)
+        start = len(self.rows["extents"])
+        self.rows["extents"] += map(self._extent, step.extents or ())
+        extents = _row(start, len(self.rows["extents"]))
+        action = f"KILN_{step.action.name}"
+        self._add("steps", action, kernel, first, tasks, cycles, failure, extents)
 
     def offload(self, device: DeviceMemoryPlan) -> dict[str, object]:
         """Fill in the device's tables, after the steps, and return the fields that list them."""

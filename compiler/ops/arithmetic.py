@@ -14,7 +14,7 @@ from ...ir.operator import common_dtype, known_value, number, require_dtype
 from ...ir.symbolic import maximum
 from ...ir.te import Scalar, dtype_of
 from . import elementwise as e
-from .guards import fail_where
+from .guards import guard, range_check
 from .reduction import widened
 
 # Up to this exponent, repeated multiplication loses at most a few units in the last place.
@@ -30,8 +30,9 @@ def _nonzero(divisor: Tensor) -> Tensor:
         for extent in known.ravel() if known.dtype == object else ():
             require_at_most(1, maximum(extent, -extent), "integer division by zero: a divisor is 0")
         return divisor
-    bad = e.equal(divisor, number(0, divisor.dtype))
-    return fail_where(bad, divisor, divisor, "integer division by zero: a divisor is ", harmless=1)
+    zero, message = number(0, divisor.dtype), ("integer division by zero: a divisor is ",)
+    failed, _ = range_check(e.cast(e.equal(divisor, zero), dtype="uint8"), low=0, high=0)
+    return guard(divisor, failed, zero, message=message, harmless=1)
 
 
 def divide(a: Tensor, b: Tensor) -> Tensor:
@@ -63,7 +64,7 @@ def _integer_power(base: Scalar, exponent: Scalar) -> Scalar:
     return scalar.select(vanishes, 0, result)
 
 
-integer_power = e.elementwise("integer_power", _integer_power, INTEGERS)
+integer_power = e.well_known("integer_power", _integer_power, INTEGERS)
 
 
 def power(base: Tensor, exponent: Tensor) -> Tensor:

@@ -16,7 +16,7 @@ from ...ir.checks import require_equal, shape_text
 from ...ir.graph import Tensor
 from ...ir.operator import Kind, compute, operator
 from ...ir.symbolic import Extent, Shape, at_most, maximum, minimum, substitute, symbols
-from ...ir.te import Scalar, to_tir
+from ...ir.te import STRETCH, Scalar, to_tir
 from .movement import BEYOND_ANY_EXTENT, replaced
 from .requirements import require_broadcasts
 
@@ -44,7 +44,7 @@ def stretch(x: Tensor, *, shape: Shape) -> Tensor:
         sides = (x[replaced(indices, x.rank - 1, i)] for i in (at[-1], 0))
         return scalar.guarded(to_tir(x.shape[-1]) > 1, *sides)
 
-    return compute(shape, x.dtype, element)
+    return compute(shape, x.dtype, element, STRETCH)
 
 
 def stretched_shapes(shapes: Sequence[Shape], rigid: Collection[int] = ()) -> list[Shape]:
@@ -116,7 +116,8 @@ def _go_together(a: Extent, b: Extent) -> bool:
         return a == b
     for point in itertools.product(_PROBES, repeat=len(unknowns)):
         values = {substitute(extent, dict(zip(unknowns, point, strict=True))) for extent in (a, b)}
-        if len(values) > 1 and (1 in values or 0 not in point):
+        is_refused = any(at_most(value, -1) for value in values)
+        if len(values) > 1 and not is_refused and (1 in values or 0 not in point):
             return _is_capped(a, b) or _is_capped(b, a)
     return True
 

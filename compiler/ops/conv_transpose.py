@@ -16,13 +16,16 @@ from ...ir.checks import require_at_most, require_equal
 from ...ir.graph import Tensor
 from ...ir.operator import Kind, common_dtype, compute, operator, reduce_axis
 from ...ir.problems import Window
-from ...ir.symbolic import Shape, ceil_div, maximum
+from ...ir.symbolic import Shape, ceil_div, maximum, product
 from ...ir.te import Scalar, as_divisor, int64, to_tir
 from .convolution import convolve, require_groups
 from .elementwise import cast, multiply
-from .movement import broadcast_to, expand_dims, narrow, reshape, strided_view, transpose
+from .movement import broadcast_to, expand_dims, narrow, pad, reshape, strided_view, transpose
 from .quantized import integer_convolve
 from .reduction import widened
+
+# With a larger stride, a run of taps fills enough of a vector.
+_MAX_PHASES = 4
 
 
 def convolve_transposed(
@@ -44,7 +47,7 @@ def convolve_transposed(
         taps = reshape(by_tap, shape=(math.prod(window.size), groups))
         return cast(spread_each_channel(x, taps, window=window), dtype=dtype)
 
-    def product(phases: tuple[int, ...], part: Window) -> Tensor:
+    def convolved(phases: tuple[int, ...], part: Window) -> Tensor:
         filters = _filters(weight, groups, phases)
         if not zeros:
             return convolve(x, filters, part, groups)
@@ -57,10 +60,10 @@ def convolve_transposed(
     geometry = zip(window.size, window.strides, window.dilations, strict=True)
     if all(stride == 1 or (dilation == 1 and k % stride == 0) for k, stride, dilation in geometry):
         part = _phase_window(window)
-        result = _interleave(product(window.strides, part), window.strides, groups)
+        result = _interleave(convolved(window.strides, part), window.strides, groups)
         return cast(_crop(result, x.shape[1:-1], window, part), dtype=dtype)
     ones, nothing = (1,) * count, (0,) * count
-    products = product(window.size, Window(ones, ones, ones, nothing, nothing))
+    products = convolved(window.size, Window(ones, ones, ones, nothing, nothing))
     apart = (*products.shape[:-1], groups, math.prod(window.size), weight.shape[0] // groups)
     return cast(overlap_add(reshape(products, shape=apart), window=window), dtype=dtype)
 
@@ -146,6 +149,38 @@ def overlap_add(products: Tensor, *, window: Window) -> Tensor:
 
     shape = (images, *_output_shape(tuple(image), window), groups * depth)
     return compute(shape, products.dtype, element)
+
+
+def overlap_add_planes(x: Tensor, window: Window) -> Tensor:
+    """As `overlap_add`, from `[planes, taps, ...]` to `[planes, ...]`.
+
+    With a small stride along the width, each phase is summed apart, so that its loads are vectors.
+    """
+    (planes, taps, *image), size, stride = x.shape, window.size[-1], window.strides[-1]
+    if not isinstance(size, int) or window.dilations[-1] != 1 or not 1 < stride <= _MAX_PHASES:
+        spread = reshape(x, shape=(planes, 1, taps, 1, *image))
+        sums = overlap_add(
+            transpose(spread, order=(0, *range(4, spread.rank), 1, 2, 3)), window=window
+        )
+        return reshape(sums, shape=sums.shape[:-1])
+    rows, reach, length = product(window.size[:-1]), -(-size // stride), product(image)
+    x = reshape(x, shape=(planes, rows, size, length))
+    x = pad(x, before=(0,) * 4, after=(0, 0, -size % stride, 0), mode="constant", value=0)
+    x = transpose(reshape(x, shape=(planes, rows * reach, stride, length)), order=(0, 2, 1, 3))
+    last = zip(vars(window).values(), (reach, 1, 1, 0, 0), strict=True)
+    phases = Window(*((*values[:-1], value) for values, value in last))
+    sums = overlap_add_planes(reshape(x, shape=(planes * stride, rows * reach, *image)), phases)
+    _, *outer, width = sums.shape
+    sums = reshape(sums, shape=(planes, stride, product(outer) * width))
+    sums = reshape(transpose(sums, order=(0, 2, 1)), shape=(planes, *outer, width * stride))
+    start, wanted, none = (
+        window.before[-1],
+        _output_shape(tuple(image), window)[-1],
+        (0,) * sums.rank,
+    )
+    beyond = (*none[1:], maximum(start + wanted - width * stride, 0))
+    sums = pad(sums, before=none, after=beyond, mode="constant", value=0)
+    return narrow(sums, sums.rank - 1, start, wanted)
 
 
 def _landing(

@@ -12,9 +12,9 @@ from ...ir import scalar
 from ...ir.checks import require_at_most, require_equal
 from ...ir.graph import FLOATS, INTEGERS, NUMBERS, Tensor
 from ...ir.operator import Kind, common_dtype, compute, operator, reduce_axis, require_dtype
-from ...ir.problems import NARROW_FILTERS, Convolution, Window
+from ...ir.problems import NARROW_FILTERS, Convolution, Pool, Window
 from ...ir.symbolic import Extent, Shape, at_most, ceil_div, maximum, minimum, product
-from ...ir.te import Scalar, as_divisor, int64, to_tir
+from ...ir.te import Scalar, TensorRef, as_divisor, int64, to_tir
 from ...runtime.errors import Error
 from .elementwise import cast
 from .movement import expand_dims, squeeze
@@ -156,10 +156,10 @@ def _pool(x: Tensor, window: Window, reducer: str, pad: Any) -> Tensor:
         taps = [reduce_axis(extent) for extent in window.size]
         return scalar.reduce(reducer, _tap(x, window, at, taps, at[-1], pad), taps)
 
-    return compute((x.shape[0], *output_shape(x, window), x.shape[-1]), x.dtype, element)
+    return compute((x.shape[0], *output_shape(x, window), x.shape[-1]), x.dtype, element, "pool")
 
 
-@operator(Kind.ANCHOR)
+@operator(Kind.ANCHOR, problem=Pool)
 def max_pool(x: Tensor, *, window: Window) -> Tensor:
     """Padding never wins."""
     require_dtype(x, NUMBERS)
@@ -185,7 +185,11 @@ def find_in_windows(x: Tensor, wanted: Tensor, *, window: Window) -> Tensor:
     return compute(wanted.shape, "int32", element)
 
 
-@operator(Kind.ANCHOR)
+def _sums(result: TensorRef, x: TensorRef, *, window: Window, **_: object) -> Pool:
+    return Pool(result.tagged("pool"), x, window, is_sum=True)
+
+
+@operator(Kind.ANCHOR, problem=_sums)
 def average_pool(x: Tensor, *, window: Window, counted: Window | None = None) -> Tensor:
     """Divide each sum by its pixels that lie in the input, or in the padding of `counted`."""
     require_dtype(x, FLOATS)

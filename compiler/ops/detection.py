@@ -6,19 +6,24 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
+from tvm import tirx
+
 from ...ir import scalar
 from ...ir.checks import require_at_most
 from ...ir.graph import Tensor
 from ...ir.operator import Kind, compute, number, operator, require_dtype
 from ...ir.symbolic import Extent, minimum
-from ...ir.te import Scalar, int64, to_tir
+from ...ir.te import Scalar, dtype_of, int64, to_tir
 from . import elementwise as e
-from .heaps import Heap, outranks
 from .movement import broadcast_to, concat, narrow, pad, reshape, squeeze, take
 from .procedures import Array, Procedure, procedure
 from .ranking import top_k
 from .reduction import reduce
 from .requirements import require_rank, require_shape
+from .sorting import SortBuffer, sort_key
+
+# Each kept box is compared with so many as vectors. More would be wasted once enough are kept.
+_BOXES_AT_ONCE = 128
 
 
 def decode_boxes(offsets: Tensor, anchors: Tensor, scales: Sequence[float]) -> Tensor:
@@ -37,20 +42,17 @@ def decode_boxes(offsets: Tensor, anchors: Tensor, scales: Sequence[float]) -> T
     return concat(*lows, *highs, axis=1)
 
 
-def overlap(p: Procedure, boxes: Callable[[Scalar, int], Scalar], a: Scalar, b: Scalar) -> Scalar:
+def _overlap(a: Sequence[Scalar], b: Sequence[Scalar]) -> Scalar:
     """Return the intersection over the union, which is 0 if either box has no area."""
 
-    def area(i: Scalar) -> Scalar:
-        sides = (scalar.subtract(boxes(i, axis + 2), boxes(i, axis)) for axis in range(2))
-        return p.let(scalar.multiply(*sides))
+    def area(box: Sequence[Scalar]) -> Scalar:
+        return scalar.multiply(*(scalar.subtract(box[axis + 2], box[axis]) for axis in range(2)))
 
     def shared_side(axis: int) -> Scalar:
-        low = scalar.maximum(boxes(a, axis), boxes(b, axis))
-        high = scalar.minimum(boxes(a, axis + 2), boxes(b, axis + 2))
+        low, high = scalar.maximum(a[axis], b[axis]), scalar.minimum(a[axis + 2], b[axis + 2])
         return scalar.maximum(scalar.subtract(high, low), 0)
 
-    first, second = area(a), area(b)
-    shared = p.let(scalar.multiply(shared_side(0), shared_side(1)))
+    first, second, shared = area(a), area(b), scalar.multiply(shared_side(0), shared_side(1))
     ratio = scalar.divide(shared, scalar.subtract(scalar.add(first, second), shared))
     is_flat = scalar.logical_or(scalar.less_equal(first, 0), scalar.less_equal(second, 0))
     return scalar.select(is_flat, 0, ratio)
@@ -62,7 +64,8 @@ def keep_best(
     limit: Extent,
     score: Callable[[Scalar], Scalar],
     competes: Callable[[Scalar], Scalar],
-    hides: Callable[[Scalar, Scalar], Scalar],
+    corner: Callable[[Scalar, int], Scalar],
+    most_overlap: Scalar | float,
     kept: Callable[[Scalar], Scalar],
     keep: Callable[[Scalar, Scalar], None],
 ) -> None:
@@ -70,18 +73,34 @@ def keep_best(
 
     `keep` puts a box in a place, from which `kept` reads it.
     """
-    waiting = Heap(p, count, lambda i, j: outranks(scalar.less, score(j), score(i), i < j))
-    with p.loop(count) as i, p.when(competes(i)):
-        waiting.append(i)
-    waiting.arrange()
-    size = p.variable(0)
-    with p.repeat_while(scalar.logical_and(waiting.size > 0, size.value < to_tir(limit))):
-        box, rival = waiting.pop(), p.variable(0)
-        with p.repeat_while(rival.value < size.value):
-            rival.set(scalar.select(hides(box, kept(rival.value)), size.value, rival.value) + 1)
-        with p.when(scalar.equal(rival.value, size.value)):  # it is one more if a rival hid it
-            keep(size.value, box)
+    waiting = SortBuffer(p, count)
+    with p.loop(count) as i:
+        waiting.append(sort_key(score(i), descending=True), i, is_kept=competes(i))
+    waiting.sort()
+    corners = p.array(dtype_of(corner(int64(0), 0)), [4, _BOXES_AT_ONCE])
+    stands, size, first = p.array("int32", [_BOXES_AT_ONCE]), p.variable(0), p.variable(0)
+    has_room = size.value < to_tir(limit)
+    with p.repeat_while(scalar.logical_and(first.value < waiting.size.value, has_room)):
+        boxes = p.let(tirx.min(waiting.size.value - first.value, int64(_BOXES_AT_ONCE)))
+
+        def hide_under(box: Scalar, start: Scalar) -> None:
+            sides = [p.let(corner(box, side)) for side in range(4)]
+            with p.loop(boxes - start, independent=True) as j:
+                overlap = _overlap([corners[side, start + j] for side in range(4)], sides)
+                is_hidden = scalar.less(most_overlap, overlap)
+                stands[start + j] = scalar.select(is_hidden, 0, stands[start + j])
+
+        with p.loop(boxes) as i:
+            stands[i] = scalar.constant(1, "int32")
+            for side in range(4):
+                corners[side, i] = corner(waiting.item(first.value + i), side)
+        with p.loop(size.value) as place:
+            hide_under(kept(place), int64(0))
+        with p.loop(boxes) as i, p.when(scalar.logical_and(stands[i] > 0, has_room)):
+            keep(size.value, waiting.item(first.value + i))
+            hide_under(waiting.item(first.value + i), i + 1)
             size.set(size.value + 1)
+        first.set(first.value + boxes)
 
 
 @operator(Kind.OPAQUE)
@@ -106,7 +125,8 @@ def suppress(
             *(p, count, limit),
             score=lambda i: scores[i, c],
             competes=lambda i: scalar.less_equal(least_score, scores[i, c]),
-            hides=lambda a, b: scalar.less(most_overlap, overlap(p, lambda *at: boxes[at], a, b)),
+            corner=lambda *at: boxes[at],
+            most_overlap=most_overlap,
             kept=lambda place: kept[c, place],
             keep=keep,
         )

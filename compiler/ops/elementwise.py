@@ -13,7 +13,7 @@ from ...ir.checks import require_equal, shape_text
 from ...ir.graph import DTYPES, FLOATS, NUMBERS, SIGNED, Tensor
 from ...ir.operator import Kind, Operator, common_dtype, compute, number, require_dtype
 from ...ir.symbolic import Extent, Shape, at_most, broadcast_indices
-from ...ir.te import WELL_KNOWN, Scalar, dtype_of
+from ...ir.te import ARGUMENT, WELL_KNOWN, Scalar, dtype_of
 from ...runtime.errors import Error
 
 Elementwise = Operator[..., Tensor]
@@ -62,18 +62,20 @@ def elementwise(
     return Operator(name, Kind.ELEMENTWISE, define, on_extents=on_extents)
 
 
-def well_known(name: str, rule: Callable[..., Scalar]) -> Elementwise:
-    """Make a float operator that a schedule may know by name, and compute in a quicker way."""
+def well_known(
+    name: str, rule: Callable[..., Scalar], dtypes: Sequence[str] = FLOATS
+) -> Elementwise:
+    """Make an operator that a schedule may know by name, and compute in a quicker way."""
 
     def bound(*elements: Scalar) -> Scalar:
-        names = [tirx.Var("argument", dtype_of(element)) for element in elements]
+        names = [tirx.Var(ARGUMENT, dtype_of(element)) for element in elements]
         body = rule(*names)
         for variable, element in zip(reversed(names), reversed(elements), strict=True):
             body = tirx.Let(variable, element, body)
         return body
 
     def define(*operands: Tensor) -> Tensor:
-        require_dtype(operands[0], FLOATS)
+        require_dtype(operands[0], dtypes)
         return pointwise(bound, operands, common_dtype(*operands), WELL_KNOWN + name)
 
     return Operator(name, Kind.ELEMENTWISE, define)

@@ -4,13 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from ...ir import scalar
 from ...ir.checks import require_at_most, require_equal, shape_text
 from ...ir.graph import INTEGERS, Tensor, constant
-from ...ir.operator import from_known, number, require_dtype
+from ...ir.operator import Kind, compute, from_known, number, operator, require_dtype
 from ...ir.symbolic import Extent, Shape, at_most, product
+from ...ir.te import Scalar, to_tir
 from ...runtime.errors import Error
 from . import elementwise as e
-from .guards import checked_indices, fail_where
+from .guards import checked_indices, guard, guard_indices, range_check
 from .movement import arange, expand_dims, narrow, replaced, reshape, squeeze, take
 from .requirements import as_scalar, require_rank, require_shape
 
@@ -29,10 +31,9 @@ def within(values: Tensor, most: Extent, role: str, allowed: Extent = 1) -> Tens
     data = values.data
     if data is not None and data.min(initial=0) >= 0 and at_most(int(data.max(initial=0)), most):
         return constant(data, "int64")
-    wide = e.cast(values, dtype="int64")
-    bad = e.logical_or(e.less(wide, number(0, "int64")), e.less(from_known(most, "int64"), wide))
+    wide, found = e.cast(values, dtype="int64"), range_check(values, low=0, high=most)
     message = (f"{role} is out of range: it must be from 0 to ", most, ", but is ")
-    return fail_where(bad, wide, wide, *message, harmless=0, allowed=allowed)
+    return guard(wide, *found, message=message, harmless=0, allowed=allowed)
 
 
 def pick(x: Tensor, at: Sequence[Tensor]) -> Tensor:
@@ -85,8 +86,37 @@ def select(flags: Tensor, a: Tensor, b: Tensor) -> Tensor:
     return e.where(flags, a, b)
 
 
+@operator(Kind.INDEX)
+def take_along(x: Tensor, indices: Tensor, *, axis: int) -> Tensor:
+    """As `np.take_along_axis`, with a zero for an index out of range."""
+    extent = to_tir(x.shape[axis])
+
+    def element(*at: Scalar) -> Scalar:
+        index = scalar.cast(indices[at], "int64")
+        index = scalar.select(scalar.less(index, 0), scalar.add(index, extent), index)
+        is_inside = scalar.logical_and(scalar.less_equal(0, index), scalar.less(index, extent))
+        return scalar.guarded(is_inside, x[replaced(at, axis, index)], scalar.constant(0, x.dtype))
+
+    return compute(indices.shape, x.dtype, element)
+
+
+def gather_elements(x: Tensor, indices: Tensor, axis: int) -> Tensor:
+    """An index out of range fails the run, once all have been looked up."""
+    _require_within(x, indices, axis)
+    if indices.data is not None:  # they are checked now, and constants fold with no kernel
+        return pick(x, element_places(x, indices, axis))
+    return guard_indices(take_along(x, indices, axis=axis), indices, x.shape[axis])
+
+
 def element_places(x: Tensor, indices: Tensor, axis: int) -> tuple[Tensor, ...]:
     """Return, for each axis of `x`, the position that each element of `indices` stands for."""
+    _require_within(x, indices, axis)
+    at = [positions(indices.shape, i) for i in range(x.rank)]
+    return replaced(at, axis, checked_indices(indices, x.shape[axis]))
+
+
+def _require_within(x: Tensor, indices: Tensor, axis: int) -> None:
+    require_dtype(indices, INTEGERS, "indices")
     require_rank(indices, x.rank, "indices", exact=True)
     message = (
         *("indices is ", *shape_text(indices.shape), " and the data is ", *shape_text(x.shape)),
@@ -94,8 +124,6 @@ def element_places(x: Tensor, indices: Tensor, axis: int) -> tuple[Tensor, ...]:
     )
     for wanted, extent in zip(replaced(indices.shape, axis, 0), x.shape, strict=True):
         require_at_most(wanted, extent, *message)
-    at = [positions(indices.shape, i) for i in range(x.rank)]
-    return replaced(at, axis, checked_indices(indices, x.shape[axis]))
 
 
 def triangle(x: Tensor, k: Tensor | None, upper: bool) -> Tensor:

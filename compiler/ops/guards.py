@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 from tvm import tirx
 
+from ...ir import scalar
 from ...ir.checks import Message
 from ...ir.graph import INTEGERS, Tensor, ancestors, constant
 from ...ir.operator import (
@@ -18,11 +19,13 @@ from ...ir.operator import (
     normalize_axis,
     number,
     operator,
+    reduce_axis,
     require_dtype,
 )
 from ...ir.symbolic import Extent, at_most, minimum
+from ...ir.te import Scalar, to_tir
 from .arranging import select
-from .elementwise import add, cast, less, less_equal, logical_not, logical_or, where
+from .elementwise import add, cast, less, logical_not, where
 from .movement import narrow, reshape, take
 from .reduction import reduce
 
@@ -65,6 +68,30 @@ def fail_where(
     return guard(x, failed, evidence, message=message, harmless=harmless, allowed=allowed)
 
 
+@operator(Kind.REDUCTION)
+def range_check(x: Tensor, *, low: Extent, high: Extent) -> tuple[Tensor, ...]:
+    """Return, as scalars, whether any integer is outside the range, and the furthest if so."""
+    signed = cast(x, dtype="int64") if x.dtype == "uint64" else x
+
+    def extreme(name: str) -> Tensor:
+        def element() -> Scalar:
+            axes = [reduce_axis(extent) for extent in x.shape]
+            return scalar.reduce(name, signed[axes], axes) if axes else signed[()]
+
+        return cast(compute((), signed.dtype, element), dtype="int64")
+
+    least, most = extreme("min"), extreme("max")
+
+    def is_outside() -> Scalar:
+        either = scalar.logical_or(least[()] < to_tir(low), to_tir(high) < most[()])
+        return scalar.logical_and(least[()] <= most[()], either)  # since `x` may be empty
+
+    def furthest() -> Scalar:
+        return scalar.cast(scalar.select(to_tir(high) < most[()], most[()], least[()]), x.dtype)
+
+    return compute((), "bool", is_outside), compute((), x.dtype, furthest)
+
+
 def assertion(holds: Tensor, x: Tensor, shown: int) -> Tensor:
     """Pass `x` on if the scalar `holds` is set, and otherwise report its first `shown` elements."""
     if holds.data is not None and holds.data.all():
@@ -85,7 +112,6 @@ def assertions_among(tensors: Iterable[Tensor]) -> tuple[Tensor, ...]:
 def checked_indices(indices: Tensor, extent: Extent) -> Tensor:
     """Return int64 indices from 0 to `extent - 1`; negative ones count from the end."""
     require_dtype(indices, INTEGERS, "indices")
-    allowed = ("an index is out of range: it must be from ", -extent, " to ", extent - 1)
     if indices.data is not None and at_most(_reach(indices.data), extent):
         wide = indices.data.astype(np.int64)
         if not (wide < 0).any():
@@ -95,10 +121,23 @@ def checked_indices(indices: Tensor, extent: Extent) -> Tensor:
     wide_indices, size = cast(indices, dtype="int64"), from_known(extent, "int64")
     zero = number(0, "int64")
     wrapped = where(less(wide_indices, zero), add(wide_indices, size), wide_indices)
+    return guard_indices(wrapped, indices, extent, harmless=0)
+
+
+def guard_indices(
+    x: Tensor, indices: Tensor, extent: Extent, harmless: int | None = None
+) -> Tensor:
+    """Pass `x` on, unless one of `indices` is out of range for an axis."""
+    message = (
+        "an index is out of range: it must be from ",
+        -extent,
+        " to ",
+        extent - 1,
+        ", but is ",
+    )
     # A uint64 that turned negative on the way to int64 must not count from the end.
-    signed = wide_indices if indices.dtype == "uint64" else wrapped
-    bad = logical_or(less(signed, zero), less_equal(size, signed))
-    return fail_where(bad, wrapped, indices, *allowed, ", but is ", harmless=0, allowed=extent)
+    found = range_check(indices, low=0 if indices.dtype == "uint64" else -extent, high=extent - 1)
+    return guard(x, *found, message=message, harmless=harmless, allowed=extent)
 
 
 def gather(x: Tensor, indices: Tensor, axis: int) -> Tensor:

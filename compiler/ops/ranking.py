@@ -11,13 +11,13 @@ from tvm import te
 from ...ir import scalar
 from ...ir.checks import require_at_most
 from ...ir.graph import Tensor
-from ...ir.operator import Computed, Kind, operator, reduce_axis
-from ...ir.symbolic import Extent, at_most, product
+from ...ir.operator import Computed, Kind, Operator, operator, reduce_axis
+from ...ir.symbolic import Extent, at_most, minimum, product
 from ...ir.te import Scalar, TeTensor, to_tir
 from .elementwise import cast
-from .heaps import Heap, outranks, sorts_before
 from .movement import replaced, unravel
 from .procedures import Array, Procedure, procedure
+from .sorting import SortBuffer, outranks, sort_key, sorts_before
 
 _INT32_MAX = np.iinfo(np.int32).max
 
@@ -72,50 +72,39 @@ def arg_extreme(x: Tensor, axis: int, dtype: str, largest: bool, last: bool = Fa
     return cast(found, dtype=dtype)
 
 
-@operator(Kind.OPAQUE)
-def select_by_heap(
+def _select_best(
     x: Tensor, *, axis: int, count: Extent, largest: bool, ranked: bool, dtype: str
 ) -> tuple[Tensor, ...]:
-    """See `top_k`. A row of n elements takes time in proportion to n log(count) at most."""
+    """See `top_k`. What beats the worst so far fills a buffer, which is then sorted and halved."""
     rows, extent = replaced(x.shape, axis, 1), x.shape[axis]
-    beats = _sorts_after if largest else sorts_before
+    capacity = minimum(2 * count, extent)
 
     def row(p: Procedure, task: Scalar, x: Array, values: Array, indices: Array) -> None:
-        at = unravel(task, rows)
-
-        def element(i: Scalar) -> Scalar:
-            return x[replaced(at, axis, i)]
-
-        def is_worse(i: Scalar, j: Scalar) -> Scalar:
-            return outranks(beats, element(j), element(i), j < i)
-
-        def write(place: Scalar, i: Scalar) -> None:
-            values[replaced(at, axis, place)] = element(i)
-            indices[replaced(at, axis, place)] = scalar.cast(i, dtype)
-
-        best = Heap(p, count, is_worse)
-        with p.loop(count) as i:
-            best.append(i)
-        best.arrange()
-        with p.when(best.size > 0):
-            bar = p.variable(element(best.top))
-            with p.loop(extent - count) as i, p.when(beats(element(i + to_tir(count)), bar.value)):
-                best.replace_top(i + to_tir(count))
-                bar.set(element(best.top))
-            if ranked:
-                with p.loop(count) as i:
-                    write(to_tir(count - 1) - i, best.pop())
-                return
-            written = p.variable(0)
-            with (
-                p.loop(extent) as i,
-                p.when(scalar.logical_or(scalar.equal(i, best.top), is_worse(best.top, i))),
-            ):
-                write(written.value, i)
-                written.set(written.value + 1)
+        at = [p.let(index) for index in unravel(task, rows)]
+        best, i, bar = SortBuffer(p, capacity), p.variable(0), p.variable(0)
+        has_more = i.value < to_tir(extent * minimum(count, 1))
+        with p.repeat_while(has_more):
+            with p.repeat_while(scalar.logical_and(has_more, best.size.value < to_tir(capacity))):
+                key = p.let(sort_key(x[replaced(at, axis, i.value)], descending=largest))
+                with p.when(scalar.logical_or(key < bar.value, i.value < to_tir(capacity))):
+                    best.append(key, i.value)
+                i.set(i.value + 1)
+            best.sort()
+            best.size.set(to_tir(count))
+            bar.set(best.key(best.size.value - 1))
+        if not ranked:
+            with p.loop(count) as place:
+                best.put(place, best.item(place), best.item(place))
+            best.sort()
+        with p.loop(count) as place:
+            values[replaced(at, axis, place)] = x[replaced(at, axis, best.item(place))]
+            indices[replaced(at, axis, place)] = scalar.cast(best.item(place), dtype)
 
     shape = replaced(x.shape, axis, count)
     return procedure([x], [Tensor(x.dtype, shape), Tensor(dtype, shape)], product(rows), row)
+
+
+select_best = Operator("select_by_heap", Kind.OPAQUE, _select_best)  # its name in tuning records
 
 
 def top_k(
@@ -141,7 +130,7 @@ def top_k(
     if count == 1 and largest:
         value = extreme(x, axis=axis, largest=True, last=False, give="value")
         return value, arg_extreme(x, axis, dtype, largest=True)
-    return select_by_heap(x, axis=axis, count=count, largest=largest, ranked=ranked, dtype=dtype)
+    return select_best(x, axis=axis, count=count, largest=largest, ranked=ranked, dtype=dtype)
 
 
 def _require_countable(extent: Extent, dtype: str) -> None:

@@ -7,10 +7,10 @@ from ...ir.graph import Tensor
 from ...ir.operator import Kind, operator
 from ...ir.symbolic import Extent, product
 from ...ir.te import Scalar, int64, to_tir
-from .detection import keep_best, overlap
-from .heaps import Heap, sorts_before
+from .detection import keep_best
 from .movement import unravel
 from .procedures import Array, Procedure, procedure
+from .sorting import SortBuffer, sort_key
 
 
 @operator(Kind.OPAQUE)
@@ -48,34 +48,25 @@ def distinct_rows(x: Tensor, *, ordered: bool) -> tuple[Tensor, ...]:
         numbers: Array,
         total: Array,
     ) -> None:
-        def compare(a: Scalar, b: Scalar) -> Scalar:
-            """Return -1, 0 or 1."""
-            sign, column = p.variable(0), p.variable(0)
-            is_tied = scalar.equal(sign.value, 0)
-            with p.repeat_while(scalar.logical_and(is_tied, column.value < to_tir(width))):
-                u, v = p.let(x[a, column.value]), p.let(x[b, column.value])
-                after, before = (scalar.cast(sorts_before(*y), "int64") for y in ((v, u), (u, v)))
-                sign.set(after - before)
-                column.set(column.value + 1)
-            return sign.value
-
-        def precedes(a: Scalar, b: Scalar) -> Scalar:
-            sign = compare(a, b)
-            return scalar.select(scalar.equal(sign, 0), a < b, scalar.less(sign, 0))
-
         def enter(row: Scalar) -> None:
             numbers[row], firsts[size.value] = size.value, row
             size.set(size.value + 1)
 
-        heap, leaders, size = Heap(p, rows, precedes), p.array("int64", [rows]), p.variable(0)
+        order, leaders, size = SortBuffer(p, rows), p.array("int64", [rows]), p.variable(0)
         with p.loop(rows) as i:
-            heap.append(i)
+            order.append(int64(0), i)
             firsts[i] = counts[i] = int64(0)
-        heap.arrange()
+        with p.loop(width) as column:  # from the last, since the sort is stable
+            with p.loop(rows) as i:
+                order.put(i, sort_key(x[order.item(i), to_tir(width - 1) - column]), order.item(i))
+            order.sort()
         leader = p.variable(0)
         with p.loop(rows) as i:
-            row = heap.pop()
-            differs = scalar.logical_not(scalar.equal(compare(row, leader.value), 0))
+            row, unlike = p.let(order.item(i)), p.variable(0)
+            with p.loop(width) as column:
+                keys = sort_key(x[row, column]), sort_key(x[leader.value, column])
+                unlike.set(unlike.value | (keys[0] ^ keys[1]))
+            differs = scalar.logical_not(scalar.equal(unlike.value, 0))
             with p.when(scalar.logical_or(scalar.equal(i, 0), differs)):
                 leader.set(row)
                 if ordered:
@@ -126,7 +117,8 @@ def surviving_boxes(
             *(p, count, limit),
             score=lambda i: scores[image, c, i],
             competes=lambda i: competes[image, c, i],
-            hides=lambda a, b: scalar.less(most[()], overlap(p, corner, a, b)),
+            corner=corner,
+            most_overlap=most[()],
             kept=lambda place: kept[image, c, place],
             keep=keep,
         )

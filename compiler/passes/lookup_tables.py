@@ -9,16 +9,18 @@ import numpy as np
 from ...ir.graph import INTEGERS, Graph, Node, Tensor, constant
 from ...ir.operator import Kind
 from ...ir.symbolic import estimate
+from ..ops.arithmetic import exact_gelu, gated
 from ..ops.bitwise import reinterpret
-from ..ops.elementwise import add, cast, subtract
+from ..ops.elementwise import add, cast, erf, exp, float_power, log, sigmoid, subtract, tanh
 from ..ops.guards import guard
 from ..ops.movement import concat, take
 from ..ops.quantized import BYTES, quantize
 from .folding import fold_constants
 from .rewriting import Rule, repeat, rewrite
 
-# A lookup goes element by element, and takes about as long as this many vectorised roundings.
-_MIN_ROUNDINGS = 2
+# A lookup takes at most about as long as two of these.
+_COSTLY = (quantize, erf, exact_gelu, exp, float_power, gated, log, sigmoid, tanh)
+_MIN_COSTLY = 2
 # A smaller tensor is not worth one more kernel.
 _MIN_ELEMENTS = 4096
 
@@ -26,17 +28,17 @@ _MIN_ELEMENTS = 4096
 def tabulate_activations(graph: Graph) -> Graph:
     """Replace a function from bytes to bytes, such as a QDQ model's GELU, by its 256 values."""
     roots: dict[Tensor, Tensor] = {}  # the bytes that each tensor is a function of
-    roundings: dict[Tensor, int] = {}  # on the longest path from there
+    costs: dict[Tensor, int] = {}  # costly steps on the longest path from there
     for node in graph.nodes:
         sources = {roots.get(x, x) for x in _variables(node)}
         if len(sources) == 1 and (root := sources.pop()).dtype in BYTES:
-            before = max(roundings.get(x, 0) for x in node.inputs)
+            before = max(costs.get(x, 0) for x in node.inputs)
             roots[node.output] = root
-            roundings[node.output] = before + (node.operator is quantize)
+            costs[node.output] = before + (node.operator in _COSTLY)
     chosen = {
         y
-        for y, count in roundings.items()
-        if count >= _MIN_ROUNDINGS and y.dtype in BYTES and estimate(y.size) >= _MIN_ELEMENTS
+        for y, count in costs.items()
+        if count >= _MIN_COSTLY and y.dtype in BYTES and estimate(y.size) >= _MIN_ELEMENTS
     }
     if not chosen:
         return graph

@@ -27,7 +27,7 @@ from .quantization import delay_dequantization, multiply_integers
 from .resizing import resize_rows_first
 from .rewriting import Rule, repeat, rewrite
 from .subnormals import flush_subnormal_weights
-from .transposes import sink_transposes
+from .transposes import shuffle_in_place, sink_transposes
 
 Pass: TypeAlias = Callable[[Graph], Graph]
 
@@ -49,7 +49,9 @@ PASSES: Mapping[str, Pass] = {
     "reduce-strength": _rules(peephole.multiply_for_division),
     "match-patterns": lambda g: rewrite(g, recognize_attention(g), recognize_activations),
     "merge-qkv": lambda g: rewrite(g, merge_projections(g)),
-    "sink-transposes": lambda g: rewrite(g, peephole.merge_views, sink_transposes(g)),
+    "sink-transposes": lambda g: rewrite(
+        g, shuffle_in_place, peephole.merge_views, sink_transposes(g)
+    ),
     "fold-scales": lambda g: rewrite(g, peephole.reshape_for_transpose, peephole.scale_weights(g)),
     "hoist-reshapes": _rules(peephole.reshape_before_transpose),  # once transposes have cancelled
     "simplify-pointwise": lambda g: rewrite(g, scale_channels, convolve_before_enlarging(g)),

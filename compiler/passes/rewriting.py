@@ -8,6 +8,7 @@ from typing import Any, TypeAlias
 
 from ...ir.builder import translating
 from ...ir.graph import Graph, Node, Tensor
+from ...ir.operator import known_value
 from ..ops.control_flow import is_sync_point
 
 # Given a node of the old graph and its inputs in the new one: its replacement, or None to keep it.
@@ -39,9 +40,7 @@ def rewrite(graph: Graph, *rules: Rule, replacing: Mapping[Tensor, Tensor] | Non
         if key not in seen or node.operator.is_random:
             with translating(node.source):
                 replaced = next(filter(None, (rule(node, inputs) for rule in rules)), None)
-                result = replaced or (
-                    node.outputs if inputs == node.inputs else repeat(node, inputs)
-                )
+                result = replaced or _with_inputs(node, inputs)
             seen[key] = (result,) if isinstance(result, Tensor) else result
         new.update(zip(node.outputs, seen[key], strict=True))
     outputs = {name: translated(t) for name, t in graph.outputs.items()}
@@ -51,6 +50,18 @@ def rewrite(graph: Graph, *rules: Rule, replacing: Mapping[Tensor, Tensor] | Non
     if (outputs, assertions, sync_points) == (graph.outputs, graph.assertions, graph.sync_points):
         return graph  # which has its order and readers worked out already
     return replace(graph, outputs=outputs, assertions=assertions, sync_points=sync_points)
+
+
+def _with_inputs(node: Node, inputs: tuple[Tensor, ...]) -> Any:
+    if inputs == node.inputs:
+        return node.outputs
+    # Most nodes are only copied, and need not be checked again, unless that may now fold them.
+    is_alike = all(
+        new is old
+        or (known_value(new) is None and (new.dtype, new.shape) == (old.dtype, old.shape))
+        for new, old in zip(inputs, node.inputs, strict=True)
+    )
+    return node.applied_to(inputs).outputs if is_alike else repeat(node, inputs)
 
 
 def repeat(node: Node, inputs: Sequence[Tensor], **changed: Any) -> Any:

@@ -13,6 +13,7 @@ import numpy as np
 
 from ...ir.graph import Graph, Node, Tensor
 from ...ir.operator import Kind
+from ...ir.symbolic import Shape, product
 from ..ops.broadcasting import stretch
 from ..ops.guards import guard
 from ..ops.linear import dot
@@ -59,6 +60,43 @@ def sink_transposes(graph: Graph) -> Rule:
         return None if is_harmful else _sink(node, inputs)
 
     return rule
+
+
+def shuffle_in_place(node: Node, inputs: Sequence[Tensor]) -> Tensor | None:
+    """Between two changes of layout, axes are split, permuted and merged, as in a channel shuffle.
+
+    One transpose does all three.
+    """
+    if node.operator is not transpose:
+        return None
+    x, orders, shapes = inputs[0], [], []
+    for _ in range(2):
+        outer = x.made_by(reshape)
+        if not outer or not (inner := outer.inputs[0].made_by(transpose)):
+            return None
+        orders.append(inner.attributes["order"])
+        shapes += [x.shape, inner.output.shape]
+        (x,) = inner.inputs
+    (middle, first), (merged, permuted, split, source) = orders, shapes
+    splits, merges = _split_axes(source, split), _split_axes(merged, permuted)
+    if splits is None or merges is None:
+        return None
+    axes = [axis for i in range(x.rank) for axis in splits[first.index(i)]]
+    order = [axes.index(middle[axis]) for i in node.attributes["order"] for axis in merges[i]]
+    moved = transpose(reshape(x, shape=tuple(split[axis] for axis in axes)), order=tuple(order))
+    return reshape(moved, shape=node.output.shape)
+
+
+def _split_axes(coarse: Shape, fine: Shape) -> list[range] | None:
+    """Return the axes of `fine` that make up each of `coarse`, if a reshape only splits."""
+    found, start = [], 0
+    for extent in coarse:
+        ends = range(start + 1, len(fine) + 1)
+        if (end := next((i for i in ends if product(fine[start:i]) == extent), None)) is None:
+            return None
+        found.append(range(start, end))
+        start = end
+    return found if start == len(fine) else None
 
 
 def _is_elementwise(node: Node) -> bool:

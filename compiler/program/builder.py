@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
+from typing import TypeAlias
 
 import numpy as np
 
@@ -12,6 +14,7 @@ from ...ir.checks import Check
 from ...ir.graph import Graph, Node, State, Tensor
 from ...ir.problems import Grid, Packing, Temporary
 from ...ir.symbolic import at_most, estimate, minimum
+from ...runtime.resource_limits import usable_cores
 from ..codegen.kernels import Built
 from ..codegen.lowering import Lowering
 from ..fusion.concat import Placement
@@ -19,6 +22,11 @@ from ..ops.guards import guard
 from .blocks import PendingChecks, ProgramBuilder
 from .program import Action, Buffer, Failure, Program, StateBuffers, Step, Storage
 from .states import starting_shapes
+
+_Weights: TypeAlias = dict[tuple[Tensor, Packing | None], Buffer]
+
+# Memory bounds the speed of more, and each holds the temporaries of one weight.
+_MAX_PACKERS = 4
 
 
 @dataclass(frozen=True)
@@ -51,7 +59,8 @@ class Lowered:
         graph, builder = self.graph, ProgramBuilder()
         inputs = [Buffer(Storage.INPUT, x.dtype, x.shape, n) for n, x in graph.inputs.items()]
         outputs = [Buffer(Storage.OUTPUT, x.dtype, x.shape, n) for n, x in graph.outputs.items()]
-        _GraphEmitter(self, builder, iter(kernels), inputs, outputs).emit()
+        weights = _packed_weights(self.lowerings, kernels)
+        _GraphEmitter(self, builder, iter(kernels), weights, inputs, outputs).emit()
         builder.end_block()
         is_one_block = not graph.sync_points
         states = _state_buffers(graph, inputs, outputs)
@@ -69,6 +78,26 @@ class Lowered:
             origin=graph.origin,
             blocks=() if is_one_block else tuple(builder.blocks),
         )
+
+
+def _packed_weights(lowerings: Sequence[Lowering], kernels: Sequence[Built]) -> _Weights:
+    """Pack on several threads, which NumPy lets run side by side as it copies."""
+    wanted = dict.fromkeys(
+        (lowering.inputs[position], packing)
+        for lowering, built in zip(lowerings, kernels, strict=True)
+        for position, packing in built.plan.packings.items()
+    )
+    pool = ThreadPoolExecutor(min(usable_cores(), _MAX_PACKERS))
+    try:
+        return dict(zip(wanted, pool.map(lambda pair: _weight(*pair), wanted), strict=True))
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+def _weight(tensor: Tensor, packing: Packing | None) -> Buffer:
+    assert tensor.data is not None
+    data = np.asarray(packing(tensor.data) if packing else tensor.data, order="C")
+    return Buffer(Storage.WEIGHT, data.dtype.name, data.shape, data=data)
 
 
 def _state_buffers(
@@ -118,6 +147,7 @@ class _GraphEmitter:
         lowered: Lowered,
         builder: ProgramBuilder,
         kernels: Iterator[Built],
+        weights: _Weights,
         inputs: Sequence[Buffer],
         outputs: Sequence[Buffer],
     ) -> None:
@@ -126,7 +156,7 @@ class _GraphEmitter:
         self._buffers = dict(zip(lowered.graph.inputs.values(), inputs, strict=True))
         by_name = dict(zip(lowered.graph.outputs, outputs, strict=True))
         self._buffers |= {x: by_name[name] for x, name in lowered.output_buffers.items()}
-        self._weights: dict[tuple[Tensor, Packing | None], Buffer] = {}
+        self._weights = weights
 
     def emit(self) -> None:
         graph, builder = self._lowered.graph, self._builder
@@ -145,7 +175,7 @@ class _GraphEmitter:
 
     def _emit_body(self, body: Lowered, inputs: Sequence[Buffer]) -> list[Buffer]:
         outputs = [Buffer(Storage.ARENA, x.dtype, x.shape) for x in body.graph.outputs.values()]
-        _GraphEmitter(body, self._builder, self._kernels, inputs, outputs).emit()
+        _GraphEmitter(body, self._builder, self._kernels, self._weights, inputs, outputs).emit()
         return outputs
 
     def _steps(self, lowering: Lowering, built: Built) -> list[Step]:
@@ -160,6 +190,7 @@ class _GraphEmitter:
                 buffers=tuple(buffers),
                 tasks=launch.tasks,
                 cycles=launch.cycles,
+                extents=built.extents,
                 scratch_bytes=launch.scratch_bytes,
                 writes=tuple(range(len(lowering.inputs), len(buffers))),
                 sources=tuple(dict.fromkeys(node.source for node in group.nodes if node.source)),
@@ -189,7 +220,5 @@ class _GraphEmitter:
                 tensor, Buffer(Storage.ARENA, tensor.dtype, tensor.shape)
             )
         if (tensor, packing) not in self._weights:
-            data = np.asarray(packing(tensor.data) if packing else tensor.data, order="C")
-            weight = Buffer(Storage.WEIGHT, data.dtype.name, data.shape, data=data)
-            self._weights[tensor, packing] = weight
+            self._weights[tensor, packing] = _weight(tensor, packing)
         return self._weights[tensor, packing]

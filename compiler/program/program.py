@@ -5,8 +5,8 @@ Every kernel has one C signature, and computes the tasks from `begin` up to `end
     int32_t kernel(void *const *buffers, const int64_t *extents, void *scratch,
                    int64_t begin, int64_t end);
 
-`buffers` follows `Step.buffers` and `extents` follows `Program.symbols`. `scratch` belongs to the
-calling thread and is 64-byte aligned. Tasks are independent, so any split gives the same result.
+`buffers` and `extents` follow the step's. `scratch` belongs to the calling thread and is 64-byte
+aligned. Tasks are independent, so any split gives the same result.
 The int64 before `scratch` is 1 if this thread's last call was of this launch and ended at `begin`.
 
 A step may instead launch a kernel on a GPU, as `Grid` says. It names the same buffers as any other,
@@ -102,6 +102,7 @@ class Step:
     action: Action = Action.CALL
     grid: Grid | None = None  # of a launch, whose `buffers` are just those that the kernel takes
     writes: tuple[int, ...] = ()  # positions among `buffers`; needed only for a GPU's program
+    extents: Shape | None = None  # by default, the program's symbols
     # The rest only describes the step to people.
     sources: tuple[str, ...] = ()
     schedule: str = ""

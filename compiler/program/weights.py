@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import hashlib
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -11,6 +11,8 @@ import numpy as np
 from ...runtime.errors import InternalError
 from .arena import ALIGNMENT, named_buffers
 from .program import Buffer, Step, Storage
+
+_SAMPLED = 4096  # about how many bytes of a weight say which others it may equal
 
 
 @dataclass(frozen=True)
@@ -25,7 +27,7 @@ def lay_out_weights(
 ) -> Weights:
     """Store each distinct run of bytes once."""
     offsets: dict[Buffer, int] = {}
-    by_digest: dict[bytes, int] = {}
+    stored: dict[tuple[int, bytes], list[tuple[int, memoryview]]] = defaultdict(list)
     chunks: list[memoryview] = []
     size = 0
     for step in steps:
@@ -33,13 +35,14 @@ def lay_out_weights(
             if buffer.storage is not storage or buffer in offsets:
                 continue
             content = _content(buffer, step)
-            digest = hashlib.sha256(content).digest()
-            if digest not in by_digest:
-                by_digest[digest] = size
+            # Hashing all of each would take as long as writing the library.
+            alike = stored[len(content), content[:: len(content) // _SAMPLED | 1].tobytes()]
+            offsets[buffer] = next((at for at, x in alike if np.array_equal(x, content)), size)
+            if offsets[buffer] == size:
+                alike.append((size, content))
                 padding = -len(content) % alignment
                 chunks += [content, memoryview(bytes(padding))]
                 size += len(content) + padding
-            offsets[buffer] = by_digest[digest]
     return Weights(offsets, chunks, size)
 
 

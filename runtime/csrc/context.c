@@ -30,6 +30,7 @@ static bool prepare(nnkiln_context *context) {
       !KILN_ALLOCATE(context->input_shapes, input_count) ||
       !KILN_ALLOCATE(context->arguments, program->argument_count) ||
       !KILN_ALLOCATE(context->caller_arguments, program->argument_count) ||
+      !KILN_ALLOCATE(context->extents, program->extent_count) ||
       !KILN_ALLOCATE(context->launches, program->step_count) ||
       !KILN_ALLOCATE(context->heap_buffers, program->heap_count) ||
       !KILN_ALLOCATE(context->block_times, 2 * program->step_count) ||
@@ -139,6 +140,7 @@ void kiln_destroy(nnkiln_context *context) {
   free(context->input_shapes);
   free(context->arguments);
   free(context->caller_arguments);
+  free(context->extents);
   free(context->launches);
   free(context->results);
   free(context->states);

@@ -14,6 +14,10 @@ typedef int32_t kiln_slot;
 enum { KILN_NONE = -1 };
 
 typedef struct {
+  int32_t first, end;
+} kiln_range;
+
+typedef struct {
   enum { KILN_ADD, KILN_MUL, KILN_DIV, KILN_MOD, KILN_MIN, KILN_MAX } function;
   kiln_slot left, right, result;
 } kiln_formula;
@@ -78,6 +82,7 @@ typedef struct {
   int32_t first_argument;
   kiln_slot tasks, cycles;
   int32_t failure; /* or KILN_NONE */
+  kiln_range extents; /* that a call's kernel takes. With none, it is given the symbols */
 } kiln_step;
 
 typedef struct {
@@ -90,10 +95,6 @@ typedef struct {
   int32_t target, source;
   kiln_slot offset; /* in bytes */
 } kiln_assignment;
-
-typedef struct {
-  int32_t first, end;
-} kiln_range;
 
 /* A basic block: steps that run with one set of extents, then assignments, which may change those.
  * The entry block needs only the input shapes, and is the only one unless data decides something.
@@ -154,6 +155,7 @@ typedef struct {
 typedef struct {
   int32_t symbol_count, constant_count, formula_count, heap_count, block_count;
   int32_t input_count, output_count, state_count, argument_count, step_count, feature_count;
+  int32_t extent_count;
   const int64_t *constants;
   const kiln_formula *formulas;
   const kiln_check *checks;
@@ -162,6 +164,7 @@ typedef struct {
   const kiln_state *states;
   const kiln_argument *arguments;
   kiln_kernel *const *kernels;
+  const kiln_slot *extents;
   const kiln_step *steps;
   const kiln_failure *failures;
   const kiln_assignment *assignments;

@@ -201,10 +201,14 @@ static void plan_launches(nnkiln_context *context, const kiln_block *block) {
     if (step->action != KILN_CALL) continue;
     int64_t tasks = context->values[step->tasks], cycles = context->values[step->cycles];
     int64_t workers = kiln_min(tasks, cycles / CYCLES_PER_THREAD);
+    kiln_range own = step->extents;
+    for (int32_t j = own.first; j < own.end; j++)
+      context->extents[j] = context->values[kiln_tables.extents[j]];
     context->launches[i] = (kiln_launch){
         .context = context,
         .kernel = kiln_tables.kernels[step->kernel],
         .buffers = context->arguments + step->first_argument,
+        .extents = own.first < own.end ? context->extents + own.first : context->values,
         .tasks = tasks,
         .grain = kiln_max(1, tasks / kiln_max(1, cycles / CYCLES_PER_GRAIN)),
         .workers = (int32_t)kiln_max(1, kiln_min(workers, context->executor.threads)),

@@ -121,7 +121,7 @@ static void call_kernel(void *job, int32_t worker, int64_t begin, int64_t end) {
   uint64_t float_state = kiln_float_state();
   bool switches = !kiln_is_in_float_mode(float_state, context->float_mode);
   if (switches) kiln_set_float_state(context->float_mode);
-  int32_t status = launch->kernel(launch->buffers, context->values, scratch, begin, end);
+  int32_t status = launch->kernel(launch->buffers, launch->extents, scratch, begin, end);
   if (switches) kiln_set_float_state(float_state);
   if (status) atomic_store_explicit(&context->kernel_status, status, memory_order_relaxed);
 }

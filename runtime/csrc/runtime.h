@@ -29,6 +29,7 @@ typedef struct {
   nnkiln_context *context;
   kiln_kernel *kernel;
   void *const *buffers;
+  const int64_t *extents;
   int64_t tasks, grain;
   int32_t workers;
   uint64_t serial; /* different each time that any step is shared out */
@@ -77,6 +78,7 @@ struct nnkiln_context {
   const kiln_block *block;     /* the one that the arena is laid out for */
   int64_t **input_shapes; /* an extent that has not been set is -1 */
   void **arguments;
+  int64_t *extents; /* the steps' own */
   int32_t *caller_arguments, caller_argument_count; /* those that are inputs or outputs */
   kiln_launch *launches;
   kiln_result *results;

@@ -9,7 +9,7 @@ from functools import cached_property
 from tvm import te, tirx
 
 from ...ir.problems import Convolution, Window
-from ...ir.symbolic import Extent, Shape, product
+from ...ir.symbolic import Extent, Shape, estimate, product
 from ...ir.te import Scalar, TensorRef, to_tir
 from ..emit.builder import Argument, KernelBuilder
 from ..emit.evaluator import Evaluator
@@ -59,6 +59,24 @@ class Geometry:
     def flops(self) -> Extent:
         channels = self.problem.groups * self.inputs * self.outputs
         return 2 * product(self.pixels) * self.taps * channels
+
+    @property
+    def share_inside(self) -> float:
+        """Estimate how many of the taps meet the input, and not its padding."""
+        share = 1.0
+        for axis, taps in enumerate(self.window.size):
+            outputs, extent = (
+                estimate(self.pixels[axis + 1]),
+                estimate(self.problem.x.shape[axis + 1]),
+            )
+            stride, inside = self.window.strides[axis], 0
+            for tap in range(taps):
+                start = estimate(self.input_index(axis, 0, tap))
+                inside += max(
+                    min(-((start - extent) // stride), outputs) - max(-(start // stride), 0), 0
+                )
+            share *= inside / max(taps * outputs, 1)
+        return share
 
     def input_index(self, axis: int, position: Extent, tap: Extent) -> Extent:
         """Return the input index that a tap of an output position reads, along axis 0 or 1."""

@@ -13,7 +13,17 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ...ir.symbolic import Extent, Shape, at_most, ceil_div, maximum, minimum, unravel
+from ...ir.symbolic import (
+    Extent,
+    Shape,
+    at_most,
+    ceil_div,
+    estimate,
+    maximum,
+    minimum,
+    product,
+    unravel,
+)
 from ...targets.cpu import Cpu
 from ..choices import Choices
 from ..emit.builder import Algorithm, Argument, KernelBuilder
@@ -55,6 +65,12 @@ def candidates(geometry: Geometry, cpu: Cpu) -> Iterator[Algorithm]:
         return
     if geometry.window.size[1] <= _MAX_WINDOW_WIDTH:
         yield f"depthwise{geometry.arithmetic}", partial(_emit, geometry)
+
+
+def cycles(geometry: Geometry, cpu: Cpu) -> float:
+    """Its loads hold it to about one multiply-add in a cycle."""
+    vectors = ceil_div(geometry.problem.result.shape[-1], cpu.vector_bytes // 4)
+    return 0.8 * estimate(product(geometry.pixels) * vectors) * geometry.taps * geometry.inputs
 
 
 def choose_run(choices: Choices, geometry: Geometry) -> tuple[int, int]:

@@ -5,16 +5,27 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
+from itertools import pairwise
 
 from tvm import tirx
 
-from ...ir.problems import NARROW_FILTERS
-from ...ir.symbolic import Extent, Shape, ceil_div, maximum, minimum, product, unravel
+from ...ir.problems import NARROW_FILTERS, POINTWISE
+from ...ir.symbolic import (
+    Extent,
+    Shape,
+    ceil_div,
+    estimate,
+    is_at_most,
+    maximum,
+    minimum,
+    product,
+    unravel,
+)
 from ...ir.te import Scalar, int64
 from ...targets.cpu import Cpu
 from ..emit.builder import Algorithm, Argument, KernelBuilder
 from ..emit.evaluator import Evaluator
-from ..emit.kernel import Lanes, both
+from ..emit.kernel import Condition, Kernel, Lanes, both, negated
 from ..emit.memory import Memory
 from ..emit.values import Value, item_bytes
 from .amx import choose_emitter
@@ -22,31 +33,23 @@ from .arithmetic import FLOAT32
 from .blocking import Blocking, Gemm, choose_block
 from .conv_geometry import Geometry, PaddedInput, packed_in_run, store_channels_last
 from .gemm import Feed, GemmEmitter, KRange
-from .microkernel import choose_tile
+from .microkernel import choose_tile, register_tiles
 from .packing import FilterPanels
 
 # With fewer channels than this, finding the pixels of each tap takes as long as the arithmetic.
 _MIN_CHANNELS = 16
 # A task of this many tiles makes up for copying its band, whatever the width of the input.
 _TILES_PER_BAND = 64
+# Where fewer of the taps than this meet the input, whole tiles often meet only padding.
+_MAX_SHARE_TO_SKIP = 0.7
 
 
 def candidates(geometry: Geometry) -> Iterator[Algorithm]:
-    problem, window, arithmetic = geometry.problem, geometry.window, geometry.arithmetic
-    advance = geometry.inputs * min(geometry.taps, window.strides[0] * window.strides[1])
-    gemm = Gemm(
-        batches=problem.groups,
-        rows=product(geometry.pixels),
-        columns=geometry.outputs,
-        k_size=geometry.taps * geometry.inputs,
-        arithmetic=arithmetic,
-        is_one_k_range=geometry.taps == 1,
-        row_bytes=advance * item_bytes(arithmetic.operand),
-    )
+    problem, arithmetic, gemm = geometry.problem, geometry.arithmetic, _gemm(geometry)
     samples, rows, columns = geometry.pixels
     by_row = replace(gemm, batches=samples * rows * problem.groups, rows=columns)
     banded = f"banded{arithmetic}", partial(_from_bands, geometry, by_row)
-    in_place = f"direct{arithmetic}", partial(_in_place, geometry, gemm)
+    in_place = f"direct{arithmetic}", partial(emit_in_place, geometry)
     # A band's last step reads on into stale memory, and a NaN there would survive its zero weight.
     is_packed_float = arithmetic.dtype == "float32" and arithmetic.unit > 1
     if geometry.inputs % arithmetic.granule != 0:
@@ -55,6 +58,34 @@ def candidates(geometry: Geometry) -> Iterator[Algorithm]:
         yield in_place
     else:
         yield from (banded, in_place) if geometry.inputs < _MIN_CHANNELS else (in_place, banded)
+
+
+def _gemm(geometry: Geometry) -> Gemm:
+    window, arithmetic = geometry.window, geometry.arithmetic
+    advance = geometry.inputs * min(geometry.taps, window.strides[0] * window.strides[1])
+    return Gemm(
+        batches=geometry.problem.groups,
+        rows=product(geometry.pixels),
+        columns=geometry.outputs,
+        k_size=geometry.taps * geometry.inputs,
+        arithmetic=arithmetic,
+        is_one_k_range=geometry.taps == 1,
+        row_bytes=advance * item_bytes(arithmetic.operand),
+    )
+
+
+def cycles(geometry: Geometry, cpu: Cpu) -> float:
+    """Estimate the time, in the cycles of `Tile.cycles`."""
+    pixels, arithmetic = estimate(product(geometry.pixels)), geometry.arithmetic
+    tile = register_tiles(cpu, arithmetic, pixels, geometry.outputs)[0]
+    steps = geometry.problem.groups * geometry.taps * geometry.inputs / arithmetic.unit
+    # A tile skips only those taps that all its pixels can.
+    done = (1 + geometry.share_inside) / 2 if _skips_padding(geometry) else 1
+    return done**2 * steps * tile.cycles(pixels, geometry.outputs)
+
+
+def _skips_padding(geometry: Geometry) -> bool:
+    return geometry.arithmetic == FLOAT32 and geometry.share_inside < _MAX_SHARE_TO_SKIP
 
 
 def packed_filters(
@@ -99,8 +130,12 @@ def _name(geometry: Geometry, blocking: Blocking) -> str:
     return f"conv{height}x{width}{geometry.arithmetic} {blocking}"
 
 
-def _in_place(geometry: Geometry, gemm: Gemm, builder: KernelBuilder) -> None:
+def emit_in_place(geometry: Geometry, builder: KernelBuilder, is_small: bool = False) -> None:
+    """`is_small` says that the image will be little more than the window, whatever is typical."""
+    gemm, skips = _gemm(geometry), is_small or _skips_padding(geometry)
     blocking, emitter = choose_emitter(builder.choices, gemm, builder.cpu)
+    if skips:  # it would fetch the weights that are skipped
+        blocking = replace(blocking, fetches_panels=False)
     problem, (height, width) = geometry.problem, geometry.window.size
     arithmetic, steps = geometry.arithmetic, geometry.arithmetic.steps(geometry.inputs)
     store_channels_last(builder, geometry.x)
@@ -116,14 +151,17 @@ def _in_place(geometry: Geometry, gemm: Gemm, builder: KernelBuilder) -> None:
             return arithmetic.read(k, lambda i, lanes: padded.memory.load(start + i, lanes), step)
 
         def feed(group: Extent, rows: Sequence[Extent]) -> Iterator[KRange]:
-            pixels = [unravel(row, geometry.pixels) for row in rows]
+            pixels = _pixels_of(k, rows, geometry)
             with k.loop(height) as p, k.loop(width) as q:
-                starts = []
+                starts: list[Extent] = []
+                is_padding: Condition = skips
                 for n, row, column in pixels:
                     y, x = geometry.input_index(0, row, p), geometry.input_index(1, column, q)
                     inside = both(geometry.is_inside(k, 0, y), geometry.is_inside(k, 1, x))
                     starts.append(padded.start((n, y, x), inside) + group * geometry.inputs)
-                yield KRange((p * width + q) * steps, steps, lambda r, i: read(starts[r], i))
+                    is_padding = is_padding and both(is_padding, negated(inside))
+                with k.when(negated(is_padding)):
+                    yield KRange((p * width + q) * steps, steps, lambda r, i: read(starts[r], i))
 
         def store(group: Extent, row: Extent, column: Extent, acc: Value, lanes: Lanes) -> None:
             finish((*unravel(row, geometry.pixels), group * geometry.outputs + column), acc, lanes)
@@ -138,6 +176,24 @@ def _in_place(geometry: Geometry, gemm: Gemm, builder: KernelBuilder) -> None:
             finish=store,
             zero=evaluator.read(problem.zero, ()) if problem.zero else None,
         ).emit()
+
+
+def _pixels_of(k: Kernel, rows: Sequence[Extent], geometry: Geometry) -> list[Shape]:
+    """Find the pixels of a tile's rows. A division by a dynamic extent is slow, so one serves."""
+    _, height, width = geometry.pixels
+    is_pointwise = geometry.window == POINTWISE  # then the divisions cancel
+    if is_pointwise or isinstance(height * width, int):
+        return [unravel(row, geometry.pixels) for row in rows]
+    n, y, x = k.unravel(rows[0], geometry.pixels)
+    found: list[Shape] = [(n, y, x)]
+    for previous, row in pairwise(rows):
+        x += row - previous
+        wraps = k.let(is_at_most(width, x), 1)
+        ends = k.let(is_at_most(height, y + wraps), 1)
+        n, y = k.let(n + ends, geometry.pixels[0] - 1), k.let(y + wraps - ends * height, height - 1)
+        x = k.let(x - wraps * width, width - 1)
+        found.append((n, y, x))
+    return found
 
 
 def _from_bands(geometry: Geometry, gemm: Gemm, builder: KernelBuilder) -> None:

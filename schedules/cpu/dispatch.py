@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import partial
 
 from ...ir.problems import (
@@ -13,10 +13,11 @@ from ...ir.problems import (
     DecoderAttention,
     Matmul,
     NarrowMatmul,
+    Pool,
     Recurrence,
     is_empty,
 )
-from ...targets.cpu import Cpu
+from ...ir.symbolic import estimate, product
 from ..emit.builder import Algorithm, KernelBuilder
 from . import (
     attention,
@@ -29,6 +30,8 @@ from . import (
     generic,
     matmul,
     narrow_matmul,
+    planar,
+    pools,
     recurrent,
     winograd,
 )
@@ -36,18 +39,36 @@ from .arithmetic import arithmetics
 from .conv_geometry import Geometry
 from .narrow_arithmetic import integer_dots
 
+# Fewer elements than this are stored one by one in the time of a launch or two.
+_MIN_TRANSPOSED_APART = 1024
+
 
 def schedule(builder: KernelBuilder) -> None:
     """Emit a computation's kernels, by the algorithm that the builder's config names."""
     computation = builder.computation
-    if algorithms := list(_algorithms(computation, builder.cpu)):
-        _, emit = builder.choices.pick("algorithm", algorithms, lambda algorithm: algorithm[0])
-    else:
-        emit = extern.schedule if extern.accepts(computation) else generic.schedule
-    emit(builder)
+    algorithms = list(_algorithms(builder))
+    if not algorithms:
+        (extern.schedule if extern.accepts(computation) else generic.schedule)(builder)
+        return
+    name, emit = builder.choices.pick("algorithm", algorithms, lambda algorithm: algorithm[0])
+    if "planar" in name or not _is_transposed_apart(builder):
+        emit(builder)
+        return
+    with builder.deferring_epilogue():
+        emit(builder)
+    generic.schedule(builder)
 
 
-def _algorithms(computation: Computation, cpu: Cpu) -> Iterator[Algorithm]:
+def _is_transposed_apart(builder: KernelBuilder) -> bool:
+    """Say whether the epilogue would scatter so many lanes that a kernel of its own wins."""
+    problem = builder.computation.problem
+    if not isinstance(problem, Matmul | Convolution | Pool):
+        return False
+    return estimate(product(problem.result.shape)) >= _MIN_TRANSPOSED_APART and builder.scatters()
+
+
+def _algorithms(builder: KernelBuilder) -> Iterator[Algorithm]:
+    computation, cpu = builder.computation, builder.cpu
     if isinstance(computation.problem, NarrowMatmul) and not is_empty(computation.problem):
         narrow = list(narrow_matmul.candidates(computation.problem, cpu))
         yield from narrow
@@ -57,6 +78,8 @@ def _algorithms(computation: Computation, cpu: Cpu) -> Iterator[Algorithm]:
         case Matmul() if not is_empty(problem):
             if problem.zero is None or problem.b in computation.constants:
                 yield from matmul.candidates(problem, cpu)
+        case Pool() if not is_empty(problem):
+            yield from pools.candidates(problem, builder)
         case Attention() if not is_empty(problem):
             yield from attention.candidates(problem)
         case CacheAppend():
@@ -66,7 +89,7 @@ def _algorithms(computation: Computation, cpu: Cpu) -> Iterator[Algorithm]:
         case Convolution() if computation.feeders:
             yield "chain", chains.schedule
         case Convolution() if not is_empty(problem) and _is_usual(problem, computation):
-            yield from _convolutions(problem, computation, cpu)
+            yield from _convolutions(problem, builder)
         case Recurrence() if not is_empty(problem):
             yield "recurrence", partial(recurrent.schedule, problem)
 
@@ -77,20 +100,35 @@ def _is_usual(problem: Convolution, computation: Computation) -> bool:
     return len(problem.window.size) == 2 and can_pack
 
 
-def _convolutions(problem: Convolution, computation: Computation, cpu: Cpu) -> Iterator[Algorithm]:
-    geometries = [Geometry.of(problem, arithmetic) for arithmetic in arithmetics(cpu, problem)]
-    directs = [geometry for geometry in geometries if geometry.padding is not None]
+def _convolutions(problem: Convolution, builder: KernelBuilder) -> Iterator[Algorithm]:
+    geometries = [Geometry.of(problem, each) for each in arithmetics(builder.cpu, problem)]
+    algorithms, cycles = _channels_last(geometries, builder)
+    planars = list(planar.candidates(geometries[0], builder, cycles)) if geometries else []
+    yield from (algorithm for algorithm, is_promising in planars if is_promising)
+    yield from algorithms
+    yield from (algorithm for algorithm, is_promising in planars if not is_promising)
+
+
+def _channels_last(
+    geometries: Sequence[Geometry], builder: KernelBuilder
+) -> tuple[list[Algorithm], float]:
+    """Return the algorithms with channels in their lanes, and the estimated cycles of the first."""
+    computation, cpu = builder.computation, builder.cpu
+    if not geometries:
+        return [], 0
+    problem, first = geometries[0].problem, geometries[0]
     in_lanes = [found for geometry in geometries for found in depthwise.candidates(geometry, cpu)]
-    yield from in_lanes
-    if in_lanes and problem.groups > 1:
-        return  # a GEMM for each small group would leave most lanes empty
+    if in_lanes and problem.groups > 1:  # a GEMM for each small group would leave most lanes empty
+        return in_lanes, depthwise.cycles(first, cpu)
+    directs = [geometry for geometry in geometries if geometry.padding is not None]
     # On integers Winograd's algorithm is exact, but it needs words, which a byte instruction beats.
     has_byte_instruction = directs and directs[0].arithmetic.is_one_instruction
-    winograds: list[tuple[Algorithm, bool]] = []
     is_allowed = computation.options.winograd if problem.zero is None else not has_byte_instruction
+    winograds: list[tuple[Algorithm, float]] = []
     if is_allowed and problem.weight in computation.constants:
-        winograds = [pair for each in geometries for pair in winograd.candidates(each, cpu)]
-    yield from (algorithm for algorithm, is_promising in winograds if is_promising)
-    for geometry in directs:
-        yield from direct.candidates(geometry)
-    yield from (algorithm for algorithm, is_promising in winograds if not is_promising)
+        winograds = [pair for each in geometries for pair in winograd.candidates(each, builder)]
+    promising = [algorithm for algorithm, share in winograds if share < 1]
+    algorithms = [*in_lanes, *promising, *(x for each in directs for x in direct.candidates(each))]
+    algorithms += [algorithm for algorithm, share in winograds if share >= 1]
+    share = min([1, *(share for _, share in winograds)])
+    return algorithms, share * direct.cycles(first, cpu) * cpu.vector_passes

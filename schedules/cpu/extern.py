@@ -92,7 +92,8 @@ class _StatementEmitter:
 
         if INDEPENDENT in loop.annotations and count != 1:
             store = loop.body.seq[0] if isinstance(loop.body, tirx.SeqStmt) else loop.body
-            k.vectors(count, k.width(held_dtype(dtype_of(store.value))), body)
+            width = max(k.width(held_dtype(dtype_of(store.value))), k.width("float32"))
+            k.vectors(count, width, body)
         elif count != 0:
             with k.loop(count) as index:
                 body(index, SCALAR)

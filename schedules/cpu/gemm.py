@@ -140,10 +140,14 @@ class GemmEmitter:
         is_direct = slices == 1 and is_static and is_short_k and not self.blocking.finishes_in_loop
 
         def emit(tile: Tile) -> None:
-            start = k.let(first, rows - tile.rows)
+            overshoots = int(not isinstance(rows, int) and tile.rows > 1)
+            start = k.let(first, rows - tile.rows + overshoots)
             indices = [start + r for r in range(tile.rows)]
-            with k.when(is_last):
-                self._fetch_results(place, indices)
+            if overshoots:
+                indices[-1] = k.let(minimum(indices[-1], rows - 1), rows - 1)
+            if isinstance(rows, int):
+                with k.when(is_last):
+                    self._fetch_results(place, indices)
             acc = self._accumulate(place, tile, feed(indices))
             with k.when(k.less(0, place.slice)):
                 acc.add_tile(lambda r, column, lanes: spill.read((slot, r, column), lanes))
@@ -153,10 +157,13 @@ class GemmEmitter:
             readers = [partial(_vector_at, vectors) for vectors in acc.totals()]
             self._finish_rows(place, indices, readers)
 
-        for_height(k, tile, rows, rows - first, emit)
+        height = k.let(minimum(rows - first, tile.rows), tile.rows)
+        if not isinstance(rows, int) and self.blocking.fetches_results:
+            with k.when(is_last), k.loop(height) as r:
+                self._fetch_results(place, [k.let(first + r, rows - 1)])
+        for_height(k, tile, rows, rows - first, emit, may_overshoot=True)
         if is_direct:
             return
-        height = k.let(minimum(rows - first, tile.rows), tile.rows)
         with k.when(is_last):
             self._finish_in_loop(place, tile, height, partial(_spilled, spill, slot))
 

@@ -6,20 +6,44 @@ Element-wise work, data movement, reductions, pools, softmax and the norms all c
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial, reduce
 
-from ...ir.symbolic import Extent, Shape, estimate, product, unravel
-from ...ir.te import TensorRef
+from ...ir.symbolic import (
+    Extent,
+    Shape,
+    Symbol,
+    as_atom,
+    ceil_div,
+    estimate,
+    expecting,
+    is_at_most,
+    maximum,
+    minimum,
+    product,
+    symbols,
+    unravel,
+)
+from ...ir.te import STRETCH, TensorRef
 from ..emit.builder import Argument, KernelBuilder
 from ..emit.evaluator import Evaluator
 from ..emit.kernel import Lanes
 from ..emit.memory import Memory
 from ..emit.nests import VECTORS_PER_TASK, Body, Nest, cheapest_nest
 from ..emit.stages import Stage, Stages, find_stages
+from ..emit.values import Value
+from .transposes import find_tiling
 
 # A lone row of up to this many elements is quicker on one thread than as a launch for each stage.
 _SHORT_ROW = 1 << 15
 # A row is in L1, so its loop is bound by instructions; four vectors share an iteration's overhead.
 _ROW_REGISTERS = 4
+# Up to this length, a vector of rows beats a vector along each row, whose lanes must be combined.
+_SHORT_DYNAMIC_ROW = 16
+_MANY_ROWS = 64
+# Short rows go through each stage together, so that their dependency chains overlap.
+_ROWS_ELEMENTS, _MAX_ROWS = 1024, 16
+_MAX_REGISTERS = 7  # in a vector of any nest
 
 
 def schedule(builder: KernelBuilder) -> None:
@@ -33,6 +57,45 @@ def materialize(builder: KernelBuilder, tensor: TensorRef) -> None:
 
 def _compute(builder: KernelBuilder, targets: dict[TensorRef, Argument]) -> None:
     found = find_stages(list(targets), builder.stored)
+    is_usual: Extent = 1
+    lengths = {stage.reduction_length for stage in found.stages if _reduces_dynamic_rows(stage)}
+    if len(lengths) == 1:
+        is_usual -= is_at_most(length := lengths.pop(), _SHORT_DYNAMIC_ROW)
+        short = {symbol.name: _SHORT_DYNAMIC_ROW // 2 for symbol in symbols(length)}
+        with builder.only_if(1 - is_usual), builder.untuned(), expecting(short):
+            _by_stages(builder, found, targets, registers=1)
+    elif len(found.stages) == 1 and (stretched := _stretched_rows(builder, found.stages[0])):
+        # Where nothing is repeated after all, rows of any length merge into one.
+        sizes = (is_at_most(product(y.shape), product(x.shape)) for y, x in stretched.items())
+        is_usual -= reduce(minimum, sizes)
+        with builder.only_if(1 - is_usual), builder.untuned():
+            builder.stored |= {y: replace(x, shape=y.shape) for y, x in stretched.items()}
+            _by_stages(builder, found, targets, registers=1)
+    with builder.only_if(is_usual):
+        _emit(builder, found, targets)
+    builder.stored.update(targets)
+
+
+def _stretched_rows(builder: KernelBuilder, stage: Stage) -> dict[TensorRef, Argument]:
+    """Return the dynamic broadcasts of dense operands, if any is along the last of several axes."""
+    found, tensors = {}, [stage.tensor]
+    for tensor in tensors:
+        operands = [] if tensor in builder.stored else list(map(TensorRef, tensor.op.input_tensors))
+        tensors += (x for x in operands if x not in tensors)
+        source = builder.stored.get(operands[0]) if operands and tensor.op.tag == STRETCH else None
+        if source and not source.region and tensor != stage.tensor:
+            found[tensor] = source
+    has_rows = not stage.reduces and product(stage.tensor.shape[:-1]) != 1
+    return found if has_rows and any(y.shape[-1] != x.shape[-1] for y, x in found.items()) else {}
+
+
+def _reduces_dynamic_rows(stage: Stage) -> bool:
+    shape = stage.tensor.shape
+    is_one_extent = isinstance(as_atom(stage.reduction_length), Symbol)
+    return is_one_extent and shape[-1:] == (1,) and estimate(product(shape)) >= _MANY_ROWS
+
+
+def _emit(builder: KernelBuilder, found: Stages, targets: dict[TensorRef, Argument]) -> None:
     shapes = [stage.tensor.shape for stage in found.stages]
     # Several vectors at once overlap the long dependency chains of functions such as `exp`.
     is_all_reductions = all(stage.reduces for stage in found.stages)
@@ -47,16 +110,26 @@ def _compute(builder: KernelBuilder, targets: dict[TensorRef, Argument]) -> None
     if is_by_rows:
         _by_rows(builder, found, targets, registers)
         builder.stored.update(targets)
-        return
-    for stage, shape in zip(found.stages, shapes, strict=True):
+    else:
+        _by_stages(builder, found, targets, registers)
+
+
+def _by_stages(
+    builder: KernelBuilder, found: Stages, targets: dict[TensorRef, Argument], registers: int
+) -> None:
+    for stage in found.stages:
+        shape = stage.tensor.shape
         target = targets.get(stage.tensor) or builder.temporary(stage.tensor.dtype, shape)
         with builder.kernel("reduction" if stage.reduces else "elementwise") as evaluator:
-            body = _body(evaluator, stage, (), builder.memory(target), 0)
+            body = _body(evaluator, stage, (), builder.memory(target))
             if stage.reduces:  # each element is costly, so one vector makes a task
                 vectors = builder.choices.number("reduction grain", 1, (4, 16))
             else:
                 vectors = builder.choices.number("grain", VECTORS_PER_TASK, (32, 2048))
-            _nest(evaluator, stage, shape, body, registers).parallel(body, vectors)
+            if not stage.reduces and (tiling := find_tiling(evaluator, stage.tensor)):
+                tiling.parallel(body, stage.widest_dtype)
+            else:
+                _nest(evaluator, stage, shape, body, registers).parallel(body, vectors)
         builder.stored[stage.tensor] = target
 
 
@@ -66,26 +139,60 @@ def _by_rows(
     """Take each row through all the stages while it is in the nearest cache."""
     axes = found.row_axes
     rows = found.stages[0].tensor.shape[:axes]
-    with builder.kernel("rows") as evaluator, evaluator.kernel.tasks(product(rows)) as task:
-        k = evaluator.kernel
-        row = unravel(task, rows)
+    length = max((product(stage.tensor.shape[axes:]) for stage in found.stages), key=estimate)
+    most = minimum(maximum(_ROWS_ELEMENTS // maximum(length, 1), 1), _MAX_ROWS) if rows else 1
+    most = minimum(most, maximum(product(rows), 1))
+    with (
+        builder.kernel("rows") as evaluator,
+        evaluator.kernel.tasks(ceil_div(product(rows), most)) as task,
+    ):
+        k, kept = evaluator.kernel, {}
+        first = k.let(task * most) if most != 1 else task
+        count = k.let(minimum(product(rows) - first, most)) if most != 1 else 1
         for stage in found.stages:
-            rest = stage.tensor.shape[axes:]
-            if stage.tensor in targets:
-                memory, skipped = builder.memory(targets[stage.tensor]), 0
-            else:
-                memory, skipped = Memory.scratch(k, stage.tensor.dtype, rest), axes
-            body = _body(evaluator, stage, row, memory, skipped)
-            _nest(evaluator, stage, rest, body, registers).serial(body)
-            evaluator.sources[stage.tensor] = memory.row_reader(skipped)
+            tensor, rest = stage.tensor, stage.tensor.shape[axes:]
+            if tensor not in targets:
+                room = (most * product(rest) + _MAX_REGISTERS * k.width("uint8"),)
+                kept[tensor] = replace(Memory.scratch(k, tensor.dtype, room), shape=(most, *rest))
+            with k.loop(count, last=most - 1) as r:
+                row = unravel(k.let(first + r, product(rows) - 1) if most != 1 else task, rows)
+                for earlier, memory in kept.items():
+                    if earlier != tensor:
+                        evaluator.sources[earlier] = partial(_read_row, memory, r, axes)
+                if tensor in kept:
+                    body = _body(evaluator, stage, row, kept[tensor], (r,))
+                else:
+                    body = _body(evaluator, stage, row, builder.memory(targets[tensor]))
+                _nest(evaluator, stage, rest, body, registers).serial(body)
+            if tensor in targets:
+                evaluator.sources[tensor] = builder.memory(targets[tensor])
+
+
+def _read_row(memory: Memory, slot: Extent, axes: int, indices: Shape, lanes: Lanes) -> Value:
+    return memory.read((slot, *indices[axes:]), lanes)
 
 
 def _body(
-    evaluator: Evaluator, stage: Stage, row: Sequence[Extent], memory: Memory, skipped: int
+    evaluator: Evaluator,
+    stage: Stage,
+    row: Sequence[Extent],
+    memory: Memory,
+    slot: Shape | None = None,
 ) -> Body:
+    """`slot` is the row's place in scratch, which is written in order and has a vector to spare."""
+
     def body(rest: Shape, lanes: Lanes) -> None:
         indices = (*row, *rest)
-        memory.write(indices[skipped:], evaluator.read(stage.tensor, indices, lanes), lanes)
+        value, at = (
+            evaluator.read(stage.tensor, indices, lanes),
+            memory.position((*(slot or row), *rest)),
+        )
+        k = evaluator.kernel
+        if slot and lanes.count not in (1, lanes.width) and k.lane_step(at, lanes) == 1:
+            # The next stage would wait for a masked store to reach the cache.
+            at, lanes = at - lanes.index, k.lanes(lanes.width)
+            at += lanes.index
+        memory.store(at, value, lanes)
 
     return body
 

@@ -12,7 +12,7 @@ from ...targets.cpu import Cpu
 from ..emit.builder import Algorithm, Argument, KernelBuilder
 from ..emit.kernel import Lanes
 from ..emit.values import Value, item_bytes
-from . import amx, generic
+from . import amx, gemv, generic
 from .arithmetic import Arithmetic, arithmetics
 from .blocking import Gemm
 from .gemm import Feed, KRange
@@ -32,6 +32,18 @@ def candidates(problem: Matmul, cpu: Cpu) -> Iterator[Algorithm]:
 
 
 def _emit(problem: Matmul, gemm: Gemm, builder: KernelBuilder) -> None:
+    is_left: Extent = 1
+    for applies, emit in gemv.variants(problem, gemm, builder):
+        if is_left != 0:
+            with builder.only_if(is_left * applies), builder.untuned():
+                emit(builder)
+            is_left *= 1 - applies
+    if is_left != 0:
+        with builder.only_if(is_left):
+            _emit_packed(problem, gemm, builder)
+
+
+def _emit_packed(problem: Matmul, gemm: Gemm, builder: KernelBuilder) -> None:
     blocking, emitter = amx.choose_emitter(builder.choices, gemm, builder.cpu)
     arithmetic, b, shape = gemm.arithmetic, problem.b, problem.result.shape
     a = arithmetic.left(problem.a, problem.zero, whole_steps=True)

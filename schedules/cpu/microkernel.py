@@ -30,6 +30,8 @@ _MAX_TUNED_VECTORS = 8
 # Tiles that are estimated to be slower than this many others, or by this factor, never win.
 _SUGGESTED_TILES = 8
 _SLOWEST_SUGGESTION = 1.12
+# With dynamic rows, a last panel of another width doubles the code and the time to build it.
+_RAGGED_PANEL_HANDICAP = 1.03
 # Rows, vectors and steps in an iteration. `smmla` takes pairs of rows and of steps; with two pairs
 # of steps, LLVM loads both at once and spills.
 _MATRIX_TILES = ((6, 4, 2), (8, 2, 2))
@@ -74,11 +76,19 @@ def _step_cycles(rows: int, vectors: int) -> float:
 def register_tiles(cpu: Cpu, arithmetic: Arithmetic, rows: Extent, columns: Extent) -> list[Tile]:
     """Return the tiles that fit in the registers, quickest first for this size of result."""
     width = cpu.vector_bytes // item_bytes(arithmetic.dtype)
-    tiles = [Tile(min(_tallest(cpu, arithmetic, n), _MAX_ROWS), n, width) for n in (2, 3, 4, 1)]
-    return sorted(tiles, key=lambda tile: tile.cycles(estimate(rows), estimate(columns)))
+    tiles = [Tile(min(tallest(cpu, arithmetic, n), _MAX_ROWS), n, width) for n in (2, 3, 4, 1)]
+
+    def cost(tile: Tile) -> float:
+        is_doubled = (
+            isinstance(columns, int) and not isinstance(rows, int) and columns > tile.columns
+        )
+        handicap = _RAGGED_PANEL_HANDICAP if is_doubled and columns % tile.columns else 1
+        return handicap * tile.cycles(estimate(rows), estimate(columns))
+
+    return sorted(tiles, key=cost)
 
 
-def _tallest(cpu: Cpu, arithmetic: Arithmetic, vectors: int) -> int:
+def tallest(cpu: Cpu, arithmetic: Arithmetic, vectors: int) -> int:
     # Besides the accumulators: a row of the right operand and a broadcast of the left.
     # With no register at all to spare, LLVM spills.
     spare = vectors + 1 + max(arithmetic.spare_registers(cpu), 1)
@@ -109,7 +119,7 @@ def choose_tile(
     fitting = [
         Tile(r, vectors, default.width)
         for vectors in range(1, _MAX_TUNED_VECTORS + 1)
-        for r in range(1, min(_tallest(cpu, arithmetic, vectors), _MAX_TUNED_ROWS) + 1)
+        for r in range(1, min(tallest(cpu, arithmetic, vectors), _MAX_TUNED_ROWS) + 1)
     ]
     # Tiles that reach past the result on one side all come to the same code.
     distinct: dict[tuple[int, int], Tile] = {}
@@ -128,18 +138,26 @@ def choose_tile(
 
 
 def for_height(
-    kernel: Kernel, tile: Tile, rows: Extent, remaining: Extent, emit: Callable[[Tile], None]
+    kernel: Kernel,
+    tile: Tile,
+    rows: Extent,
+    remaining: Extent,
+    emit: Callable[[Tile], None],
+    may_overshoot: bool = False,
 ) -> None:
-    """Emit a tile's code for each height that it may have, when `remaining` of `rows` are left."""
+    """Emit a tile's code for each height that it may have, when `remaining` of `rows` are left.
 
-    def choose(tallest: int, *others: int) -> None:
-        is_shorter = bool(others) and kernel.less(remaining, tallest)
-        kernel.branch(
-            is_shorter, lambda: choose(*others), lambda: emit(replace(tile, rows=tallest))
-        )
+    If it `may_overshoot` by a row, which halves the code, only some heights are emitted.
+    """
+
+    def choose(height: int, *others: int) -> None:
+        is_shorter = bool(others) and kernel.less(remaining, others[0] + 1)
+        kernel.branch(is_shorter, lambda: choose(*others), lambda: emit(replace(tile, rows=height)))
 
     if isinstance(rows, int):
         choose(*(n for n in (tile.rows, rows % tile.rows) if 0 < n <= rows))
+    elif may_overshoot:
+        choose(*range(tile.rows, 1, -2), 1)
     else:
         choose(*range(tile.rows, 0, -1))
 

@@ -15,6 +15,7 @@ from ..emit.kernel import Lanes
 from ..emit.memory import Memory
 from ..emit.values import Value
 from .arithmetic import Arithmetic
+from .transposes import transposed
 
 
 def to_panels(matrices: NDArray[Any], columns: int) -> NDArray[Any]:
@@ -92,7 +93,7 @@ def pack_panel(
         sources = [k.let(minimum(start + i, total - 1), total - 1) for i in range(width)]
 
         def block(step: Extent, lanes: Lanes) -> None:
-            vectors = _transposed([read(step, c, lanes).broadcast(width) for c in sources])
+            vectors = transposed([read(step, c, lanes).broadcast(width) for c in sources])
             full = k.lanes(width)
             for i, vector in enumerate(vectors):
                 with k.when(k.less(i, lanes.count)):
@@ -109,15 +110,3 @@ def pack_panel(
         ways = partial(copy, start, offset), partial(transpose, start, offset)
         cheaper = min(ways, key=k.estimate_cycles)
         cheaper()
-
-
-def _transposed(vectors: list[Value]) -> list[Value]:
-    """Transpose a square of vectors by swapping ever larger blocks across the diagonal."""
-    width, vectors = len(vectors), list(vectors)
-    for size in (1 << bit for bit in range(width.bit_length() - 1)):
-        low = [width + i - size if i & size else i for i in range(width)]
-        high = [width + i if i & size else i + size for i in range(width)]
-        for row in (row for row in range(width) if not row & size):
-            a, b = vectors[row], vectors[row + size]
-            vectors[row], vectors[row + size] = a.shuffle(low, b), a.shuffle(high, b)
-    return vectors

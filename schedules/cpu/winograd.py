@@ -3,33 +3,48 @@
 Each tile of the input is transformed into points; at each point there is a GEMM over the
 channels; and its results are transformed back into a tile of the output. The pixels of a tile lie
 as far apart as the taps of a dilated window.
+
+Transformed filters are up to four times as large. So they may be stored as a direct convolution
+packs them, and transformed on the fly. Then that convolution can take over for small images.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
-from ...ir.symbolic import Extent, Shape, ceil_div, estimate, minimum, product, round_up, unravel
+from ...ir.symbolic import (
+    Extent,
+    Shape,
+    ceil_div,
+    estimate,
+    is_at_most,
+    minimum,
+    product,
+    round_up,
+    unravel,
+)
 from ...targets.cpu import Cpu
 from ..choices import Choices
-from ..emit.builder import Algorithm, KernelBuilder
+from ..emit.builder import Algorithm, Argument, KernelBuilder
 from ..emit.evaluator import Evaluator
 from ..emit.kernel import CACHE_LINE, Lanes, both
 from ..emit.memory import Memory
 from ..emit.values import Value, item_bytes
+from . import direct
 from .arithmetic import FLOAT32
 from .blocking import choose_block
 from .conv_geometry import Geometry, PaddedInput, store_channels_last
 from .gemm import panel_fetcher
-from .microkernel import Accumulators, Tile, choose_tile, for_height, register_tiles
+from .microkernel import Accumulators, Tile, choose_tile, for_height
 from .winograd_transforms import (
     INTEGER_SCALE,
     MAX_INTEGER_CHANNELS,
     TransformedFilters,
     both_axes,
+    filter_transform,
     input_transform,
     output_transform,
 )
@@ -44,6 +59,18 @@ _MIN_PRIVATE_BLOCKS = 8
 _MIN_TILES_PER_BLOCK = 12
 # And one that is used for this many, from main memory.
 _TILES_TO_HIDE_MEMORY = 48
+# To make one vector of a transformed filter, which is bound by its store to L2.
+_FILTER_CYCLES = 3.5
+# Filters that are transformed into the arena go out to the shared cache, and take so much longer.
+_IN_ARENA_PASSES = 3
+# With fewer channels in a chunk, storing the sums between chunks would cost over a tenth.
+_MIN_CHUNK = 32
+# Transformed filters of this size are stored only if they are quicker by so much: at fixed sizes,
+# and at dynamic ones, where a small image would wait for all of them.
+_LARGE_FILTER_BYTES = 1 << 20
+_SIZE_HANDICAP, _DYNAMIC_HANDICAP = 1.05, 2
+# Up to this many pixels, a direct convolution is done before the filters would be transformed.
+_SMALL_IMAGE = 64
 
 
 @dataclass(frozen=True)
@@ -54,6 +81,7 @@ class _Plan:
     block: int  # Winograd tiles in a task
     is_private: bool  # whether a task transforms its own input, or an earlier kernel does all
     fetches_panels: bool = True
+    chunk: int = 0  # how many channels of the filters are transformed at a time, if on the fly
 
     @property
     def sides(self) -> tuple[int, ...]:
@@ -97,31 +125,47 @@ class _Plan:
         """Estimate the time, in the cycles of `Tile.cycles`, which take `vector_passes` each."""
         tiles, inputs, outputs = estimate(self.tiles), self.steps, self.geometry.outputs
         gemms = self.points * inputs * self.tile.cycles(tiles, outputs)
-        weights = self.points * inputs * outputs * 4 / (_MEMORY_BYTES_PER_CYCLE * cpu.vector_passes)
+        stored = self.geometry.taps if self.chunk else self.points
+        weights = stored * inputs * outputs * 4 / (_MEMORY_BYTES_PER_CYCLE * cpu.vector_passes)
+        if self.chunk:
+            passes = _IN_ARENA_PASSES if self.is_private else -(-tiles // self.block)
+            vectors = passes * self.points * inputs * -(-outputs // self.tile.width)
+            gemms += vectors * _FILTER_CYCLES / cpu.vector_passes
         vectors = -(-inputs // self.tile.width) + -(-outputs // self.tile.width)
         return max(gemms, weights) + tiles * self.points * vectors * _TRANSFORM_CYCLES
 
 
-def candidates(geometry: Geometry, cpu: Cpu) -> Iterator[tuple[Algorithm, bool]]:
-    """Yield each variant, and whether the cost model expects it to beat a direct convolution."""
-    problem, window = geometry.problem, geometry.window
+def candidates(geometry: Geometry, builder: KernelBuilder) -> Iterator[tuple[Algorithm, float]]:
+    """Yield each variant, the best first, with its cost as a share of a direct convolution's."""
+    problem, window, cpu = geometry.problem, geometry.window, builder.cpu
     is_plain = window.size in ((3, 3), (1, 3), (3, 1)) and window.strides == (1, 1)
     arithmetic, inputs = geometry.arithmetic, geometry.inputs
     is_words = arithmetic.operand == "int16" and inputs % 2 == 0 and inputs <= MAX_INTEGER_CHANNELS
     if not is_plain or problem.groups != 1 or not (arithmetic == FLOAT32 or is_words):
         return
-    pixels = estimate(product(geometry.pixels))
-    tile = register_tiles(cpu, arithmetic, pixels, geometry.outputs)[0]
+    ways = [False] * (not builder.computation.options.smallest)
+    ways += [True] * (not is_words and problem.weight.dtype == "float32")
     sides = (2,) if is_words else (4, 2)
-    direct = geometry.taps * inputs // arithmetic.unit * tile.cycles(pixels, geometry.outputs)
-    plans = [_plan(geometry, side, cpu, Choices()) for side in sides]
-    for plan in sorted(plans, key=lambda plan: plan.cycles(cpu)):
-        algorithm = f"winograd{plan.side}{arithmetic}", partial(_emit, geometry, plan.side)
-        # A small gain is not worth the larger weights.
-        yield algorithm, plan.cycles(cpu) < 0.9 * direct
+    plans = [
+        _plan(geometry, side, on_the_fly, cpu, Choices()) for side in sides for on_the_fly in ways
+    ]
+
+    def cost(plan: _Plan) -> float:
+        size = plan.points * plan.steps * geometry.outputs * 4
+        if plan.chunk or size < _LARGE_FILTER_BYTES or True not in ways:
+            return plan.cycles(cpu)
+        # With no small image in sight, the filters would still have to be read for one.
+        is_fixed = isinstance(product(geometry.pixels[1:]), int) or geometry.taps == 3
+        return plan.cycles(cpu) * (_SIZE_HANDICAP if is_fixed else _DYNAMIC_HANDICAP)
+
+    for plan in sorted(plans, key=cost):
+        name = f"winograd{plan.side}{arithmetic}{' on the fly' * bool(plan.chunk)}"
+        emit = partial(_emit, geometry, plan.side, bool(plan.chunk))
+        # A small gain is not worth the lost digits.
+        yield (name, emit), cost(plan) / max(0.9 * direct.cycles(geometry, cpu), 1)
 
 
-def _plan(geometry: Geometry, side: int, cpu: Cpu, choices: Choices) -> _Plan:
+def _plan(geometry: Geometry, side: int, on_the_fly: bool, cpu: Cpu, choices: Choices) -> _Plan:
     plan = _Plan(geometry, side, Tile(1, 1, 1), block=1, is_private=False)  # only to count tiles
     tile = choose_tile(choices, cpu, geometry.arithmetic, plan.tiles, geometry.outputs)
     count = max(-(-estimate(plan.tiles) // tile.rows), 1)
@@ -132,7 +176,12 @@ def _plan(geometry: Geometry, side: int, cpu: Cpu, choices: Choices) -> _Plan:
     smaller = count // _MIN_PRIVATE_BLOCKS
     if filter_bytes <= 2 * cpu.l2_bytes and smaller * tile.rows >= _MIN_TILES_PER_BLOCK:
         most = min(most, smaller)
-    is_private = choices.flag("private", count >= most * _MIN_PRIVATE_BLOCKS)
+    is_dynamic = not isinstance(plan.tiles, int)
+    if is_dynamic and filter_bytes < _LARGE_FILTER_BYTES:  # so that a small image has several too
+        most = min(most, _TILES_TO_HIDE_MEMORY // 2 // tile.rows)
+    # Only a large image would repay transforming large filters into the arena.
+    is_at_risk = on_the_fly and is_dynamic and filter_bytes >= _LARGE_FILTER_BYTES
+    is_private = choices.flag("private", count >= most * _MIN_PRIVATE_BLOCKS and not is_at_risk)
     if not is_private:
         # A block's results must stay in L2 until the output transform, as its inputs stream by.
         in_l2 = cpu.l2_bytes // 4 // (plan.points * tile.columns * 4)
@@ -142,19 +191,73 @@ def _plan(geometry: Geometry, side: int, cpu: Cpu, choices: Choices) -> _Plan:
     shares = (-(-count // blocks) for blocks in (1, 2, 4, 8, 16))
     most = choose_block(choices, most, [n for n in (*shares, 1, 2) if n <= min(count, 4 * most)])
     fetches = choices.flag("fetch panels", True)
-    return _Plan(geometry, side, tile, most * tile.rows, is_private, fetches)
+    chunk = 0
+    if on_the_fly:
+        room = max(cpu.l2_bytes // 4 // (plan.points * tile.columns * 4), _MIN_CHUNK)
+        chunk = next((n for n in range(room, room // 2, -1) if plan.steps % n == 0), plan.steps)
+    return _Plan(geometry, side, tile, most * tile.rows, is_private, fetches, chunk)
 
 
-def _emit(geometry: Geometry, side: int, builder: KernelBuilder) -> None:
-    plan = _plan(geometry, side, builder.cpu, builder.choices)
-    problem, tile = geometry.problem, plan.tile
-    arithmetic = geometry.arithmetic
+def _emit(geometry: Geometry, side: int, on_the_fly: bool, builder: KernelBuilder) -> None:
+    plan = _plan(geometry, side, on_the_fly, builder.cpu, builder.choices)
     store_channels_last(builder, geometry.x)
+    pixels = product(geometry.pixels)
+    is_small: Extent = 0
+    if on_the_fly and not isinstance(product(geometry.pixels[1:]), int):
+        is_small = is_at_most(pixels, _SMALL_IMAGE * (_IN_ARENA_PASSES if plan.is_private else 1))
+        with builder.only_if(is_small), builder.untuned(tile=str(plan.tile)):
+            direct.emit_in_place(geometry, builder, is_small=True)
+    with builder.only_if(1 - is_small):
+        _emit_kernels(plan, builder)
+
+
+def _filters(plan: _Plan, builder: KernelBuilder) -> Argument:
+    """Return the filters, which are transformed unless each task is to do that for itself."""
+    geometry, columns = plan.geometry, plan.tile.columns
+    panels = ceil_div(geometry.outputs, columns)
+    shape = (panels, plan.points, plan.steps, columns)
+    if not plan.chunk:
+        packing = TransformedFilters(geometry.arithmetic, plan.sides, columns)
+        return builder.packed(geometry.problem.weight, packing, geometry.arithmetic.dtype, shape)
+    packed = direct.packed_filters(builder, geometry, columns, (1, 2, 3), geometry.taps)
+    packed = replace(packed, shape=(panels, geometry.taps, plan.steps, columns))
+    if not plan.is_private:
+        return packed
+    # Each of the many tasks reads all the filters, so one kernel transforms them for all.
+    transformed = builder.temporary("float32", shape)
+    with builder.kernel(f"winograd{plan.side} filters") as evaluator:
+        source, target = builder.memory(packed), builder.memory(transformed)
+        with evaluator.kernel.tasks(panels * plan.steps) as task:
+            panel, step = unravel(task, (panels, plan.steps))
+            _transform_filters(plan, source, (panel, step), target, lambda p: (panel, p, step))
+    return transformed
+
+
+def _transform_filters(
+    plan: _Plan, source: Memory, at: Shape, target: Memory, place: Callable[[int], Shape]
+) -> None:
+    """Transform one input channel of a panel. `place` gives the row of `target` for each point."""
+    (panel, step), size = at, plan.geometry.window.size
+
+    def vector(column: Extent, lanes: Lanes) -> None:
+        both_axes(
+            partial(filter_transform, plan.side),
+            size,
+            lambda p, q: source.read((panel, p * size[1] + q, step, column), lanes),
+            lambda i, j, value: target.write(
+                (*place(i * plan.across[1] + j), column), value, lanes
+            ),
+        )
+
+    source.kernel.vectors(plan.tile.columns, plan.tile.width, vector)
+
+
+def _emit_kernels(plan: _Plan, builder: KernelBuilder) -> None:
+    geometry, tile, arithmetic = plan.geometry, plan.tile, plan.geometry.arithmetic
     panels, blocks = ceil_div(geometry.outputs, tile.columns), ceil_div(plan.tiles, plan.block)
-    packing = TransformedFilters(arithmetic, plan.sides, tile.columns)
-    shape = (panels, plan.points, plan.steps, tile.columns)
-    filters = builder.packed(problem.weight, packing, arithmetic.dtype, shape)
+    filters = _filters(plan, builder)
     name = f"winograd{plan.side}{arithmetic} {tile} block {plan.block}"
+    name += " on the fly" * bool(plan.chunk)
     cycles = plan.tiles * (plan.points * plan.steps * geometry.outputs // (2 * tile.width))
 
     if plan.is_private:
@@ -240,39 +343,68 @@ class _PointGemms:
         shape = (plan.block, plan.points + 1, plan.tile.columns)
         self._results = Memory.scratch(k, filters.dtype, shape)
         self._pixels = Memory.scratch(k, filters.dtype, (*plan.sides, plan.tile.columns))
+        self._length, self._chunk = plan.steps, None
+        if plan.chunk and not plan.is_private:
+            self._length = plan.chunk  # with a spare channel, for the cache's sets
+            self._chunk = Memory.scratch(
+                k, "float32", (plan.points, plan.chunk + 1, plan.tile.columns)
+            )
 
     def emit(self, block: Extent, stored_as: Extent, panel: Extent) -> None:
         k, plan, tile = self._kernel, self._plan, self._plan.tile
         count = k.let(_tiles_in(plan, block), plan.block)
         groups = ceil_div(count, tile.rows)
-        with (
-            k.loop(plan.points) as point,
-            k.loop(groups, last=plan.block // tile.rows - 1) as group,
-        ):
-            emit = partial(self._multiply, stored_as, panel, point, group, groups)
-            for_height(k, tile, plan.tiles, count - group * tile.rows, emit)
+        with k.loop(plan.steps // self._length) as part:
+            if chunk := self._chunk:
+                with k.loop(self._length) as step:
+                    at = panel, part * self._length + step
+                    _transform_filters(plan, self._filters, at, chunk, lambda p: (p, step))
+            with (
+                k.loop(plan.points) as point,
+                k.loop(groups, last=plan.block // tile.rows - 1) as group,
+            ):
+                emit = partial(self._multiply, stored_as, (panel, point, part), group, groups)
+                for_height(k, tile, plan.tiles, count - group * tile.rows, emit, may_overshoot=True)
         with k.loop(count, last=plan.block - 1) as slot:
             self._transform_back(block * plan.block + slot, slot, panel)
 
     def _multiply(
-        self, block: Extent, panel: Extent, point: Extent, group: Extent, groups: Extent, tile: Tile
+        self, block: Extent, at: Shape, group: Extent, groups: Extent, tile: Tile
     ) -> None:
+        (panel, point, part), steps = at, self._length
         first, channels = group * self._plan.tile.rows, self._plan.geometry.inputs
-        following = self._filters.position((panel, point + 1, 0, 0))
         k, arithmetic = self._kernel, self._plan.geometry.arithmetic
 
         def read(r: int, channel: Extent, lanes: Lanes) -> Value:
-            return self._inputs.read((block, point, (first + r) * channels + channel), lanes)
+            position = (first + r) * channels + part * steps + channel
+            return self._inputs.read((block, point, position), lanes)
 
         def right(step: Extent, column: Extent, lanes: Lanes) -> Value:
+            if self._chunk:
+                return self._chunk.read((point, step, column), lanes)
             return self._filters.read((panel, point, step, column), lanes)
 
-        steps, fetch = self._plan.steps, None
         acc = Accumulators(k, arithmetic, tile, steps)
-        if self._plan.fetches_panels:
-            fetch = panel_fetcher(self._filters, following, steps, group, groups, tile)
+        with k.when(k.less(0, part)):
+            acc.add_tile(lambda r, j, lanes: self._results.read((first + r, point, j), lanes))
+        fetch = self._fetcher(at, group, groups, tile) if self._plan.fetches_panels else None
         acc.add(steps, lambda r, step: arithmetic.read(k, partial(read, r), step), right, fetch)
         acc.store(self._results, lambda r, column: (first + r, point, column))
+
+    def _fetcher(self, at: Shape, group: Extent, groups: Extent, tile: Tile) -> Callable[[], None]:
+        """Fetch the next point's filters, or on the fly a share of the next chunk's."""
+        (panel, point, part), plan, steps = at, self._plan, self._length
+        if not self._chunk:
+            following = self._filters.position((panel, point + 1, 0, 0))
+            return panel_fetcher(self._filters, following, steps, group, groups, tile)
+        taps = plan.geometry.taps
+        share = plan.points // taps  # the points that fetch one tap between them
+        panel, part = unravel(panel * (plan.steps // steps) + part + 1, (2, plan.steps // steps))
+        following = self._filters.position(
+            (panel, minimum(point // share, taps - 1), part * steps, 0)
+        )
+        position = point % share * groups + group
+        return panel_fetcher(self._filters, following, steps, position, share * groups, tile)
 
     def _transform_back(self, tile: Extent, slot: Extent, panel: Extent) -> None:
         k, plan = self._kernel, self._plan

@@ -48,6 +48,20 @@ def output_transform(m: Sequence[Value]) -> list[Value]:
     ]
 
 
+def filter_transform(side: int, g: Sequence[Value]) -> list[Value]:
+    """The outer taps come first, so that the points at +A and -A share their sum."""
+    if len(g) == 1:
+        return list(g)
+    result = []
+    for row in _filter_transform(side).tolist():
+        (first, scale), *rest = [(g[i], row[i]) for i in (0, 2, 1) if row[i]]
+        total = first if scale == 1 else first * scale
+        for tap, factor in rest:
+            total = tap.fma(factor, total)
+        result.append(total)
+    return result
+
+
 def both_axes(
     transform: Callable[[Sequence[Value]], list[Value]],
     points: Sequence[int],

@@ -4,18 +4,18 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, TypeAlias
 
 from ...ir.problems import Computation, Launch, Packing, Plan, Region, Temporary
-from ...ir.symbolic import Extent, Shape, minimum, product, slope, symbol
+from ...ir.symbolic import Expr, Extent, Shape, minimum, product, ravel, slope, symbol
 from ...ir.te import TensorRef, int64
 from ...targets.cpu import Cpu
 from ..choices import Choices
 from .evaluator import Evaluator
 from .kernel import Kernel, Lanes
 from .memory import Memory
-from .values import Value
+from .values import Value, item_bytes
 
 # The runtime threads from twice resize.c's CYCLES_PER_THREAD; the second outweighs any misestimate.
 _THREADED_CYCLES = 10_000
@@ -52,13 +52,64 @@ class KernelBuilder:
         self._launches: list[Launch] = []
         self._memories: dict[Argument, Memory] = {}
         self._kernel: Kernel | None = None
+        self._is_used: Extent = 1
+        self._result: Argument | None = None  # where the problem's result goes, with no epilogue
 
     def plan(self) -> Plan:
         return Plan(tuple(self._launches), self._packings, tuple(self._temporaries))
 
     def temporary(self, dtype: str, shape: Sequence[Extent]) -> Argument:
         """Return memory that lasts from one kernel to the next."""
-        return self._add(Temporary(dtype, tuple(shape)))
+        sized = tuple(shape) if self._is_used == 1 else (self._is_used, *shape)
+        return replace(self._add(Temporary(dtype, sized)), shape=tuple(shape))
+
+    @contextmanager
+    def only_if(self, is_used: Extent) -> Iterator[None]:
+        """Emit a variant of the computation, which has tasks and memory only where this is 1."""
+        outer, stored = self._is_used, dict(self.stored)
+        self._is_used = outer * is_used
+        yield
+        self._is_used, self.stored = outer, stored
+
+    @contextmanager
+    def untuned(self, **wanted: str) -> Iterator[None]:
+        """Keep the knobs of a variant for unusual shapes apart from those that are tuned."""
+        tuned, self.choices = self.choices, Choices(wanted)
+        yield
+        self.choices = tuned
+        for launch in range(1, len(self._launches) + 1):  # records count the launches from 1
+            if (knob := _threads_knob(launch)) not in tuned.taken:
+                tuned.pick(knob, ["by cost"])
+
+    @contextmanager
+    def deferring_epilogue(self) -> Iterator[None]:
+        """Have the problem's kernels only store its result, for a later kernel to read."""
+        assert self.computation.problem is not None
+        result = self.computation.problem.result
+        self._result = self.temporary(result.dtype, result.shape)
+        yield
+        self.stored[result], self._result = self._result, None
+
+    def output_strides(self) -> list[Extent | None]:
+        """As `strides`, for the places in the output of the problem's result."""
+        assert self.computation.problem is not None
+        at = _indices(self.computation.problem.result.shape)
+        return [slope(self._output_position(at), index) for index in at]
+
+    def scatters(self) -> bool:
+        """Say whether a vector along the result's last axis ends up in places apart."""
+        assert self.computation.problem is not None
+        result = self.computation.problem.result
+        *outer, length = result.shape
+        width = self.cpu.vector_bytes // item_bytes(result.dtype)
+        width = min(width, length) if isinstance(length, int) else width
+        *at, vector, lane = _indices((*outer, length // width, width))
+        return width > 1 and slope(self._output_position((*at, vector * width + lane)), lane) != 1
+
+    def _output_position(self, at: Sequence[Extent]) -> Extent:
+        (output,) = self.outputs.values()
+        shape = output.region.whole if output.region else output.shape
+        return ravel(self.computation.place(tuple(at)), shape)
 
     def filled(self, dtype: str, length: int, value: int) -> Argument:
         """Return read-only memory that holds one value throughout."""
@@ -75,7 +126,7 @@ class KernelBuilder:
         memories = {
             t: Memory.at(k, int64(0), a.dtype, a.shape, a.region) for t, a in self.stored.items()
         }
-        at = [symbol(f"\0axis{i}", extent - 1) for i, extent in enumerate(tensor.shape)]
+        at = _indices(tensor.shape)
         found = Evaluator(k, memories).locate(tensor, at)
         return [None if found is None else slope(found[1], index) for index in at]
 
@@ -100,7 +151,8 @@ class KernelBuilder:
         cycles = self._cycles_for_threads(cycles, k.task_count)
         # With nothing to compute there are no tasks, however long the other axes are.
         tasks = k.task_count * minimum(sum(product(x.shape) for x in self.outputs), 1)
-        launch = Launch(schedule, tasks, cycles, k.scratch_bytes, flops, uses_amx=k.uses_amx)
+        tasks, scratch, flops = (n * self._is_used for n in (tasks, k.scratch_bytes, flops))
+        launch = Launch(schedule, tasks, cycles, scratch, flops, uses_amx=k.uses_amx)
         self._launches.append(launch)
         self.functions.append(k.function())
 
@@ -110,9 +162,7 @@ class KernelBuilder:
         options = ["by cost"]
         if isinstance(cycles, int) and cycles < _SURELY_THREADED_CYCLES and tasks != 1:
             options.append("one" if cycles >= _THREADED_CYCLES else "all")
-        return ways[
-            self.choices.pick(f"threads of launch {len(self._launches) + 1}", options, also=ways)
-        ]
+        return ways[self.choices.pick(_threads_knob(len(self._launches) + 1), options, also=ways)]
 
     def memory(self, argument: Argument) -> Memory:
         assert self._kernel is not None
@@ -130,6 +180,8 @@ class KernelBuilder:
         assert computation.problem is not None
         result = computation.problem.result
         ((output, argument),) = self.outputs.items()
+        if self._result:
+            return self.memory(self._result).write
 
         def finish(indices: Shape, value: Value, lanes: Lanes) -> None:
             placed = computation.place(indices)
@@ -137,6 +189,14 @@ class KernelBuilder:
                 self.memory(argument).write(placed, evaluator.read(output, placed, lanes), lanes)
 
         return finish
+
+
+def _threads_knob(launch: int) -> str:
+    return f"threads of launch {launch}"
+
+
+def _indices(shape: Shape) -> list[Expr]:
+    return [symbol(f"\0axis{i}", extent - 1) for i, extent in enumerate(shape)]
 
 
 Schedule: TypeAlias = Callable[[KernelBuilder], None]

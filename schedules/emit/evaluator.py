@@ -17,6 +17,7 @@ from tvm import ir, te, tirx
 from ...ir import symbolic
 from ...ir.symbolic import Extent, Shape, at_most
 from ...ir.te import (
+    ARGUMENT,
     DRAW,
     INDEX_ARITHMETIC,
     Scalar,
@@ -137,9 +138,9 @@ class Evaluator:
         frame = _Frame(variables, frame.lanes, frame.elements, ChainMap())
         if isinstance(op.body[0], tirx.Reduce):
             return self._reduce(op.body[0], frame)
-        if (shortcut := functions.SHORTCUTS.get(op.tag)) and dtype_of(op.body[0]) == "float32":
+        if op.tag and (shortcut := functions.SHORTCUTS.get((op.tag, dtype_of(op.body[0])))):
             arguments, body = [], op.body[0]
-            while isinstance(body, tirx.Let):
+            while isinstance(body, tirx.Let) and body.var.name == ARGUMENT:
                 arguments.append(self._value(body.value, frame))
                 body = body.body
             return [shortcut(*arguments)]
@@ -239,7 +240,8 @@ class Evaluator:
             tensor, expressions = read
             indices = []
             for axis, expr in enumerate(expressions):
-                index = self._evaluate(expr, frame)
+                is_byte = isinstance(expr, tirx.Cast) and dtype_of(expr.value) == "uint8"
+                index = self._evaluate(expr.value if is_byte else expr, frame)  # for a table
                 if isinstance(index, Value):
                     index = self.kernel.let(index, tensor.shape[axis] - 1)
                 indices.append(index)
@@ -357,6 +359,9 @@ def _converted(number: Value, dtype: str) -> Value:
 def _combined(kind: type, a: Value, b: Value) -> Value:
     if kind in _WRAPPING:
         return a.wrapping(kind, b)
+    if kind is tirx.Div and b.width > 1 and not a.is_float and item_bytes(a.dtype) <= 4:
+        # No vector unit divides integers, and this quotient rounds to the right side of each.
+        return (a.cast("float64") / b.cast("float64")).cast(a.dtype)
     if kind in _DIRECT:
         return a.apply(kind, b, cycles=4 if kind in (tirx.Div, tirx.Mod) else 0.5)
     if kind in (tirx.FloorDiv, tirx.FloorMod):

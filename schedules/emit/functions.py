@@ -9,16 +9,17 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 
-from tvm import tirx
-
+from ...ir.graph import INTEGERS, SIGNED
 from ...ir.te import WELL_KNOWN
-from .values import Value, pack
+from . import series
+from .series import horner
+from .values import Value
 
 # Split so that the product of the first part and any exponent is exact.
 _LN2_HIGH = 0.693359375
 _LN2_LOW = math.log(2) - _LN2_HIGH
 # Adding this rounds a float32 to a whole number, and leaves that number in the low bits.
-_ROUNDER = 1.5 * 2**23
+_ROUNDER, _ROUNDER_BITS = 1.5 * 2**23, 0x4B400000
 _EXP = (1.0, 1.0, 0.5, 0.166665778, 0.0416668542, 0.00836316496, 0.00139012979)
 _TWICE_EXP2 = tuple(
     2 * c * math.log(2) ** power
@@ -46,19 +47,12 @@ _TANH = (
 )
 
 
-def _horner(x: Value, coefficients: Sequence[float]) -> Value:
-    result = x.like(coefficients[-1])
-    for coefficient in reversed(coefficients[:-1]):
-        result = result.fma(x, coefficient)
-    return result
-
-
 def _exp_parts(x: Value, offset: int, scale: float) -> tuple[Value, Value]:
     """Write exp(x) as p * 2**n. Return `scale * p`, and a float with n + offset in its low bits."""
     rounded = x.fma(math.log2(math.e), _ROUNDER + offset)
     n = rounded - (_ROUNDER + offset)
     reduced = n.fma(-_LN2_LOW, n.fma(-_LN2_HIGH, x))
-    return _horner(reduced, [scale * c for c in _EXP]), rounded.reinterpret("int32")
+    return horner(reduced, [scale * c for c in _EXP]), rounded.reinterpret("int32")
 
 
 def _power_of_two(biased: Value) -> Value:
@@ -66,6 +60,9 @@ def _power_of_two(biased: Value) -> Value:
 
 
 def exp(x: Value) -> Value:
+    if "avx512f" in x.kernel.cpu.features and x.width > 1:  # which scales in one instruction
+        mantissa, bits = _exp_parts(x.clamp(-104.0, 89.0), 0, 1.0)
+        return mantissa.intrinsic("llvm.ldexp", bits - _ROUNDER_BITS)
     mantissa, bits = _exp_parts(x.clamp(-104.0, 89.0), 254, 1.0)
     # In two steps, since 2**n itself may be too large or too small for a normal float.
     both = bits & 0x1FF
@@ -86,7 +83,7 @@ def _quick_exp(x: Value, sign: int) -> tuple[Value, Value]:
     """
     rounded = x.fma(sign * math.log2(math.e), _ROUNDER + 126)
     reduced = x.fma(sign * math.log2(math.e), rounded.like(_ROUNDER + 126) - rounded)
-    return _horner(reduced, _TWICE_EXP2), _power_of_two(rounded.reinterpret("int32"))
+    return horner(reduced, _TWICE_EXP2), _power_of_two(rounded.reinterpret("int32"))
 
 
 def exp_of_non_positive(x: Value) -> Value:
@@ -112,7 +109,7 @@ def _gated(x: Value, gate: Value) -> Value:
 
 def _exact_gelu(x: Value) -> Value:
     """The normal distribution's tail is close to one over the 16th power of a polynomial."""
-    root = _horner(x.intrinsic("llvm.fabs"), _NORMAL_TAIL)
+    root = horner(x.intrinsic("llvm.fabs"), _NORMAL_TAIL)
     for _ in range(4):
         root = root * root
     tail = 1.0 / root
@@ -127,7 +124,7 @@ def _saturating(x: Value, fit: tuple[Sequence[float], Sequence[float]], limit: f
     """An odd rational function that has passed 1 by `limit`, so that it ends on exactly 1."""
     x = x.clamp(-limit, limit)
     square = x * x
-    return (x * _horner(square, fit[0]) / _horner(square, fit[1])).clamp(-1.0, 1.0)
+    return (x * horner(square, fit[0]) / horner(square, fit[1])).clamp(-1.0, 1.0)
 
 
 def _log(x: Value) -> Value:
@@ -140,10 +137,25 @@ def _log(x: Value) -> Value:
     # log(1 + f) = 2 * atanh(s), and 2 * s = f - s * f.
     s = f / (f + 2.0)
     square = s * s
-    series = _horner(square, (2 / 3, 2 / 5, 2 / 7, 2 / 9)).fma(square, f * -1.0)
+    series = horner(square, (2 / 3, 2 / 5, 2 / 7, 2 / 9)).fma(square, f * -1.0)
     result = n.fma(_LN2_HIGH, n.fma(_LN2_LOW, s * series) + f)
     special = x.equals(0.0).select(-math.inf, (x < 0.0).select(math.nan, x))
     return ((x > 0.0) & (x < math.inf)).select(result, special)
+
+
+def _integer_power(base: Value, exponent: Value) -> Value:
+    """Square and multiply, for only as many bits as the largest exponent has."""
+    k, dtype, width = base.kernel, base.dtype, max(base.width, exponent.width)
+    is_negative = exponent < 0  # then only 1 and -1 leave anything
+    bits = k.variable(dtype, width, is_negative.select(exponent & 1, exponent))
+    result, square = k.variable(dtype, width, 1), k.variable(dtype, width, base)
+    with k.repeat_while(lambda: (bits.value > 0).any()):
+        result.set((bits.value & 1).equals(0).select(result.value, result.value * square.value))
+        square.set(square.value * square.value)
+        bits.set(bits.value >> 1)
+    if dtype not in SIGNED:
+        return result.value
+    return (is_negative & ~(base.equals(1) | base.equals(-1))).select(0, result.value)
 
 
 _FLOAT32: dict[str, Callable[[Value], Value]] = {
@@ -153,9 +165,12 @@ _FLOAT32: dict[str, Callable[[Value], Value]] = {
     "erf": lambda x: _saturating(x, _ERF, 5.0),
     "tanh": lambda x: _saturating(x, _TANH, 12.0),
 }
-SHORTCUTS: dict[str, Callable[..., Value]] = {
-    WELL_KNOWN + "exact_gelu": _exact_gelu,
-    WELL_KNOWN + "gated": _gated,
+_SERIES = {dtype: series.functions(dtype, exp, _log) for dtype in ("float32", "float64")}
+# By the tag of a rule, and its dtype.
+SHORTCUTS: dict[tuple[str, str], Callable[..., Value]] = {
+    (WELL_KNOWN + "exact_gelu", "float32"): _exact_gelu,
+    (WELL_KNOWN + "gated", "float32"): _gated,
+    **{(WELL_KNOWN + "integer_power", dtype): _integer_power for dtype in INTEGERS},
 }
 _INSTRUCTIONS = {"fabs", "floor", "ceil", "trunc", "nearbyint", "sqrt", "copysign", "fma"}
 _LIBM = {
@@ -184,12 +199,5 @@ def apply(name: str, x: Value, *others: Value) -> Value:
         return 1.0 / apply("sqrt", x)
     if name == "sigmoid":
         return 1.0 / (apply("exp", x * -1.0) + 1.0)
-    symbol = f"{name}f" if x.dtype == "float32" else name
-
-    def call(lane: int) -> Value:
-        first, *rest = (value.lane(lane) for value in (x, *others))
-        return first.apply(
-            lambda *xs: tirx.call_pure_extern(x.dtype, symbol, *xs), *rest, cycles=30
-        )
-
-    return pack([call(lane) for lane in range(max(value.width for value in (x, *others)))])
+    own = _SERIES[x.dtype] if x.kernel.has_vectors else {}
+    return own[name](x, *others) if name in own else series.call_libm(name, x, *others)

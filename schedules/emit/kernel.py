@@ -6,6 +6,7 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
+from functools import reduce
 from itertools import count, zip_longest
 from typing import Any, TypeAlias
 
@@ -28,6 +29,8 @@ _INTERLEAVED = 4
 _SLOTS_PER_ARRAY = 64
 # Of a loop that data ends. It only feeds the estimate of whether threads pay.
 _TYPICAL_ITERATIONS = 4
+# By whether the divisor is a constant, which LLVM turns into a multiplication.
+_DIVISION_CYCLES = {True: 1, False: 8}
 
 
 @dataclass(frozen=True)
@@ -51,7 +54,9 @@ class _TooCostlyError(Exception):
 
 
 class Kernel:
-    """A function with the signature that `compiler.codegen.program` describes."""
+    """A function with the signature that `compiler/program/program.py` describes."""
+
+    has_vectors = True
 
     def __init__(self, cpu: Cpu, symbols: Sequence[Symbol]) -> None:
         self.cpu = cpu
@@ -61,6 +66,9 @@ class Kernel:
         self.on_access: Callable[[Any, Extent], None] = lambda memory, position: None
         self.llvm_imports: set[str] = set()  # functions in LLVM's own language that it calls
         self.uses_amx = False
+        # Loads that a schedule has made ahead of time, by memory and position.
+        self.staged: dict[tuple[Any, Extent], Callable[[], Value]] = {}
+        self._depth = 0  # of loops and branches
         self._repeats = 1.0
         self._limit = math.inf
         self._max_scalarized_lanes = math.inf
@@ -94,8 +102,10 @@ class Kernel:
         if self.cycles > self._limit:
             raise _TooCostlyError
 
-    def scalarize(self, lanes: Lanes) -> None:
-        """Tell the cost model that the code that follows goes over a vector's lanes one by one."""
+    def scalarize(self, lanes: Lanes, index: Extent) -> None:
+        """Tell the cost model that the code that follows works out an index for each lane."""
+        for division in self.divisions_of_lanes(index):
+            self.spend(lanes.width * _DIVISION_CYCLES[isinstance(division.right, int)])
         if lanes.width > self._max_scalarized_lanes:
             self.cycles = math.inf
             raise _TooCostlyError
@@ -178,14 +188,34 @@ class Kernel:
 
     def prefetch_for(self, emit: Callable[[], None], index: Extent) -> None:
         """Prefetch what the code of `emit` would touch at places that move with `index`."""
-        known, touched = {*self._symbols, *self._scalars}, []
-        saved, self.on_access = self.on_access, lambda *access: touched.append(access)
+        for memory, position in self.accesses(emit):
+            if symbolic.symbols(position) & symbolic.symbols(index):
+                memory.prefetch(position, level=2)
+
+    def accesses(
+        self, emit: Callable[[], object], surely: bool = False
+    ) -> list[tuple[Any, Extent]]:
+        """Dry-run `emit`, and return each memory and position that it touches and is known here.
+
+        With `surely`, those in its loops and branches are left out.
+        """
+        known, depth = {*self._symbols, *self._scalars}, self._depth + 1
+        touched: dict[tuple[Any, Extent], None] = {}
+
+        def note(memory: Any, position: Extent) -> None:
+            if symbolic.symbols(position) <= known and not (surely and self._depth > depth):
+                touched[memory, position] = None
+
+        saved, self.on_access = self.on_access, note
         self.estimate_cycles(emit)
         self.on_access = saved
-        for memory, position in dict.fromkeys(touched):
-            used = symbolic.symbols(position)
-            if used <= known and used & symbolic.symbols(index):
-                memory.prefetch(position, level=2)
+        return list(touched)
+
+    def placeholder(self, extent: Extent) -> Expr:
+        """Return an index below `extent` that has no value, for a dry run."""
+        symbol, index = self._symbol("any", extent - 1)
+        self._scalars[symbol] = int64(0)
+        return index
 
     # Indices
 
@@ -235,13 +265,63 @@ class Kernel:
         """Return an index as data."""
         if not self.varies(value):
             return Value(self, self.index(value), "int64")
-        first, second = self.in_lane(value, 0), self.in_lane(value, 1)
-        if value == first + (second - first) * lanes.index:
-            ramp = tirx.Ramp(self.index(first), self.index(second - first), lanes.width)
-            return self.hold(ramp, "int64", lanes.width)
-        self.scalarize(lanes)
+        if (step := self.lane_step(value, lanes)) is not None:
+            first = self.index_value(value - step * lanes.index)
+            return self._steps(step, "int64", lanes.width).apply(tirx.Add, first)
+        if not self.divisions_of_lanes(value):
+            return self._vector_index(value, lanes)
+        self.scalarize(lanes, value)
         self.spend(2 * lanes.width)
         return pack([self.index_value(self.in_lane(value, lane)) for lane in range(lanes.width)])
+
+    def _steps(self, step: Extent, dtype: str, width: int) -> Value:
+        """TVM builds a ramp lane by lane, so only a constant one is quick."""
+        ramp = tirx.Ramp(tirx.const(0, dtype), tirx.const(1, dtype), width)
+        numbers = Value(self, ramp, dtype, width)
+        return numbers.apply(tirx.Mul, self.index_value(step).cast(dtype), cycles=0)
+
+    def lane_step(self, value: Extent, lanes: Lanes) -> Extent | None:
+        """Return how much an index grows from each lane to the next, if that is the same."""
+        if not isinstance(lanes.index, Expr) or self.is_from_data(value):
+            return None
+        return symbolic.slope(value, lanes.index)
+
+    def is_from_data(self, value: Extent) -> bool:
+        return any(self._vectors.get(symbol) is not None for symbol in symbolic.symbols(value))
+
+    def data_of(self, value: Extent) -> Value | None:
+        """Return the vector that `let` gave this name."""
+        atom = symbolic.as_atom(value)
+        return self._vectors.get(atom) if isinstance(atom, Symbol) else None
+
+    def divisions_of_lanes(self, value: Extent) -> list[symbolic.Apply]:
+        """Return the divisions in an index that differ by lane. No vector instruction does them."""
+        found = []
+        for atom in (atom for monomial, _ in symbolic.terms(value) for atom in monomial):
+            if isinstance(atom, symbolic.Apply) and self.varies(symbolic.lift(atom)):
+                found += [atom] * (atom.function in ("div", "mod"))
+                found += self.divisions_of_lanes(atom.left) + self.divisions_of_lanes(atom.right)
+        return found
+
+    def _vector_index(self, value: Extent, lanes: Lanes) -> Value:
+        def factor(atom: Atom) -> Value:
+            if isinstance(atom, symbolic.Apply):
+                left, right = (self.index_value(x, lanes) for x in (atom.left, atom.right))
+                return left.apply(tirx.Min if atom.function == "min" else tirx.Max, right)
+            vector = self._vectors[atom]
+            return self.index_value(lanes.index, lanes) if vector is None else vector.cast("int64")
+
+        parts, uniform = [], value
+        for monomial, coefficient in symbolic.terms(value):
+            varying = [atom for atom in monomial if self.varies(symbolic.lift(atom))]
+            if varying:
+                scale = coefficient * symbolic.product(
+                    symbolic.lift(atom) for atom in monomial if atom not in varying
+                )
+                uniform -= scale * symbolic.product(map(symbolic.lift, varying))
+                factors = [*map(factor, varying), *([self.index_value(scale)] * (scale != 1))]
+                parts.append(reduce(lambda a, b: a.apply(tirx.Mul, b, cycles=1.5), factors))
+        return reduce(lambda a, b: a.apply(tirx.Add, b), parts, self.index_value(uniform))
 
     def less(self, a: Extent, b: Extent, lanes: Lanes = SCALAR) -> Condition:
         """Compare indices: now if that is possible, and once for all lanes if they must agree."""
@@ -250,6 +330,12 @@ class Kernel:
         difference = a - b
         if self.varies(difference) and not self.varies(difference // lanes.width):
             difference = difference // lanes.width
+        step = self.lane_step(difference, lanes) if self.varies(difference) else None
+        if isinstance(step, int) and abs(step) * lanes.width < 2**30:
+            # Clamped, the first lane's difference fits int32, which halves the registers.
+            first = self.index_value(difference - step * lanes.index)
+            near = first.apply(tirx.Max, -(2**30)).apply(tirx.Min, 2**30).cast("int32")
+            return near < self._steps(-step, "int32", lanes.width)
         return self.index_value(difference, lanes) < 0
 
     def lanes(self, width: int, count: Extent | None = None) -> Lanes:
@@ -330,14 +416,25 @@ class Kernel:
         with self._loop(self.index(start), self.index(length), bound, estimate(length)) as index:
             yield index
 
-    def vectors(self, extent: Extent, width: int, body: Callable[[Extent, Lanes], None]) -> None:
-        """Call `body` with vectors of indices that cover `extent`. The last may be part full."""
+    def vectors(
+        self, extent: Extent, width: int, body: Callable[[Extent, Lanes], None], tail: int = 0
+    ) -> None:
+        """Call `body` with vectors of indices that cover `extent`. The last may be part full.
+
+        What a dynamic extent leaves over goes in vectors of `tail` lanes, if that is given.
+        """
         full, rest = extent // width, extent % width
         if full != 0:
             with self.loop(full) as position:
                 lanes = self.lanes(width)
                 body(position * width + lanes.index, lanes)
-        if rest != 0:
+        if 0 < tail < width and not isinstance(rest, int):
+            with self.loop(symbolic.ceil_div(rest, tail), last=width // tail - 1) as position:
+                lanes = self.lanes(
+                    tail, self.let(symbolic.minimum(rest - position * tail, tail), tail)
+                )
+                body(full * width + position * tail + lanes.index, lanes)
+        elif rest != 0:
             with self.when(self.less(0, rest)):
                 lanes = self.lanes(width, self.let(rest, width - 1))
                 body(full * width + lanes.index, lanes)
@@ -376,14 +473,18 @@ class Kernel:
         self.emit(tirx.While(goes_on.value.expr, sequence(body)))
 
     def branch(
-        self, condition: Condition, then: Callable[[], None], otherwise: Callable[[], None]
+        self,
+        condition: Condition,
+        then: Callable[[], None],
+        otherwise: Callable[[], None],
+        likelihood: float = 0.5,
     ) -> None:
         if isinstance(condition, bool):
             (then if condition else otherwise)()
             return
-        with self._block(0.5) as first:
+        with self._block(likelihood) as first:
             then()
-        with self._block(0.5) as second:
+        with self._block(1 - likelihood) as second:
             otherwise()
         self.emit(tirx.IfThenElse(condition.expr, sequence(first), sequence(second)))
 
@@ -400,8 +501,12 @@ class Kernel:
     def _block(self, repeats: float = 1) -> Iterator[list[Any]]:
         outer = self._statements, self._repeats
         self._statements, self._repeats = [], self._repeats * repeats
-        yield self._statements
-        self._statements, self._repeats = outer
+        self._depth += 1
+        try:
+            yield self._statements
+        finally:
+            self._statements, self._repeats = outer
+            self._depth -= 1
 
     def _name(self, prefix: str) -> str:
         return f"{prefix}{next(self._names)}"

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from tvm import ir, tirx
@@ -11,6 +11,7 @@ from tvm import ir, tirx
 from ...ir.problems import Region
 from ...ir.symbolic import Extent, Shape, product, ravel
 from ...ir.te import Scalar, int64
+from . import gathers
 from .kernel import SCALAR, Condition, Kernel, Lanes
 from .values import Value, item_bytes, pack, vector_type
 
@@ -71,13 +72,12 @@ class Memory:
         """Return a scalar if all lanes read one element, and otherwise a vector."""
         k = self.kernel
         k.on_access(self, position)
+        if k.staged and (staged := k.staged.get((self, position))):
+            return staged()
         if not k.varies(position):
             value = self._element(position, lanes.condition is None or self._any(lanes))
         elif k.varies(position - lanes.index):
-            k.scalarize(lanes)
-            k.spend(lanes.width)
-            parts = [self._element(k.in_lane(position, i), on) for i, on in self._active(lanes)]
-            value = pack(parts).resized(lanes.width)
+            value = gathers.load(self.as_stored, position, lanes)
         elif isinstance(lanes.count, int) and lanes.condition is None and not self._masks(lanes):
             expr = tirx.BufferLoad(self.buffer, [self._ramp(position, lanes, lanes.count)])
             value = k.hold(expr, _stored(self.dtype), lanes.count).resized(lanes.width)
@@ -99,7 +99,7 @@ class Memory:
         if not k.varies(position):
             k.emit(tirx.BufferStore(self.buffer, value.lane(0).expr, [k.index(position)]))
         elif k.varies(position - lanes.index):
-            k.scalarize(lanes)
+            k.scalarize(lanes, position)
             for lane, active in self._active(lanes):
                 with k.when(active):
                     index = k.index(k.in_lane(position, lane))
@@ -113,6 +113,17 @@ class Memory:
             ramp = self._ramp(position, lanes, lanes.width)
             arguments = [self.buffer, value.resized(lanes.width).expr, ramp, mask.expr]
             k.emit(tirx.Evaluate(ir.Call("tirx.masked_store", arguments, ret_ty="void")))
+
+    def load_each_lane(self, position: Extent, lanes: Lanes) -> Value:
+        k = self.kernel
+        k.scalarize(lanes, position)
+        k.spend(lanes.width)
+        parts = [self._element(k.in_lane(position, i), on) for i, on in self._active(lanes)]
+        return pack(parts).resized(lanes.width)
+
+    @property
+    def as_stored(self) -> Memory:
+        return replace(self, dtype=_stored(self.dtype))
 
     def _masks(self, lanes: Lanes) -> bool:
         """Say whether a fixed count of lanes is better masked than taken in powers of two."""

@@ -9,7 +9,17 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import TypeAlias
 
-from ...ir.symbolic import Extent, Shape, ceil_div, minimum, product, unravel
+from ...ir.symbolic import (
+    Extent,
+    Shape,
+    at_most,
+    ceil_div,
+    estimate,
+    maximum,
+    minimum,
+    product,
+    unravel,
+)
 from .kernel import SCALAR, Kernel, Lanes
 
 Body: TypeAlias = Callable[[Shape, Lanes], None]
@@ -18,6 +28,8 @@ Body: TypeAlias = Callable[[Shape, Lanes], None]
 _REDUCTION_REGISTERS = 4
 # Past this many vectors, the loop around a row and its ragged end no longer matter.
 _LONG_ROW = 8
+# Rows of these lengths fill no more than seven registers before they line up with one.
+_INTERLEAVED_ROWS = (3, 5, 6, 7)
 # A task of this many vectors makes finding its place cheap, and is still only microseconds long.
 VECTORS_PER_TASK = 256
 
@@ -30,6 +42,7 @@ class Nest:
     shape: Shape
     merged: int
     width: int
+    tail: int = 0  # the width in which to walk what a dynamic row leaves over
 
     @property
     def outer(self) -> Shape:
@@ -49,10 +62,14 @@ class Nest:
             self._walk(row, 0, product(self.inner), body)
 
     def parallel(self, body: Body, vectors: int) -> None:
-        """Make each task a piece of one row, that many vectors long."""
+        """Make each task about that many vectors: a piece of one row, or several short rows."""
         k, length = self.kernel, product(self.inner)
         piece = self.width * vectors
         pieces = ceil_div(length, piece)
+        axis = max((i for i, extent in enumerate(self.outer) if extent != 1), default=None)
+        if axis is not None and vectors > 1 and not at_most(piece // 4, length):
+            self._rows_in_tasks(body, axis, piece)
+            return
         with k.tasks(product(self.outer) * pieces) as task:
             *row, part = k.unravel(task, (*self.outer, pieces))
             if not isinstance(length, int):
@@ -67,15 +84,30 @@ class Nest:
                     lambda: self._walk(tuple(row), full * piece, length % piece, body),
                 )
 
+    def _rows_in_tasks(self, body: Body, axis: int, piece: int) -> None:
+        k, length, total = self.kernel, product(self.inner), self.outer[axis]
+        most = maximum(piece // maximum(length, self.width), 1)
+        pieces = 1 if isinstance(length, int) else ceil_div(length, piece)
+        grid = (*self.outer[:axis], ceil_div(total, most), pieces)
+        with k.tasks(product(grid)) as task:
+            *row, block, part = k.unravel(task, grid)
+            first = k.let(block * most)
+            span = length if pieces == 1 else k.let(minimum(length - part * piece, piece))
+            with k.loop(k.let(minimum(first + most, total)), first, last=total - 1) as i:
+                ones = (0,) * (len(self.outer) - axis - 1)
+                self._walk((*row, i, *ones), part * piece, span, body)
+
     def _walk(self, row: Shape, start: Extent, length: Extent, body: Body) -> None:
         if not self.merged:
             body(row, SCALAR)
             return
         if not isinstance(length, int) and start != 0:
             length = self.kernel.let(length)
-        self.kernel.vectors(
-            length, self.width, lambda i, lanes: body(row + unravel(start + i, self.inner), lanes)
-        )
+
+        def vector(i: Extent, lanes: Lanes) -> None:
+            body(row + unravel(start + i, self.inner), lanes)
+
+        self.kernel.vectors(length, self.width, vector, self.tail)
 
 
 def cheapest_nest(
@@ -101,7 +133,7 @@ def cheapest_nest(
         # Gathers take seconds to emit, so a dry run ends as soon as it has lost.
         scalarized_lanes = register if nest.width > 1 else math.inf
         cost = kernel.estimate_cycles(partial(emit, nest), least, scalarized_lanes)
-        if cost == math.inf and nest.width > register:
+        if cost == math.inf and nest.width > register and nest.width.bit_count() == 1:
             nest = replace(nest, width=register)
             cost = kernel.estimate_cycles(partial(emit, nest), least)
         if cost < least:
@@ -116,12 +148,17 @@ def _nests(
         yield Nest(kernel, shape, 0, 1)
     if dtype is None:
         return
-    width = kernel.width(dtype) * (_REDUCTION_REGISTERS if reduces else registers)
+    register = kernel.width(dtype)
+    width = register * (_REDUCTION_REGISTERS if reduces else registers)
     for merged in range(1, len(shape) + 1):
         if shape[-merged] == 1:
             continue
         length = product(shape[-merged:])
         fitting = 1 << (length - 1).bit_length() if isinstance(length, int) else width
-        yield Nest(kernel, shape, merged, min(width, fitting))
-        if isinstance(length, int) and length >= _LONG_ROW * kernel.width(dtype):
+        yield Nest(kernel, shape, merged, min(width, fitting), 0 if reduces else register)
+        # With whole rows in a vector, each lane keeps its place in its row, as for RGB pixels.
+        is_odd = isinstance(row := product(shape[-merged:][1:]), int) and row in _INTERLEAVED_ROWS
+        if is_odd and not reduces and estimate(length) >= _LONG_ROW * register:
+            yield Nest(kernel, shape, merged, math.lcm(estimate(row), register))
+        if isinstance(length, int) and length >= _LONG_ROW * register:
             return

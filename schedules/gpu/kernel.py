@@ -31,6 +31,8 @@ class ThreadKernel(Kernel):
     A GPU's integers have 32 bits, so an index that provably fits is computed in that many.
     """
 
+    has_vectors = False  # so the device's own math library is as quick as any
+
     def __init__(self, gpu: Gpu, symbols: Sequence[Symbol], blocks: Extent, threads: int) -> None:
         super().__init__(gpu.host, ())
         self._declarations.clear()

@@ -44,7 +44,7 @@ def read_model(path: Path) -> onnx.ModelProto:
         with path.open("rb") as file:
             head = file.read(HEAD_BYTES)
             _check_start(head, path.stat().st_size, str(path))
-            content = head + file.read()
+            content = path.read_bytes() if file.seekable() else head + file.read()
     except OSError as error:
         message = f"cannot read {path}: {error.strerror}; give the path of an .onnx file"
         raise Error(message, ReturnCode.INVALID_PATH) from None

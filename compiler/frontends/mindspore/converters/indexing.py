@@ -97,7 +97,7 @@ def gather_nd(x: Tensor, indices: Tensor) -> Tensor:
 @converter("GatherD")
 def gather_elements(x: Tensor, axis: Tensor, indices: Tensor) -> Tensor:
     along = normalize_axis(integer(axis, "the axis"), x.rank)
-    return gathering.pick(x, gathering.element_places(x, indices, along))
+    return gathering.gather_elements(x, indices, along)
 
 
 @converter("OneHot")

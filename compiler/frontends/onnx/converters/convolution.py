@@ -15,7 +15,7 @@ from .....runtime.errors import Error
 from ....ops import convolution
 from ....ops import elementwise as e
 from ....ops.activations import swish
-from ....ops.conv_transpose import convolve_transposed, overlap_add
+from ....ops.conv_transpose import convolve_transposed, overlap_add_planes
 from ....ops.movement import concat, narrow, pad, reshape, transpose
 from ....ops.reduction import widened
 from ....ops.requirements import require_rank, require_shape
@@ -239,7 +239,6 @@ def columns_to_image(
     geometry = zip(blocks, window.strides, window.spans, window.before, image, strict=True)
     after = tuple((n - 1) * step + span - lo - side for n, step, span, lo, side in geometry)
     wide = e.cast(x, dtype="int32") if x.dtype == "bool" else widened(x)
-    planes = reshape(wide, shape=(x.shape[0] * channels, 1, taps, 1, *blocks))
-    products = transpose(planes, order=(0, *range(4, planes.rank), 1, 2, 3))
-    sums = overlap_add(products, window=replace(window, after=after))
+    planes = reshape(wide, shape=(x.shape[0] * channels, taps, *blocks))
+    sums = overlap_add_planes(planes, replace(window, after=after))
     return e.cast(reshape(sums, shape=result.shape), dtype=x.dtype)

@@ -11,7 +11,7 @@ from .....ir.symbolic import Extent, minimum
 from .....runtime.errors import Error
 from ....ops import arranging, gathering, guards
 from ....ops import elementwise as e
-from ....ops.gathering import element_places, pick, positions
+from ....ops.gathering import pick, positions
 from ....ops.movement import expand_dims, narrow, pad, replaced
 from ....ops.requirements import require_rank, require_shape
 from ...common.operands import known_count, known_shape
@@ -29,7 +29,7 @@ def gather(x: Tensor, indices: Tensor, *, axis: int = 0) -> Tensor:
 
 @converter("GatherElements")
 def gather_elements(x: Tensor, indices: Tensor, *, axis: int = 0) -> Tensor:
-    return pick(x, element_places(x, indices, normalize_axis(axis, x.rank)))
+    return gathering.gather_elements(x, indices, normalize_axis(axis, x.rank))
 
 
 @converter("GatherND")

@@ -24,9 +24,10 @@ from ....ops.normalization import (
     per_channel,
     rms_norm,
     scale_channels,
+    standardize_instances,
 )
 from ....ops.ranking import arg_extreme
-from ....ops.reduction import mean, reduce, standardize, widened
+from ....ops.reduction import mean, reduce, widened
 from ....ops.requirements import require_rank
 from ...common.operands import require_choice
 from ...common.unsupported import unsupported
@@ -92,7 +93,7 @@ def group_normalization(
     epsilon: float = 1e-5,
     stash_type: int = TensorProto.FLOAT,
 ) -> Tensor:
-    standard = standardize(by_group(_stashed(x, stash_type), num_groups), [2], epsilon)
+    standard = standardize_instances(by_group(_stashed(x, stash_type), num_groups), epsilon)
     return e.cast(scale_channels(reshape(standard, shape=x.shape), scale, bias), dtype=x.dtype)
 
 

@@ -177,7 +177,7 @@ def local_response(
     wide = widened(x)
     total = _sum_nearby_channels(e.multiply(wide, wide), size)
     base = affine(total, alpha / size, bias)
-    if bias > 0 and alpha >= 0 and beta != 0:  # these are vector code, where `pow` calls libm
+    if bias > 0 and alpha >= 0 and beta != 0:  # these stay in float32, where `pow` does not
         scaled = e.multiply(wide, e.exp(affine(e.log(base), -beta, 0)))
     else:
         scaled = e.quotient(wide, power(base, number(beta, wide.dtype)))

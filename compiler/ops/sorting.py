@@ -1,0 +1,122 @@
+"""The order of elements, and a sort for procedures that rank them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from tvm import tirx
+
+from ...ir import scalar
+from ...ir.symbolic import Extent
+from ...ir.te import Scalar, dtype_of, int64
+from .procedures import Procedure
+
+# Up to this many keys, the radix sort's passes over its 256 counts take longer than insertion.
+_MAX_INSERTED = 48
+
+
+def sorts_before(a: Scalar, b: Scalar) -> Scalar:
+    """The order of `np.sort`: NaN is after every number, and false before true."""
+    if dtype_of(a) == "bool":
+        return scalar.logical_and(scalar.logical_not(a), b)
+    if not scalar.is_float(a):
+        return scalar.less(a, b)
+    # No comparison is negated here or below: stock TVM would turn `not a < b` into `b <= a`.
+    ends_in_nan = scalar.logical_and(scalar.is_nan(b), scalar.logical_not(scalar.is_nan(a)))
+    return scalar.logical_or(scalar.less(a, b), ends_in_nan)
+
+
+def outranks(
+    beats: Callable[[Scalar, Scalar], Scalar], a: Scalar, b: Scalar, wins_tie: Scalar
+) -> Scalar:
+    """Say whether `a` beats `b`, or they tie and `wins_tie` holds. Two NaNs tie."""
+    both_nan = scalar.logical_and(scalar.is_nan(a), scalar.is_nan(b))
+    ties = scalar.logical_or(scalar.equal(a, b), both_nan)
+    return scalar.logical_or(beats(a, b), scalar.logical_and(ties, wins_tie))
+
+
+def sort_key(x: Scalar, descending: bool = False) -> Scalar:
+    """Return an int64 that is in the order of `sorts_before`, and equal where elements tie."""
+    if scalar.is_float(x):
+        wide = x if dtype_of(x) == "float64" else scalar.cast(x, "float32")
+        signed = dtype_of(wide).replace("float", "int")
+        bits, most = tirx.reinterpret(signed, wide), scalar.highest(signed)
+        size = tirx.BitwiseAnd(bits, most)
+        key = scalar.select(scalar.less(bits, 0), scalar.negative(size), size)
+        key = scalar.cast(scalar.select(scalar.is_nan(wide), most, key), "int64")
+        if signed == "int32":  # so that the high bytes are alike, and need no pass
+            key += int64(2**31)
+    else:
+        key = scalar.cast(x, "int64")
+        if dtype_of(x) == "uint64":
+            key = tirx.BitwiseXor(key, scalar.lowest("int64"))
+    return tirx.BitwiseNot(key) if descending else key
+
+
+class SortBuffer:
+    """Indices with their keys, and a stable sort of them."""
+
+    def __init__(self, p: Procedure, capacity: Extent) -> None:
+        self._p = p
+        self._keys, self._items = (p.array("int64", [2, capacity]) for _ in range(2))
+        self._side, self.size = p.variable(0), p.variable(0)
+
+    def key(self, place: Scalar | int) -> Scalar:
+        return self._keys[self._side.value, place]
+
+    def item(self, place: Scalar | int) -> Scalar:
+        return self._items[self._side.value, place]
+
+    def put(self, place: Scalar, key: Scalar, item: Scalar) -> None:
+        self._keys[self._side.value, place], self._items[self._side.value, place] = key, item
+
+    def append(self, key: Scalar, item: Scalar, is_kept: Scalar | None = None) -> None:
+        """With `is_kept` there must be room either way, which spares a branch."""
+        self.put(self.size.value, key, item)
+        self.size.set(self.size.value + (1 if is_kept is None else scalar.cast(is_kept, "int64")))
+
+    def sort(self) -> None:
+        with self._p.when(self.size.value <= _MAX_INSERTED):
+            self._sort_by_insertion()
+        with self._p.when(self.size.value > _MAX_INSERTED):
+            self._sort_by_digits()
+
+    def _sort_by_insertion(self) -> None:
+        p = self._p
+        with p.loop(self.size.value) as i:
+            key, item, place = p.let(self.key(i)), p.let(self.item(i)), p.variable(i)
+            before = tirx.max(place.value - 1, int64(0))
+            with p.repeat_while(scalar.logical_and(place.value > 0, key < self.key(before))):
+                self.put(place.value, self.key(before), self.item(before))
+                place.set(before)
+            self.put(place.value, key, item)
+
+    def _sort_by_digits(self) -> None:
+        """A radix sort from the lowest byte up, which skips a byte that all keys share."""
+        p, size = self._p, self.size.value
+        starts, differing = p.array("int64", [256]), p.variable(0)
+        with p.loop(size) as i:
+            differing.set(differing.value | (self.key(i) ^ self.key(0)))
+        with p.loop(8) as byte, p.when((differing.value >> 8 * byte) & 255 > 0):
+            sign = p.let(scalar.select(byte < 7, int64(0), int64(128)))
+
+            def digit(i: Scalar) -> Scalar:
+                return p.let((self.key(i) >> 8 * byte) & 255 ^ sign)
+
+            with p.loop(256, independent=True) as d:
+                starts[d] = int64(0)
+            with p.loop(size) as i:
+                found = digit(i)
+                starts[found] += 1
+            total = p.variable(0)
+            with p.loop(256) as d:
+                count = p.let(starts[d])
+                starts[d] = total.value
+                total.set(total.value + count)
+            other = p.let(1 - self._side.value)
+            with p.loop(size) as i:
+                found = digit(i)
+                place = p.let(starts[found])
+                self._keys[other, place], self._items[other, place] = self.key(i), self.item(i)
+                starts[found] = place + 1
+            self._side.set(other)
