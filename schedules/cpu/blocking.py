@@ -37,6 +37,9 @@ class Gemm:
     arithmetic: Arithmetic
     row_bytes: Extent = 0  # how much of the left operand each further row brings into the cache
     is_one_k_range: bool = True
+    has_pixels: bool = (
+        False  # as its rows, which are then so many that the last tile matters little
+    )
 
     @property
     def dtype(self) -> str:
@@ -71,6 +74,7 @@ class Blocking:
     is_panel_major: bool = False  # whether threads share out the panels, not the blocks of rows
     fetches_panels: bool = False  # the next one, during the present one
     fetches_results: bool = False  # what a tile's epilogue will touch, during its K loop
+    fetches_rows: bool = False  # of the left operand: the next tile's, during the present one
     lookahead: int = 0  # how many steps ahead the panel is fetched into L1, if at all
     finishes_in_loop: bool = False  # even where the epilogue could work on the registers
 
@@ -103,10 +107,17 @@ def choose_blocking(choices: Choices, gemm: Gemm, cpu: Cpu) -> Blocking:
         is_panel_major=has_blocks and choices.flag("panel major", False),
         fetches_panels=(tiles > 1 or not all_panels)
         and choices.flag("fetch panels", not all_panels),
-        fetches_results=choices.flag("fetch results", not all_panels),
+        fetches_results=choices.flag("fetch results", not all_panels or is_streamed(gemm, cpu)),
+        fetches_rows=all_panels and is_streamed(gemm, cpu),
         lookahead=choices.pick("lookahead", (0, 8, 24)),
         finishes_in_loop=choices.flag("finish in loop", False),
     )
+
+
+def is_streamed(gemm: Gemm, cpu: Cpu) -> bool:
+    """Say whether the rows and results are too many for L2, and so are worth prefetching."""
+    row_bytes = gemm.row_bytes + gemm.columns * item_bytes(gemm.dtype)
+    return estimate(gemm.batches * gemm.rows * row_bytes) > cpu.l2_bytes
 
 
 def choose_block(choices: Choices, default: int, others: list[int]) -> int:

@@ -5,6 +5,7 @@ Small groups come here too: each input channel of a group is spread over the gro
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
@@ -28,7 +29,7 @@ from ...targets.cpu import Cpu
 from ..choices import Choices
 from ..emit.builder import Algorithm, Argument, KernelBuilder
 from ..emit.evaluator import Evaluator
-from ..emit.kernel import Lanes, both
+from ..emit.kernel import SCALAR, Lanes, both
 from ..emit.memory import Memory
 from ..emit.sums import GEMM_BLOCKS, BlockedSum
 from ..emit.values import Value, Variable, item_bytes
@@ -109,7 +110,10 @@ def _emit(geometry: Geometry, builder: KernelBuilder) -> None:
     name = f"depthwise{height}x{width} run {run}"
     with builder.kernel(name, geometry.flops, cycles) as evaluator:
         memory = builder.memory(weights)
-        row = Row(evaluator, geometry, memory, run, vectors, builder.epilogue(evaluator))
+        is_streamed = estimate(product(geometry.x.shape)) * 8 > builder.cpu.l2_bytes
+        row = Row(
+            evaluator, geometry, memory, run, vectors, builder.epilogue(evaluator), is_streamed
+        )
         with evaluator.kernel.tasks(samples * rows) as task:
             row.emit(*unravel(task, (samples, rows)))
 
@@ -124,6 +128,7 @@ class Row:
     run: int
     vectors: int
     finish: Callable[[Shape, Value, Lanes], None]
+    fetches: bool = False  # what the next run will be the first to touch
 
     def emit(self, sample: Extent, y: Extent) -> None:
         """Runs that touch the padding get code of their own, so that the rest test nothing."""
@@ -191,7 +196,29 @@ class Row:
                 result = total.value.cast(problem.result.dtype)
                 self.finish((sample, y, x + pixel, channel), result, lanes)
 
+        def fetch(channel: Extent) -> None:
+            """A run goes across its pixels' channels, which no hardware prefetcher follows."""
+            down, along = window.strides
+            with k.loop(count) as pixel:
+                ahead = x + count + pixel
+                nothing = k.constant(0, problem.result.dtype)
+                k.prefetch_for(
+                    partial(self.finish, (sample, y, ahead, channel), nothing, SCALAR), pixel
+                )
+                for i, j in itertools.product(
+                    range(min(down, window.size[0])), range(min(along, window.size[1]))
+                ):
+                    at = (
+                        sample,
+                        top + window.spans[0] - 1 - i,
+                        geometry.input_index(1, ahead, window.size[1] - 1 - j),
+                        channel,
+                    )
+                    k.prefetch_for(partial(self.evaluator.read, problem.x, at), pixel)
+
         def channels(channel: Extent, lanes: Lanes) -> None:
+            if self.fetches and max(window.strides) <= 2 and count > 1:
+                fetch(channel - lanes.index)
             acc = [k.variable(dtype, lanes.width, 0) for _ in range(count)]
             blocks = BlockedSum(k, acc, geometry.taps * group, GEMM_BLOCKS, in_scratch=True)
             with k.loop(end_tap, first_tap, last=window.size[0] - 1) as p:

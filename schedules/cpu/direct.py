@@ -30,7 +30,7 @@ from ..emit.memory import Memory
 from ..emit.values import Value, item_bytes
 from .amx import choose_emitter
 from .arithmetic import FLOAT32
-from .blocking import Blocking, Gemm, choose_block
+from .blocking import Blocking, Gemm, choose_block, is_streamed
 from .conv_geometry import Geometry, PaddedInput, packed_in_run, store_channels_last
 from .gemm import Feed, GemmEmitter, KRange
 from .microkernel import choose_tile, register_tiles
@@ -70,6 +70,7 @@ def _gemm(geometry: Geometry) -> Gemm:
         k_size=geometry.taps * geometry.inputs,
         arithmetic=arithmetic,
         is_one_k_range=geometry.taps == 1,
+        has_pixels=True,
         row_bytes=advance * item_bytes(arithmetic.operand),
     )
 
@@ -139,6 +140,7 @@ def emit_in_place(geometry: Geometry, builder: KernelBuilder, is_small: bool = F
     problem, (height, width) = geometry.problem, geometry.window.size
     arithmetic, steps = geometry.arithmetic, geometry.arithmetic.steps(geometry.inputs)
     store_channels_last(builder, geometry.x)
+    stride = (builder.strides(geometry.x)[2] or 0) * geometry.window.strides[1] or None
     dtype = _stored_dtype(geometry, blocking, builder.cpu)
     columns = blocking.tile.columns
     filters = packed_filters(builder, geometry, columns, (1, 2, 3), geometry.taps, dtype)
@@ -161,7 +163,10 @@ def emit_in_place(geometry: Geometry, builder: KernelBuilder, is_small: bool = F
                     starts.append(padded.start((n, y, x), inside) + group * geometry.inputs)
                     is_padding = is_padding and both(is_padding, negated(inside))
                 with k.when(negated(is_padding)):
-                    yield KRange((p * width + q) * steps, steps, lambda r, i: read(starts[r], i))
+                    spaced = (padded.memory, starts[0], stride) if isinstance(stride, int) else None
+                    yield KRange(
+                        (p * width + q) * steps, steps, lambda r, i: read(starts[r], i), spaced
+                    )
 
         def store(group: Extent, row: Extent, column: Extent, acc: Value, lanes: Lanes) -> None:
             finish((*unravel(row, geometry.pixels), group * geometry.outputs + column), acc, lanes)
@@ -209,7 +214,7 @@ def _from_bands(geometry: Geometry, gemm: Gemm, builder: KernelBuilder) -> None:
         tile,
         choose_block(choices, most, [-(-most // 2)]),
         all_panels=True,
-        fetches_results=choices.flag("fetch results", False),
+        fetches_results=choices.flag("fetch results", is_streamed(gemm, builder.cpu)),
         finishes_in_loop=choices.flag("finish in loop", False),
     )
     is_planar = builder.strides(problem.x)[2] == 1 or problem.groups > 1

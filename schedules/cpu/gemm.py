@@ -20,6 +20,8 @@ from .microkernel import Tile, for_height
 _MAX_K_FOR_UNROLLED_EPILOGUE = 512
 # So many tiles share a narrow panel that is widened beforehand. Fewer wait for memory anyway.
 _MIN_TILES_TO_SHARE_WIDENING = 3
+# In an iteration of the K loop. More would be for rows with wide gaps, which no one reads.
+_MAX_ROW_REQUESTS = 4
 
 
 @dataclass(frozen=True)
@@ -29,6 +31,8 @@ class KRange:
     start: Extent
     k_size: Extent
     read: Callable[[int, Extent], Value]
+    # If the rows are evenly spaced: their memory, the first one's position, and their stride.
+    rows: tuple[Memory, Extent, int] | None = None
 
 
 # Given the rows of a tile, yields each range of K from inside the loops that repeat it.
@@ -139,12 +143,13 @@ class GemmEmitter:
         is_short_k = estimate(gemm.steps) <= _MAX_K_FOR_UNROLLED_EPILOGUE
         is_direct = slices == 1 and is_static and is_short_k and not self.blocking.finishes_in_loop
 
+        spacing = max(tile.rows // 2, 1) if gemm.has_pixels else 2
+
         def emit(tile: Tile) -> None:
-            overshoots = int(not isinstance(rows, int) and tile.rows > 1)
-            start = k.let(first, rows - tile.rows + overshoots)
+            sure = tile.rows if isinstance(rows, int) else max(tile.rows - spacing + 1, 1)
+            start = k.let(first, rows - sure)
             indices = [start + r for r in range(tile.rows)]
-            if overshoots:
-                indices[-1] = k.let(minimum(indices[-1], rows - 1), rows - 1)
+            indices[sure:] = [k.let(minimum(row, rows - 1), rows - 1) for row in indices[sure:]]
             if isinstance(rows, int):
                 with k.when(is_last):
                     self._fetch_results(place, indices)
@@ -161,7 +166,7 @@ class GemmEmitter:
         if not isinstance(rows, int) and self.blocking.fetches_results:
             with k.when(is_last), k.loop(height) as r:
                 self._fetch_results(place, [k.let(first + r, rows - 1)])
-        for_height(k, tile, rows, rows - first, emit, may_overshoot=True)
+        for_height(k, tile, rows, rows - first, emit, spacing)
         if is_direct:
             return
         with k.when(is_last):
@@ -214,8 +219,29 @@ class GemmEmitter:
             def left(r: int, step: Extent, k_range: KRange = k_range) -> Value:
                 return k_range.read(r, skipped + step)
 
-            acc.add(k_range.k_size // slices, left, right, fetch)
+            acc.add(
+                k_range.k_size // slices, left, right, fetch or self._row_fetcher(place, k_range)
+            )
         return acc
+
+    def _row_fetcher(self, place: Place, k_range: KRange) -> Callable[[], None] | None:
+        """Each panel's K loop fetches its share of the next tile's rows."""
+        tile, panels = self.blocking.tile, self.panels.shape[1]
+        if not (self.blocking.fetches_rows and k_range.rows and isinstance(k_range.k_size, int)):
+            return None
+        memory, start, stride = k_range.rows
+        length, iterations = tile.rows * stride, k_range.k_size // tile.unroll
+        requests = -(
+            -length
+            * item_bytes(memory.dtype)
+            // (CACHE_LINE * max(estimate(panels) * iterations, 1))
+        )
+        if requests > _MAX_ROW_REQUESTS:
+            return None
+        step = -(-length // max(estimate(panels) * iterations * requests, 1))
+        return _fetcher(
+            memory, start + length + place.panel * iterations * requests * step, step, requests
+        )
 
     def _fetch_results(self, place: Place, rows: Sequence[Extent]) -> None:
         """Ask for what the epilogue will touch: rows this far apart defeat the CPU's prefetcher."""
@@ -290,11 +316,16 @@ def panel_fetcher(
     # A lone tile has no time to hide anything in, and prefetching would only disturb the CPU's own.
     stride = k.let(ceil_div(tile.unroll * columns, count * requests) * minimum(count - 1, 1))
     first = start + position * (k_size // tile.unroll) * requests * stride
+    return _fetcher(panels, first, stride, requests if count != 1 else 0)
+
+
+def _fetcher(memory: Memory, first: Extent, stride: Extent, requests: int) -> Callable[[], None]:
+    k = memory.kernel
     cursor = k.variable("int64", 1, k.index_value(first))
 
     def fetch() -> None:
-        for _ in range(requests if count != 1 else 0):
-            panels.prefetch(k.let(cursor.value), level=2)
+        for _ in range(requests):
+            memory.prefetch(k.let(cursor.value, signed=True), level=2)
             cursor.set(cursor.value + k.index_value(stride))
 
     return fetch

@@ -27,11 +27,11 @@ from ...ir.symbolic import (
 from ...ir.te import STRETCH, TensorRef
 from ..emit.builder import Argument, KernelBuilder
 from ..emit.evaluator import Evaluator
-from ..emit.kernel import Lanes
+from ..emit.kernel import CACHE_LINE, Lanes
 from ..emit.memory import Memory
 from ..emit.nests import VECTORS_PER_TASK, Body, Nest, cheapest_nest
 from ..emit.stages import Stage, Stages, find_stages
-from ..emit.values import Value
+from ..emit.values import Value, item_bytes
 from .transposes import find_tiling
 
 # A lone row of up to this many elements is quicker on one thread than as a launch for each stage.
@@ -146,7 +146,7 @@ def _by_rows(
         builder.kernel("rows") as evaluator,
         evaluator.kernel.tasks(ceil_div(product(rows), most)) as task,
     ):
-        k, kept = evaluator.kernel, {}
+        k, kept, has_fetched = evaluator.kernel, {}, False
         first = k.let(task * most) if most != 1 else task
         count = k.let(minimum(product(rows) - first, most)) if most != 1 else 1
         for stage in found.stages:
@@ -161,11 +161,33 @@ def _by_rows(
                         evaluator.sources[earlier] = partial(_read_row, memory, r, axes)
                 if tensor in kept:
                     body = _body(evaluator, stage, row, kept[tensor], (r,))
+                    if not stage.reduces and not has_fetched:
+                        body, has_fetched = _fetching(builder, body, tensor, row, most), True
                 else:
                     body = _body(evaluator, stage, row, builder.memory(targets[tensor]))
                 _nest(evaluator, stage, rest, body, registers).serial(body)
             if tensor in targets:
                 evaluator.sources[tensor] = builder.memory(targets[tensor])
+
+
+def _fetching(
+    builder: KernelBuilder, body: Body, like: TensorRef, row: Shape, rows: Extent
+) -> Body:
+    """While a row is computed in scratch, fetch its place in the outputs, and later inputs."""
+    if estimate(product(like.shape)) * item_bytes(like.dtype) * 2 <= builder.cpu.l2_bytes:
+        return body
+    ahead = dict.fromkeys(builder.stored.values(), rows * product(like.shape[len(row) :]))
+    ahead |= dict.fromkeys(builder.outputs.values(), 0)
+
+    def fetch_and_compute(rest: Shape, lanes: Lanes) -> None:
+        for argument in (x for x in ahead if x.shape == like.shape):
+            memory = builder.memory(argument)
+            start = memory.kernel.in_lane(memory.position((*row, *rest)), 0) + ahead[argument]
+            for offset in range(0, lanes.width, CACHE_LINE // item_bytes(argument.dtype)):
+                memory.prefetch(start + offset, level=2)
+        body(rest, lanes)
+
+    return fetch_and_compute
 
 
 def _read_row(memory: Memory, slot: Extent, axes: int, indices: Shape, lanes: Lanes) -> Value:

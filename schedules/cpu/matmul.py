@@ -6,7 +6,16 @@ from collections.abc import Iterator, Sequence
 from functools import partial
 
 from ...ir.problems import Matmul
-from ...ir.symbolic import Extent, Shape, broadcast_indices, ceil_div, product, ravel, unravel
+from ...ir.symbolic import (
+    Extent,
+    Shape,
+    broadcast_indices,
+    ceil_div,
+    length,
+    product,
+    ravel,
+    unravel,
+)
 from ...ir.te import TensorRef
 from ...targets.cpu import Cpu
 from ..emit.builder import Algorithm, Argument, KernelBuilder
@@ -21,7 +30,7 @@ from .packing import MatrixPanels, pack_panel
 
 def candidates(problem: Matmul, cpu: Cpu) -> Iterator[Algorithm]:
     *batch, rows, columns = problem.result.shape
-    k_size = problem.a.shape[-1]
+    k_size = min(problem.a.shape[-1], problem.b.shape[-2], key=length)  # they are tied
     # Against a single matrix, the batches are only more rows.
     if product(problem.b.shape[:-2]) == 1:
         batch, rows = [], product(batch) * rows
@@ -51,6 +60,7 @@ def _emit_packed(problem: Matmul, gemm: Gemm, builder: KernelBuilder) -> None:
     stride = builder.strides(a)[-1]
     if stride is None or (stride != 1 and arithmetic.unit > 1):
         generic.materialize(builder, a)
+    apart = builder.strides(a)[-2]
 
     def position(batch: Extent, row: Extent) -> Shape:
         return unravel(batch * gemm.rows + row, shape[:-1])
@@ -65,7 +75,9 @@ def _emit_packed(problem: Matmul, gemm: Gemm, builder: KernelBuilder) -> None:
         def left(batch: Extent, first: Extent) -> Feed:
             def feed(rows: Sequence[Extent]) -> Iterator[KRange]:
                 starts = [broadcast_indices(a.shape[:-1], position(batch, row)) for row in rows]
-                yield KRange(0, gemm.steps, lambda r, step: read(starts[r], step))
+                found = evaluator.locate(a, (*starts[0], 0))
+                spaced = (*found, apart) if found and isinstance(apart, int) else None
+                yield KRange(0, gemm.steps, lambda r, step: read(starts[r], step), spaced)
 
             return feed
 

@@ -143,11 +143,11 @@ def for_height(
     rows: Extent,
     remaining: Extent,
     emit: Callable[[Tile], None],
-    may_overshoot: bool = False,
+    spacing: int = 1,
 ) -> None:
     """Emit a tile's code for each height that it may have, when `remaining` of `rows` are left.
 
-    If it `may_overshoot` by a row, which halves the code, only some heights are emitted.
+    With dynamic rows the heights are `spacing` apart, so a tile may be too tall by one less.
     """
 
     def choose(height: int, *others: int) -> None:
@@ -156,10 +156,8 @@ def for_height(
 
     if isinstance(rows, int):
         choose(*(n for n in (tile.rows, rows % tile.rows) if 0 < n <= rows))
-    elif may_overshoot:
-        choose(*range(tile.rows, 1, -2), 1)
     else:
-        choose(*range(tile.rows, 0, -1))
+        choose(*range(tile.rows, 1, -spacing), 1)
 
 
 class Accumulators:

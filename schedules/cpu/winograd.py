@@ -364,7 +364,9 @@ class _PointGemms:
                 k.loop(groups, last=plan.block // tile.rows - 1) as group,
             ):
                 emit = partial(self._multiply, stored_as, (panel, point, part), group, groups)
-                for_height(k, tile, plan.tiles, count - group * tile.rows, emit, may_overshoot=True)
+                for_height(
+                    k, tile, plan.tiles, count - group * tile.rows, emit, max(tile.rows // 2, 1)
+                )
         with k.loop(count, last=plan.block - 1) as slot:
             self._transform_back(block * plan.block + slot, slot, panel)
 

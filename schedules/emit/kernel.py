@@ -186,20 +186,23 @@ class Kernel:
         call = intrinsic_call("llvm.prefetch", "void", [pointer, *hints], pure=False)
         self.emit(tirx.Evaluate(call))
 
-    def prefetch_for(self, emit: Callable[[], None], index: Extent) -> None:
+    def prefetch_for(self, emit: Callable[[], object], index: Extent) -> None:
         """Prefetch what the code of `emit` would touch at places that move with `index`."""
         for memory, position in self.accesses(emit):
             if symbolic.symbols(position) & symbolic.symbols(index):
                 memory.prefetch(position, level=2)
 
     def accesses(
-        self, emit: Callable[[], object], surely: bool = False
+        self, emit: Callable[[], object], surely: bool = False, lanes: Lanes = SCALAR
     ) -> list[tuple[Any, Extent]]:
         """Dry-run `emit`, and return each memory and position that it touches and is known here.
 
         With `surely`, those in its loops and branches are left out.
         """
-        known, depth = {*self._symbols, *self._scalars}, self._depth + 1
+        known, depth = (
+            {*self._symbols, *self._scalars, *symbolic.symbols(lanes.index)},
+            self._depth + 1,
+        )
         touched: dict[tuple[Any, Extent], None] = {}
 
         def note(memory: Any, position: Extent) -> None:
