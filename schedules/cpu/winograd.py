@@ -203,7 +203,8 @@ def _emit(geometry: Geometry, side: int, on_the_fly: bool, builder: KernelBuilde
     store_channels_last(builder, geometry.x)
     pixels = product(geometry.pixels)
     is_small: Extent = 0
-    if on_the_fly and not isinstance(product(geometry.pixels[1:]), int):
+    # Along one axis the filters only double, which no small input has to wait long for.
+    if on_the_fly and geometry.taps > 3 and not isinstance(product(geometry.pixels[1:]), int):
         is_small = is_at_most(pixels, _SMALL_IMAGE * (_IN_ARENA_PASSES if plan.is_private else 1))
         with builder.only_if(is_small), builder.untuned(tile=str(plan.tile)):
             direct.emit_in_place(geometry, builder, is_small=True)
