@@ -55,6 +55,8 @@ OTHER_CPUS = {
 }
 if HOST.architecture == "x86_64":
     OTHER_CPUS["x86-64-v2"] = portable.X86_64_V2
+# With AVX2, whose gathers, masks and shuffles are unlike those of AVX-512.
+NARROWER = portable.X86_64_V3 if "avx512f" in HOST.features else OTHER_CPUS["neon-sizes"]
 
 # Of the largest expected magnitude.
 TOLERANCES = {"float16": 2e-3, "float32": 4e-6, "float64": 1e-13}
@@ -76,8 +78,8 @@ def fenced(shape, dtype, at_end):
 
 
 class Cases:
-    def __init__(self, path, cpu=HOST, winograd=True):
-        self.path, self.cpu, self.options = path, cpu, CompileOptions(winograd=winograd)
+    def __init__(self, path, cpu=HOST, **options):
+        self.path, self.cpu, self.options = path, cpu, CompileOptions(**options)
         self.rng = np.random.default_rng(0)
         self._inputs, self._makers, self._expected, self._schedules = {}, {}, {}, {}
         self.builder, self._label = GraphBuilder(), None

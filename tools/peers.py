@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import sys
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
 from importlib import import_module
 from pathlib import Path
@@ -137,7 +137,11 @@ def _onnxruntime_variants(model: Path, feed: Feed, threads: int) -> dict[str, Ca
         if isinstance(declared, str)
     }
     if extents:
-        sessions["static"] = onnxruntime_session(model, threads, extents=extents)
+        with suppress(Error):  # a model may give one name to extents that differ
+            with failures_of("onnxruntime", model):
+                static = onnxruntime_session(model, threads, extents=extents)
+                static.run(None, feed)
+            sessions["static"] = static
     return {name: partial(session.run, None, feed) for name, session in sessions.items()}
 
 

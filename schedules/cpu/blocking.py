@@ -37,9 +37,7 @@ class Gemm:
     arithmetic: Arithmetic
     row_bytes: Extent = 0  # how much of the left operand each further row brings into the cache
     is_one_k_range: bool = True
-    has_pixels: bool = (
-        False  # as its rows, which are then so many that the last tile matters little
-    )
+    has_many_rows: bool = False  # so that the height of the last tile matters little
 
     @property
     def dtype(self) -> str:

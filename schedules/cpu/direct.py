@@ -70,7 +70,7 @@ def _gemm(geometry: Geometry) -> Gemm:
         k_size=geometry.taps * geometry.inputs,
         arithmetic=arithmetic,
         is_one_k_range=geometry.taps == 1,
-        has_pixels=True,
+        has_many_rows=True,
         row_bytes=advance * item_bytes(arithmetic.operand),
     )
 

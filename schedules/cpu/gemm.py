@@ -143,7 +143,7 @@ class GemmEmitter:
         is_short_k = estimate(gemm.steps) <= _MAX_K_FOR_UNROLLED_EPILOGUE
         is_direct = slices == 1 and is_static and is_short_k and not self.blocking.finishes_in_loop
 
-        spacing = max(tile.rows // 2, 1) if gemm.has_pixels else 2
+        spacing = max(tile.rows // 2, 1) if gemm.has_many_rows else 2
 
         def emit(tile: Tile) -> None:
             sure = tile.rows if isinstance(rows, int) else max(tile.rows - spacing + 1, 1)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from functools import partial
 
 from ...ir.problems import Matmul
@@ -42,6 +43,7 @@ def candidates(problem: Matmul, cpu: Cpu) -> Iterator[Algorithm]:
 
 def _emit(problem: Matmul, gemm: Gemm, builder: KernelBuilder) -> None:
     is_left: Extent = 1
+    is_packed_in_run = problem.b not in builder.computation.constants
     for applies, emit in gemv.variants(problem, gemm, builder):
         if is_left != 0:
             with builder.only_if(is_left * applies), builder.untuned():
@@ -49,7 +51,7 @@ def _emit(problem: Matmul, gemm: Gemm, builder: KernelBuilder) -> None:
             is_left *= 1 - applies
     if is_left != 0:
         with builder.only_if(is_left):
-            _emit_packed(problem, gemm, builder)
+            _emit_packed(problem, replace(gemm, has_many_rows=is_packed_in_run), builder)
 
 
 def _emit_packed(problem: Matmul, gemm: Gemm, builder: KernelBuilder) -> None:

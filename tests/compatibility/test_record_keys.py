@@ -1,5 +1,6 @@
 """Users' tuning records are stored under these keys, so a key that changes orphans them."""
 
+import re
 from typing import get_args
 
 import pytest
@@ -8,10 +9,18 @@ from nnkiln.ir.problems import Problem
 
 from .record_keys import MODELS, keys, lowerings, released_keys
 
+# Kernels that have since become part of others, so that their records have nothing left to tune:
+# the steps of an index's check, and a change of layout after a convolution.
+MERGED = {
+    "transformer_layer": r"\[(bool.*|int64\[1,1\].*|.* less .*|.* guard .*)",
+    "windows": r"\[float32\[\?,\?,\?,16\]\] transpose.*",
+}
+
 
 @pytest.mark.parametrize("name", MODELS)
 def test_a_released_key_still_names_its_kernel(name, tmp_path):
-    assert keys(name, tmp_path) == released_keys(name)
+    orphans = released_keys(name) - keys(name, tmp_path)
+    assert orphans == {key for key in released_keys(name) if re.fullmatch(MERGED.get(name, ""), key)}
 
 
 def test_every_kind_of_problem_has_a_key(graph_builder, tmp_path):

@@ -11,12 +11,19 @@ from nnkiln.compiler.ops.convolution import channels_first, channels_last, convo
 from nnkiln.compiler.ops.movement import broadcast_to, transpose
 from nnkiln.ir.operator import number
 from nnkiln.runtime.description import read_description
+from nnkiln.schedules.cpu import planar as planar_schedule
 from nnkiln.targets.portable import X86_64_V4
 
 # Winograd's transforms cancel digits that a direct sum keeps.
 WINOGRAD_TOLERANCE = 2e-5
 # Which variant is chosen depends on these sizes, so they are fixed.
 SMALL_CACHE = replace(HOST, vector_bytes=32, vector_registers=16, l2_bytes=128 << 10)
+
+
+@pytest.fixture(autouse=True)
+def _channels_in_the_lanes(monkeypatch):
+    """With so few channels the planar schedule would often win. It has tests of its own."""
+    monkeypatch.setattr(planar_schedule, "candidates", lambda *_: ())
 
 
 def convolution(c, schedule, image, filters, window, groups=1, planar=False, **options):
@@ -146,8 +153,8 @@ def test_small_groups(tmp_path, vector_bytes):
     c.check()
 
 
-@pytest.mark.parametrize(("mcpu", "wanted"), [("znver4", "winograd2"), ("icelake-server", "conv3")])
-def test_winograd_pays_sooner_where_wide_arithmetic_is_slow(tmp_path, mcpu, wanted):
+@pytest.mark.parametrize(("mcpu", "wanted"), [("znver4", "winograd4"), ("icelake-server", "winograd2")])
+def test_larger_winograd_tiles_pay_sooner_where_wide_arithmetic_is_slow(tmp_path, mcpu, wanted):
     c = Cases(tmp_path / "m.so", replace(X86_64_V4, mcpu=mcpu))
     convolution(c, wanted, (1, 7, 7, 192), 192, window((3, 3), before=1))
     c.build()

@@ -1,5 +1,7 @@
 """Pools, reductions, norms and data movement, at lengths around a vector and a task."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
@@ -139,9 +141,9 @@ def test_movement_along_the_last_axis(tmp_path):
     c.check(*({"n": n} for n in LENGTHS if n > 3))
 
 
-@pytest.mark.parametrize(("stride", "registers"), [(1, 4), (3, 1)])
-def test_a_reduction_that_gathers_takes_one_register_at_a_time(stride, registers):
-    k = Kernel(X86_64_V4, ())
+@pytest.mark.parametrize(("stride", "registers"), [(1, 4), (3, 4), (100, 1)])
+def test_a_reduction_that_loads_each_lane_takes_one_register_at_a_time(stride, registers):
+    k = Kernel(replace(X86_64_V4, features=()), ())
     x = Memory.at(k, k.argument_address(0), "float32", (1024, stride))
 
     def body(at, lanes):

@@ -59,10 +59,10 @@ def test_static_matmuls(tmp_path):
     ]:
         check_matmul(c, (rows, depth), (depth, columns))
     check_matmul(c, (2, 1, 7, 5), (3, 5, 9))
-    check_matmul(c, (2, 1, 7, 11), (1, 3, 11, 17), packed=False)
+    check_matmul(c, (2, 1, 13, 11), (1, 3, 11, 17), packed=False)
     check_matmul(c, (3, 5, 8), (8, 48), packed=False)
     check_matmul(c, (7, 10), (10, 9), dtype="float64")
-    check_matmul(c, (2, 5, 6), (2, 6, 5), packed=False, dtype="float64")
+    check_matmul(c, (2, 11, 6), (2, 6, 5), packed=False, dtype="float64")
     check_matmul(c, (3, 20), (20, 9), dtype="float16")
     check_matmul(c, (3, 20), (20, 9), dtype="int32")
     check_matmul(c, (3, 0), (0, 9))
@@ -86,7 +86,7 @@ def test_operands_that_are_views(tmp_path):
         a, b = c.input(11, 7), c.input(19, 11)
         result = matmul(transpose(a, order=(1, 0)), transpose(b, order=(1, 0)))
         c.expect(result, lambda a, b: a.T @ b.T, a, b)
-    with c.case("by itself", "matmul"):
+    with c.case("by itself", "gemv"):
         a = c.input(9, 9)
         c.expect(e.add(matmul(a, a), a), lambda a: a @ a + a, a)
     with c.case("strided", "matmul"):
@@ -142,7 +142,7 @@ def test_attention_rows_that_are_not_finite(tmp_path):
 def test_matmuls_sized_for_other_cpus(tmp_path, name):
     c = Cases(tmp_path / "m.so", OTHER_CPUS[name])
     check_matmul(c, (11, 13), (13, 70))
-    check_matmul(c, (2, 3, "k"), (2, "k", "n"), packed=False)
+    check_matmul(c, (2, 13, "k"), (2, "k", "n"), packed=False)
     split_heads(c, 1, "m", 3, 6)
     attention(c, ("m", 6), ("n", 6), ("n", 18), ("m", "n"), causal)
     c.check(*({"m": i, "k": i * 7 % 19, "n": 1 + i * 11 % 70} for i in range(20)))

@@ -1,0 +1,123 @@
+"""Sorts, transforms and norms at the sizes where their algorithms change."""
+
+import numpy as np
+import pytest
+from benchmarks.layers.graphs import Net
+from benchmarks.layers.windows import conv, features
+
+import nnkiln
+from nnkiln.runtime.description import read_description
+from nnkiln.tools.peers import onnxruntime_session
+
+
+def run(net, results, tmp_path, feeds=(), **options):
+    path = nnkiln.compile(net.model(results), tmp_path / "m.so", **options)
+    with nnkiln.load(path) as library:
+        return [library.run(feed) for feed in feeds] if feeds else library.run(net.feed)
+
+
+def assert_as_onnxruntime(net, results, tmp_path, **options):
+    found = run(net, results, tmp_path, **options)
+    session = onnxruntime_session(net.model([]).SerializeToString(), 1, optimise=False)
+    for ours, theirs in zip(found, session.run(None, net.feed), strict=True):
+        np.testing.assert_allclose(ours, theirs, atol=2e-5 * np.abs(theirs).max())
+    return read_description(tmp_path / "m.so")
+
+
+def spectrum(x):
+    sums = np.fft.fft(x[..., 0] + 1j * x[..., 1:].sum(-1, np.float64))
+    return np.stack([sums.real, sums.imag], -1)
+
+
+def test_a_transform_of_each_kind_of_fixed_length(tmp_path):
+    net, shapes = Net(), [(2, 130, 2), (1, 131, 1), (1, 2 * 3 * 5 * 7 * 11 * 2, 1)]
+    found = run(net, [net("DFT", net.input(*shape)) for shape in shapes], tmp_path)
+    for ours, x in zip(found, net.feed.values(), strict=True):
+        np.testing.assert_allclose(ours, spectrum(x), atol=1e-6 * np.abs(ours).max())
+    assert not found[1][0, 0, 1] and not found[2][0, [0, 2310], 1].any()
+
+
+def test_a_transform_of_any_dynamic_length(tmp_path):
+    net = Net()
+    y = net("DFT", net.input(2, 4, 2, dims=(2, "n", 2)))
+    feeds = [[net.array(2, n, 2)] for n in (1, 2, 3, 5, 8, 9, 64, 127, 1000)]
+    for (ours,), (x,) in zip(run(net, y, tmp_path, feeds), feeds, strict=True):
+        np.testing.assert_allclose(ours, spectrum(x), atol=2e-7 * np.abs(ours).max())
+
+
+def test_sorts_are_stable_for_every_kind_of_key(tmp_path):
+    net, results, rng = Net(), [], np.random.default_rng(0)
+    floats = rng.choice([np.nan, -np.nan, np.inf, -np.inf, 0.0, -0.0, *rng.normal(size=40)], 700)
+    wide = rng.choice(rng.integers(-(2**63), 2**63, 90), 700)
+    rows = floats.astype("float32"), floats, wide, wide.view("uint64"), wide.astype("int8")
+    cases = [(x, *asked) for x in rows for asked in ((700, 0), (60, 1))] + [(rows[0], 3, 1)]
+    for x, count, largest in cases:
+        results.append(net.outputs(2, "TopK", net.given(x), [count], largest=largest)[1])
+    for ours, (x, count, largest) in zip(run(net, results, tmp_path), cases, strict=True):
+        ranks = np.unique(x, return_inverse=True)[1]
+        np.testing.assert_array_equal(
+            ours, np.argsort(-ranks if largest else ranks, stable=True)[:count]
+        )
+
+
+def test_many_boxes_and_distinct_rows(tmp_path):
+    net = Net()
+    low = net.random.uniform(0, 200, (1, 900, 2))
+    boxes = net.given(np.concatenate([low, low + 25], 2).astype("float32"))
+    kept = net("NonMaxSuppression", boxes, net.input(1, 2, 900), [150], np.float32([0.3]))
+    rows = net.outputs(4, "Unique", net.indices(5, 300, 3), axis=0)
+    assert_as_onnxruntime(net, [kept, *rows], tmp_path)
+
+
+@pytest.mark.parametrize("spelling", ["operator", "exported", "shuffle"])
+def test_work_on_groups_of_channels_stays_channels_last(tmp_path, spelling):
+    net, shape = Net(), [1, 48, 9, 11]
+    x = features(net, *shape[1:])
+    if spelling == "operator":
+        x = net("GroupNormalization", x, net.array(48), net.array(48), num_groups=6)
+    elif spelling == "exported":
+        x = net("InstanceNormalization", net("Reshape", x, [1, 6, -1]), net.array(6), net.array(6))
+    else:
+        x = net("Transpose", net("Reshape", x, [1, 3, 16, 9, 11]), perm=[0, 2, 1, 3, 4])
+    y = conv(net, net("Reshape", x, shape), 48, 32, (1, 1))
+    steps = assert_as_onnxruntime(net, y, tmp_path).steps
+    assert not any(list(step.shape) == shape for step in steps)
+
+
+def test_columns_are_added_by_phase(tmp_path):
+    net = Net()
+    window = {"strides": [2, 3], "pads": [1, 2, 0, 1]}
+    y = net("Col2Im", net.input(2, 3 * 3 * 5, 5 * 14), [10, 43], [3, 5], **window)
+    assert_as_onnxruntime(net, y, tmp_path)
+
+
+def test_many_tables_share_their_kernels(tmp_path):
+    net = Net()
+    rows = [net("Gather", net.array(50 + i, 16), net.indices(50 + i, 64)) for i in range(40)]
+    scaled = [net("Mul", x, 1.5 + i) for i, x in enumerate(rows)]
+    steps = assert_as_onnxruntime(net, net("Concat", *scaled, axis=1), tmp_path).steps
+    assert len(steps) <= 3 * len(rows)
+    assert len({step.kernel for step in steps}) <= 3
+    with nnkiln.load(tmp_path / "m.so") as library, pytest.raises(nnkiln.Error) as refusal:
+        library.run({**net.feed, "input7": np.full(64, 57)})
+    assert "from -57 to 56, but is 57" in str(refusal.value)
+
+
+def test_typical_shapes_choose_kernels_and_fix_nothing(tmp_path):
+    def schedules(**options):
+        net = Net()
+        y = conv(net, net.input(1, 64, 9, 7, dims=("n", 64, "h", "w")), 64, 64, (3, 3))
+        return " ".join(
+            x.schedule for x in assert_as_onnxruntime(net, y, tmp_path, **options).steps
+        )
+
+    assert "winograd" in schedules()
+    assert "winograd" not in schedules(typical_shapes=(1, 64, 1, 1))
+    for shapes, message in [
+        ({"image": (1, 64, 1, 1)}, '"image", which is no input'),
+        ((1, 64, 1), "give 4 numbers"),
+        ((1, 3, 8, 8), "axis 1 is fixed at 64"),
+        ((1, 64, "h", 8), "whole number"),
+    ]:
+        with pytest.raises(nnkiln.Error, match=message):
+            schedules(typical_shapes=shapes)

@@ -1,0 +1,176 @@
+"""The schedules for few channels, channels first, vectors and short rows, around their tiles."""
+
+from functools import reduce
+
+import numpy as np
+import pytest
+
+from core_cases import HOST, NARROWER, Cases, np_convolve, np_softmax, taps, window
+from nnkiln.compiler.ops import elementwise as e
+from nnkiln.compiler.ops.arranging import tile
+from nnkiln.compiler.ops.broadcasting import stretched
+from nnkiln.compiler.ops.convolution import (
+    average_pool,
+    channels_first,
+    channels_last,
+    convolve,
+    max_pool,
+)
+from nnkiln.compiler.ops.gathering import gather_elements
+from nnkiln.compiler.ops.linear import matmul
+from nnkiln.compiler.ops.movement import narrow, pad, take, transpose
+from nnkiln.compiler.ops.reduction import softmax
+from nnkiln.runtime.description import read_description
+
+CPUS = pytest.mark.parametrize(
+    "cpu", [HOST, pytest.param(NARROWER, marks=pytest.mark.slow)], ids=["host", "narrower"]
+)
+IMAGES = [{"h": h, "w": w} for h, w in ((5, 5), (6, 17), (9, 64), (21, 601))]
+
+
+def by_planes(c, x, layer, oracle, *operands, **options):
+    """Apply a layer for channels last to a feature map with channels first."""
+    y = layer(transpose(x, order=channels_last(x)), *operands)
+
+    def planes(x, *others):
+        return np.moveaxis(oracle(np.moveaxis(x, 1, -1), *others), -1, 1)
+
+    c.expect(transpose(y, order=channels_first(y)), planes, x, *operands, **options)
+
+
+@CPUS
+def test_planar_convolutions(tmp_path, cpu):
+    c = Cases(tmp_path / "m.so", cpu)
+    for shape, filters, kernel, groups in [
+        ((2, 3, "h", "w"), 2, window((3, 3), before=1), 1),
+        ((1, 1, 19, 85), 9, window((5, 4), (2, 3), (1, 2), (4, 0), (1, 7)), 1),
+        ((1, 6, "h", "w"), 12, window((3, 3), 2, before=1), 6),
+        ((1, 1, 1, 700), 1, window((1, 30), before=(0, 9)), 1),
+    ]:
+        with c.case(f"{shape}", "planar"):
+            weight = c.constant(filters, *kernel.size, shape[1] // groups)
+            by_planes(
+                *(c, c.input(*shape)),
+                lambda x, w, k=kernel, g=groups: e.relu(convolve(x, w, k, g)),
+                lambda x, w, k=kernel, g=groups: np.maximum(np_convolve(x, w, k, g), 0),
+                weight,
+            )
+    with c.case("from channels last", "planar"):
+        x, weight, kernel = c.input(1, "h", "w", 19), c.input(1, 3, 3, 19), window((3, 3), before=1)
+        c.expect(convolve(x, weight, kernel), lambda *x: np_convolve(*x, kernel), x, weight)
+    c.check(*IMAGES)
+
+
+def test_filters_on_the_fly_leave_small_images_to_a_direct_convolution(tmp_path):
+    c, kernel = Cases(tmp_path / "m.so", smallest=True), window((3, 3), before=1)
+    for shape, filters in ((1, "h", "w", 160), 70), ((1, 40, 41, 32), 40):
+        with c.case(f"{shape}", "on the fly"):
+            x, weight = c.input(*shape), c.constant(filters, 3, 3, shape[-1])
+            oracle = lambda *x: np_convolve(*x, kernel)  # noqa: E731
+            c.expect(convolve(x, weight, kernel), oracle, x, weight, tolerance=2e-5)
+    c.check(
+        {"h": 1, "w": 1}, {"h": 2, "w": 3}, {"h": 8, "w": 8}, {"h": 5, "w": 13}, {"h": 50, "w": 47}
+    )
+    description = read_description(c.path)
+    assert any(step.schedule.startswith("conv3x3") for step in description.steps)
+    assert description.document["weight_bytes"] < 1.5 * 4 * 9 * (160 * 70 + 32 * 40)
+
+
+@CPUS
+def test_pools(tmp_path, cpu):
+    c = Cases(tmp_path / "m.so", cpu)
+
+    def largest(x, kernel):
+        lowest = -np.inf if x.dtype.kind == "f" else np.iinfo(x.dtype).min
+        return reduce(np.maximum, (cells for _, cells in taps(x, kernel, lowest)))
+
+    def mean(x, kernel):
+        return sum(y for _, y in taps(x, kernel)) / sum(y for _, y in taps(x * 0 + 1, kernel))
+
+    def with_nans(shape):
+        return np.where(c.rng.random(shape) < 0.002, np.nan, c.random(shape))
+
+    for shape, kernel, dtype in [
+        ((2, 3, "h", "w"), window((3, 3), before=1), "float32"),
+        ((1, 2, "h", "w"), window((3, 7), (2, 3), (2, 1), (1, 3), (0, 2)), "int8"),
+        ((1, 5, 301), window((9,), 4, before=4), "float16"),
+        ((1, 2, 5, 6, 37), window((2, 3, 2), 2, before=(0, 1, 1)), "float32"),
+    ]:
+        with c.case(f"{shape}", "planar"):
+            x = c.input(*shape, dtype=dtype, make=with_nans if "float" in dtype else None)
+            by_planes(
+                c, x, lambda x, k=kernel: max_pool(x, window=k), lambda x, k=kernel: largest(x, k)
+            )
+            if "float" in dtype:
+                by_planes(
+                    c,
+                    x,
+                    lambda x, k=kernel: average_pool(x, window=k),
+                    lambda x, k=kernel: mean(x, k),
+                )
+    with c.case("channels last", "pool5x5"):
+        x, kernel = c.input(1, "h", "w", 70, make=with_nans), window((5, 5), (1, 2), before=2)
+        c.expect(max_pool(x, window=kernel), lambda x: largest(x, kernel), x)
+        c.expect(average_pool(x, window=kernel), lambda x: mean(x, kernel), x)
+    c.check(*IMAGES)
+
+
+@CPUS
+def test_transposes_and_irregular_loads(tmp_path, cpu):
+    c = Cases(tmp_path / "m.so", cpu)
+    for dtype in "bool", "uint8", "float16", "float32", "int64":
+        with c.case(dtype):
+            x = c.input("h", "w", dtype=dtype)
+            c.expect(transpose(x, order=(1, 0)), np.transpose, x)
+            x = c.input(41, 50, 3, dtype=dtype)
+            c.expect(transpose(x, order=(2, 0, 1)), lambda x: x.transpose(2, 0, 1), x)
+    with c.case("others"):
+        x, y = c.input(2, 270, 5, 7), c.input(2, 5, 7, 270)
+        c.expect(
+            e.add(transpose(x, order=(0, 2, 3, 1)), y), lambda x, y: np.moveaxis(x, 1, 3) + y, x, y
+        )
+        x = c.input(3, 9, 61)
+        c.expect(transpose(x, order=(1, 2, 0)), lambda x: x.transpose(1, 2, 0), x)
+        c.expect(narrow(x, 2, 60, 31, -2), lambda x: x[..., ::-2], x)
+        c.expect(tile(x, [1, 2, 3]), lambda x: np.tile(x, [1, 2, 3]), x)
+        x, margins = c.input("h", "w"), {"before": (1, 4), "after": (0, 3), "value": 0}
+        for mode in "reflect", "edge", "wrap":
+            c.expect(
+                pad(x, mode=mode, **margins), lambda x, m=mode: np.pad(x, [(1, 0), (4, 3)], m), x
+            )
+        at = c.input("h", "w", dtype="int32", make=lambda shape: c.rng.integers(-5, 5, shape))
+        c.expect(gather_elements(x, at, 1), lambda *x: np.take_along_axis(*x, 1), x, at)
+        table, codes = c.constant(256, dtype="int8"), c.input("h", "w", dtype="uint8")
+        c.expect(take(table, codes, axis=0), np.take, table, codes)
+    c.check(*IMAGES, {"h": 300, "w": 259})
+
+
+@CPUS
+def test_products_with_vectors(tmp_path, cpu):
+    c = Cases(tmp_path / "m.so", cpu)
+    with c.case("dynamic", "gemv by rows", "gemv by dots", "pack"):
+        a, b = c.input("m", "k"), c.input("k", "n")
+        c.expect(matmul(a, b), np.matmul, a, b)
+    with c.case("transposed", "gemv by dots"):
+        a, b = c.input(3, 2, "k"), c.input(3, "n", "k")
+        c.expect(matmul(a, transpose(b, order=(0, 2, 1))), lambda a, b: a @ b.mT, a, b)
+    with c.case("constant", "gemv by dots"):
+        a, b = c.input("m", 77), c.constant(77, 3)
+        c.expect(matmul(a, b), np.matmul, a, b)
+    with c.case("long and flat", "gemv"):
+        a, b = (c.given(np.full(shape, 0.7, "float32")) for shape in ((1, 300_000), (300_000, 5)))
+        c.expect(matmul(a, b), np.matmul, a, b)
+    sizes = (1, 1, 1), (1, 67, 1100), (10, 9, 17), (11, 33, 4), (11, 33, 5), (37, 0, 2), (2, 0, 9)
+    c.check(*(dict(zip("mkn", size, strict=True)) for size in sizes))
+
+
+def test_short_dynamic_rows(tmp_path):
+    c = Cases(tmp_path / "m.so")
+    with c.case("softmax", "rows", "reduction"):
+        x = c.input("a", "b")
+        c.expect(softmax(x, axis=1), np_softmax, x)
+    with c.case("broadcast"):
+        y = c.input("c", "d")
+        c.expect(e.subtract(*stretched([x, y])), np.subtract, x, y)
+    sizes = (70, 3, 70, 3), (70, 3, 70, 1), (1, 16, 35, 16), (35, 17, 35, 17), (0, 1, 1, 5)
+    c.check(*(dict(zip("abcd", size, strict=True)) for size in sizes))
