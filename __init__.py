@@ -59,6 +59,8 @@ __all__ = [*_ATTRIBUTES, *_MODULES]
 
 
 def __getattr__(name: str) -> Any:
+    if name in __all__ and name != "Error":  # before an import fails on what only Linux has
+        import_module(".runtime.errors", __name__).require_linux()
     if name in _MODULES:
         value = import_module(_MODULES[name], __name__)
     elif name in _ATTRIBUTES:

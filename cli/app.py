@@ -74,12 +74,21 @@ def compile(
     model: options.Model,
     more: options.MoreCalibration = None,
     output: Annotated[
-        Path | None, Option("--output", "-o", help="Default: MODEL's name with .so, here.")
+        Path | None,
+        Option(
+            "--output",
+            "-o",
+            help="Default: MODEL's name with .so, here. With .a it is a static archive.",
+        ),
     ] = None,
+    cmake: Annotated[bool, Option("--cmake", help="Write a package file for CMake too.")] = False,
     target: options.Target = "host",
     mcpu: options.Mcpu = None,
     mattr: options.Mattr = None,
     cc: options.Cc = None,
+    work_group: Annotated[
+        int | None, Option(metavar="32|64|128|256", help="OpenCL's largest work-group.")
+    ] = None,
     records: options.Records = None,
     shape: options.Shapes = None,
     output_names: options.OutputNames = None,
@@ -99,7 +108,7 @@ def compile(
     timings: Annotated[bool, Option("--timings", help="Show where the time went.")] = False,
     json: options.Json = False,
 ) -> None:
-    """Compile a model into a shared library and a C header."""
+    """Compile a model into a library and a C header."""
     with _working(json) as progress:
         result = compiling.compile_file(
             model,
@@ -121,6 +130,8 @@ def compile(
             weights=weights,
             state=parse_state(state),
             state_dtype=state_dtype,
+            cmake=cmake,
+            work_group=work_group,
             dump=dump,
             timings=timings,
             progress=progress,
@@ -399,6 +410,7 @@ def inspect(
     shape: options.Shapes = None,
     output_names: options.OutputNames = None,
     signature: options.Signature = None,
+    check: Annotated[bool, Option("--check", help="Verify a library's checksums too.")] = False,
     json: options.Json = False,
 ) -> None:
     """Describe a model or a library, without running it."""
@@ -408,6 +420,7 @@ def inspect(
             shapes=parse_shapes(shape),
             output_names=parse_names(output_names),
             signature=signature,
+            check=check,
         )
     _show(facts, views.inspection, json)
     if isinstance(facts, inspection.ModelFacts) and facts.refusal:

@@ -266,7 +266,7 @@ def _cpu(cpu: Cpu) -> list[str]:
         cpu.architecture,
         f"{cpu.vector_registers} of {8 * cpu.vector_bytes} bits",
         f"{cpu.l1_bytes >> 10}, {cpu.l2_bytes >> 10}",
-        " ".join(cpu.features),
+        " ".join([level.name for level in cpu.levels] or cpu.features),
     ]
 
 
@@ -280,6 +280,10 @@ def _library(facts: LibraryFacts) -> None:
     say(f"library from nnkiln {facts.nnkiln_version}, ABI {facts.abi_version}")
     say(f"target: {facts.target} ({' '.join([facts.architecture, *facts.features])})")
     say(f"file: {_size(facts.bytes)}; weights: {_size(facts.weight_bytes)}; arena: {arena}")
+    if facts.levels:
+        say(f"levels: {', '.join(facts.levels)}")
+    if facts.is_checked:
+        say("checksums: they match")
     if facts.states:
         say(f"states: {len(facts.states)}, of which {facts.states_in_place} grow in place")
     for name, (low, high) in facts.ranges.items():

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -19,6 +19,7 @@ from ..targets.gpu import Gpu, Target
 from .codegen.apply_records import build_as_recorded
 from .codegen.device_code import NO_CODE, build_device_code
 from .codegen.kernels import Built, build_kernels
+from .codegen.levels import build_levels
 from .codegen.lowering import Lowering
 from .codegen.records import Record
 from .fusion.concat import fuse_in_place
@@ -55,18 +56,32 @@ def build_library(
     with watch.stage("kernels", "build the kernels"):
         build = partial(build_kernels, target=target, progress=watch.progress, dump=watch.folder)
         kernels, used = build_as_recorded(lowered.lowerings, records or (), build)
+        by_level: dict[Cpu, list[Built]] = {}
+        if isinstance(target, Cpu):
+            by_level = build_levels(
+                lowered.lowerings, kernels, target, lambda groups, cpu: build(groups, target=cpu)
+            )
     if records is not None:
         watch.progress("records", sum(record is not None for record in used), len(used))
     watch.progress("weights", 0, 1)
     with watch.stage("weights", "pack the weights"):
-        program = lowered.program(kernels)
+        program, *others = lowered.programs(kernels, *by_level.values())
     watch.progress("link", 0, 1)
     with watch.stage("link", "link the library"):
         followed = {id(record): record.as_json() for record in used if record}
         recorded = options.recorded() | {"records": list(followed.values())}
         if graph.precisions:
             recorded["layers"] = graph.precisions
-        return link_program(program, kernels, path, target, header=header, options=recorded)
+        return link_program(
+            program,
+            [*kernels, *(x for own in by_level.values() for x in own)],
+            path,
+            target,
+            header=header,
+            options=recorded,
+            levels=dict(zip(by_level, others, strict=True)),
+            cmake=bool(options.cmake),
+        )
 
 
 def lower(graph: Graph, target: Target, options: ScheduleOptions) -> Lowered:
@@ -117,8 +132,9 @@ def link_program(
     target: Target,
     *,
     header: bool = False,
-    options: Mapping[str, Any] | None = None,
+    **more: Any,
 ) -> Path:
+    """`more` are further options of `write_library`."""
     code = NO_CODE
     if isinstance(target, Gpu):
         sources = {name: x.code.decode() for x in kernels if x.is_for_device for name in x.names}
@@ -128,7 +144,7 @@ def link_program(
         # Asking for AMX makes every signal frame of the process 8 KB larger.
         target = replace(target, features=tuple(x for x in target.features if x not in AMX))
     objects = {name: x.code for x in kernels if not x.is_for_device for name in x.names}
-    return write_library(program, objects, path, target, header=header, code=code, options=options)
+    return write_library(program, objects, path, target, header=header, code=code, **more)
 
 
 def _with_own_outputs(graph: Graph) -> tuple[Graph, dict[Tensor, str]]:

@@ -64,6 +64,8 @@ def compile(
     signature: str | None = None,
     winograd: bool = True,
     smallest: bool = False,
+    cmake: bool = False,
+    work_group: int | None = None,
     precision: str = "float32",
     calibration: Feeds | None = None,
     weights: str | None = None,
@@ -75,12 +77,13 @@ def compile(
     progress: Progress | None = None,
     timings: MutableMapping[str, float] | None = None,
 ) -> Path:
-    """Compile a model into the shared library at `path`, write its header, and return the path.
+    """Compile a model into the library at `path`, write its header, and return the path.
 
     Args:
         model: The path of an ONNX, TFLite, `.ms` or `.pt2` file; an `onnx.ModelProto` or its
             bytes; a `Builder` or a finished `nnrt.Model`; or PyTorch's `Module`,
             `ExportedProgram` or `ONNXProgram`.
+        path: A name that ends in ".a" gives a static archive, and any other a shared library.
         target: A name from `nnkiln targets`.
         mcpu: LLVM's name for a processor of the target's architecture, whose features to use.
         mattr: LLVM's names for features to add or remove, as in "+dotprod,-fullfp16".
@@ -98,6 +101,8 @@ def compile(
         winograd: Whether 3-tap convolutions may use Winograd's algorithm. It is much quicker, but
             an infinity or NaN in the input then spreads to a tile of up to 4x4 outputs.
         smallest: Whether to store no weights larger than the model does, at a small cost in speed.
+        cmake: Whether to write a package file for CMake too. A shared library then has a SONAME.
+        work_group: For OpenCL, the most work-items in a group, if a device takes fewer than 256.
         precision: "int8", "float16" or "bfloat16" rounds the operands of float32 matmuls and
             convolutions so, where that is faster. "mixed" takes each layer's from `records`.
         calibration: For "int8", real inputs: dicts, `.npz` files or a folder of those. Without
@@ -133,6 +138,8 @@ def compile(
         calibration=calibration,
         typical_shapes=by_input(typical_shapes),
         smallest=smallest,
+        cmake=cmake,
+        work_group=work_group,
     )
     destination, folder = _path("path", path), None if dump is None else _path("dump", dump)
     if timings is not None and not isinstance(timings, MutableMapping):

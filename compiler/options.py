@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from ..ir.problems import ScheduleOptions
@@ -22,6 +22,7 @@ from ..toolchain.cc import find_driver
 _RECORDED = (
     *("target", "mcpu", "mattr", "shapes", "output_names", "winograd", "precision"),
     *("signature", "weights", "state", "state_dtype", "typical_shapes", "smallest"),
+    "work_group",
 )
 
 
@@ -70,6 +71,8 @@ class CompileOptions:
     calibration: Feeds | None = None
     typical_shapes: Shapes | None = None
     smallest: bool = False
+    cmake: bool = False
+    work_group: int | None = None
     keeps_variables: bool = True  # if not, a TFLite model's variables are not made states
     tries_both_ranks: bool = True  # if not, a Squeeze without axes keeps every dynamic extent
 
@@ -101,6 +104,8 @@ class CompileOptions:
             )
         if self.state_dtype not in (None, "float32", "float16"):
             raise Error(f"state_dtype is {self.state_dtype!r}; give 'float16', 'float32' or None")
+        if self.work_group not in (None, 32, 64, 128, 256):
+            raise Error(f"work_group is {self.work_group!r}; give 32, 64, 128, 256 or None")
         check_threads(self.threads)
 
     @classmethod
@@ -116,6 +121,7 @@ class CompileOptions:
             "shapes": _plain(self.shapes),
             "typical_shapes": _plain(self.typical_shapes),
             "smallest": bool(self.smallest),
+            "work_group": self.work_group and int(self.work_group),
             "output_names": names,
             "winograd": bool(self.winograd),
         }
@@ -129,8 +135,12 @@ class CompileOptions:
 
     def find_target(self) -> Target:
         named = resolve(self.target)
-        driver = () if self.cc is None else find_driver(self.cc, host_of(named))
+        driver = find_driver(self.cc, host_of(named))
         target = customize_target(named, self.mcpu, self.mattr, driver)
+        if self.work_group:
+            if isinstance(target, Cpu) or target.api != "opencl":
+                raise Error(f"work_group is for OpenCL, but the target is {target.name!r}; omit it")
+            target = replace(target, block_threads=int(self.work_group))
         if isinstance(target, Cpu) and self.precision in ("bfloat16", "mixed"):
             target = with_bfloat16(target, self.mcpu, self.mattr)
         if not _computes_in(target, self.precision):

@@ -75,7 +75,7 @@ class Executor:
         resolves. After a failure `outputs` is None, and the future holds the `Error`.
 
         The time limit counts from this call. When it passes, the code is TIMEOUT and nothing is
-        written to `outputs`. A run that has begun still goes on to its end before the next starts.
+        written to `outputs`. A run that has begun ends at its next step.
         """
         network, buffers = self._open(), self._buffers(outputs)
         if timeout_ms is not None and not (isinstance(timeout_ms, Real) and timeout_ms >= 0):
@@ -86,7 +86,9 @@ class Executor:
 
         def compute() -> list[Array]:
             with self._lock:
-                return network.run(arrays)
+                return network.run(
+                    arrays, timeout=pending.seconds_left if network.can_stop else None
+                )
 
         pending = PendingRun(on_done, user_data, timeout_ms)
         self._worker.submit(pending.run, compute, lambda results: self._deliver(results, buffers))

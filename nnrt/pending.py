@@ -35,7 +35,9 @@ class PendingRun:
         try:
             results = None if self._is_late() else compute()
         except Exception as error:
-            if self._claim.acquire(blocking=False):
+            if self._is_late():
+                self._expire()
+            elif self._claim.acquire(blocking=False):
                 self._report(error)
             return
         if results is None or self._is_late():
@@ -47,9 +49,14 @@ class PendingRun:
                 outcome = error
             self._report(outcome)
 
+    @property
+    def seconds_left(self) -> float | None:
+        if self._timeout_ms is None:
+            return None
+        return max(self._timeout_ms / 1000 - (time.monotonic() - self._start), 0.0)
+
     def _is_late(self) -> bool:
-        elapsed_ms = 1000 * (time.monotonic() - self._start)
-        return self._timeout_ms is not None and elapsed_ms >= self._timeout_ms
+        return self.seconds_left == 0
 
     def _expire(self) -> None:
         if self._claim.acquire(blocking=False):

@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from ..runtime.elf import IDENTITY
+from ..runtime.elf import CLASSES
 from ..runtime.errors import Error, ReturnCode
 from ..runtime.formats import is_library
 from ..runtime.loader import Network, load
@@ -85,7 +85,7 @@ class InferenceSession:
         model = self._model
         if isinstance(model, Network):
             network = model
-        elif isinstance(model, bytes) and model.startswith(IDENTITY):
+        elif isinstance(model, bytes) and model.startswith(tuple(CLASSES)):
             from ..toolchain.folders import work_folder
 
             with work_folder(cache_directory()) as folder:

@@ -14,13 +14,17 @@ import weakref
 from collections.abc import Callable
 from ctypes import CFUNCTYPE, byref, c_char_p, c_int32, c_int64, c_size_t, c_uint32, c_void_p
 from functools import cache
+from numbers import Real
 from typing import Any, NamedTuple, NoReturn
 
 from .elf import Elf
 from .errors import Error, ReturnCode
 from .opening import dlopen_code
+from .signals import Poll
 
 Shape = tuple[int, ...]
+
+_FOREVER = 1e9  # seconds whose nanoseconds fit 63 bits
 
 
 class Executor(ctypes.Structure):
@@ -56,7 +60,17 @@ class Model(ctypes.Structure):
         # All whose description lists states have these.
         ("begin_session", CFUNCTYPE(c_int32, c_void_p)),
         ("state_count", c_int32),
+        ("metadata_count", c_int32),
+        ("metadata", c_void_p),
+        # Only `struct_bytes` tells of these.
+        ("stop", CFUNCTYPE(c_int32, c_void_p)),
+        ("set_timeout", CFUNCTYPE(c_int32, c_void_p, c_int64)),
+        ("set_poll", CFUNCTYPE(c_int32, c_void_p, c_void_p)),
     )
+
+    @property
+    def can_stop(self) -> bool:
+        return bool(self.struct_bytes > Model.set_poll.offset)
 
 
 _dlclose = CFUNCTYPE(c_int32, c_void_p)(("dlclose", ctypes.CDLL(None)))
@@ -158,6 +172,10 @@ class Context:
             self, lambda handle: library.code.model.destroy(handle), self._handle
         )
 
+        self._poll = Poll()
+        if model.can_stop:
+            model.set_poll(self._handle, self._poll.function)
+
         # An address and a size for each input, then for each output.
         table = (c_size_t * (2 * (model.input_count + model.output_count) or 1))()
         self.table = memoryview(table).cast("B").cast("Q")
@@ -177,8 +195,23 @@ class Context:
         self._free()
         vars(self).clear()
 
-    def error(self, status: int) -> Error:
-        return self._code.error(status, self._handle)
+    def error(self, status: int) -> BaseException:
+        raised = self._poll.raised
+        return raised.pop() if raised else self._code.error(status, self._handle)
+
+    def run_within(self, seconds: float) -> int:
+        """As `run`, with a time limit."""
+        model = self._code.model
+        if not isinstance(seconds, Real) or not seconds >= 0:
+            raise Error(f"timeout is {seconds!r}; give seconds from 0 up, or None")
+        if not model.can_stop:
+            message = "this library is from a release that cannot stop a run; compile it again"
+            raise Error(message, ReturnCode.UNSUPPORTED)
+        try:
+            model.set_timeout(self._handle, int(min(float(seconds), _FOREVER) * 1e9))
+            return self.run(*self.arguments)
+        finally:
+            model.set_timeout(self._handle, -1)
 
     def device_name(self) -> str:
         name: bytes = self._code.model.device_name(self._handle)

@@ -26,6 +26,7 @@ BLOCKS_FORMAT_VERSION = 2
 PLAIN_FORMAT_VERSION = 1
 
 # The section holds this preamble (magic, ABI version, bytes of JSON), the JSON and a zero byte.
+# Any better levels' follow, each with a zero byte.
 SECTION = ".nnkiln"
 MAGIC = b"NNKILN\0\0"
 PREAMBLE = struct.Struct("<8sII")
@@ -153,6 +154,9 @@ class Description:
     states: tuple[StateInfo, ...] = ()
     metadata: Mapping[str, str] = field(default_factory=dict)  # the model's own
     origin: Origin | None = None
+    weights_crc32: int | None = None
+    levels: tuple[str, ...] = ()  # of processor, best first, if it chooses among several at load
+    level: str | None = None  # the one of those that this describes
 
     def symbol_values(self, input_shapes: Sequence[Sequence[int]]) -> dict[str, int]:
         """Return the inputs' extents by name, for shapes (in input order) that the model takes.
@@ -196,6 +200,11 @@ def description_of(elf: Elf) -> Description:
         raise Error(message, ReturnCode.INVALID_FILE) from None
 
 
+def of_level(description: Description, text: bytes) -> Description:
+    """Return the description that a loaded library gives of the level that it chose."""
+    return _description(json.loads(text), description.abi_version, description.architecture)
+
+
 def _require_version(subject: str, found: int, known: int) -> None:
     if found != known:
         raise Error(
@@ -230,6 +239,9 @@ def _description(document: Mapping[str, Any], abi_version: int, architecture: st
         states=states,
         metadata={key: _typed(text, str) for key, text in document.get("metadata", {}).items()},
         origin=_origin(document["origin"]) if "origin" in document else None,
+        weights_crc32=_typed(document.get("weights_crc32"), int, NoneType),
+        levels=_each(document.get("levels", []), str),
+        level=_typed(document.get("level"), str, NoneType),
     )
 
 

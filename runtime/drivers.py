@@ -7,8 +7,10 @@ from __future__ import annotations
 
 import ctypes
 import json
+import os
 import subprocess
 import sys
+from contextlib import suppress
 from ctypes import byref, c_int, c_size_t, c_uint32, c_uint64, c_void_p
 from functools import cache
 from typing import NamedTuple
@@ -19,6 +21,12 @@ _CL_DEVICE_TYPE, _CL_DEVICE_NAME, _CL_ALL_TYPES = 0x1000, 0x102B, 0xFFFFFFFF
 _CL_CPU, _CL_GPU = 2, 4
 _CUDA_CAPABILITY_MAJOR, _CUDA_CAPABILITY_MINOR = 75, 76
 _TIMEOUT_SECONDS = 60
+# As in csrc/gpu/opencl.c.
+_OPENCL_DRIVERS = ["libOpenCL.so.1", "libOpenCL.so"] + [
+    folder + name
+    for name in ("libGLES_mali.so", "libhvgr_v200.so", "libEGL_impl.so")
+    for folder in ("", "/vendor/lib64/chipsetsdk/")
+]
 
 
 class Accelerator(NamedTuple):
@@ -61,12 +69,18 @@ def _cuda_devices() -> list[Accelerator]:
     return found
 
 
+def _opencl_driver() -> ctypes.CDLL:
+    named = os.environ.get("NNKILN_OPENCL_DRIVER")
+    *first, last = [named] if named else _OPENCL_DRIVERS
+    for name in first:
+        with suppress(OSError):
+            return ctypes.CDLL(name)
+    return ctypes.CDLL(last)
+
+
 def _opencl_devices() -> list[Accelerator]:
     """In the order of `list_devices` in csrc/gpu/opencl.c."""
-    try:
-        driver = ctypes.CDLL("libOpenCL.so.1")
-    except OSError:
-        driver = ctypes.CDLL("libOpenCL.so")
+    driver = _opencl_driver()
     platforms, devices, count = (c_void_p * _MAX_COUNT)(), (c_void_p * _MAX_COUNT)(), c_uint32()
     found: list[Accelerator] = []
     if driver.clGetPlatformIDs(_MAX_COUNT, platforms, byref(count)):

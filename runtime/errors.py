@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from enum import IntEnum
 
 
@@ -41,3 +42,12 @@ class InternalError(Error):
 
     def __str__(self) -> str:
         return f"{self.args[0]}\nThis is a bug in nnkiln, not in your model. Please report it."
+
+
+def require_linux() -> None:
+    if not sys.platform.startswith(("linux", "android")):
+        raise Error(
+            f"nnkiln needs Linux, but this is {sys.platform}; use a container, a virtual machine "
+            "or WSL",
+            ReturnCode.UNSUPPORTED,
+        )

@@ -52,6 +52,6 @@ def is_library(path: object) -> bool:
         return False
     try:
         with Path(path).open("rb") as file:
-            return file.read(4) == b"\x7fELF" or Path(path).suffix == ".so"
+            return file.read(4) == b"\x7fELF" or Path(path).suffix in (".so", ".a")
     except OSError as error:
         raise Error(f"cannot read {path}: {error.strerror}", ReturnCode.INVALID_PATH) from None

@@ -3,31 +3,36 @@
 from __future__ import annotations
 
 import os
+import sys
 from numbers import Integral
 from pathlib import Path
 
 from .arrays import Arrays
 from .binding import Code, Library, Pool
-from .description import Description, description_of
-from .elf import invalid
+from .description import Description, description_of, of_level
+from .elf import invalid, require_shared
 from .errors import Error, ReturnCode
 from .opening import dlopen, open_library
 from .resource_limits import usable_cores
 from .running import Runner, SizedContext
-from .seal import check_seal
+from .seal import check_seal, check_weights
 from .session import Session
 
 _openers: dict[str, int] = {}  # by API, the process that first loaded a library for it
 
 
 def load(
-    path: str | os.PathLike[str], threads: int | None = None, *, device: int | None = None
+    path: str | os.PathLike[str],
+    threads: int | None = None,
+    *,
+    device: int | None = None,
+    check: bool = False,
 ) -> Network:
     """Load a library that `nnkiln.compile` wrote. It is code: load only one that you trust.
 
     `threads` counts the calling thread. By default it is the cores that this process may use.
     `device` is the driver's number for an accelerator. By default it is the one that the variable
-    `NNKILN_DEVICE` gives, or else the first GPU.
+    `NNKILN_DEVICE` gives, or else the first GPU. `check` reads all the weights, to find damage.
     """
     check_threads(threads)
     while True:
@@ -35,7 +40,10 @@ def load(
         with open_library(path) as elf:
             description = description_of(elf)
             _check_architecture(description)
+            require_shared(elf)
             check_seal(elf)
+            if check:
+                check_weights(elf, description)
             _check_device(description, device)
             try:
                 code = Code(dlopen(Path(path), elf))
@@ -43,6 +51,8 @@ def load(
                 raise invalid(str(error)) from None
             if _identity(path) != identity:  # a compile has just replaced the file
                 continue
+            if description.levels:
+                description = of_level(description, code.model.description)
             _check_counts(description, code)
             library = Library(code, Pool.shared(code, elf))
         return Network(library, description, int(threads or usable_cores()), device)
@@ -64,6 +74,9 @@ def _check_counts(description: Description, code: Code) -> None:
 
 
 def _check_architecture(description: Description) -> None:
+    if sys.maxsize < 2**32:
+        message = "this Python has 32-bit addresses, but the loader needs 64; call it from C"
+        raise Error(message, ReturnCode.UNSUPPORTED)
     if description.architecture != os.uname().machine:
         raise Error(
             f"it is for {description.architecture}, but this machine is {os.uname().machine}; "
@@ -113,6 +126,11 @@ class Network(Runner):
         self._library: Library | None = library
         self._idle = [self._new_context()]
         self.device_name = self._idle[0].device_name() if description.device else None
+
+    @property
+    def can_stop(self) -> bool:
+        """Whether `run` takes a timeout, which the libraries of early releases do not."""
+        return self._library is not None and self._library.code.model.can_stop
 
     def session(self) -> Session:
         """Return a session, whose runs each continue from the state that the last one left."""

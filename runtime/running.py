@@ -137,11 +137,14 @@ class Runner:
     # `pop` and `append` are atomic, so callers share this without a lock.
     _idle: list[SizedContext]
 
-    def run(self, inputs: Arrays, outputs: Arrays | None = None) -> list[Array]:
+    def run(
+        self, inputs: Arrays, outputs: Arrays | None = None, *, timeout: float | None = None
+    ) -> list[Array]:
         """Return the outputs, in order, for inputs that are given by name or in order.
 
         The results are new arrays, unless `outputs` gives dense arrays to write them into. One
         whose shape depends on data takes any that is large enough, and is a view of its start.
+        After `timeout` seconds the run ends, at its next step, with the code `TIMEOUT`.
         """
         # A small model's kernels take less time than a few Python calls, so the usual case (dense
         # arrays of the right types) is spelled out here without any.
@@ -191,7 +194,10 @@ class Runner:
             else:
                 results = context.bind_outputs(self.description, outputs)
 
-            if status := context.run(*context.arguments):
+            status = (
+                context.run(*context.arguments) if timeout is None else context.run_within(timeout)
+            )
+            if status:
                 context.inputs = None  # their shapes may be at fault
                 raise context.error(status)
             if context.data_dependent:

@@ -19,7 +19,7 @@ from pathlib import Path
 import numpy as np
 
 from .description import read_description
-from .dtypes import is_float
+from .dtypes import from_bfloat16_bits, is_float, picklable
 from .errors import Error
 from .loader import Network, load
 from .memory import Array, aligned_empty
@@ -51,6 +51,9 @@ class Executable:
     weights: Mapping[str, Array] = field(default_factory=dict, repr=False)
     timed: tuple[int, int | None] = (0, None)  # as a slice
 
+    def __getstate__(self) -> dict[str, object]:
+        return vars(self) | {"weights": picklable(self.weights)}
+
 
 @dataclass(frozen=True)
 class Trial:
@@ -72,6 +75,9 @@ class Trial:
     screens: bool = True
     tolerance: float | None = None  # for floats, in place of one kernel's
     version: int = FORMAT_VERSION
+
+    def __getstate__(self) -> dict[str, object]:
+        return vars(self) | {"inputs": picklable(self.inputs)}
 
 
 @dataclass(frozen=True)
@@ -152,8 +158,9 @@ def _run(trial: Trial, folder: Path) -> Outcome:
             _results(paths[id(executable)], {**inputs, **executable.weights}, trial.threads)
             for executable in (trial.default, trial.candidate)
         )
-        for wanted, got in zip(expected, found, strict=True):
-            if not _agrees(wanted, got, trial.tolerance):
+        outputs = read_description(paths[id(trial.default)]).document["outputs"]
+        for wanted, got, output in zip(expected, found, outputs, strict=True):
+            if not _agrees(wanted, got, output["dtype"], trial.tolerance):
                 return Outcome(failure="its output differs from the default's")
     if trial.screens:
         incumbent, candidate = timed(executables[1:], trial.seconds)
@@ -184,9 +191,11 @@ def _results(path: Path, inputs: Mapping[str, Array], threads: int) -> list[Arra
         return net.run(inputs)
 
 
-def _agrees(expected: Array, found: Array, tolerance: float | None) -> bool:
+def _agrees(expected: Array, found: Array, dtype: str, tolerance: float | None) -> bool:
     if expected.shape != found.shape:
         return False
+    if dtype == "bfloat16":  # which a device without ml_dtypes has as bits
+        expected, found = map(from_bfloat16_bits, (expected, found))
     if not is_float(expected.dtype):
         return bool(np.array_equal(expected, found))
     finite = np.isfinite(expected)
@@ -194,7 +203,7 @@ def _agrees(expected: Array, found: Array, tolerance: float | None) -> bool:
         if not np.array_equal(expected[~finite], found[~finite], equal_nan=True):
             return False
         expected, found = expected[finite], found[finite]
-    allowed = max(tolerance or 0, _TOLERANCES[expected.dtype.name])
+    allowed = max(tolerance or 0, _TOLERANCES[dtype])
     with np.errstate(all="ignore"):
         error = float(np.abs(expected - found).max(initial=0))
     return error <= allowed * float(np.abs(expected).max(initial=0))

@@ -23,19 +23,32 @@ class Cpu:
     l2_bytes: int  # of one core
     # The C compiler's command, if it is not zig. It is no part of a kernel's cache key.
     cc: tuple[str, ...] = field(default=(), repr=False)
+    # If set, every GEMM's panels are this wide, so that several levels can share them.
+    panel_bytes: int = 0
+    # Those that the library chooses among when it is loaded, best first.
+    levels: tuple[Cpu, ...] = field(default=(), repr=False)
 
     @property
     def architecture(self) -> str:
         return self.triple.partition("-")[0]
 
     @property
+    def pointer_bytes(self) -> int:
+        return 4 if self.architecture == "armv7" else 8
+
+    @property
+    def is_android(self) -> bool:
+        return self.triple.endswith("android")
+
+    @property
     def has_fma(self) -> bool:
-        return self.architecture != "x86_64" or "fma" in self.features
+        needed = {"x86_64": "fma", "armv7": "vfp4"}.get(self.architecture)
+        return needed is None or needed in self.features
 
     @property
     def converts_float16(self) -> bool:
         """Whether one instruction widens a vector of float16."""
-        return "f16c" in self.features or "neon" in self.features
+        return "f16c" in self.features or "vfp4" in self.features or self.architecture == "aarch64"
 
     @property
     def half_types(self) -> tuple[str, ...]:
@@ -53,7 +66,7 @@ class Cpu:
     @property
     def has_indexed_lanes(self) -> bool:
         """Whether a multiply-add can take one lane of a register as its factor, at no cost."""
-        return "neon" in self.features
+        return self.architecture == "aarch64"
 
     @property
     def has_masks(self) -> bool:
@@ -80,6 +93,8 @@ class Cpu:
                 unwanted.append("prefer-256-bit")
             attributes = [f"-{feature}" for feature in unwanted] + attributes
         abi = {"mabi": "lp64d"} if self.architecture == "riscv64" else {}
+        if self.architecture == "armv7":
+            abi = {"mfloat-abi": "hard" if self.triple.endswith("hf") else "soft"}
         return {
             "kind": "llvm",
             "mtriple": self.triple,

@@ -18,6 +18,7 @@ from .host import host_features
 _BASELINES = {
     "x86_64": (portable.X86_64, ("sse2",)),
     "aarch64": (portable.AARCH64, ("neon",)),
+    "armv7": (portable.ARMV7, ("neon",)),
     "riscv64": (portable.RISCV64_V, ("m", "a", "f", "d", "c")),
 }
 # Widest first: the features that a vector of this many bytes needs, and how many registers it has.
@@ -48,6 +49,11 @@ def customize(cpu: Cpu, mcpu: str | None = None, mattr: str | Sequence[str] | No
     changes = _changes(cpu, mattr)
     if mcpu is None and not changes:
         return cpu
+    if cpu.levels:
+        raise Error(
+            f"the target {cpu.name!r} chooses its features when it is loaded; to name a processor "
+            f"or features, start from one level, such as {cpu.levels[-1].name!r}"
+        )
     if mcpu is not None:
         _check_processor(cpu, mcpu)
     features = _features(cpu, mcpu, changes)
@@ -59,7 +65,7 @@ def customize(cpu: Cpu, mcpu: str | None = None, mattr: str | Sequence[str] | No
         mcpu=mcpu if mcpu and cpu.architecture == "x86_64" else cpu.mcpu,
         features=features,
         vector_bytes=size,
-        vector_registers=registers,
+        vector_registers=cpu.vector_registers if cpu.architecture == "armv7" else registers,
     )
 
 
@@ -144,7 +150,7 @@ def _processors(architecture: str) -> tuple[str, ...]:
     names = [*map(str, listed)]
     if architecture == "aarch64":
         return (*names, "apple-m1", "apple-m2", "apple-m3")  # aliases, which the list leaves out
-    needed = {"64bit", *_BASELINES[architecture][1]}
+    needed = {"aclass" if architecture == "armv7" else "64bit", *_BASELINES[architecture][1]}
     return tuple(name for name in names if needed <= _llvm_features(cpu.triple, name))
 
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from ..runtime.arrays import Array, Arrays, dense_input, in_order
 from ..runtime.description import TensorInfo, description_of, read_description
-from ..runtime.elf import needs_musl
+from ..runtime.elf import needs_musl, require_shared
 from ..runtime.errors import Error, ReturnCode
 from ..runtime.loader import Network, check_threads, load
 from ..runtime.opening import open_library
@@ -28,7 +28,8 @@ _FAILURE = 64  # as in runner.c
 def load_or_emulate(
     path: str | os.PathLike[str], threads: int | None = None
 ) -> Network | EmulatedNetwork:
-    if read_description(path).architecture == os.uname().machine:
+    description = read_description(path)
+    if description.architecture == os.uname().machine and "-ohos" not in description.target:
         return load(path, threads)
     return EmulatedNetwork(path, threads)
 
@@ -40,7 +41,11 @@ class EmulatedNetwork:
         check_threads(threads)
         with open_library(path) as elf:
             self.description = description_of(elf)
+            require_shared(elf)
             check_seal(elf)
+        if "-android" in self.description.target:
+            message = f"cannot run {path}: it needs Android's C library; run it on a device"
+            raise Error(message, ReturnCode.UNSUPPORTED)
         self.inputs, self.outputs = self.description.inputs, self.description.outputs
         self.threads = int(threads or usable_cores())
         self._path = Path(path).absolute()

@@ -62,6 +62,8 @@ AARCH64 = {
     "bf16": Probe("bf16", _HWCAP2, 0, 0, 14),
 }
 
+ARMV7 = {"neon": Probe("neon", _HWCAP, 0, 0, 12), "vfp4": Probe("vfpv4", _HWCAP, 0, 0, 16)}
+
 # Two leaves that the auxiliary vector lacks; runtime/csrc/features.c has the same numbers.
 HWPROBE, _VECTOR_BYTES = 0x1_0000, 0x1_0001
 
@@ -80,8 +82,9 @@ RISCV64 = {
 BFLOAT16 = ("avx512bf16", "bf16")
 # A library needs these only if it multiplies integers or bfloat16.
 AMX = ("amx-tile", "amx-int8", "amx-bf16")
+VNNI = ("avx512vnni", "avxvnni")
 
-PROBES = {"x86_64": X86_64, "aarch64": AARCH64, "riscv64": RISCV64}
+PROBES = {"x86_64": X86_64, "aarch64": AARCH64, "armv7": ARMV7, "riscv64": RISCV64}
 
 # The rest of what an x86-64 `mcpu` can imply and LLVM can choose without being asked by an
 # intrinsic. Kernels gain little from these, so they are switched off rather than probed.

@@ -27,6 +27,11 @@ class Gpu:
         return tuple(int(name.removeprefix("sm_")) for name in self.architectures)
 
     @property
+    def max_arguments(self) -> int:
+        """Of a kernel, at 8 bytes each. OpenCL promises 1 KB, and CUDA before 12.1 has 4."""
+        return 512 if self.api == "cuda" else 128
+
+    @property
     def alignment(self) -> int:
         """Of every buffer. OpenCL devices ask for up to a page at the start of a sub-buffer."""
         return 256 if self.api == "cuda" else 4096
@@ -51,7 +56,8 @@ def cuda(host: Cpu) -> Gpu:
         has_tensor_cores=True,
         has_float64=True,
         has_float16=True,
-        architectures=("sm_80", "sm_90"),
+        # A Jetson Orin, whose host is Arm, runs no other GPU's machine code.
+        architectures=("sm_80", *["sm_87"] * (host.architecture == "aarch64"), "sm_90"),
     )
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import ctypes
 import os
 import platform
-from collections.abc import Set
+from collections.abc import Sequence, Set
 from dataclasses import replace
 from functools import cache
 from pathlib import Path
@@ -61,7 +61,18 @@ def host_features(cpu: Cpu) -> set[str]:
 
 
 def _host_caches() -> dict[int, int]:
-    return cache_sizes(Path(f"/sys/devices/system/cpu/cpu{min(os.sched_getaffinity(0))}/cache"))
+    cores = [Path(f"/sys/devices/system/cpu/cpu{n}") for n in sorted(os.sched_getaffinity(0))]
+    return cache_sizes(biggest_core(cores) / "cache")
+
+
+def biggest_core(folders: Sequence[Path]) -> Path:
+    """Of big.LITTLE, the first core is a little one, and the big ones do most of the work."""
+
+    def capacity(folder: Path) -> int:
+        file = folder / "cpu_capacity"
+        return int(file.read_text()) if file.exists() else 0
+
+    return max(folders, key=capacity)
 
 
 def best_level(architecture: str, flags: Set[str]) -> Cpu:

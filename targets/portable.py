@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 
 from .cpu import Cpu
+from .platforms import ANDROID, OPENHARMONY
 
 X86_64 = Cpu(
     name="x86-64",
@@ -42,6 +43,17 @@ X86_64_V4 = replace(
     vector_registers=32,
     l2_bytes=1 << 20,
 )
+# A cache line is a whole number of vectors at every level, and the best width for AVX2.
+_LEVELS = tuple(
+    replace(cpu, name=cpu.name + "-vnni" * len(more), features=cpu.features + more, panel_bytes=64)
+    for cpu, more in (
+        *((X86_64_V4, ("avx512vnni",)), (X86_64_V4, ())),
+        *((X86_64_V3, ("avxvnni",)), (X86_64_V3, ())),
+        (X86_64_V2, ()),
+    )
+)
+# The graph, the algorithms and the packing of the weights are those of the commonest level.
+EVERY_X86_64 = replace(X86_64_V3, name="x86-64", panel_bytes=64, levels=_LEVELS)
 AARCH64 = Cpu(
     name="aarch64",
     triple="aarch64-linux-gnu",
@@ -57,9 +69,17 @@ AARCH64 = Cpu(
 AARCH64_DOTPROD = replace(AARCH64, name="aarch64-dotprod", features=("neon", "fullfp16", "dotprod"))
 # Cortex-A510 and A710 on, Neoverse V1 and N2, Apple's M2.
 AARCH64_I8MM = replace(AARCH64, name="aarch64-i8mm", features=(*AARCH64_DOTPROD.features, "i8mm"))
-# OpenHarmony's C library is a musl. zig has no other, and `cc` can name the SDK's clang.
-AARCH64_OHOS = replace(
-    AARCH64, name="aarch64-ohos", triple="aarch64-linux-ohos", linker_triple="aarch64-linux-musl"
+# Cortex-A7 and A15 on. The A8 and A9 lack vfp4, which brings fused multiply-adds.
+ARMV7 = Cpu(
+    name="armv7",
+    triple="armv7-linux-gnueabihf",
+    linker_triple="arm-linux-gnueabihf.2.17",
+    mcpu="generic",
+    features=("neon", "vfp4"),
+    vector_bytes=16,
+    vector_registers=16,
+    l1_bytes=32 << 10,
+    l2_bytes=128 << 10,
 )
 # Vectors of 128 bits, the least that the V extension allows, run on every longer unit too.
 RISCV64_V = Cpu(
@@ -74,7 +94,13 @@ RISCV64_V = Cpu(
     l2_bytes=256 << 10,
 )
 
+# Each is a target for Linux with glibc as it stands.
+PROCESSORS = (
+    *(EVERY_X86_64, X86_64_V2, X86_64_V3, X86_64_V4),
+    *(AARCH64, AARCH64_DOTPROD, AARCH64_I8MM, ARMV7, RISCV64_V),
+)
 NAMED = (
-    *(X86_64_V2, X86_64_V3, X86_64_V4),
-    *(AARCH64, AARCH64_DOTPROD, AARCH64_I8MM, AARCH64_OHOS, RISCV64_V),
+    *PROCESSORS,
+    *map(OPENHARMONY.target, (AARCH64, ARMV7, EVERY_X86_64)),
+    ANDROID.target(AARCH64),
 )

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 import shlex
 import shutil
 from collections.abc import Sequence
@@ -10,11 +11,29 @@ from pathlib import Path
 
 from ..runtime.errors import Error, ReturnCode
 from ..targets.cpu import Cpu
+from . import android
 from .process import ending, raise_shortage, run_tool
 
 
 def find_driver(text: object, cpu: Cpu) -> tuple[str, ...]:
-    """Return the words of a command that compiles C for `cpu`. A clang is told the triple."""
+    """Return the words of a command that compiles C for `cpu`, or none for zig."""
+    if not cpu.is_android:
+        return () if text is None else _aimed(text, cpu, cpu.triple)
+    driver = _aimed(android.ndk_clang() if text is None else text, cpu, cpu.linker_triple)
+    macros = ["-dM", "-E", "-include", "limits.h", "-include", "stdlib.h", "-xc", os.devnull]
+    if "#define __BIONIC__ " not in run_driver(driver, macros):
+        found = f"the C compiler `{shlex.join(driver)}` does not have Android's C library"
+        raise Error(f"{found}; {android.ADVICE}", ReturnCode.UNSUPPORTED)
+    return driver
+
+
+def _builds_for(machine: str, cpu: Cpu) -> bool:
+    architecture = re.sub(r"^arm(v7\w*)?$", "armv7", machine.partition("-")[0])
+    return architecture == cpu.architecture and ("android" in machine) == cpu.is_android
+
+
+def _aimed(text: object, cpu: Cpu, triple: str) -> tuple[str, ...]:
+    """A clang that builds for another machine is told the triple."""
     words = _words(text)
     if not words:
         raise Error(f"cc is {text!r}; give a C compiler's command, such as 'clang --sysroot=DIR'")
@@ -25,18 +44,19 @@ def find_driver(text: object, cpu: Cpu) -> tuple[str, ...]:
     plain = (str(Path(program).absolute()), *words[1:])
     machine = run_driver(plain, ["-dumpmachine"]).strip()
     # An OpenHarmony SDK's clang builds for its own host until it is told otherwise.
-    if machine.partition("-")[0] == cpu.architecture:
+    if _builds_for(machine, cpu):
         return plain
     if not any(word.startswith(("-target", "--target")) for word in words):
-        aimed = (*plain, f"--target={cpu.triple}")
+        aimed = (*plain, f"--target={triple}")
         try:
-            if run_driver(aimed, ["-dumpmachine"]).startswith(cpu.architecture):
+            if _builds_for(run_driver(aimed, ["-dumpmachine"]), cpu):
                 return aimed
         except Error:
             pass  # only clang has the option
+    advice = android.ADVICE if cpu.is_android else "name a cross-compiler, or leave cc out for zig"
     raise Error(
         f"the C compiler {words[0]!r} builds for {machine or 'an unknown machine'}, but the target "
-        f"{cpu.name!r} is {cpu.architecture}; name a cross-compiler, or leave cc out for zig"
+        f"{cpu.name!r} is {cpu.architecture}; {advice}"
     )
 
 

@@ -75,6 +75,7 @@ def compile_source(source: Path, target: Cpu, includes: Sequence[Path] = ()) -> 
         run_driver(target.cc, [*options, source, "-o", output], work)
     else:
         options += ["-target", target.linker_triple]
+        options += ["-mcpu=baseline-neon-d32"] * (target.architecture == "armv7")
         _zig(["cc", *options, source.name, "-o", output.name], work)
     return output
 
@@ -91,13 +92,29 @@ def compile_entry(source: Path, target: Cpu) -> Path:
     return output
 
 
-def link(objects: Sequence[Path], output: Path, target: Cpu) -> None:
+def link(objects: Sequence[Path], output: Path, target: Cpu, soname: str | None = None) -> None:
     """Link a shared library. `output` is in a private folder, which also gets the scripts."""
     work = output.parent
     (work / "layout.ld").write_text(_LAYOUT)
     (work / "exports.map").write_text(_EXPORTS)
     scripts = {"--script": "layout.ld", "--version-script": "exports.map"}
-    _link_shared(objects, output, target, scripts)
+    _link_shared(objects, output, target, scripts, [f"--soname={soname}"] if soname else [])
+
+
+def link_partially(objects: Sequence[Path], output: Path) -> None:
+    """Join objects into one, in a private folder."""
+    work = output.parent
+    _zig(["ld.lld", "-r", "--strip-debug", "-o", output.name, *_named_from(work, objects)], work)
+
+
+def archive(members: Sequence[Path], output: Path) -> None:
+    work = output.parent
+    _zig(["ar", "--format=gnu", "rcsD", output.name, *_named_from(work, members)], work)
+
+
+def _named_from(work: Path, files: Sequence[Path]) -> list[str | Path]:
+    """Short names where possible, as ten thousand whole paths may not fit on a command line."""
+    return [f"./{path.name}" if path.parent == work else path.absolute() for path in files]
 
 
 def link_named(inputs: Sequence[Path], output: Path, target: Cpu, exports: Sequence[str]) -> None:
@@ -117,14 +134,15 @@ def _link_shared(
 ) -> None:
     """`scripts` names, by the linker's option, files that are beside `output`."""
     work = output.parent
+    if target.is_android:  # Android 15 may have pages of 16 KB, which an older NDK does not expect
+        options = [*options, "-zmax-page-size=16384"]
     if target.cc:
         whole_paths = [f"{option}={work / name}" for option, name in scripts.items()]
         _link_with_driver(objects, output, target.cc, [*whole_paths, *options])
         return
     command: list[str | Path] = ["ld.lld", *_LINKER_FLAGS, "-o", output.name, *options]
     command += [f"{option}={name}" for option, name in scripts.items()]
-    # Short names where possible, as ten thousand whole paths may not fit on a command line.
-    command += [f"./{path.name}" if path.parent == work else path.absolute() for path in objects]
+    command += _named_from(work, objects)
     command += ["--as-needed", *_libraries(target, _LIBC, ["-rtlib=none"], work)]
     try:
         _zig(command, work)

@@ -8,10 +8,12 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from ..runtime.description import DeviceInfo, Labels, Place, TensorInfo, read_description
+from ..runtime.description import DeviceInfo, Labels, Place, TensorInfo, description_of
 from ..runtime.errors import Error, InternalError
 from ..runtime.feeds import AnyShapes, Shapes, by_input
 from ..runtime.formats import MINDSPORE, TFLITE, format_of, is_library
+from ..runtime.opening import open_library
+from ..runtime.seal import check_seal, check_weights
 from .libraries import File, exported_if_pytorch
 
 if TYPE_CHECKING:
@@ -62,6 +64,8 @@ class LibraryFacts:
     states: tuple[Port, ...] = ()  # each in the type that it is stored in
     states_in_place: int = 0
     metadata: dict[str, str] = field(default_factory=dict)
+    levels: tuple[str, ...] = ()  # that it chooses among at load; the rest describes the last
+    is_checked: bool = False
 
 
 @dataclass(frozen=True)
@@ -84,15 +88,25 @@ def inspect(
     shapes: AnyShapes | None = None,
     output_names: Sequence[str] | None = None,
     signature: str | None = None,
+    check: bool = False,
 ) -> LibraryFacts | ModelFacts:
-    """Describe a library for any target, or a model's file, even one that cannot be compiled."""
+    """Describe a library for any target, or a model's file, even one that cannot be compiled.
+
+    `check` reads all of a library, and refuses one that does not match its checksums.
+    """
     if not is_library(model):
+        if check:
+            raise Error(f"{model} is not a library, so it has no checksums to check")
         return _model_facts(Path(model), by_input(shapes), output_names, signature)
     if signature is not None:
         raise Error(f"{model} is already compiled; to choose a signature, give the model")
     if shapes or output_names:
         raise Error(f"{model} is already compiled; to choose shapes or outputs, give the model")
-    description = read_description(model)
+    with open_library(model) as elf:
+        description = description_of(elf)
+        if check:
+            check_seal(elf)
+            check_weights(elf, description)
     return LibraryFacts(
         inputs=list(map(_compiled, description.inputs)),
         outputs=list(map(_compiled, description.outputs)),
@@ -111,6 +125,8 @@ def inspect(
         states=tuple(Port(x.name, x.stored_dtype.name, x.shape) for x in description.states),
         states_in_place=sum(state.in_place for state in description.states),
         metadata=dict(description.metadata),
+        levels=description.levels,
+        is_checked=bool(check),
     )
 
 

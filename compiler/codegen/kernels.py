@@ -152,7 +152,9 @@ class _Job:
 
     def _source(self, builder: KernelBuilder, gpu: Gpu, choices: Choices) -> Built:
         functions = self._named(builder)
-        text = gpu_source.generate(functions, gpu)
+        launches = zip(functions, builder.plan().launches, strict=True)
+        threads = {name: x.grid.threads for name, x in launches if x.grid}
+        text = gpu_source.generate(functions, threads, gpu)
         if self.dump:
             name = f"{[*functions][-1]}{_SOURCE_SUFFIXES[gpu.api]}"
             write_dump(self.dump, name, f"{gpu_source.preamble(gpu)}\n{text}")

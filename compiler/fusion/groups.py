@@ -19,9 +19,10 @@ from ..ops.guards import guard
 from ..ops.movement import broadcast_to, concat, reshape, take, transpose
 from ..ops.resizing import resample
 
-# These keep a kernel quick to build. Only a wide concatenation meets the second.
+# These keep a kernel quick to build. Only a wide concatenation meets the second,
+# which also leaves room for the extents among the 128 arguments that OpenCL promises a kernel.
 _MAX_NODES = 48
-_MAX_OPERANDS = 160
+_MAX_OPERANDS = 120
 # Each reshape on the way to the stored tensor may double the size of an index.
 _MAX_RESHAPES = 4
 # The operands that these anchors copy before they use them, so that a rotary embedding can fuse.

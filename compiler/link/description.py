@@ -23,9 +23,8 @@ from ..program.memory_plan import MemoryPlan
 from ..program.program import COPY, Action, Buffer, Program, StateBuffers, Step
 
 
-def describe(
-    program: Program, target: Target, plan: MemoryPlan, options: Mapping[str, Any] | None
-) -> str:
+def describe(program: Program, target: Target, plan: MemoryPlan, more: Mapping[str, Any]) -> bytes:
+    """`more` has the keys that are of the whole library."""
     repeated = program.repeated_steps
     document = {
         "format": _format(program),
@@ -39,8 +38,7 @@ def describe(
         "arena_bytes": _fixed(plan.arenas),
         "steps": [_step(step, i in repeated) for i, step in enumerate(program.steps)],
     }
-    if options:
-        document["options"] = options
+    document |= more
     if program.metadata:
         document["metadata"] = program.metadata
     if program.origin:
@@ -55,7 +53,7 @@ def describe(
             "architectures": target.architectures,
             "arena_bytes": _fixed(plan.device.arenas),
         }
-    return json.dumps(document, separators=(",", ":"))
+    return json.dumps(document, separators=(",", ":")).encode()
 
 
 def _format(program: Program) -> int:

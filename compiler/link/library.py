@@ -1,12 +1,14 @@
-"""Turns a program and its kernels' objects into a shared library and a header."""
+"""Turns a program and its kernels' objects into a library and a header."""
 
 from __future__ import annotations
 
 import os
 import re
 import shutil
+import zlib
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import reduce
 from pathlib import Path
 from typing import Any
 
@@ -20,14 +22,16 @@ from ...toolchain.folders import temporary_root, work_folder
 from ...toolchain.publishing import publish
 from ..codegen.device_code import NO_CODE, DeviceCode
 from ..program.liveness import with_heap_buffers
-from ..program.memory_plan import MemoryPlan
+from ..program.memory_plan import MemoryPlan, host_weights
 from ..program.program import Program
 from ..program.transfers import with_transfers
+from .archive import write_archive
 from .c_text import model_function
+from .cmake import package_path, package_source
 from .data_object import write_data_object
 from .description import describe
 from .header import header_source
-from .tables import entry_source
+from .tables import Level, entry_source
 from .weights_section import PLACEHOLDER, fill_weights_section
 
 # A link may hold the weights twice. The rest is so as not to take the last of a shared disk.
@@ -44,38 +48,49 @@ def write_library(
     header: bool = True,
     code: DeviceCode = NO_CODE,
     options: Mapping[str, Any] | None = None,
+    levels: Mapping[Cpu, Program] | None = None,
+    cmake: bool = False,
 ) -> Path:
     """Write the library at `path`, and its header beside it. A failure leaves both as they were.
 
     `objects` gives the object of each of the host's kernels, by symbol. `code` has the rest.
-    `options` go into the description.
+    `options` go into the description. `levels` has `program` for each processor, best first.
     """
     check_destination(path, header=header)
-    names = dict.fromkeys(step.kernel for step in program.steps)
+    levels = levels or {host_of(target): program}
+    names = dict.fromkeys(step.kernel for each in levels.values() for step in each.steps)
     if missing := sorted(names.keys() - objects.keys() - code.units.keys()):
         raise InternalError(f"these kernels were not built: {', '.join(missing)}")
     kernels = {objects[name]: name for name in names if name in objects}
-    function, cpu = model_function(path.stem), host_of(target)
+    function, cpu, is_static = model_function(path.stem), host_of(target), path.suffix == ".a"
     with work_folder(_roomy_folder(program, path)) as work, naming_kernels(program):
-        source, description, weights = _model_parts(program, target, function, work, code, options)
+        source, descriptions, weights = _model_parts(levels, target, function, work, code, options)
         # Another linker may put something after the weights.
-        is_filled_later = not cpu.cc and any(weights)
-        data = _data_object(work, description, [PLACEHOLDER] if is_filled_later else weights, cpu)
+        is_filled_later = not cpu.cc and not is_static and any(weights)
+        data = _data_object(work, descriptions, [PLACEHOLDER] if is_filled_later else weights, cpu)
         runtime = _as_file(linker.runtime_object(cpu), work, "runtime")
-        parts = [linker.compile_entry(source, cpu), runtime, data]
+        parts, library = [linker.compile_entry(source, cpu), runtime], work / "library"
         if isinstance(target, Gpu):
             parts.append(_as_file(linker.runtime_object(cpu, target.api), work, "launcher"))
         parts += [_as_file(kernel, work, name) for kernel, name in kernels.items()]
-        linker.link(parts, work / "library.so", cpu)
-        if is_filled_later:
-            fill_weights_section(work / "library.so", weights)
-        add_seal(work / "library.so")
-        data.unlink()
+        if is_static:
+            write_archive(parts, data, library, function)
+        else:
+            # With a SONAME, a program that is linked as `cc main.c ./model.so` would not find it.
+            linker.link(
+                [*parts, data], library, cpu, path.name if cmake or cpu.is_android else None
+            )
+            if is_filled_later:
+                fill_weights_section(library, weights)
+            add_seal(library)
+            data.unlink()
         files: dict[Path, Path | bytes] = {}
         if header:
             files[path.with_suffix(".h")] = header_source(program, function).encode()
+        if cmake:
+            files[package_path(path)] = os.fsencode(package_source(path, is_static))
         with attempting(f"write {path}"):
-            publish({**files, path: work / "library.so"})
+            publish({**files, path: library})
     return path
 
 
@@ -139,29 +154,60 @@ def write_model_files(
     program: Program, target: Target, function: str, folder: Path
 ) -> tuple[Path, Path]:
     """Write and return all that is particular to a model, kernels aside: its C and its data."""
-    source, description, weights = _model_parts(program, target, function, folder, NO_CODE, None)
-    return source, _data_object(folder, description, weights, host_of(target))
+    levels = {host_of(target): program}
+    source, descriptions, weights = _model_parts(levels, target, function, folder, NO_CODE, None)
+    return source, _data_object(folder, descriptions, weights, host_of(target))
 
 
 def _model_parts(
-    program: Program,
+    programs: Mapping[Cpu, Program],
     target: Target,
     function: str,
     folder: Path,
     code: DeviceCode,
     options: Mapping[str, Any] | None,
-) -> tuple[Path, str, list[memoryview]]:
-    """Write a model's C, and return it with the description and the weights."""
-    program = with_heap_buffers(program)
+) -> tuple[Path, list[bytes], list[memoryview]]:
+    """Write a model's C. Return it with the descriptions, the least level's first, and the data."""
+    programs = {cpu: with_heap_buffers(program) for cpu, program in programs.items()}
     if isinstance(target, Gpu):
-        program = with_transfers(program, target.alignment)
-    plan, source = MemoryPlan(program), folder / "entry.c"
+        programs = {cpu: with_transfers(x, target.alignment) for cpu, x in programs.items()}
+    weights = host_weights(list(programs.values()))
+    plans = {cpu: MemoryPlan(program, weights) for cpu, program in programs.items()}
+    *_, plan = plans.values()
     if isinstance(target, Gpu):
         plan.add_device(code, target.alignment)
-    source.write_text(entry_source(program, host_of(target), plan, function))
-    return source, describe(program, target, plan, options), plan.chunks
+    more: dict[str, Any] = {"options": options} if options else {}
+    more["weights_crc32"] = reduce(lambda crc, chunk: zlib.crc32(chunk, crc), plan.chunks, 0)
+    levels, descriptions = [], list[bytes]()
+    for cpu, program in reversed(programs.items()):
+        _check_addresses(program, plans[cpu], cpu)
+        if len(programs) > 1:
+            more |= {"levels": [x.name for x in programs], "level": cpu.name}
+            more["features"] = cpu.features
+        levels.append(Level(program, cpu, plans[cpu], sum(len(x) + 1 for x in descriptions)))
+        descriptions.append(describe(program, target, plans[cpu], more))
+    (folder / "entry.c").write_text(entry_source(levels[::-1], function))
+    return folder / "entry.c", descriptions, plan.chunks
 
 
-def _data_object(folder: Path, description: str, weights: Sequence[memoryview], cpu: Cpu) -> Path:
-    write_data_object(folder / "data.o", description, weights, like=linker.runtime_object(cpu))
+def _check_addresses(program: Program, plan: MemoryPlan, cpu: Cpu) -> None:
+    """The runtime checks the sizes that are dynamic."""
+    if cpu.pointer_bytes == 8:
+        return
+    ports = (*program.all_inputs, *program.all_outputs)
+    sizes: dict[str, object] = {f'the tensor "{x.name}"': x.bytes for x in ports}
+    sizes |= {"the weights": plan.data_bytes, "the arena": plan.arenas[0].bytes}
+    for subject, size in sizes.items():
+        if isinstance(size, int) and size >= 2**31:
+            raise Error(
+                f"{subject} would take {size} bytes, which is too large for the 32-bit addresses "
+                f"of {cpu.name!r}; make it smaller than 2 GiB, or choose a 64-bit target",
+                ReturnCode.UNSUPPORTED,
+            )
+
+
+def _data_object(
+    folder: Path, descriptions: Sequence[bytes], weights: Sequence[memoryview], cpu: Cpu
+) -> Path:
+    write_data_object(folder / "data.o", descriptions, weights, like=linker.runtime_object(cpu))
     return folder / "data.o"

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterable, Mapping, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -57,8 +58,36 @@ _COUNTED = ("constant", "state", "argument", "extent", "step", "block", "feature
 _RELATIONS = {"==": "KILN_EQUAL", "<=": "KILN_AT_MOST"}
 
 
-def entry_source(program: Program, target: Cpu, plan: MemoryPlan, function: str) -> str:
-    """Return the entry's C. The plan's formulas are added to."""
+class Level(NamedTuple):
+    """A program, the least processor that runs it, and where its description starts."""
+
+    program: Program
+    cpu: Cpu
+    plan: MemoryPlan
+    description_at: int
+
+
+def entry_source(levels: Sequence[Level], function: str) -> str:
+    """Return the entry's C, for levels that come best first. Their formulas are added to."""
+    lines = ['#include "program.h"']
+    for number, level in enumerate(levels):
+        lines += _level_source(level, f"_{number}")
+    programs = [f"&program_{number}" for number in range(len(levels))]
+    model = "kiln_choose_level()" if len(levels) > 1 else "&model_0"
+    lines += [
+        f"const kiln_program *const kiln_levels[] = {_row(*programs, 0)};",
+        f"const kiln_program *kiln_chosen = {programs[-1]};",
+        *(
+            f"const nnkiln_model *{name}(void) {{ return {model}; }}"
+            for name in ("nnkiln_get_model", function)
+        ),
+    ]
+    return "\n".join(lines) + "\n"
+
+
+def _level_source(level: Level, suffix: str) -> list[str]:
+    """`suffix` ends the name of all that it defines."""
+    program, target, plan, description_at = level
     _check_symbols(program)
     formulas = plan.formulas
     tables = _Tables(program, plan)
@@ -67,6 +96,8 @@ def entry_source(program: Program, target: Cpu, plan: MemoryPlan, function: str)
     rows["metadata"] = [_row(*map(c_string, pair)) for pair in program.metadata.items()]
     tables.add_blocks()
     fields = {
+        "level": c_string(target.name),
+        "model": f"&model{suffix}",
         "symbol_count": str(formulas.symbol_count),
         "input_count": str(len(program.inputs)),
         "output_count": str(len(program.outputs)),
@@ -76,34 +107,35 @@ def entry_source(program: Program, target: Cpu, plan: MemoryPlan, function: str)
     }
     offload = tables.offload(plan.device) if plan.device else {}
     tables.finish()
+    rows["kernels"] = [f"kernel_{number}{suffix}" for number in tables.kernels.values()]
     fields |= {f"{name}_count": str(len(rows[f"{name}s"])) for name in _COUNTED}
-    fields |= {name: name for name in _TABLE_TYPES if name != "metadata"}
+    fields |= {name: name + suffix for name in _TABLE_TYPES if name != "metadata"}
 
     lines = [
-        '#include "program.h"',
         f"#define CONSTANT(i) ({formulas.symbol_count} + i)",
         f"#define RESULT(i) ({formulas.symbol_count + len(rows['constants'])} + i)",
         *(
-            f'kiln_kernel kernel_{number} __asm__("{kernel}");'
+            f'kiln_kernel kernel_{number}{suffix} __asm__("{kernel}");'
             for kernel, number in tables.kernels.items()
         ),
     ]
     for name, kind in (_TABLE_TYPES | (_DEVICE_TABLE_TYPES if offload else {})).items():
         body = "".join(f"  {row},\n" for row in rows[name])
         definition = f"[] = {{\n{body}}};" if body else "[1];"  # C has no empty arrays
-        lines.append(f"static {kind} {name}{definition}")
+        lines.append(f"static {kind} {name}{suffix}{definition}")
     if offload:
+        offload |= {"images": f"images{suffix}", "kernels": f"device_kernels{suffix}"}
         lines += _structure("static const kiln_offload offload", offload)
         fields["offload"] = "&offload"
     counted = [fields[f"{name}_count"] for name in ("input", "output", "step", "state")]
-    counts = ", ".join([*counted, str(len(program.metadata))])
-    lines += [
-        *_structure("const kiln_program kiln_tables", fields),
-        f"static const nnkiln_model model = KILN_MODEL({counts}, metadata);",
-        "const nnkiln_model *nnkiln_get_model(void) { return &model; }",
-        f"const nnkiln_model *{function}(void) {{ return &model; }}",
+    counts = ", ".join([str(description_at), *counted, str(len(program.metadata))])
+    return [
+        *lines,
+        f"static const nnkiln_model model{suffix} = KILN_MODEL({counts}, metadata{suffix});",
+        *_structure(f"static const kiln_program program{suffix}", fields),
+        "#undef CONSTANT",
+        "#undef RESULT",
     ]
-    return "\n".join(lines) + "\n"
 
 
 class _Tables:
@@ -304,8 +336,6 @@ class _Tables:
             "image_count": len(images),
             "kernel_count": len(self._launched),
             "alignment": device.alignment,
-            "images": "images",
-            "kernels": "device_kernels",
             "weight_offset": device.weight_offset,
             "weight_bytes": device.weight_bytes,
         }
@@ -313,7 +343,6 @@ class _Tables:
     def finish(self) -> None:
         """Fill in the tables that the others refer to."""
         self.rows["constants"] = [str(constant) for constant in self._constants]
-        self.rows["kernels"] = [f"kernel_{number}" for number in self.kernels.values()]
 
     def _add(self, table: str, *fields: object) -> int:
         self.rows[table].append(_row(*fields))

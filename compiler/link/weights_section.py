@@ -8,7 +8,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from pathlib import Path
 
-from ...runtime.elf import FILE_HEADER, SECTION_HEADER, SEGMENT_HEADER, WEIGHTS_SECTION, Elf
+from ...runtime.elf import WEIGHTS_SECTION, Elf, ElfClass
 from ...runtime.errors import InternalError
 from ..program.arena import ALIGNMENT
 
@@ -24,30 +24,31 @@ def fill_weights_section(path: Path, chunks: Sequence[memoryview]) -> None:
     growth = sum(map(len, chunks)) - len(PLACEHOLDER)
     with path.open("r+b") as file:
         elf = Elf(file)
+        file_header, section_header = elf.layout.file_header, elf.layout.section_header
         (_, head), (end, tail) = elf.around_weights()
         front, back = bytearray(head), bytearray(tail)
-        header = list(FILE_HEADER.unpack_from(front))
-        _grow_last_segment(front, header[_SEGMENTS_AT], header[_SEGMENT_COUNT], end, growth)
-        for at in range(elf.sections_at - end, len(back), SECTION_HEADER.size):
-            section = list(SECTION_HEADER.unpack_from(back, at))
+        header = list(file_header.unpack_from(front))
+        _grow_last_segment(front, elf.layout, end, growth)
+        for at in range(elf.sections_at - end, len(back), section_header.size):
+            section = list(section_header.unpack_from(back, at))
             if section[_OFFSET] >= end:
                 section[_OFFSET] += growth
             elif section[_OFFSET] == len(front) and section[_KIND] != _NO_BITS:
                 section[_SIZE] += growth
-            SECTION_HEADER.pack_into(back, at, *section)
+            section_header.pack_into(back, at, *section)
         header[_SECTIONS_AT] += growth
-        FILE_HEADER.pack_into(front, 0, *header)
+        file_header.pack_into(front, 0, *header)
         file.seek(0)
         file.writelines([front, *chunks, back])
 
 
-def _grow_last_segment(front: bytearray, table: int, count: int, end: int, growth: int) -> None:
-    places = range(table, table + count * SEGMENT_HEADER.size, SEGMENT_HEADER.size)
-    *_, last = (at for at in places if SEGMENT_HEADER.unpack_from(front, at)[0] == _LOAD)
-    kind, flags, offset, *addresses, stored, mapped, alignment = SEGMENT_HEADER.unpack_from(
-        front, last
-    )
+def _grow_last_segment(front: bytearray, layout: ElfClass, end: int, growth: int) -> None:
+    header, row = layout.file_header.unpack_from(front), layout.segment_header
+    places = (header[_SEGMENTS_AT] + i * row.size for i in range(header[_SEGMENT_COUNT]))
+    *_, last = (at for at in places if row.unpack_from(front, at)[0] == _LOAD)
+    segment, first = list(row.unpack_from(front, last)), layout.offset_field
+    offset, _, _, stored, mapped = segment[first : first + 5]
     if offset + stored != end or stored != mapped:
         raise InternalError(f"the linker did not put {WEIGHTS_SECTION} last")
-    size = stored + growth
-    SEGMENT_HEADER.pack_into(front, last, kind, flags, offset, *addresses, size, size, alignment)
+    segment[first + 3 : first + 5] = [stored + growth] * 2
+    row.pack_into(front, last, *segment)

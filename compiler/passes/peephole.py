@@ -16,8 +16,9 @@ from ..ops.linear import dot
 from ..ops.movement import JOINED_IN_A_ROUND, broadcast_to, concat, reshape, transpose
 from .rewriting import MAX_REASSOCIATED, Rule, repeat, scalar_value
 
-# A kernel takes seconds to build with this many operands. More are joined in rounds.
-_MAX_JOINED = 128
+# With more operands a kernel takes seconds to build, and has too many arguments for OpenCL.
+# They are joined in rounds.
+_MAX_JOINED = 112
 
 
 def merge_views(node: Node, inputs: Sequence[Tensor]) -> Tensor | None:

@@ -56,10 +56,18 @@ class Lowered:
         return found
 
     def program(self, kernels: Sequence[Built]) -> Program:
+        return self.programs(kernels)[0]
+
+    def programs(self, *versions: Sequence[Built]) -> list[Program]:
+        """Return a program for each version of the kernels. They pack a weight only once."""
+        kernels = [built for version in versions for built in version]
+        weights = _packed_weights(self.lowerings * len(versions), kernels)
+        return [self._program(version, weights) for version in versions]
+
+    def _program(self, kernels: Sequence[Built], weights: _Weights) -> Program:
         graph, builder = self.graph, ProgramBuilder()
         inputs = [Buffer(Storage.INPUT, x.dtype, x.shape, n) for n, x in graph.inputs.items()]
         outputs = [Buffer(Storage.OUTPUT, x.dtype, x.shape, n) for n, x in graph.outputs.items()]
-        weights = _packed_weights(self.lowerings, kernels)
         _GraphEmitter(self, builder, iter(kernels), weights, inputs, outputs).emit()
         builder.end_block()
         is_one_block = not graph.sync_points

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from ..codegen.device_code import DeviceCode
@@ -9,7 +10,7 @@ from .arena import ALIGNMENT, Arena, plan_arena
 from .formulas import Formulas, Value
 from .liveness import assigned_buffers
 from .program import COPY, Buffer, Program, Step, Storage
-from .weights import lay_out_weights
+from .weights import Weights, lay_out_weights
 
 
 @dataclass(frozen=True)
@@ -24,23 +25,27 @@ class DeviceMemoryPlan:
     image_offsets: tuple[int, ...]
 
 
+def host_weights(programs: Sequence[Program]) -> Weights:
+    """Lay out the weights that these programs share."""
+    steps: list[Step] = []
+    for program in programs:
+        # An assignment may read a weight too, and the runtime reads the initial states.
+        others = [assigned_buffers(x) for block in program.blocks for x in block.assignments]
+        others.append(tuple(state.initial for state in program.states if state.initial))
+        steps += [*program.steps, *(Step(COPY, buffers, tasks=0, cycles=0) for buffers in others)]
+    return lay_out_weights(steps)
+
+
 class MemoryPlan:
     """`chunks` are the library's data: the host's weights, the device's, and then its code."""
 
-    def __init__(self, program: Program) -> None:
+    def __init__(self, program: Program, weights: Weights) -> None:
         self._program = program
         self.formulas = Formulas(program.symbols)
         self.offsets: dict[Buffer, Value] = {}
         self.arenas = self._plan_arenas(Storage.ARENA, ALIGNMENT)
-        # An assignment may read a weight too, so each stands here as a step.
-        assignments = [x for block in program.blocks for x in block.assignments]
-        copies = [Step(COPY, assigned_buffers(x), tasks=0, cycles=0) for x in assignments]
-        # The runtime reads the initial states.
-        initial = tuple(state.initial for state in program.states if state.initial)
-        copies.append(Step(COPY, initial, tasks=0, cycles=0))
-        weights = lay_out_weights([*program.steps, *copies])
         self.offsets |= weights.offsets
-        self.chunks, self.weight_bytes = weights.chunks, weights.bytes
+        self.chunks, self.weight_bytes = list(weights.chunks), weights.bytes
         self.device: DeviceMemoryPlan | None = None
 
     @property

@@ -43,7 +43,7 @@ def ndk(folder: str | os.PathLike[str], *, target: str = "host", cc: str | None 
     if not isinstance(folder, str | os.PathLike):
         raise Error(f"folder is {folder!r}; it must be a path")
     cpu = resolve_cpu(target)
-    cpu = replace(cpu, cc=() if cc is None else find_driver(cc, cpu))
+    cpu = replace(cpu, cc=find_driver(cc, cpu))
     root = Path(folder)
     texts = {name: text.encode() for name, text in headers().items()}
     _write(root / _HEADER_FOLDER, texts)

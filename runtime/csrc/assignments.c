@@ -6,12 +6,13 @@
 
 nnkiln_status kiln_grow(nnkiln_context *context, int32_t index, int64_t bytes, int64_t saved) {
   kiln_region *buffer = &context->heap_buffers[index];
-  if (buffer->data && (size_t)bytes <= buffer->bytes) return NNKILN_SUCCESS;
+  if (buffer->data && kiln_size(bytes) <= buffer->bytes) return NNKILN_SUCCESS;
   /* With room to spare, what grows in each iteration of a loop is copied only a few times. */
   size_t roomy = buffer->bytes + buffer->bytes / 2;
   size_t size = roomy > (size_t)bytes ? roomy : (size_t)bytes + 1;
   void *data;
-  if (!kiln_could_fill((size_t)bytes) || posix_memalign(&data, KILN_PADDING, size))
+  if (bytes > PTRDIFF_MAX || !kiln_could_fill((size_t)bytes) ||
+      posix_memalign(&data, KILN_PADDING, size))
     return kiln_fail(context, NNKILN_MEMORY_ERROR,
                      "cannot allocate %" PRId64 " bytes for a tensor whose size depends on data",
                      bytes);

@@ -74,6 +74,7 @@ nnkiln_status kiln_create_on_device(int32_t device, const nnkiln_executor *execu
     return kiln_fail_without_context(NNKILN_MEMORY_ERROR, "there is no memory for a context");
   }
   context->executor = *executor;
+  context->watch.timeout = -1;
   nnkiln_status status = attach_device(context, device);
   if (status) {
     kiln_fail_after_context(status, context);
@@ -133,7 +134,7 @@ void kiln_destroy(nnkiln_context *context) {
     kiln_release(&context->states[i].region);
   for (int32_t i = 0; context->heap_buffers && i < kiln_tables.heap_count; i++)
     free(context->heap_buffers[i].data);
-  kiln_release(&context->arena);
+  if (!context->borrows_arena) kiln_release(&context->arena);
   free(context->heap_buffers);
   free(context->block_times);
   free(context->values);

@@ -1,4 +1,4 @@
-/* Whether this CPU can run the kernels. The runtime itself uses only baseline instructions. */
+/* Which kernels this CPU can run. The runtime itself uses only baseline instructions. */
 #include "runtime.h"
 
 #if defined(__x86_64__)
@@ -31,7 +31,18 @@ static bool is_present(const kiln_feature *feature) {
 #include <sys/auxv.h>
 #include <unistd.h>
 
-enum { LEAF_HWPROBE = 0x10000, LEAF_VECTOR_BYTES };
+enum { LEAF_HWPROBE = 0x10000, LEAF_VECTOR_BYTES, BIT_V = 'v' - 'a' };
+
+/* Some kernels report V for its draft 0.7.1, where `ta, ma` are reserved and set vtype's sign. */
+static bool has_ratified_vectors(void) {
+  long vtype;
+  __asm__ volatile(".word 0x0c0072d7\n" /* vsetvli t0, zero, e8, m1, ta, ma */
+                   "csrr %0, 0xc21"
+                   : "=r"(vtype)
+                   :
+                   : "t0");
+  return vtype >= 0;
+}
 
 static bool is_present(const kiln_feature *feature) {
   if (feature->leaf == LEAF_VECTOR_BYTES) {
@@ -44,7 +55,8 @@ static bool is_present(const kiln_feature *feature) {
     int64_t pair[2] = {KEY_EXTENSIONS, 0};
     return !syscall(RISCV_HWPROBE, pair, 1L, 0L, NULL, 0L) && pair[1] >> feature->bit & 1;
   }
-  return getauxval(feature->leaf) >> feature->bit & 1;
+  if (!(getauxval(feature->leaf) >> feature->bit & 1)) return false;
+  return feature->bit != BIT_V || has_ratified_vectors();
 }
 #else
 #include <sys/auxv.h>
@@ -55,16 +67,33 @@ static bool is_present(const kiln_feature *feature) {
 #endif
 
 #include <pthread.h>
+#include <stdlib.h>
+#include <string.h>
 
 static const char *message;
 
-static void find_missing_feature(void) {
-  for (int32_t i = 0; i < kiln_tables.feature_count && !message; i++)
-    if (!is_present(&kiln_tables.features[i])) message = kiln_tables.features[i].message;
+static const char *first_missing(const kiln_program *program) {
+  for (int32_t i = 0; i < program->feature_count; i++)
+    if (!is_present(&program->features[i])) return program->features[i].message;
+  return NULL;
+}
+
+static void find_level(void) {
+  const kiln_program *const *level = kiln_levels;
+  const char *most = level[1] ? getenv("NNKILN_MAX_LEVEL") : NULL;
+  while (most && *most && *level && strcmp((*level)->level, most)) level++;
+  if (!*level) message = "NNKILN_MAX_LEVEL names no level; give x86-64-v2, x86-64-v3 or x86-64-v4";
+  while (*level && (message = first_missing(*level))) level++;
+  if (*level && level[1]) kiln_chosen = *level;
 }
 
 const char *kiln_missing_feature(void) {
   static pthread_once_t once = PTHREAD_ONCE_INIT;
-  pthread_once(&once, find_missing_feature);
+  pthread_once(&once, find_level);
   return message;
+}
+
+const nnkiln_model *kiln_choose_level(void) {
+  kiln_missing_feature();
+  return kiln_tables.model;
 }

@@ -26,6 +26,20 @@ static inline uint64_t kiln_float_state(void) {
 static inline void kiln_set_float_state(uint64_t state) {
   __asm__ volatile("msr fpcr, %0" : : "r"(state) : "memory");
 }
+#elif defined(__arm__)
+enum {
+  KILN_FLOAT_FLAGS = -(1 << 27) | 0x9f, /* the conditions, saturation and the exceptions */
+  KILN_FLOAT_DEFAULT = 0,
+  KILN_FLOAT_FLUSHING = 1 << 24
+};
+static inline uint64_t kiln_float_state(void) {
+  uint32_t state;
+  __asm__ volatile("vmrs %0, fpscr" : "=r"(state));
+  return state;
+}
+static inline void kiln_set_float_state(uint64_t state) {
+  __asm__ volatile("vmsr fpscr, %0" : : "r"((uint32_t)state) : "memory");
+}
 #elif defined(__riscv)
 enum { KILN_FLOAT_FLAGS = 0, KILN_FLOAT_DEFAULT = 0, KILN_FLOAT_FLUSHING = 0 };
 static inline uint64_t kiln_float_state(void) {

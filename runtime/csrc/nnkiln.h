@@ -21,6 +21,7 @@ enum {
   NNKILN_INVALID_PARAMETER = 2,
   NNKILN_MEMORY_ERROR = 3,
   NNKILN_OPERATION_FORBIDDEN = 4,
+  NNKILN_TIMEOUT = 9,
   NNKILN_UNSUPPORTED = 10,
   NNKILN_UNAVAILABLE_DEVICE = 14
 };
@@ -151,6 +152,21 @@ typedef struct nnkiln_model {
 
   int32_t metadata_count;
   const nnkiln_metadata *metadata;
+
+  /* A run can end early, with NNKILN_TIMEOUT, before any step or iteration of a loop.
+   * Any thread or signal handler may call `stop`, which returns at once: 1 if a run was going on.
+   */
+  int32_t (*stop)(nnkiln_context *context);
+  /* Limits each later run, from its start. A negative time removes the limit. */
+  nnkiln_status (*set_timeout)(nnkiln_context *context, int64_t nanoseconds);
+  /* For an interpreter's signals: a long run on the process's main thread calls `poll` every 20 ms
+   * or so, and ends if that gives anything but 0. It may be null. */
+  nnkiln_status (*set_poll)(nnkiln_context *context, int32_t (*poll)(void));
+
+  /* The memory of intermediate tensors and scratch, for the present input shapes. */
+  nnkiln_status (*get_arena_bytes)(nnkiln_context *context, size_t *bytes);
+  /* Lends it, aligned to 64 bytes. It holds nothing between runs. Null takes it back. */
+  nnkiln_status (*set_arena)(nnkiln_context *context, void *data, size_t bytes);
 } nnkiln_model;
 
 /* Every library exports this name, for dlsym. */

@@ -2,8 +2,9 @@
  *
  * A launch cuts its tasks into units, and gives each thread a contiguous share of them. A thread
  * claims half of what is left of its share at a time, from the front, and then steals halves
- * of the others' from the back. The caller is thread 0, and waits only for claimed units: a
- * worker that is asleep, was never started or was lost in a fork costs speed and nothing else.
+ * of the others' from the back; on big.LITTLE, eighths. The caller is thread 0, and waits only for
+ * claimed units: a worker that is asleep, was never started or was lost in a fork costs speed and
+ * nothing else.
  */
 #include "runtime.h"
 
@@ -35,6 +36,9 @@ enum {
   SPINS_PER_YIELD = 1024,
   /* As much as a main thread has; musl's default is only 128 KB. */
   STACK_BYTES = 8 << 20,
+  /* A little core may be four times as slow, so its eighth takes as long as a big core's half. */
+  CLAIM_SHIFT = 1,
+  CLAIM_SHIFT_IF_CORES_DIFFER = 3,
   UNIT_BITS = 24,
   MAX_UNITS = (1 << UNIT_BITS) - 1
 };
@@ -73,6 +77,7 @@ struct Pool {
 
   _Alignas(KILN_PADDING) _Atomic int caller_cpu;
   _Atomic bool stopping;
+  int claim_shift;
 
   Member members[KILN_MAX_THREADS];
 };
@@ -91,6 +96,8 @@ static void relax(void) {
   __builtin_ia32_pause();
 #elif defined(__aarch64__)
   __asm__ volatile("isb"); /* `yield` takes no time on most cores */
+#elif defined(__arm__)
+  __asm__ volatile("yield");
 #endif
 }
 
@@ -103,8 +110,9 @@ static int64_t first_task(const Launch *launch, uint64_t unit) {
 static uint64_t take(Pool *pool, int32_t self, int32_t owner) {
   Member *member = &pool->members[owner];
   uint64_t share = atomic_load_explicit(&member->share, memory_order_relaxed), count, rest;
+  int shift = pool->claim_shift;
   do {
-    count = (share_end(share) - share_begin(share) + 1) / 2;
+    count = (share_end(share) - share_begin(share) + (1u << shift) - 1) >> shift;
     if (!count || self >= share_team(share)) return 0;
     rest = self == owner ? share + count : share - (count << UNIT_BITS);
   } while (!atomic_compare_exchange_weak_explicit(&member->share, &share, rest,
@@ -217,7 +225,10 @@ static int32_t start_workers(Pool *pool, int32_t team) {
   sigset_t all, previous;
   sigfillset(&all);
   pthread_sigmask(SIG_SETMASK, &all, &previous);
-  if (!pool->worker_count) pool->process = getpid();
+  if (!pool->worker_count) {
+    pool->process = getpid();
+    pool->claim_shift = kiln_cores_differ() ? CLAIM_SHIFT_IF_CORES_DIFFER : CLAIM_SHIFT;
+  }
   while (pool->worker_count + 1 < team) {
     Member *member = &pool->members[pool->worker_count + 1];
     member->pool = pool;

@@ -153,6 +153,8 @@ typedef struct {
 } kiln_offload;
 
 typedef struct {
+  const char *level; /* the name of its target */
+  const nnkiln_model *model;
   int32_t symbol_count, constant_count, formula_count, heap_count, block_count;
   int32_t input_count, output_count, state_count, argument_count, step_count, feature_count;
   int32_t extent_count;
@@ -174,7 +176,13 @@ typedef struct {
   const kiln_offload *offload; /* null in a library for a CPU */
 } kiln_program;
 
-extern const kiln_program kiln_tables;
+/* A library has a program for each level of processor: the best first, and then null. */
+extern const kiln_program *const kiln_levels[];
+/* The last of those, until `kiln_choose_level` finds a better. */
+extern const kiln_program *kiln_chosen;
+#define kiln_tables (*kiln_chosen)
+const nnkiln_model *kiln_choose_level(void);
+
 extern const kiln_launcher kiln_device_launcher;
 extern const char kiln_description[], kiln_weights[];
 
@@ -200,14 +208,20 @@ nnkiln_status kiln_create_on_device(int32_t device, const nnkiln_executor *execu
 const char *kiln_device_name(const nnkiln_context *context);
 const int64_t *kiln_extents(const nnkiln_context *context);
 nnkiln_status kiln_begin_session(nnkiln_context *context);
+int32_t kiln_stop(nnkiln_context *context);
+nnkiln_status kiln_set_timeout(nnkiln_context *context, int64_t nanoseconds);
+nnkiln_status kiln_set_poll(nnkiln_context *context, int32_t (*poll)(void));
+nnkiln_status kiln_get_arena_bytes(nnkiln_context *context, size_t *bytes);
+nnkiln_status kiln_set_arena(nnkiln_context *context, void *data, size_t bytes);
 
-#define KILN_MODEL(input_count, output_count, step_count, state_count, pair_count, pairs)    \
-  {NNKILN_ABI_VERSION, sizeof(nnkiln_model), kiln_description, input_count, output_count,    \
-   step_count, kiln_describe_input, kiln_describe_output, kiln_create,                       \
-   kiln_create_with_executor, kiln_destroy, kiln_set_input_shape, kiln_get_output_shape,     \
-   kiln_run, kiln_run_timed, kiln_get_output, kiln_last_error, kiln_create_pool,             \
-   kiln_destroy_pool, kiln_create_on_device, kiln_device_name, kiln_extents,                 \
-   kiln_begin_session, state_count, pair_count, pairs}
+#define KILN_MODEL(text_at, input_count, output_count, step_count, state_count, pair_count, pairs) \
+  {NNKILN_ABI_VERSION, sizeof(nnkiln_model), kiln_description + text_at, input_count,              \
+   output_count, step_count, kiln_describe_input, kiln_describe_output, kiln_create,               \
+   kiln_create_with_executor, kiln_destroy, kiln_set_input_shape, kiln_get_output_shape,           \
+   kiln_run, kiln_run_timed, kiln_get_output, kiln_last_error, kiln_create_pool,                   \
+   kiln_destroy_pool, kiln_create_on_device, kiln_device_name, kiln_extents,                       \
+   kiln_begin_session, state_count, pair_count, pairs, kiln_stop, kiln_set_timeout,                \
+   kiln_set_poll, kiln_get_arena_bytes, kiln_set_arena}
 
 #pragma GCC visibility pop
 

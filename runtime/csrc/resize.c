@@ -35,11 +35,15 @@ static bool fits_declaration(nnkiln_context *context, const nnkiln_tensor *tenso
   }
   int32_t axis = 0;
   if (rank == tensor->rank) {
-    while (axis < rank && kiln_fits_declaration(tensor, axis, shape[axis])) axis++;
+    while (axis < rank && kiln_fits_declaration(tensor, axis, shape[axis]) &&
+           shape[axis] <= PTRDIFF_MAX)
+      axis++;
     if (axis == rank) return true;
   }
   blame_input(context, tensor, shape, rank);
-  kiln_append_declaration(context, tensor, rank == tensor->rank ? axis : tensor->rank);
+  if (rank == tensor->rank && shape[axis] > PTRDIFF_MAX)
+    kiln_append(context, ", which is too large for this processor's 32-bit addresses");
+  else kiln_append_declaration(context, tensor, rank == tensor->rank ? axis : tensor->rank);
   return false;
 }
 
@@ -151,30 +155,6 @@ static nnkiln_status compute_values(nnkiln_context *context, const kiln_block *b
   return NNKILN_SUCCESS;
 }
 
-static size_t padded(int64_t bytes) {
-  return ((size_t)bytes + KILN_PADDING - 1) / KILN_PADDING * KILN_PADDING;
-}
-
-static nnkiln_status reserve_arena(nnkiln_context *context, const kiln_block *block) {
-  const kiln_program *program = &kiln_tables;
-  size_t tensor_bytes = padded(context->values[block->arena_bytes]), bytes;
-  context->scratch_stride = padded(context->values[block->scratch_bytes]) + KILN_PADDING;
-  nnkiln_status status = NNKILN_SUCCESS;
-  if (__builtin_mul_overflow(context->scratch_stride, (size_t)context->executor.threads, &bytes) ||
-      __builtin_add_overflow(bytes, tensor_bytes, &bytes) ||
-      (!program->offload && !kiln_reserve(&context->arena, bytes, tensor_bytes)))
-    status = kiln_fail(context, NNKILN_MEMORY_ERROR,
-                       "cannot allocate %zu bytes, and %zu for each thread,", tensor_bytes,
-                       context->scratch_stride);
-  else if (program->offload)
-    status = program->offload->launcher->reserve(context, bytes);
-  if (status) return blame_shapes(context, status);
-  context->scratch = context->arena.data + tensor_bytes + KILN_PADDING;
-  for (int32_t i = 0; i < context->executor.threads; i++)
-    *KILN_LAST_CALL(context->scratch + (size_t)i * context->scratch_stride) = (kiln_last_call){0};
-  return NNKILN_SUCCESS;
-}
-
 static nnkiln_status place_tensors(nnkiln_context *context, const kiln_block *block) {
   const kiln_program *program = &kiln_tables;
   for (int32_t i = block->allocations.first; i < block->allocations.end; i++) {
@@ -210,6 +190,7 @@ static void plan_launches(nnkiln_context *context, const kiln_block *block) {
         .buffers = context->arguments + step->first_argument,
         .extents = own.first < own.end ? context->extents + own.first : context->values,
         .tasks = tasks,
+        .cycles = cycles,
         .grain = kiln_max(1, tasks / kiln_max(1, cycles / CYCLES_PER_GRAIN)),
         .workers = (int32_t)kiln_max(1, kiln_min(workers, context->executor.threads)),
     };
@@ -220,11 +201,17 @@ nnkiln_status kiln_enter_block(nnkiln_context *context, const kiln_block *block)
   bool has_steps = block->steps.first < block->steps.end;
   context->block = block;
   nnkiln_status status = compute_values(context, block);
-  if (!status && has_steps) status = reserve_arena(context, block);
+  if (!status && has_steps && (status = kiln_reserve_arena(context, block)))
+    blame_shapes(context, status);
   if (!status) status = place_tensors(context, block);
   if (status) context->block = NULL;
   else plan_launches(context, block);
   return status;
+}
+
+nnkiln_status kiln_compute_extents(nnkiln_context *context) {
+  nnkiln_status status = bind_symbols(context);
+  return status ? status : compute_values(context, kiln_tables.blocks);
 }
 
 nnkiln_status kiln_resize(nnkiln_context *context) {

@@ -9,6 +9,9 @@
 #include <sys/sysinfo.h>
 
 #define CGROUPS "/sys/fs/cgroup"
+#ifndef KILN_CPUS
+#define KILN_CPUS "/sys/devices/system/cpu"
+#endif
 
 enum {
   /* Linux supports up to 8,192 processors, and refuses a mask that is too small for its own. */
@@ -78,10 +81,21 @@ int32_t kiln_usable_cores(void) {
   return (int32_t)within_cgroups(count, "cpu", cores_of_group);
 }
 
+bool kiln_cores_differ(void) {
+  int64_t first = 0, capacity;
+  for (int cpu = 0;; cpu++) {
+    char name[32];
+    snprintf(name, sizeof name, "cpu%d/cpu_capacity", cpu);
+    if (!(capacity = read_limit(KILN_CPUS, name, 0))) return false;
+    if (first && capacity != first) return true;
+    first = capacity;
+  }
+}
+
 bool kiln_could_fill(size_t bytes) {
   struct sysinfo machine;
   if (bytes < CHECKED_FROM_BYTES || sysinfo(&machine)) return true;
-  int64_t memory = (int64_t)(machine.totalram * machine.mem_unit);
-  size_t swap = machine.totalswap * machine.mem_unit;
-  return bytes <= (size_t)within_cgroups(memory, "memory", memory_of_group) + swap;
+  int64_t memory = (int64_t)machine.totalram * machine.mem_unit;
+  uint64_t swap = (uint64_t)machine.totalswap * machine.mem_unit;
+  return bytes <= (uint64_t)within_cgroups(memory, "memory", memory_of_group) + swap;
 }

@@ -8,12 +8,12 @@
 static nnkiln_status check_memory(nnkiln_context *context, const char *kind, const kiln_port *port,
                                   const void *data, size_t bytes) {
   const nnkiln_tensor *tensor = &port->tensor;
-  size_t needed = (size_t)context->values[port->bytes];
+  int64_t needed = context->values[port->bytes];
   if (!data) bytes = 0;
-  if (bytes < needed)
+  if (bytes < (uint64_t)needed)
     return kiln_fail(context, NNKILN_INVALID_PARAMETER,
-                     "%s \"%s\" was given %zu bytes, but its shape needs %zu", kind, tensor->name,
-                     bytes, needed);
+                     "%s \"%s\" was given %zu bytes, but its shape needs %" PRId64, kind,
+                     tensor->name, bytes, needed);
   if (needed && (uintptr_t)data & (uintptr_t)(tensor->element_bytes - 1))
     return kiln_fail(context, NNKILN_INVALID_PARAMETER,
                      "%s \"%s\" is at %p, but its address must be a multiple of %d", kind,
@@ -58,8 +58,9 @@ static nnkiln_status hold_result(nnkiln_context *context, const nnkiln_input *in
                        "input \"%s\" is the last run's output \"%s\", which this run replaces; "
                        "copy it first", kiln_tables.inputs[i].tensor.name, name);
   if (!kiln_reserve(&result->owned, result->latest.bytes, result->latest.bytes))
-    return kiln_fail(context, NNKILN_MEMORY_ERROR, "cannot allocate %zu bytes for output \"%s\"",
-                     result->latest.bytes, name);
+    return kiln_fail(context, NNKILN_MEMORY_ERROR,
+                     "cannot allocate %" PRId64 " bytes for output \"%s\"",
+                     context->values[kiln_tables.outputs[index].bytes], name);
   result->latest.data = result->owned.data;
   return NNKILN_SUCCESS;
 }
@@ -71,7 +72,7 @@ static nnkiln_status bind_output(nnkiln_context *context, const nnkiln_input *in
   const kiln_port *port = &kiln_tables.outputs[index];
   nnkiln_output *latest = &context->results[index].latest;
   latest->data = outputs ? outputs[index].data : NULL;
-  latest->bytes = (size_t)context->values[port->bytes];
+  latest->bytes = kiln_size(context->values[port->bytes]);
   /* The run goes on without a buffer that is too small, so that every shape becomes known. */
   if (port->before_run && latest->data && outputs[index].bytes < latest->bytes) latest->data = NULL;
   nnkiln_status status =
@@ -152,9 +153,12 @@ static nnkiln_status run_steps(nnkiln_context *context, int32_t first, int32_t e
   const kiln_step *steps = kiln_tables.steps;
   nnkiln_status status = NNKILN_SUCCESS;
   for (int32_t i = first, next; i < end && !status; i = next) {
+    bool is_call = steps[i].action == KILN_CALL;
+    if ((status = kiln_check_watch(context, is_call ? context->launches[i].cycles : INT32_MAX)))
+      break;
     int64_t start = times ? kiln_nanoseconds() - origin : 0;
     context->steps_begun = next = i + 1;
-    if (steps[i].action == KILN_CALL) {
+    if (is_call) {
       status = run_step(context, i);
       if (times) times[2 * i] = start, times[2 * i + 1] = kiln_nanoseconds() - origin;
       continue;
@@ -196,7 +200,8 @@ static nnkiln_status run_blocks(nnkiln_context *context, const nnkiln_input *inp
   nnkiln_status status = NNKILN_SUCCESS;
   for (int32_t i = 0; i < program->block_count;) {
     const kiln_block *block = &program->blocks[i];
-    if (context->block != block || i) status = kiln_enter_block(context, block);
+    status = kiln_check_watch(context, 0); /* a loop may have no steps */
+    if (!status && (context->block != block || i)) status = kiln_enter_block(context, block);
     if (!status) status = bind_late_outputs(context, block, inputs, outputs);
     if (!status) status = run_steps(context, block->steps.first, block->steps.end, latest, origin);
     if (status) return status;
@@ -222,12 +227,15 @@ nnkiln_status kiln_run_timed(nnkiln_context *context, const nnkiln_input *inputs
   context->has_shapes = false;
   context->steps_begun = 0;
   kiln_forget_last_run(context);
+  kiln_start_watch(&context->watch);
   status = kiln_resize(context);
+  if (!status && context->borrows_arena && kiln_tables.step_count) kiln_clear_last_calls(context);
   if (!status) status = bind_memory(context, inputs, outputs);
   if (!status)
     status = kiln_tables.block_count == 1
                  ? run_steps(context, 0, kiln_tables.step_count, times, origin)
                  : run_blocks(context, inputs, outputs, times, origin);
+  kiln_end_watch(&context->watch);
   context->has_results = !status;
   if (!status && context->is_session) kiln_commit_state(context);
   if (status && context->has_state) kiln_append_overwritten(context);

@@ -30,7 +30,7 @@ typedef struct {
   kiln_kernel *kernel;
   void *const *buffers;
   const int64_t *extents;
-  int64_t tasks, grain;
+  int64_t tasks, grain, cycles;
   int32_t workers;
   uint64_t serial; /* different each time that any step is shared out */
 } kiln_launch;
@@ -54,6 +54,17 @@ typedef struct {
   kiln_region region;
   size_t bytes; /* that the last run of the session wrote */
 } kiln_held_state;
+
+typedef enum { KILN_IDLE, KILN_RUNNING, KILN_STOPPING } kiln_stage;
+
+/* What can end a run early. */
+typedef struct {
+  _Atomic kiln_stage stage;
+  int64_t timeout, deadline; /* in nanoseconds; the first is negative if there is no limit */
+  int32_t (*poll)(void);
+  int64_t next_poll;
+  int64_t unclocked_cycles; /* how much more work may pass before the clock is read */
+} kiln_watch;
 
 /* A context's hold on an accelerator. */
 typedef struct kiln_attachment kiln_attachment;
@@ -84,6 +95,8 @@ struct nnkiln_context {
   kiln_result *results;
   kiln_held_state *states;
   kiln_region arena;
+  bool borrows_arena;
+  kiln_watch watch;
   kiln_region *heap_buffers;
   int64_t *block_times;
   kiln_attachment *attachment;
@@ -121,8 +134,19 @@ nnkiln_status kiln_unlock(nnkiln_context *context, nnkiln_status status);
 int32_t kiln_usable_cores(void);
 bool kiln_could_fill(size_t bytes);
 
+bool kiln_cores_differ(void);
+
 /* features.c: the message for the first feature that this CPU lacks, or null. */
 const char *kiln_missing_feature(void);
+
+/* stopping.c: a run is between these two, and calls `kiln_check_watch` as it goes. */
+void kiln_start_watch(kiln_watch *watch);
+void kiln_end_watch(kiln_watch *watch);
+nnkiln_status kiln_read_watch(nnkiln_context *context);
+
+/* arena.c: sizes the arena and the scratch for a block's present extents. */
+nnkiln_status kiln_reserve_arena(nnkiln_context *context, const kiln_block *block);
+void kiln_clear_last_calls(nnkiln_context *context);
 
 /* region.c: growing discards the contents; a failure leaves the region as it was. Of `bytes`,
  * `touched` are sure to be written. */
@@ -133,6 +157,8 @@ void kiln_release(kiln_region *region);
 
 /* resize.c */
 nnkiln_status kiln_resize(nnkiln_context *context);
+/* Only evaluates and checks the entry block's extents. */
+nnkiln_status kiln_compute_extents(nnkiln_context *context);
 KILN_COLD const nnkiln_tensor *kiln_first_input_with(kiln_slot symbol);
 /* Says what shape the model takes, and the bounds of one axis if it is below the rank. */
 KILN_COLD void kiln_append_declaration(nnkiln_context *context, const nnkiln_tensor *tensor,
@@ -162,6 +188,22 @@ nnkiln_status kiln_assign(nnkiln_context *context, const kiln_block *block);
 
 static inline int64_t kiln_min(int64_t a, int64_t b) { return a < b ? a : b; }
 static inline int64_t kiln_max(int64_t a, int64_t b) { return a > b ? a : b; }
+
+/* With 32-bit addresses a size saturates, at one that nothing can have. */
+static inline size_t kiln_size(int64_t bytes) {
+  return bytes > PTRDIFF_MAX ? (size_t)PTRDIFF_MAX + 1 : (size_t)bytes;
+}
+
+/* Called before work of about `cycles`. A small model's run never gets as far as the clock. */
+static inline nnkiln_status kiln_check_watch(nnkiln_context *context, int64_t cycles) {
+  enum { LEAST_CYCLES = 2000 }; /* an estimate may be far too low, as for a loop that data ends */
+  kiln_watch *watch = &context->watch;
+  bool is_due = watch->unclocked_cycles <= 0 ||
+                atomic_load_explicit(&watch->stage, memory_order_relaxed) == KILN_STOPPING;
+  nnkiln_status status = is_due ? kiln_read_watch(context) : NNKILN_SUCCESS;
+  watch->unclocked_cycles -= kiln_max(cycles, LEAST_CYCLES);
+  return status;
+}
 
 static inline bool kiln_fits_declaration(const nnkiln_tensor *tensor, int32_t axis, int64_t extent) {
   return extent >= tensor->minimum[axis] && extent <= tensor->maximum[axis];

@@ -92,7 +92,7 @@ nnkiln_status kiln_bind_state_input(nnkiln_context *context, int32_t state) {
     held->data = kiln_tables.weights + context->values[declared->initial];
     return NNKILN_SUCCESS;
   }
-  size_t bytes = (size_t)context->values[input_of(state)->bytes];
+  size_t bytes = kiln_size(context->values[input_of(state)->bytes]);
   if (!kiln_reserve_state(&held->region, bytes, 0)) return fail_for_state(context, state, bytes);
   held->data = memset(held->region.data, 0, bytes);
   return NNKILN_SUCCESS;
@@ -102,7 +102,7 @@ nnkiln_status kiln_bind_state_output(nnkiln_context *context, int32_t state) {
   const kiln_port *port = &kiln_tables.outputs[kiln_tables.output_count + state];
   kiln_result *result = result_of(context, state);
   bool is_in_place = kiln_tables.states[state].is_in_place;
-  size_t bytes = (size_t)context->values[port->bytes];
+  size_t bytes = kiln_size(context->values[port->bytes]);
   size_t saved = is_in_place && context->has_state ? context->states[state].bytes : 0;
   if (!kiln_reserve_state(&result->owned, bytes, saved))
     return fail_for_state(context, state, bytes);

@@ -24,6 +24,7 @@ Table: TypeAlias = Mapping[tuple[str, int], tuple[str, ...]]
 # These two sum four products of bytes into a lane.
 UNSIGNED_BYTES = {
     ("avx512vnni", 64): ("llvm.x86.avx512.vpdpbusd.512",),
+    ("avx512vnni", 32): ("llvm.x86.avx512.vpdpbusd.256",),
     ("avxvnni", 32): ("llvm.x86.avx512.vpdpbusd.256",),
 }
 SIGNED_BYTES = {("dotprod", 16): ("llvm.aarch64.neon.sdot",)}
@@ -273,5 +274,7 @@ def _fills_amx(problem: Matmul | Convolution, unit: int) -> bool:
 
 
 def intrinsics_for(cpu: Cpu, table: Table) -> tuple[str, ...] | None:
-    keys = ((feature, cpu.vector_bytes) for feature in cpu.features)
+    has_short_forms = cpu.vector_bytes == 64 or "avx512vl" in cpu.features
+    usable = (name for name in cpu.features if has_short_forms or not name.startswith("avx512"))
+    keys = ((feature, cpu.vector_bytes) for feature in usable)
     return next((table[key] for key in keys if key in table), None)

@@ -123,6 +123,7 @@ def _channels_last(
     directs = [geometry for geometry in geometries if geometry.padding is not None]
     # On integers Winograd's algorithm is exact, but it needs words, which a byte instruction beats.
     has_byte_instruction = directs and directs[0].arithmetic.is_one_instruction
+    has_byte_instruction = has_byte_instruction and not cpu.panel_bytes  # other levels lack it
     is_allowed = computation.options.winograd if problem.zero is None else not has_byte_instruction
     winograds: list[tuple[Algorithm, float]] = []
     if is_allowed and problem.weight in computation.constants:

@@ -76,6 +76,9 @@ def _step_cycles(rows: int, vectors: int) -> float:
 def register_tiles(cpu: Cpu, arithmetic: Arithmetic, rows: Extent, columns: Extent) -> list[Tile]:
     """Return the tiles that fit in the registers, quickest first for this size of result."""
     width = cpu.vector_bytes // item_bytes(arithmetic.dtype)
+    if cpu.panel_bytes:
+        n = cpu.panel_bytes // cpu.vector_bytes
+        return [Tile(max(min(tallest(cpu, arithmetic, n), _MAX_ROWS), 1), n, width)]
     tiles = [Tile(min(tallest(cpu, arithmetic, n), _MAX_ROWS), n, width) for n in (2, 3, 4, 1)]
 
     def cost(tile: Tile) -> float:
@@ -120,6 +123,7 @@ def choose_tile(
         Tile(r, vectors, default.width)
         for vectors in range(1, _MAX_TUNED_VECTORS + 1)
         for r in range(1, min(tallest(cpu, arithmetic, vectors), _MAX_TUNED_ROWS) + 1)
+        if vectors == default.vectors or not cpu.panel_bytes
     ]
     # Tiles that reach past the result on one side all come to the same code.
     distinct: dict[tuple[int, int], Tile] = {}

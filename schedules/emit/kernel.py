@@ -81,10 +81,17 @@ class Kernel:
         self._vectors: dict[Symbol, Value | None] = {}  # None for a lane's own number
         self._lanes: dict[Symbol, Lanes] = {}
 
-        table = ir.PointerType(ir.PrimType("int64"), "global")
-        self._parameters = [tirx.Var("buffers", table), tirx.Var("extents", table)]
-        self._parameters += [tirx.Var(name, "int64") for name in ("scratch", "begin", "end")]
-        self._buffers, self._table = (self._declare(p, "int64") for p in self._parameters[:2])
+        address = "int64" if cpu.pointer_bytes == 8 else "uint32"
+        tables = {"buffers": address, "extents": "int64"}
+        self._parameters = [
+            *(
+                tirx.Var(name, ir.PointerType(ir.PrimType(x), "global"))
+                for name, x in tables.items()
+            ),
+            tirx.Var("scratch", address),
+            *(tirx.Var(name, "int64") for name in ("begin", "end")),
+        ]
+        self._buffers, self._table = map(self._declare, self._parameters, tables.values())
         self._symbols = symbols
 
     def function(self) -> Any:
@@ -166,13 +173,13 @@ class Kernel:
     # Memory
 
     def argument_address(self, position: int) -> Scalar:
-        return self._buffers[int64(position)]
+        return self._buffers[int64(position)].astype("int64")
 
     def scratch_address(self, size: Extent) -> Scalar:
         """Set aside `size` bytes of this thread's scratch, starting on a cache line."""
         offset = self.scratch_bytes
         self.scratch_bytes = offset + symbolic.round_up(size, CACHE_LINE)
-        return tirx.Add(self._parameters[2], self.index(offset))
+        return tirx.Add(self._parameters[2].astype("int64"), self.index(offset))
 
     def buffer_at(self, address: Scalar, dtype: str) -> Any:
         """Declare a flat buffer. LLVM is told that no two buffers overlap."""
@@ -391,7 +398,8 @@ class Kernel:
 
     def follows_on(self, task: Extent) -> Value:
         """Say whether this thread did the task before, so that scratch is as that one left it."""
-        flag = self.buffer_at(tirx.Sub(self._parameters[2], int64(8)), "int64")[int64(0)]
+        address = tirx.Sub(self._parameters[2].astype("int64"), int64(8))
+        flag = self.buffer_at(address, "int64")[int64(0)]
         is_later = Value(self, self._parameters[3], "int64") < self.index_value(task)
         return is_later | Value(self, flag, "int64").cast("bool")
 

@@ -128,10 +128,11 @@ def _depthwise(problem: Convolution, builder: GpuKernelBuilder) -> None:
     run = builder.choices.pick("channels", runs(result.shape, builder.gpu, _BUSY_THREADS))
     packed = builder.packed(problem.weight, ChannelsLast(), problem.weight.dtype, (*size, channels))
     grid = (*result.shape[:-1], channels // run)
-    blocks, flops = ceil_div(product(grid), _THREADS), 2 * product(result.shape) * product(size)
-    with builder.launch(f"depthwise by {run}", blocks, _THREADS, flops) as evaluator:
+    threads = min(_THREADS, builder.gpu.block_threads)
+    blocks, flops = ceil_div(product(grid), threads), 2 * product(result.shape) * product(size)
+    with builder.launch(f"depthwise by {run}", blocks, threads, flops) as evaluator:
         k, weights = evaluator.kernel, builder.memory(packed)
-        with k.below(k.block * _THREADS + k.thread, product(grid)) as index:
+        with k.below(k.block * threads + k.thread, product(grid)) as index:
             sample, *pixel, part = k.unravel(index, grid)
             corner, outputs = _corner(k, problem, pixel), [part * run + i for i in range(run)]
             acc = [k.variable(result.dtype, 1, 0) for _ in outputs]

@@ -26,4 +26,6 @@ def emit(computation: Computation, gpu: Gpu, choices: Choices) -> GpuKernelBuild
             attention.schedule(problem, builder)
         case _:
             generic.schedule(builder)
+    if any(len(function.params) > gpu.max_arguments for function in builder.functions):
+        return None
     return None if "float64" in builder.needed_dtypes and not gpu.has_float64 else builder

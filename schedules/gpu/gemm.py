@@ -293,8 +293,9 @@ def _reduce_split_k(builder: GpuKernelBuilder, operands: Operands, partials: Arg
     """Add up the split-K partials in a fixed order. With atomic additions, results would vary."""
     split_k, *rows, columns = partials.shape
     grid = (*rows, columns // QUAD)
-    blocks = ceil_div(product(grid), _SPLIT_K_THREADS)
-    with builder.launch(f"sum of {split_k} parts", blocks, _SPLIT_K_THREADS) as evaluator:
+    threads = min(_SPLIT_K_THREADS, builder.gpu.block_threads)
+    blocks = ceil_div(product(grid), threads)
+    with builder.launch(f"sum of {split_k} parts", blocks, threads) as evaluator:
         k, memory = evaluator.kernel, builder.memory(partials)
         with k.below(k.block * k.threads + k.thread, product(grid)) as index:
             batch, row, quad = k.unravel(index, grid)

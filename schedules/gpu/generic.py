@@ -46,9 +46,10 @@ def _power_of_two(at_least: int) -> int:
 def _elementwise(builder: GpuKernelBuilder, tensor: TensorRef, target: Argument, name: str) -> None:
     run = builder.choices.pick(f"{name} elements", runs(tensor.shape, builder.gpu, _BUSY_THREADS))
     grid = (*tensor.shape[:-1], tensor.shape[-1] // run) if tensor.shape else ()
-    with builder.launch("elementwise", ceil_div(product(grid), _THREADS), _THREADS) as evaluator:
+    threads = min(_THREADS, builder.gpu.block_threads)
+    with builder.launch("elementwise", ceil_div(product(grid), threads), threads) as evaluator:
         k, memory = evaluator.kernel, builder.memory(target)
-        with k.below(k.block * _THREADS + k.thread, product(grid)) as index:
+        with k.below(k.block * threads + k.thread, product(grid)) as index:
             at = tuple(k.unravel(index, grid))
             places = [(*at[:-1], at[-1] * run + i) for i in range(run)] if at else [()]
             values = [evaluator.read(tensor, place) for place in places]
@@ -67,7 +68,7 @@ def _reduction(builder: GpuKernelBuilder, stage: Stage, target: Argument, name: 
     best = min(_power_of_two(min(wanted if is_across else max(wanted, WARP), useful)), largest)
     sizes = [best, *(n for n in (best * 2, best // 2, best * 4, best // 4, 1) if 0 < n <= largest)]
     members = builder.choices.pick(f"{name} team", sizes)
-    teams = max(_THREADS // members, _NEIGHBOURS if is_across else 1)
+    teams = max(min(_THREADS, gpu.block_threads) // members, _NEIGHBOURS if is_across else 1)
     with builder.launch(f"reduction by {members}", ceil_div(size, teams), teams * members) as e:
         k = e.kernel
         if is_across:

@@ -9,8 +9,8 @@
 #define kiln_to_half(x) kiln_float16(kiln_bits_of_float16(x))
 
 /* TVM prints a vector of scalars as a call. */
-#define float4(...) (float4)(__VA_ARGS__)
-#define int4(...) (int4)(__VA_ARGS__)
+#define float4(a, b, c, d) (float4)(a, b, c, d)
+#define int4(a, b, c, d) (int4)(a, b, c, d)
 
 /* A device with no float16 arithmetic can still load and store it. */
 static inline float kiln_float16(ushort bits) { return vload_half(0, (const half *)&bits); }
@@ -21,7 +21,17 @@ static inline ushort kiln_bits_of_float16(float x) {
   return bits;
 }
 
+/* A driver's a / b may be 2.5 ulp off, which a floor would magnify. An exact one stays. */
+static inline float kiln_correct_quotient(float quotient, float a, float b) {
+  float rest = fma(-quotient, b, a), nearer = quotient + rest / b;
+  return fabs(fma(-nearer, b, a)) < fabs(rest) ? nearer : quotient;
+}
+
+#ifdef KILN_NO_FMA /* as on Adreno, where fma is a routine */
+#define fmaf(a, b, c) ((a) * (b) + (c))
+#else
 #define fmaf fma
+#endif
 #define rintf rint
 #define fabsf fabs
 #define floorf floor

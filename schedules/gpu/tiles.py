@@ -106,7 +106,7 @@ def _shapes(gpu: Gpu, word_bytes: int, on_tensor_cores: bool) -> list[Tile]:
     def fits(tile: Tile) -> bool:
         fetched = (tile.rows + tile.columns // tile.right_elements_per_word) * tile.k_size // QUAD
         return (
-            4 * WARP <= tile.threads <= min(gpu.block_threads, 16 * WARP)
+            min(gpu.block_threads, 4 * WARP) <= tile.threads <= min(gpu.block_threads, 16 * WARP)
             and tile.operand_words * word_bytes <= gpu.shared_bytes
             and tile.slices * (tile.columns + QUAD) * band(tile) * word_bytes <= gpu.shared_bytes
             and fetched <= _MAX_FETCHED * tile.threads

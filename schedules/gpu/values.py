@@ -7,12 +7,15 @@ The functions named `kiln_*` are in `source.preamble`.
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any, cast
 
 from tvm import tirx
 
 from ...ir.te import Scalar
 from ..emit.values import Operand, Value, Variable, item_bytes
+
+if TYPE_CHECKING:
+    from .kernel import ThreadKernel
 
 _C_NAMES = {"llvm.fmuladd": "fma", "llvm.nearbyint": "rint"}
 
@@ -27,6 +30,10 @@ def call(name: str, dtype: str, *arguments: Scalar) -> Scalar:
 
 @dataclass(frozen=True, eq=False)
 class ThreadValue(Value):
+    @property
+    def _divides_inexactly(self) -> bool:
+        return cast("ThreadKernel", self.kernel).gpu.api == "opencl"
+
     def apply(self, node: Any, *others: Operand, dtype: str = "", cycles: float = 0.5) -> Value:
         dtype = dtype or self.dtype
 
@@ -34,6 +41,9 @@ class ThreadValue(Value):
             if node is tirx.Select:  # OpenCL's own wants a condition as wide as the operands
                 return call("kiln_select", dtype, *operands)
             result = node(*operands)
+            if node is tirx.Div and held_as(dtype) == "float32" and self._divides_inexactly:
+                quotient = self.kernel.hold(result, "float32", 1).expr
+                result = call("kiln_correct_quotient", dtype, quotient, *operands)
             return call("kiln_to_half", dtype, result) if dtype == "float16" else result
 
         return super().apply(build, *others, dtype=dtype)

@@ -20,7 +20,9 @@ MERGED = {
 @pytest.mark.parametrize("name", MODELS)
 def test_a_released_key_still_names_its_kernel(name, tmp_path):
     orphans = released_keys(name) - keys(name, tmp_path)
-    assert orphans == {key for key in released_keys(name) if re.fullmatch(MERGED.get(name, ""), key)}
+    assert orphans == {
+        key for key in released_keys(name) if re.fullmatch(MERGED.get(name, ""), key)
+    }
 
 
 def test_every_kind_of_problem_has_a_key(graph_builder, tmp_path):

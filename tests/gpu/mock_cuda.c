@@ -39,6 +39,7 @@ static struct CUfunc_st functions[] = {{"scale"}, {"add"}, {"find_negative"}};
 static struct CUctx_st contexts[4];
 static _Thread_local cu_context stack[8];
 static _Thread_local int depth;
+static _Thread_local unsigned capture_mode;
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static struct { const char *name; int calls; } counts[64];
 static struct { char *data; size_t bytes; int is_pinned; } blocks[256];

@@ -153,7 +153,9 @@ def test_small_groups(tmp_path, vector_bytes):
     c.check()
 
 
-@pytest.mark.parametrize(("mcpu", "wanted"), [("znver4", "winograd4"), ("icelake-server", "winograd2")])
+@pytest.mark.parametrize(
+    ("mcpu", "wanted"), [("znver4", "winograd4"), ("icelake-server", "winograd2")]
+)
 def test_larger_winograd_tiles_pay_sooner_where_wide_arithmetic_is_slow(tmp_path, mcpu, wanted):
     c = Cases(tmp_path / "m.so", replace(X86_64_V4, mcpu=mcpu))
     convolution(c, wanted, (1, 7, 7, 192), 192, window((3, 3), before=1))

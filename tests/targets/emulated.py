@@ -23,6 +23,10 @@ PROCESSORS = {
     "aarch64-dotprod": ["cortex-a76"],
     "aarch64-i8mm": ["max"],
     "aarch64-ohos": ["cortex-a53"],
+    "armv7": ["cortex-a7"],
+    "armv7-ohos": ["cortex-a7"],
+    "x86-64": ["Nehalem", "Haswell"],
+    "x86-64-ohos": ["Nehalem"],
     "riscv64-v": [rv64(128), rv64(256)],
     "x86-64-v2": ["Nehalem"],
 }

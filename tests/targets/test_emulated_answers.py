@@ -20,12 +20,13 @@ from .emulated import PROCESSORS, emulate, require_qemu
 
 EVERYTHING = bool(os.environ.get("NNKILN_TEST_ALL_CASES"))
 CASES = [harness.to_case(record) for record in harness.read_records("cases.json")]
-SAMPLED = ["aarch64", "riscv64-v"]
+SAMPLED = ["aarch64", "riscv64-v", "armv7"]
 SAMPLE_STEP = 24
 # Of the largest output, since sums may be taken in another order. Other outputs are exact.
 TOLERANCES = {"cnn/y": 1e-5, "layer/y": 1e-5, "halves/y": 2e-3}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("target", PROCESSORS if EVERYTHING else SAMPLED)
 def test_nnrt_cases(target, tmp_path, monkeypatch):
     require_qemu(target, monkeypatch)
@@ -99,7 +100,12 @@ def feed(length):
 
 
 NETWORKS = cnn, transformer_layer, quantized_cnn, halves, casts
-SAMPLES = {"aarch64-dotprod": (transformer_layer, quantized_cnn), "riscv64-v": (cnn, halves, casts)}
+SAMPLES = {
+    "aarch64-dotprod": (transformer_layer, quantized_cnn),
+    "riscv64-v": (cnn, halves, casts),
+    "armv7-ohos": (cnn, quantized_cnn, halves),
+    "x86-64": (cnn, quantized_cnn),
+}
 
 
 def merged(parts):

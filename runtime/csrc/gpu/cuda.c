@@ -14,7 +14,8 @@
 enum {
   /* Covers the lengths that a text model commonly meets. A graph takes some KB for each kernel. */
   MAX_GRAPHS = 128,
-  MAX_BLOCKS = INT32_MAX
+  MAX_BLOCKS = INT32_MAX,
+  ORIN = 87 /* its compute capability */
 };
 
 #define MEMBER(name, ...) cu_result (*name)(__VA_ARGS__);
@@ -70,13 +71,22 @@ static nnkiln_status check(nnkiln_context *context, cu_result result, nnkiln_sta
     if (failure) return failure;                                   \
   } while (0)
 
-static nnkiln_status enter(nnkiln_context *context, const kiln_device *device) {
-  return check(context, driver.cuCtxPushCurrent_v2(device->context), NNKILN_UNAVAILABLE_DEVICE,
-               "use the device");
+/* While any thread captures a stream, as PyTorch does, only one in the relaxed mode may allocate.
+ * `mode` gets the thread's own, to go back to. */
+static cu_result push(const kiln_device *device, unsigned int *mode) {
+  cu_result result = driver.cuCtxPushCurrent_v2(device->context);
+  *mode = CUDA_CAPTURE_RELAXED;
+  if (!result) driver.cuThreadExchangeStreamCaptureMode(mode);
+  return result;
 }
 
-static nnkiln_status leave(nnkiln_status status) {
+static nnkiln_status enter(nnkiln_context *context, const kiln_device *device, unsigned int *mode) {
+  return check(context, push(device, mode), NNKILN_UNAVAILABLE_DEVICE, "use the device");
+}
+
+static nnkiln_status leave(unsigned int mode, nnkiln_status status) {
   cu_context ours;
+  driver.cuThreadExchangeStreamCaptureMode(&mode);
   driver.cuCtxPopCurrent_v2(&ours);
   return status;
 }
@@ -111,25 +121,39 @@ nnkiln_status kiln_find_devices(nnkiln_context *context, int32_t *count, int32_t
   return status;
 }
 
-/* Machine code runs on later GPUs of the same major version; PTX is compiled for any later GPU. */
-static const kiln_image *image_for(int32_t unit, int capability) {
+/* Machine code runs on later GPUs of its major version, but a Jetson's is for that one alone.
+ * PTX is compiled for any later GPU. */
+static bool can_run(const kiln_image *image, int capability) {
+  if (image->capability > capability) return false;
+  if (image->is_text || image->capability == capability) return true;
+  return image->capability / 10 == capability / 10 && image->capability != ORIN && capability != ORIN;
+}
+
+static const kiln_image *image_for(int32_t unit, int capability, bool as_text) {
   const kiln_offload *offload = kiln_tables.offload;
   const kiln_image *best = NULL;
   for (int32_t i = 0; i < offload->image_count; i++) {
     const kiln_image *image = &offload->images[i];
-    if (image->unit != unit || image->capability > capability) continue;
-    if (image->is_text ? !best : image->capability / 10 == capability / 10) best = image;
+    if (image->unit == unit && image->is_text == as_text && can_run(image, capability)) best = image;
   }
   return best;
+}
+
+static cu_result load_unit(cu_module *module, int32_t unit, int capability) {
+  cu_result result = CUDA_NO_BINARY;
+  for (int as_text = 0; as_text < 2 && result == CUDA_NO_BINARY; as_text++) {
+    const kiln_image *image = image_for(unit, capability, as_text);
+    if (image) result = driver.cuModuleLoadData(module, kiln_tables.weights + image->offset);
+  }
+  return result;
 }
 
 static nnkiln_status load_kernels(nnkiln_context *context, kiln_device *device, int capability) {
   const kiln_offload *offload = kiln_tables.offload;
   for (int32_t unit = 0; unit < offload->unit_count; unit++) {
     cu_module module;
-    const char *code = kiln_tables.weights + image_for(unit, capability)->offset;
-    nnkiln_status status = check(context, driver.cuModuleLoadData(&module, code),
-                                 NNKILN_UNSUPPORTED, "load the library's kernels");
+    nnkiln_status status = check(context, load_unit(&module, unit, capability), NNKILN_UNSUPPORTED,
+                                 "load the library's kernels");
     int version;
     if (status == NNKILN_UNSUPPORTED && !driver.cuDriverGetVersion(&version))
       kiln_append(context, "; the driver is for CUDA %d.%d, and must be as new as the compiler was",
@@ -170,7 +194,7 @@ nnkiln_status kiln_open_device(nnkiln_context *context, int32_t number, char *na
   if (!asked) asked = driver.cuDeviceGetAttribute(&minor, CUDA_CAPABILITY_MINOR, handle);
   TRY(asked, NNKILN_UNAVAILABLE_DEVICE, "describe the device");
   int capability = 10 * major + minor;
-  if (offload->unit_count && !image_for(0, capability))
+  if (offload->unit_count && capability < offload->images->capability)
     return kiln_fail(context, NNKILN_UNSUPPORTED,
                      "the %s has compute capability %d.%d, but the library needs %d.%d or later",
                      name, major, minor, offload->images->capability / 10,
@@ -184,18 +208,20 @@ nnkiln_status kiln_open_device(nnkiln_context *context, int32_t number, char *na
   if (!device || !KILN_ALLOCATE(device->modules, offload->unit_count) ||
       !KILN_ALLOCATE(device->functions, offload->kernel_count))
     return kiln_fail_for_memory(context);
-  nnkiln_status status = enter(context, device);
+  unsigned int mode;
+  nnkiln_status status = enter(context, device, &mode);
   if (status) return status;
   status = load_kernels(context, device, capability);
-  return leave(status ? status : upload_weights(context, device));
+  return leave(mode, status ? status : upload_weights(context, device));
 }
 
 void kiln_close_device(kiln_device *device) {
-  if (!driver.cuCtxPushCurrent_v2(device->context)) {
+  unsigned int mode;
+  if (!push(device, &mode)) {
     for (int32_t unit = 0; device->modules && unit < kiln_tables.offload->unit_count; unit++)
       if (device->modules[unit]) driver.cuModuleUnload(device->modules[unit]);
     if (device->weights) driver.cuMemFree_v2(device->weights);
-    leave(NNKILN_SUCCESS);
+    leave(mode, NNKILN_SUCCESS);
   }
   free(device->modules);
   free(device->functions);
@@ -213,13 +239,14 @@ nnkiln_status kiln_open_queue(nnkiln_context *context, kiln_device *device, kiln
     return kiln_fail_for_memory(context);
   const char *graphs = getenv("NNKILN_CUDA_GRAPHS");
   queue->uses_graphs = !graphs || strcmp(graphs, "0");
-  nnkiln_status status = enter(context, device);
+  unsigned int mode;
+  nnkiln_status status = enter(context, device, &mode);
   if (status) return status;
   cu_stream stream;
   status = check(context, driver.cuStreamCreate(&stream, CUDA_NON_BLOCKING), NNKILN_FAILED,
                  "create a stream");
   if (!status) queue->stream = stream;
-  return leave(status);
+  return leave(mode, status);
 }
 
 static void forget(Replay **link) {
@@ -235,14 +262,15 @@ static void forget_all(kiln_queue *queue) {
 }
 
 void kiln_close_queue(kiln_queue *queue) {
-  bool entered = !driver.cuCtxPushCurrent_v2(queue->device->context);
+  unsigned int mode;
+  bool entered = !push(queue->device, &mode);
   forget_all(queue);
   for (int32_t i = 0; queue->events && i <= kiln_tables.step_count; i++)
     if (queue->events[i]) driver.cuEventDestroy_v2(queue->events[i]);
   if (queue->arena) driver.cuMemFree_v2(queue->arena);
   if (queue->host_arena) driver.cuMemFreeHost(queue->host_arena);
   if (queue->stream) driver.cuStreamDestroy_v2(queue->stream);
-  if (entered) leave(NNKILN_SUCCESS);
+  if (entered) leave(mode, NNKILN_SUCCESS);
   free(queue->replays);
   free(queue->events);
   free(queue->addresses);
@@ -252,7 +280,8 @@ void kiln_close_queue(kiln_queue *queue) {
 
 nnkiln_status kiln_replace_host_arena(nnkiln_context *context, kiln_queue *queue, size_t bytes,
                                       char **data) {
-  nnkiln_status status = enter(context, queue->device);
+  unsigned int mode;
+  nnkiln_status status = enter(context, queue->device, &mode);
   if (status) return status;
   forget_all(queue);
   if (queue->host_arena) driver.cuMemFreeHost(queue->host_arena);
@@ -263,15 +292,16 @@ nnkiln_status kiln_replace_host_arena(nnkiln_context *context, kiln_queue *queue
     kiln_append(context, "; a run needs %zu bytes", bytes);
   }
   *data = queue->host_arena;
-  return leave(status);
+  return leave(mode, status);
 }
 
 nnkiln_status kiln_replace_device_arena(nnkiln_context *context, kiln_queue *queue, size_t bytes) {
-  nnkiln_status status = enter(context, queue->device);
+  unsigned int mode;
+  nnkiln_status status = enter(context, queue->device, &mode);
   if (status) return status;
   forget_all(queue);
   if (queue->arena) driver.cuMemFree_v2(queue->arena);
-  return leave(allocate(context, &queue->arena, bytes, "a run needs"));
+  return leave(mode, allocate(context, &queue->arena, bytes, "a run needs"));
 }
 
 static cu_address address_of(const nnkiln_context *context, const kiln_queue *queue,
@@ -419,11 +449,12 @@ static nnkiln_status read_times(nnkiln_context *context, const kiln_queue *queue
 
 nnkiln_status kiln_run_queue(nnkiln_context *context, kiln_queue *queue, int32_t first, int32_t end,
                              int64_t *times) {
-  nnkiln_status status = enter(context, queue->device);
+  unsigned int mode;
+  nnkiln_status status = enter(context, queue->device, &mode);
   if (status) return status;
   status = submit(context, queue, first, end, times != NULL);
   cu_result result = driver.cuStreamSynchronize(queue->stream);
   if (!status) status = check(context, result, NNKILN_FAILED, "finish the run");
   if (!status && times) status = read_times(context, queue, first, end, times);
-  return leave(status);
+  return leave(mode, status);
 }

@@ -21,9 +21,11 @@ enum {
   CUDA_OUT_OF_MEMORY = 2,
   CUDA_NOT_INITIALIZED = 3,
   CUDA_NO_DEVICE = 100,
+  CUDA_NO_BINARY = 209,
   CUDA_CAPABILITY_MAJOR = 75,
   CUDA_CAPABILITY_MINOR = 76,
   CUDA_NON_BLOCKING = 1,
+  CUDA_CAPTURE_RELAXED = 2,
   CUDA_HOST_MEMORY = 1,
   CUDA_DEVICE_MEMORY = 2
 };
@@ -60,6 +62,7 @@ typedef struct {
   F(cuDevicePrimaryCtxRetain, cu_context *, int)                                                   \
   F(cuCtxPushCurrent_v2, cu_context)                                                               \
   F(cuCtxPopCurrent_v2, cu_context *)                                                              \
+  F(cuThreadExchangeStreamCaptureMode, unsigned int *)                                             \
   F(cuModuleLoadData, cu_module *, const void *)                                                   \
   F(cuModuleGetFunction, cu_function *, cu_module, const char *)                                   \
   F(cuModuleUnload, cu_module)                                                                     \

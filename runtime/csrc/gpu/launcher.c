@@ -27,12 +27,14 @@ static _Atomic pid_t process; /* the one that opened the driver */
 
 nnkiln_status kiln_open_driver(nnkiln_context *context, const char *api, const char *const *files,
                                const char *const *names, size_t count, void *table) {
-  void *driver = NULL;
-  for (; *files && !driver; files++) driver = dlopen(*files, RTLD_NOW | RTLD_LOCAL);
-  if (!driver)
-    return kiln_fail(context, NNKILN_UNAVAILABLE_DEVICE,
-                     "there is no %s driver (%s); install one, or compile the model for a CPU", api,
-                     dlerror());
+  void *driver = dlopen(*files, RTLD_NOW | RTLD_LOCAL);
+  if (!driver) /* the first name is the one that most people lack */
+    kiln_fail(context, NNKILN_UNAVAILABLE_DEVICE,
+              "there is no %s driver (%s); install one, or compile the model for a CPU", api,
+              dlerror());
+  while (!driver && *++files) driver = dlopen(*files, RTLD_NOW | RTLD_LOCAL);
+  if (!driver) return NNKILN_UNAVAILABLE_DEVICE;
+  context->error[0] = 0;
   atomic_store(&process, getpid());
   for (size_t i = 0; i < count; i++) {
     void *function = dlsym(driver, names[i]);
@@ -171,7 +173,7 @@ static nnkiln_status reserve_device(nnkiln_context *context, size_t needed) {
 
 static nnkiln_status reserve(nnkiln_context *context, size_t host_bytes) {
   /* An empty tensor at the very end still needs an address inside the arena. */
-  size_t device_bytes = (size_t)context->values[context->block->device_arena_bytes] +
+  size_t device_bytes = kiln_size(context->values[context->block->device_arena_bytes]) +
                         (size_t)kiln_tables.offload->alignment;
   nnkiln_status status = reserve_device(context, device_bytes);
   return status ? status : reserve_host(context, host_bytes);

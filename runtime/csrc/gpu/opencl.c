@@ -1,12 +1,19 @@
-/* device.h on OpenCL 1.2. Each tensor is a sub-buffer of the arena or of the weights. */
+/* device.h on OpenCL 1.2. Each tensor is a sub-buffer of the arena or of some weights. */
 #include "device.h"
 
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
 #include "opencl_driver.h"
 
 enum { MAX_PLATFORMS = 16, MAX_DEVICES = 64 };
+
+#if UINTPTR_MAX > UINT32_MAX
+#define LIB "lib64"
+#else
+#define LIB "lib"
+#endif
 
 #define MEMBER(name, result, ...) result (*name)(__VA_ARGS__);
 static struct { OPENCL_FUNCTIONS(MEMBER) } driver;
@@ -15,18 +22,19 @@ static struct { OPENCL_FUNCTIONS(MEMBER) } driver;
 static cl_device_id devices[MAX_DEVICES];
 static cl_platform_id platform_of[MAX_DEVICES];
 
-struct kiln_device {
-  cl_device_id id;
-  cl_context context;
-  cl_program *programs; /* by unit */
-  cl_mem weights;
-  uint64_t max_buffer_bytes, max_threads;
-};
-
 typedef struct {
   cl_mem memory;
   cl_buffer_region region;
 } View;
+
+struct kiln_device {
+  cl_device_id id;
+  cl_context context;
+  cl_program *programs; /* by unit */
+  View *weights;        /* in pieces, since one buffer may hold only a quarter of the memory */
+  int32_t piece_count;
+  uint64_t max_buffer_bytes, max_threads;
+};
 
 struct kiln_queue {
   kiln_device *device;
@@ -76,10 +84,22 @@ static int32_t list_devices(void) {
   return (int32_t)count;
 }
 
+/* An accelerator may be an FPGA's emulator. */
+static int preference(cl_device_id id) {
+  uint64_t type = property(id, CL_DEVICE_TYPE);
+  return type & CL_DEVICE_TYPE_GPU ? 2 : !(type & CL_DEVICE_TYPE_CPU);
+}
+
 nnkiln_status kiln_find_devices(nnkiln_context *context, int32_t *count, int32_t *best) {
 #define NAME(name, ...) #name,
   static const char *const names[] = {OPENCL_FUNCTIONS(NAME)};
-  static const char *const files[] = {"libOpenCL.so.1", "libOpenCL.so", NULL};
+  /* OpenHarmony has no ICD loader. runtime/drivers.py has the same list. */
+#define VENDOR(name) name, "/vendor/" LIB "/chipsetsdk/" name
+  static const char *const usual[] = {"libOpenCL.so.1",          "libOpenCL.so",
+                                      VENDOR("libGLES_mali.so"), VENDOR("libhvgr_v200.so"),
+                                      VENDOR("libEGL_impl.so"),  NULL};
+  const char *const named[] = {getenv("NNKILN_OPENCL_DRIVER"), NULL};
+  const char *const *files = named[0] && *named[0] ? named : usual;
   static bool is_open;
   nnkiln_status status = is_open ? NNKILN_SUCCESS
                                  : kiln_open_driver(context, "OpenCL", files, names,
@@ -91,8 +111,8 @@ nnkiln_status kiln_find_devices(nnkiln_context *context, int32_t *count, int32_t
                      "OpenCL has no device; install the driver of this machine's GPU, or compile "
                      "the model for a CPU");
   *best = 0;
-  for (int32_t i = *count - 1; i >= 0; i--)
-    if (!(property(devices[i], CL_DEVICE_TYPE) & CL_DEVICE_TYPE_CPU)) *best = i;
+  for (int32_t i = 1; i < *count; i++)
+    if (preference(devices[i]) > preference(devices[*best])) *best = i;
   return NNKILN_SUCCESS;
 }
 
@@ -109,7 +129,9 @@ static nnkiln_status build_kernels(nnkiln_context *context, kiln_device *device)
   const kiln_offload *offload = kiln_tables.offload;
   uint64_t arithmetic = property(device->id, CL_DEVICE_SINGLE_FP_CONFIG);
   bool rounds = arithmetic & CL_FP_CORRECTLY_ROUNDED_DIVIDE_SQRT;
-  const char *options = rounds ? "-w -cl-fp32-correctly-rounded-divide-sqrt" : "-w";
+  char options[80];
+  snprintf(options, sizeof options, "-w%s%s", rounds ? " -cl-fp32-correctly-rounded-divide-sqrt" : "",
+           arithmetic & CL_FP_FMA ? "" : " -DKILN_NO_FMA");
   for (int32_t i = 0; i < offload->image_count; i++) {
     const char *text = kiln_tables.weights + offload->images[i].offset;
     int32_t result;
@@ -125,18 +147,67 @@ static nnkiln_status build_kernels(nnkiln_context *context, kiln_device *device)
   return NNKILN_SUCCESS;
 }
 
+static void release(cl_mem *memory) {
+  if (*memory) driver.clReleaseMemObject(*memory);
+  *memory = NULL;
+}
+
 static nnkiln_status allocate(nnkiln_context *context, const kiln_device *device, cl_mem *memory,
-                              size_t bytes, const void *content, const char *purpose) {
+                              size_t bytes, const void *content, cl_command_queue toucher,
+                              const char *purpose) {
   int32_t result = CL_INVALID_BUFFER_SIZE;
   uint64_t flags = content ? CL_MEM_READ_ONLY | CL_MEM_COPY_HOST_PTR : CL_MEM_READ_WRITE;
   /* Some drivers accept any size, and fail only at the first use. */
   *memory = bytes > device->max_buffer_bytes
                 ? NULL
                 : driver.clCreateBuffer(device->context, flags, bytes, (void *)content, &result);
+  /* Some back a buffer only at its first use, which must be now, while a smaller can be tried. */
+  if (!result && toucher)
+    result = driver.clEnqueueWriteBuffer(toucher, *memory, 1, 0, 1, "", 0, NULL, NULL);
   nnkiln_status status = check(context, result, NNKILN_MEMORY_ERROR, "allocate device memory");
+  if (status) release(memory);
   if (status)
     kiln_append(context, "; its largest buffer is %" PRIu64 " bytes, and %s %zu",
                 device->max_buffer_bytes, purpose, bytes);
+  return status;
+}
+
+/* None can be empty. */
+static cl_buffer_region region_of(const nnkiln_context *context, const kiln_argument *argument) {
+  return (cl_buffer_region){(size_t)context->values[argument->position],
+                            (size_t)kiln_max(1, context->values[argument->bytes])};
+}
+
+static size_t end_of(cl_buffer_region region) { return region.origin + region.size; }
+
+static const View *piece_with(const kiln_device *device, cl_buffer_region wanted) {
+  for (const View *piece = device->weights; piece < device->weights + device->piece_count; piece++)
+    if (piece->region.origin <= wanted.origin && end_of(wanted) <= end_of(piece->region))
+      return piece;
+  return NULL;
+}
+
+/* Weights lie in the order of their first use, so each extends the last piece or starts one. */
+static nnkiln_status upload_weights(nnkiln_context *context, kiln_device *device) {
+  const kiln_program *program = &kiln_tables;
+  if (!KILN_ALLOCATE(device->weights, program->argument_count)) return kiln_fail_for_memory(context);
+  cl_buffer_region *last = NULL;
+  for (int32_t i = 0; i < program->argument_count; i++) {
+    if (program->arguments[i].storage != KILN_DEVICE_WEIGHT) continue;
+    cl_buffer_region region = region_of(context, &program->arguments[i]);
+    if (piece_with(device, region)) continue;
+    if (last && last->origin <= region.origin &&
+        end_of(region) - last->origin <= device->max_buffer_bytes)
+      last->size = end_of(region) - last->origin;
+    else *(last = &device->weights[device->piece_count++].region) = region;
+  }
+  const char *weights = program->weights + program->offload->weight_offset;
+  nnkiln_status status = NNKILN_SUCCESS;
+  for (int32_t i = 0; i < device->piece_count && !status; i++) {
+    View *piece = &device->weights[i];
+    status = allocate(context, device, &piece->memory, piece->region.size,
+                      weights + piece->region.origin, NULL, "the weights need");
+  }
   return status;
 }
 
@@ -162,16 +233,15 @@ nnkiln_status kiln_open_device(nnkiln_context *context, int32_t number, char *na
   device->context = driver.clCreateContext(properties, 1, &id, NULL, NULL, &result);
   TRY(result, NNKILN_UNAVAILABLE_DEVICE, "open the device");
   nnkiln_status status = build_kernels(context, device);
-  if (status) return status;
-  return allocate(context, device, &device->weights, (size_t)offload->weight_bytes,
-                  kiln_tables.weights + offload->weight_offset, "the weights need");
+  return status ? status : upload_weights(context, device);
 }
 
 void kiln_close_device(kiln_device *device) {
-  if (device->weights) driver.clReleaseMemObject(device->weights);
+  for (int32_t i = 0; i < device->piece_count; i++) release(&device->weights[i].memory);
   for (int32_t unit = 0; device->programs && unit < kiln_tables.offload->unit_count; unit++)
     if (device->programs[unit]) driver.clReleaseProgram(device->programs[unit]);
   if (device->context) driver.clReleaseContext(device->context);
+  free(device->weights);
   free(device->programs);
   free(device);
 }
@@ -194,13 +264,17 @@ nnkiln_status kiln_open_queue(nnkiln_context *context, kiln_device *device, kiln
     cl_program unit = device->programs[kernel->unit];
     queue->kernels[i] = driver.clCreateKernel(unit, kernel->name, &result);
     TRY(result, NNKILN_FAILED, "find a kernel");
+    size_t most; /* less than the device's, if the kernel needs many registers */
+    TRY(driver.clGetKernelWorkGroupInfo(queue->kernels[i], device->id, CL_KERNEL_WORK_GROUP_SIZE,
+                                        sizeof most, &most, NULL),
+        NNKILN_FAILED, "describe a kernel");
+    if (most < (size_t)kernel->threads)
+      return kiln_fail(context, NNKILN_UNSUPPORTED,
+                       "the device runs the kernel %s in work-groups of at most %zu, but it needs "
+                       "%d; compile the model with a smaller --work-group",
+                       kernel->name, most, kernel->threads);
   }
   return NNKILN_SUCCESS;
-}
-
-static void release(cl_mem *memory) {
-  if (*memory) driver.clReleaseMemObject(*memory);
-  *memory = NULL;
 }
 
 static void release_arena(kiln_queue *queue) {
@@ -232,21 +306,24 @@ nnkiln_status kiln_replace_host_arena(nnkiln_context *context, kiln_queue *queue
 
 nnkiln_status kiln_replace_device_arena(nnkiln_context *context, kiln_queue *queue, size_t bytes) {
   release_arena(queue);
-  return allocate(context, queue->device, &queue->arena, bytes, NULL, "a run needs");
+  return allocate(context, queue->device, &queue->arena, bytes, NULL, queue->commands,
+                  "a run needs");
 }
 
-/* Makes the sub-buffer of an argument anew if the shapes have moved it. None can be empty. */
+/* Makes the sub-buffer of an argument anew if the shapes have moved it. */
 static int32_t update_view(const nnkiln_context *context, kiln_queue *queue, int32_t index) {
   const kiln_argument *argument = &kiln_tables.arguments[index];
-  cl_buffer_region region = {(size_t)context->values[argument->position],
-                             (size_t)kiln_max(1, context->values[argument->bytes])};
+  cl_buffer_region region = region_of(context, argument);
   View *view = &queue->views[index];
   if (view->memory && !memcmp(&view->region, &region, sizeof region)) return 0;
   release(&view->memory);
-  cl_mem whole = argument->storage == KILN_DEVICE_ARENA ? queue->arena : queue->device->weights;
-  int32_t result;
-  view->memory = driver.clCreateSubBuffer(whole, 0, CL_BUFFER_CREATE_TYPE_REGION, &region, &result);
   view->region = region;
+  View whole = {queue->arena, {0, 0}};
+  if (argument->storage == KILN_DEVICE_WEIGHT) whole = *piece_with(queue->device, region);
+  region.origin -= whole.region.origin;
+  int32_t result;
+  view->memory =
+      driver.clCreateSubBuffer(whole.memory, 0, CL_BUFFER_CREATE_TYPE_REGION, &region, &result);
   return result;
 }
 

@@ -24,10 +24,12 @@ enum {
   CL_INVALID_WORK_GROUP_SIZE = -54,
   CL_INVALID_BUFFER_SIZE = -61,
   CL_DEVICE_TYPE_CPU = 1 << 1,
+  CL_DEVICE_TYPE_GPU = 1 << 2,
   CL_MEM_READ_WRITE = 1 << 0,
   CL_MEM_READ_ONLY = 1 << 2,
   CL_MEM_COPY_HOST_PTR = 1 << 5,
   CL_QUEUE_PROFILING_ENABLE = 1 << 1,
+  CL_FP_FMA = 1 << 5,
   CL_FP_CORRECTLY_ROUNDED_DIVIDE_SQRT = 1 << 7,
   CL_DEVICE_TYPE = 0x1000,
   CL_DEVICE_ADDRESS_BITS = 0x100D,
@@ -37,6 +39,7 @@ enum {
   CL_DEVICE_NAME = 0x102B,
   CL_CONTEXT_PLATFORM = 0x1084,
   CL_PROGRAM_BUILD_LOG = 0x1183,
+  CL_KERNEL_WORK_GROUP_SIZE = 0x11B0,
   CL_BUFFER_CREATE_TYPE_REGION = 0x1220,
   CL_PROFILING_COMMAND_START = 0x1282,
   CL_PROFILING_COMMAND_END = 0x1283
@@ -58,6 +61,8 @@ enum {
   F(clGetProgramBuildInfo, int32_t, cl_program, cl_device_id, uint32_t, size_t, void *, size_t *)  \
   F(clReleaseProgram, int32_t, cl_program)                                                         \
   F(clCreateKernel, cl_kernel, cl_program, const char *, int32_t *)                                \
+  F(clGetKernelWorkGroupInfo, int32_t, cl_kernel, cl_device_id, uint32_t, size_t, void *,          \
+    size_t *)                                                                                      \
   F(clSetKernelArg, int32_t, cl_kernel, uint32_t, size_t, const void *)                            \
   F(clReleaseKernel, int32_t, cl_kernel)                                                           \
   F(clCreateBuffer, cl_mem, cl_context, uint64_t, size_t, void *, int32_t *)                       \

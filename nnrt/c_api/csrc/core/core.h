@@ -107,8 +107,8 @@ typedef struct nn_tensors {
 
 nn_status nn_bind(const OH_NNExecutor *executor, nn_tensors inputs, nn_tensors outputs,
                   nn_binding *bindings);
-/* Leaves the results in the context, for `nn_deliver` to copy. */
-nn_status nn_run_aside(OH_NNExecutor *executor, const nn_binding *bindings);
+/* Leaves the results in the context, for `nn_deliver` to copy. It may take `nanoseconds`. */
+nn_status nn_run_aside(OH_NNExecutor *executor, const nn_binding *bindings, int64_t nanoseconds);
 nn_status nn_deliver(OH_NNExecutor *executor, NN_Tensor *const *outputs);
 
 /* executor.c and queue.c */

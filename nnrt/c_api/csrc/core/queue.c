@@ -1,5 +1,5 @@
 /* Asynchronous runs. One thread computes them in order, and another calls back, so that a timeout
- * is reported on time while its run goes on.
+ * is reported on time while its run finishes a step.
  */
 #include "core.h"
 
@@ -84,7 +84,8 @@ static bool begin_delivery(nn_queue *queue, job *current) {
 static nn_status run_job(OH_NNExecutor *executor, job *current) {
   pthread_mutex_lock(&executor->lock);
   nn_status status = OH_NN_TIMEOUT;
-  if (now() < current->deadline) status = nn_run_aside(executor, current->bindings);
+  int64_t left = current->deadline - now();
+  if (left > 0) status = nn_run_aside(executor, current->bindings, left);
   if (!begin_delivery(executor->queue, current)) status = OH_NN_TIMEOUT;
   if (!status) status = nn_deliver(executor, current->tensors + executor->input_count);
   pthread_mutex_unlock(&executor->lock);

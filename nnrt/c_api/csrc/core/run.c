@@ -78,8 +78,13 @@ nn_status nnkiln_nnrt_run(OH_NNExecutor *executor, const nn_binding *bindings) {
   return call_library(executor, bindings, executor->outputs);
 }
 
-nn_status nn_run_aside(OH_NNExecutor *executor, const nn_binding *bindings) {
-  return call_library(executor, bindings, NULL);
+nn_status nn_run_aside(OH_NNExecutor *executor, const nn_binding *bindings, int64_t nanoseconds) {
+  const nnkiln_model *model = executor->image->model;
+  bool can_stop = model->struct_bytes > offsetof(nnkiln_model, set_timeout);
+  if (can_stop) model->set_timeout(executor->context, nanoseconds);
+  nn_status status = call_library(executor, bindings, NULL);
+  if (can_stop) model->set_timeout(executor->context, -1);
+  return status;
 }
 
 static void describe_results(const OH_NNExecutor *executor, NN_Tensor *const *outputs) {
