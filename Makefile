@@ -14,7 +14,7 @@ EXTRA := $(if $(IS_TFLITE),litert,verify)
 
 export ORT_DISABLE_TELEMETRY := 1
 
-.PHONY: demo test test-slow test-emulated test-opencl test-random test-mutation test-real test-torch conformance lint docs bench bench-decoders bench-precision bench-torch bench-applications install
+.PHONY: demo test test-slow test-emulated test-opencl test-random test-mutation test-real test-torch conformance lint docs bench bench-decoders bench-precision bench-torch bench-applications bench-layers bench-shipping install
 .DELETE_ON_ERROR:
 
 # make demo [MODEL=your.onnx] [ARGS="--shape input=1x3x224x224"] [EXPECTED=answers.npz]
@@ -80,6 +80,14 @@ docs: install
 # make bench [ARGS="resnet18 --threads 1"]
 bench: install
 	$(BIN)/python -m benchmarks $(ARGS)
+
+# Single layers beside ONNX Runtime. make bench-layers [ARGS="Conv --threads 1"]
+bench-layers: install
+	$(BIN)/python -m benchmarks.layers $(ARGS)
+
+# The target x86-64 beside libraries for one level, and how soon a run stops.
+bench-shipping: install
+	$(BIN)/python -m benchmarks.shipping $(ARGS)
 
 # A language model beside llama.cpp and ONNX Runtime. Building llama.cpp needs CMake, cc and c++.
 # make bench-decoders [ARGS="speed --bits 4 --threads 2"]

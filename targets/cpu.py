@@ -33,6 +33,12 @@ class Cpu:
         return self.triple.partition("-")[0]
 
     @property
+    def register_bytes(self) -> int:
+        """Less than a vector, where SSE runs on data that is laid out for a better level."""
+        is_sse = self.architecture == "x86_64" and "avx2" not in self.features
+        return 16 if is_sse else self.vector_bytes
+
+    @property
     def pointer_bytes(self) -> int:
         return 4 if self.architecture == "armv7" else 8
 

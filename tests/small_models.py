@@ -123,3 +123,13 @@ def save_byte_tokenizer(path):
         "truncation": {"max_length": 8, "strategy": "LongestFirst", "stride": 0},
     }
     path.write_text(json.dumps(content))
+
+
+def endless():
+    """Adds 1 to `x`, `trips` times."""
+    text = """endless (int64 trips, float x) => (float y) <bool yes = {1}> {
+        y = Loop(trips, yes, x) <body = body (int64 i, bool goes, float a) => (bool on, float b) {
+            one = Constant<value = float {1}>()  on = Identity(goes)  b = Add(a, one)
+        }>
+    }"""
+    return model(text)

@@ -135,7 +135,7 @@ def _link_shared(
     """`scripts` names, by the linker's option, files that are beside `output`."""
     work = output.parent
     if target.is_android:  # Android 15 may have pages of 16 KB, which an older NDK does not expect
-        options = [*options, "-zmax-page-size=16384"]
+        options = [*options, "-z", "max-page-size=16384"]
     if target.cc:
         whole_paths = [f"{option}={work / name}" for option, name in scripts.items()]
         _link_with_driver(objects, output, target.cc, [*whole_paths, *options])

@@ -59,4 +59,4 @@ def _multiplies_integers(lowering: Lowering) -> bool:
     anchor = lowering.group.anchor
     if anchor is None:
         return False
-    return anchor.operator is narrow_dot or anchor.output.dtype == "int32"
+    return anchor.operator is narrow_dot or anchor.outputs[0].dtype == "int32"

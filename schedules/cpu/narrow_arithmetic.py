@@ -7,7 +7,7 @@ codes gives its planes, each the right operand of one multiply-add.
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from tvm import tirx
 
@@ -89,6 +89,7 @@ def integer_dots(cpu: Cpu, format: WeightFormat) -> list[IntegerDot]:
     tables: list[tuple[str, Table]]
     tables = [("int8", UNSIGNED_BYTES), ("int8", SIGNED_BYTES), ("int8", NARROW_BYTES)]
     usable = [*(tables if format.bits == 4 else tables[:2]), ("int16", WORDS)]
+    cpu = replace(cpu, vector_bytes=cpu.register_bytes)
     return [
         IntegerDot(operand, intrinsics, wants_signed_codes=table is SIGNED_BYTES)
         for operand, table in usable
@@ -127,7 +128,13 @@ def _looked_up(table: Sequence[float], code: Value) -> Value:
 
 
 def _call(name: str, dtype: str, *operands: Value) -> Value:
+    """A vector of several registers takes a call for each."""
     k = operands[0].kernel
-    width = k.width(dtype)
-    expr = intrinsic_call(name, vector_type(dtype, width), [x.expr for x in operands])
-    return k.hold(expr, dtype, width)
+    count, results = k.cpu.vector_bytes // k.cpu.register_bytes, []
+    width = k.width(dtype) // count
+    for i in range(count):
+        lanes = (range(i * x.width // count, (i + 1) * x.width // count) for x in operands)
+        parts = map(Value.shuffle, operands, lanes) if count > 1 else operands
+        expr = intrinsic_call(name, vector_type(dtype, width), [x.expr for x in parts])
+        results.append(k.hold(expr, dtype, width))
+    return results[0].shuffle(range(count * width), *results[1:]) if count > 1 else results[0]

@@ -151,6 +151,17 @@ def each_gpu_gets_its_own_code(path):
 
 
 @scenario
+def ptx_stands_in_for_code_that_a_gpu_cannot_run(path):
+    os.environ["MOCK_DEVICES"] = "87 89"  # a Jetson Orin, and one whose driver refuses the cubin
+    mock.mock_loaded.restype = ctypes.c_char_p
+    check(nnkiln.load(path), 3)
+    assert mock.mock_loaded().startswith(b"ptx") and calls("cuModuleLoadData") == 2
+    os.environ["MOCK_NO_BINARY"] = "1"
+    check(nnkiln.load(path, device=1), 3)
+    assert mock.mock_loaded().startswith(b"ptx") and calls("cuModuleLoadData") == 6
+
+
+@scenario
 def a_missing_device_is_named(path):
     unavailable = ReturnCode.UNAVAILABLE_DEVICE
     refusal(unavailable, lambda: nnkiln.load(path, device=1), "no device 1", "has 1")

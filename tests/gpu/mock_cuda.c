@@ -57,7 +57,7 @@ static int *counter(const char *name) {
 
 int mock_calls(const char *name) { return *counter(name); }
 int mock_alive(void) { return alive; }
-int mock_depth(void) { return depth; }
+int mock_depth(void) { return depth + (int)capture_mode; }
 const char *mock_loaded(void) { return loaded; }
 /* Returns how many calls the last failure was still waiting for. */
 int mock_fail(int after, int result) {
@@ -75,7 +75,8 @@ static cu_result called(const char *name, int may_fail) {
 }
 
 #define CALL(may_fail) for (cu_result result = called(__func__, may_fail); result;) return result
-#define IN_CONTEXT(may_fail) REQUIRE(depth > 0); CALL(may_fail)
+/* As if another thread were always capturing a stream. */
+#define IN_CONTEXT(may_fail) REQUIRE(depth > 0 && capture_mode == CUDA_CAPTURE_RELAXED); CALL(may_fail)
 #define MAKE(place) (atomic_fetch_add(&alive, 1), *(place) = calloc(1, sizeof **(place)))
 #define DISPOSE(object) (REQUIRE(object), atomic_fetch_sub(&alive, 1), free(object), 0)
 
@@ -194,6 +195,11 @@ cu_result cuDevicePrimaryCtxRetain(cu_context *context, int device) {
   CALL(1);
   return *context = &contexts[device], 0;
 }
+cu_result cuThreadExchangeStreamCaptureMode(unsigned *mode) {
+  unsigned previous = capture_mode;
+  capture_mode = *mode;
+  return *mode = previous, 0;
+}
 cu_result cuCtxPushCurrent_v2(cu_context context) {
   REQUIRE(context && depth < 8);
   return stack[depth++] = context, 0;
@@ -205,6 +211,7 @@ cu_result cuCtxPopCurrent_v2(cu_context *context) {
 
 cu_result cuModuleLoadData(cu_module *module, const void *image) {
   IN_CONTEXT(1);
+  if (getenv("MOCK_NO_BINARY") && !strncmp(image, "sm_", 3)) return CUDA_NO_BINARY;
   snprintf(loaded, sizeof loaded, "%s", (const char *)image);
   return MAKE(module)->text = image, 0;
 }
