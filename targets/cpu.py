@@ -103,7 +103,8 @@ class Cpu:
             abi = {"mfloat-abi": "hard" if self.triple.endswith("hf") else "soft"}
         return {
             "kind": "llvm",
-            "mtriple": self.triple,
+            # LLVM takes the second word for the vendor, and would miss the platform's conventions.
+            "mtriple": self.triple.replace("-", "-unknown-", 1),
             "mcpu": self.mcpu,
             "mattr": attributes,
             **abi,
