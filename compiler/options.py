@@ -119,7 +119,7 @@ class CompileOptions:
         names = None if self.output_names is None else list(self.output_names)
         plain: dict[str, Any] = {
             "shapes": _plain(self.shapes),
-            "typical_shapes": _plain(self.typical_shapes),
+            "typical_shapes": _plain(self.typical_shapes) or None,
             "smallest": bool(self.smallest),
             "work_group": self.work_group and int(self.work_group),
             "output_names": names,

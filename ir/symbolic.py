@@ -530,12 +530,18 @@ def _divmod(numerator: Extent, denominator: Extent) -> tuple[Extent, Extent]:
     remainder = lift(Apply("mod", rest, denominator))
     match terms(rest):
         case [((Apply("div", left, right),), 1)] if _non_negative(denominator):
-            return whole + _divmod(left, right * denominator)[0], remainder
+            if _is_modest(right * denominator):
+                return whole + _divmod(left, right * denominator)[0], remainder
         # A chain of strides makes `(x // a + c) // b`, which is `(x + a*c) // (a*b)`.
         case [((Apply("div", left, int(right)),), 1), ((), offset)] if at_most(1, denominator):
-            if right > 0:
+            if right > 0 and _is_modest(right * denominator):
                 return whole + _divmod(left + right * offset, right * denominator)[0], remainder
     return whole + lift(Apply("div", rest, denominator)), remainder
+
+
+def _is_modest(divisor: Extent) -> bool:
+    """A slice's step may be near 2^63, and a multiple of it would overflow."""
+    return all(abs(coefficient) < 2**62 for _, coefficient in terms(divisor))
 
 
 def _recombine(value: Extent) -> Extent:

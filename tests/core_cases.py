@@ -14,7 +14,8 @@ from dataclasses import replace
 import numpy as np
 
 import nnkiln
-from nnkiln.compiler.build import build_library
+from nnkiln.compiler.build import build_library, link_program, lower
+from nnkiln.compiler.codegen.kernels import build_kernels
 from nnkiln.compiler.options import CompileOptions
 from nnkiln.compiler.passes.pipeline import simplify
 from nnkiln.ir.builder import GraphBuilder, translating
@@ -83,6 +84,7 @@ class Cases:
         self.rng = np.random.default_rng(0)
         self._inputs, self._makers, self._expected, self._schedules = {}, {}, {}, {}
         self.builder, self._label = GraphBuilder(), None
+        self.algorithm = None  # wherever it is offered, whatever this CPU's cost model says
 
     @contextmanager
     def case(self, label, *schedules):
@@ -122,6 +124,11 @@ class Cases:
         return simplify(self.builder.finish(self._inputs, outputs))
 
     def build(self):
+        if self.algorithm:
+            lowered = lower(self.graph(), self.cpu, self.options.for_schedules)
+            chosen = [replace(x, choices={"algorithm": self.algorithm}) for x in lowered.lowerings]
+            kernels = build_kernels(chosen, self.cpu, lambda *_: None)
+            return link_program(lowered.program(kernels), kernels, self.path, self.cpu)
         return build_library(self.graph(), self.cpu, self.path, options=self.options, header=False)
 
     def check(self, *extents):

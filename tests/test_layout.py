@@ -20,7 +20,7 @@ LAYERS = [
 # Likewise inside the compiler. Constants are evaluated by a build, so passes stand above it.
 STAGES = [
     *("relax", "driver", "frontends", "passes", "evaluate", "build"),
-    *("link", "program", "codegen", "fusion", "ops", "instrument", "options"),
+    *("link", "program", "codegen", "fusion", "ops", "instrument", "options", "typical_shapes"),
 ]
 # Its import path is released, and it builds its runner.
 EXEMPT = ("targets/emulation.py", "nnkiln.toolchain")

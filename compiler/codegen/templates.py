@@ -37,6 +37,7 @@ from ...runtime.errors import Error
 from ..fusion.concat import Placement
 from ..fusion.groups import Group
 from ..ops import elementwise as e
+from ..ops.custom import Trace
 from ..ops.guards import guard, range_check
 from ..ops.movement import take
 from ..ops.quantized import dequantize, quantize
@@ -92,7 +93,7 @@ def _template(lowering: Lowering, scalars: Mapping[Operand, int]) -> Template:
 
 
 class _RelationLostError(Exception):
-    """The parameters would hide that two extents are equal, and so make the kernel slower."""
+    """The parameters would hide that two extents are equal, which a kernel relies on."""
 
 
 class _Copier:
@@ -125,6 +126,8 @@ class _Copier:
         return Template(copy, self._arguments)
 
     def _node(self, node: Node) -> Node:
+        if node.symbols and any(isinstance(x, Trace) for x in node.attributes.values()):
+            raise _RelationLostError  # a user's rules are written in the model's symbols
         # The short ones first, since the long ones are often their products.
         extents = (n for x in node.inputs if x not in self._tensors for n in x.shape)
         for extent in sorted(extents, key=length):

@@ -60,7 +60,8 @@ def _compute(builder: KernelBuilder, targets: dict[TensorRef, Argument]) -> None
     is_usual: Extent = 1
     lengths = {stage.reduction_length for stage in found.stages if _reduces_dynamic_rows(stage)}
     if len(lengths) == 1:
-        is_usual -= is_at_most(length := lengths.pop(), _SHORT_DYNAMIC_ROW)
+        # Not for empty rows, of which there may be any number.
+        is_usual -= minimum(length := lengths.pop(), is_at_most(length, _SHORT_DYNAMIC_ROW))
         short = {symbol.name: _SHORT_DYNAMIC_ROW // 2 for symbol in symbols(length)}
         with builder.only_if(1 - is_usual), builder.untuned(), expecting(short):
             _by_stages(builder, found, targets, registers=1)

@@ -37,6 +37,8 @@ _RAGGED_PANEL_HANDICAP = 1.03
 _MATRIX_TILES = ((6, 4, 2), (8, 2, 2))
 # A float16 accumulator holds two vectors' columns, and each row keeps a register of operands.
 _HALF_TILES = ((8, 4, 4), (8, 2, 4))
+# On 32-bit Arm, LLVM loads all of an iteration's operands first, and spills with any more.
+_ARMV7_TILES = ((4, 2, 2), (4, 1, 2))
 
 
 @dataclass(frozen=True)
@@ -80,6 +82,8 @@ def register_tiles(cpu: Cpu, arithmetic: Arithmetic, rows: Extent, columns: Exte
         n = cpu.panel_bytes // cpu.vector_bytes
         return [Tile(max(min(tallest(cpu, arithmetic, n), _MAX_ROWS), 1), n, width)]
     tiles = [Tile(min(tallest(cpu, arithmetic, n), _MAX_ROWS), n, width) for n in (2, 3, 4, 1)]
+    if cpu.architecture == "armv7":
+        tiles = [Tile(r, vectors, width, unroll) for r, vectors, unroll in _ARMV7_TILES]
 
     def cost(tile: Tile) -> float:
         is_doubled = (
@@ -138,7 +142,7 @@ def choose_tile(
     ranks = {t: sum(u.vectors == t.vectors for u in tiles[:i]) for i, t in enumerate(tiles)}
     suggested = sorted(tiles, key=ranks.__getitem__)[:_SUGGESTED_TILES]
     tile = choices.pick(f"{prefix}tile", suggested, also=fitting)
-    return replace(tile, unroll=choices.number(f"{prefix}unroll", _UNROLL, (1, 2, 8)))
+    return replace(tile, unroll=choices.number(f"{prefix}unroll", default.unroll, (1, 2, 4, 8)))
 
 
 def for_height(

@@ -1,13 +1,18 @@
 """Sorts, transforms and norms at the sizes where their algorithms change."""
 
+from pathlib import Path
+
 import numpy as np
 import pytest
-from benchmarks.layers.graphs import Net
-from benchmarks.layers.windows import conv, features
 
 import nnkiln
 from nnkiln.runtime.description import read_description
 from nnkiln.tools.peers import onnxruntime_session
+
+with pytest.MonkeyPatch.context() as patch:
+    patch.syspath_prepend(Path(__file__).resolve().parents[2])
+    from benchmarks.layers.graphs import Net
+    from benchmarks.layers.windows import conv, features
 
 
 def run(net, results, tmp_path, feeds=(), **options):

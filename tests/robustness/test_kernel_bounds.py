@@ -112,7 +112,8 @@ def test_a_register_of_lanes_that_are_all_past_a_row_is_not_loaded(tmp_path):
 
 def test_wide_windows_and_paddings_are_loops(tmp_path):
     c = Fenced(tmp_path / "m.so")
-    convolutions(c, "banded", (1, 1, 2003, 1), (1, window((1, 2000)), 1))
+    convolutions(c, "planar", (1, 1, 2003, 1), (1, window((1, 2000)), 1))
+    convolutions(c, "banded", (1, 1, 2003, 1), (16, window((1, 2000)), 1))
     convolutions(c, "depthwise", (1, 1, 30, 4), (4, window((1, 3), before=(0, 9001)), 4))
     c.check()
 

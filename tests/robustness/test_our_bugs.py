@@ -103,7 +103,7 @@ def test_a_kernel_that_cuda_refuses(site, monkeypatch):
         (driver, "read_graph", "import the model"),
         (driver, "simplify", "simplify the graph"),
         (build, "lower", "fuse the graph"),
-        (builder.Lowered, "program", "pack the weights"),
+        (builder.Lowered, "programs", "pack the weights"),
         (library, "entry_source", "link the library"),
         (kernels, "schedule", "build the kernel"),
     ],

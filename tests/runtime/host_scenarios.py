@@ -4,6 +4,7 @@ The folder has mlp.so with its weights in mlp.npz, and meeting.so.
 """
 
 import gc
+import itertools
 import os
 import random
 import resource
@@ -170,9 +171,13 @@ def a_thousand_loads_leak_nothing():
 
     x = np.ones((300, 64), "f")
     cycles(200)
-    before = holdings()
-    cycles(1000)
-    assert_no_leak(before, holdings(), max_bytes=200_000)
+    marks = [holdings()]
+    for _ in range(4):
+        cycles(250)
+        marks.append(holdings())
+    # One of Python's tables doubles once, at no fixed time. A leak grows in every quarter.
+    growths = sorted(b["bytes"] - a["bytes"] for a, b in itertools.pairwise(marks))
+    assert_no_leak(marks[0], marks[-1], max_bytes=150_000 + growths[-1])
     maps = Path("/proc/self/maps").read_text()
     assert "mlp.so" not in maps and "memfd:nnkiln" not in maps
     assert not {"tvm", "onnx", "nnkiln.compiler"} & set(sys.modules)

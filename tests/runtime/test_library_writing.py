@@ -155,7 +155,7 @@ def test_a_library_is_small_reproducible_and_stands_alone(build, tmp_path):
     (tmp_path / "elsewhere").mkdir()
     first, second = build(layer()), build(layer(), "elsewhere/model.so", header=False)
     assert first.read_bytes() == second.read_bytes()
-    assert first.stat().st_size < 40_000
+    assert first.stat().st_size < 48_000  # 45 KB, nearly all of it the runtime
     assert [path.name for path in second.parent.iterdir()] == ["model.so"]
     tables = subprocess.check_output(["readelf", "-W", "-d", "--dyn-syms", first], text=True)
     assert set(re.findall(r"NEEDED.*\[(\w+)", tables)) <= {"libc", "libm", "libpthread"}

@@ -219,7 +219,7 @@ def test_a_recompiled_path_loads_anew_beside_the_old_library(build):
 @pytest.mark.parametrize(
     ("damage", "message"),
     [
-        (lambda data: b"", "not a 64-bit ELF"),
+        (lambda data: b"", "not an ELF shared library"),
         (lambda data: data[:30], "cut short"),
         (lambda data: data[: len(data) // 2], "cut short"),
         (lambda data: data[:-1], "cut short"),

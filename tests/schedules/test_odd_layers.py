@@ -41,6 +41,7 @@ def by_planes(c, x, layer, oracle, *operands, **options):
 @CPUS
 def test_planar_convolutions(tmp_path, cpu):
     c = Cases(tmp_path / "m.so", cpu)
+    c.algorithm = "planar"
     for shape, filters, kernel, groups in [
         ((2, 3, "h", "w"), 2, window((3, 3), before=1), 1),
         ((1, 1, 19, 85), 9, window((5, 4), (2, 3), (1, 2), (4, 0), (1, 7)), 1),

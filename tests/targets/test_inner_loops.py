@@ -27,16 +27,19 @@ pytestmark = pytest.mark.usefixtures("graph_builder")
 
 LOOP = re.compile(r"^(\.LBB\w+):((?:(?!^\.LBB).)*?)\s\1$", re.MULTILINE | re.DOTALL)
 ON_THE_STACK = re.compile(r"\bsp\b|%rsp|Spill|Reload")
+# 32-bit Arm has so few integer registers that with dynamic rows it reloads two addresses.
+VECTOR_ON_THE_STACK = re.compile(r"^(?!\tldr\tr).*(\bsp\b|Spill|Reload)")
 BY_LANE = r"fmla\tv\d+\.4s, v\d+\.4s, v\d+\.s\[[0-3]\]"
 # The instructions that each multiply-add of the tile must be.
 MULTIPLY_ADDS = {
+    "x86-64": [r"vfmadd\d+ps\t.*%ymm"],
     "x86-64-v2": [r"\tmulps\t", r"\taddps\t"],
     "x86-64-v3": [r"vfmadd\d+ps\t.*%ymm"],
     "x86-64-v4": [r"vfmadd\d+ps\t.*%zmm"],
     "aarch64": [BY_LANE],
     "aarch64-dotprod": [BY_LANE],
     "aarch64-i8mm": [BY_LANE],
-    "aarch64-ohos": [BY_LANE],
+    "armv7": [r"vfma\.f32\tq"],
     "riscv64-v": [r"vfma(cc|dd)\.vf\t"],
 }
 
@@ -50,22 +53,24 @@ def assembly(x, result, cpu, folder):
     rows, columns = re.search(r"(\d+)x(\d+)", built.plan.launches[-1].schedule).groups()
     registers = int(rows) * int(columns) * 4 // cpu.vector_bytes
     assert registers >= cpu.vector_registers // 2
-    return (folder / f"{built.names[-1]}.s").read_text(), 4 * registers
+    steps = 2 if cpu.architecture == "armv7" else 4
+    return (folder / f"{built.names[-1]}.s").read_text(), steps * registers
 
 
-def assert_tight(text, count, patterns):
+def assert_tight(text, count, patterns, spill=ON_THE_STACK):
     loops = [body for _, body in LOOP.findall(text)]
     full = [body for body in loops if all(len(re.findall(p, body)) == count for p in patterns)]
     assert full
-    assert [line for body in full for line in body.splitlines() if ON_THE_STACK.search(line)] == []
+    assert [line for body in full for line in body.splitlines() if spill.search(line)] == []
 
 
 @pytest.mark.parametrize("rows", [168, symbol("rows")], ids=["fixed", "dynamic"])
-@pytest.mark.parametrize("cpu", portable.NAMED, ids=lambda cpu: cpu.name)
+@pytest.mark.parametrize("cpu", portable.PROCESSORS, ids=lambda cpu: cpu.name)
 def test_floats(cpu, rows, tmp_path):
     x = Tensor("float32", (rows, 256))
     product = matmul(x, constant(np.ones((256, 192), "f")))
-    assert_tight(*assembly(x, product, cpu, tmp_path), MULTIPLY_ADDS[cpu.name])
+    spill = VECTOR_ON_THE_STACK if cpu.architecture == "armv7" else ON_THE_STACK
+    assert_tight(*assembly(x, product, cpu, tmp_path), MULTIPLY_ADDS[cpu.name], spill)
 
 
 @pytest.mark.parametrize(

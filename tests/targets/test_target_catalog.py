@@ -25,7 +25,7 @@ def flags_of(name):
 
 
 def test_an_unknown_name_lists_the_known_ones():
-    with pytest.raises(nnkiln.Error, match=r"'x86'.*host, x86-64-v2, x86-64-v3, x86-64-v4, aarch"):
+    with pytest.raises(nnkiln.Error, match=r"'x86'.*host, x86-64, x86-64-v2, x86-64-v3, x86-64-v4"):
         resolve("x86")
 
 
