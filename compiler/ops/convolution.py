@@ -196,19 +196,27 @@ def average_pool(x: Tensor, *, window: Window, counted: Window | None = None) ->
     total = _pool(widened(x), window, "sum", 0)
 
     def pixels(axis: int, position: Scalar) -> Scalar:
+        before, size, apart = window.before[axis], window.size[axis], window.dilations[axis]
         low = -counted.before[axis] if counted else 0
         end = x.shape[axis + 1] + (counted.after[axis] if counted else 0)
-        start = position * int64(window.strides[axis]) - to_tir(window.before[axis])
-        dilation = int64(window.dilations[axis])
-        first = tirx.max((to_tir(low) - start + dilation - 1) // dilation, int64(0))
-        stop = tirx.min((to_tir(end) - start + dilation - 1) // dilation, int64(window.size[axis]))
-        return tirx.max(stop - first, int64(0))
+        padded = before + x.shape[axis + 1] + window.after[axis]
+        if at_most(low, -before) and at_most(padded - before, end):
+            return to_tir(size)
+        # Few processors have vectors that compare int64, or convert it.
+        index = "int32" if at_most(padded + end - low + apart, 2**31 - 1) else "int64"
+        start = position * int64(window.strides[axis]) - to_tir(before)
+        first, stop = (
+            scalar.cast((to_tir(bound + apart - 1) - start) // int64(apart), index)
+            for bound in (low, end)
+        )
+        zero, most = scalar.constant(0, index), scalar.cast(to_tir(size), index)
+        return tirx.max(tirx.min(stop, most) - tirx.max(first, zero), zero)
 
     def element(*at: Scalar) -> Scalar:
-        count = int64(1)
+        count = scalar.constant(1, total.dtype)
         for axis, position in enumerate(at[1:-1]):
-            count *= pixels(axis, position)
-        return scalar.cast(scalar.divide(total[at], scalar.cast(count, total.dtype)), x.dtype)
+            count = scalar.multiply(count, scalar.cast(pixels(axis, position), total.dtype))
+        return scalar.cast(scalar.divide(total[at], count), x.dtype)
 
     return compute(total.shape, x.dtype, element)
 

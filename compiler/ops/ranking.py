@@ -6,20 +6,26 @@ from collections.abc import Sequence
 from typing import Literal
 
 import numpy as np
-from tvm import te
+from tvm import te, tirx
 
 from ...ir import scalar
 from ...ir.checks import require_at_most
 from ...ir.graph import Tensor
 from ...ir.operator import Computed, Kind, Operator, operator, reduce_axis
-from ...ir.symbolic import Extent, at_most, minimum, product
-from ...ir.te import Scalar, TeTensor, to_tir
+from ...ir.symbolic import Extent, at_most, ceil_div, minimum, product
+from ...ir.te import Scalar, TeTensor, int64, to_tir
 from .elementwise import cast
 from .movement import replaced, unravel
 from .procedures import Array, Procedure, procedure
 from .sorting import SortBuffer, outranks, sort_key, sorts_before
 
 _INT32_MAX = np.iinfo(np.int32).max
+# Keys are made in vectors, this many at a time. With more, the bar would rise too late.
+_BLOCK = 128
+# Fewer keys than this are not worth a histogram's fixed cost.
+_MIN_PRUNED = 64
+# Up to this count, the best are quicker kept in order as they come.
+_MAX_FEW = 32
 
 
 def _sorts_after(a: Scalar, b: Scalar) -> Scalar:
@@ -75,23 +81,40 @@ def arg_extreme(x: Tensor, axis: int, dtype: str, largest: bool, last: bool = Fa
 def _select_best(
     x: Tensor, *, axis: int, count: Extent, largest: bool, ranked: bool, dtype: str
 ) -> tuple[Tensor, ...]:
-    """See `top_k`. What beats the worst so far fills a buffer, which is then sorted and halved."""
+    """See `top_k`. What beats the worst so far fills a buffer, which is then pruned."""
     rows, extent = replaced(x.shape, axis, 1), x.shape[axis]
-    capacity = minimum(2 * count, extent)
+    # Whatever is kept, there is room for a block more.
+    full = count + count // 2 + _MIN_PRUNED
+    block = minimum(_BLOCK, extent)
+    is_few, is_many = to_tir(count) <= _MAX_FEW, to_tir(count) > _MAX_FEW
 
     def row(p: Procedure, task: Scalar, x: Array, values: Array, indices: Array) -> None:
         at = [p.let(index) for index in unravel(task, rows)]
-        best, i, bar = SortBuffer(p, capacity), p.variable(0), p.variable(0)
-        has_more = i.value < to_tir(extent * minimum(count, 1))
-        with p.repeat_while(has_more):
-            with p.repeat_while(scalar.logical_and(has_more, best.size.value < to_tir(capacity))):
-                key = p.let(sort_key(x[replaced(at, axis, i.value)], descending=largest))
-                with p.when(scalar.logical_or(key < bar.value, i.value < to_tir(capacity))):
-                    best.append(key, i.value)
-                i.set(i.value + 1)
+        best, keys = SortBuffer(p, minimum(full + block, extent)), p.array("int64", [block])
+        bar = p.variable(0)
+        with p.loop(ceil_div(extent, _BLOCK) * minimum(count, 1)) as step:
+            first = p.let(step * _BLOCK)
+            length = p.let(tirx.min(to_tir(extent) - first, int64(_BLOCK)))
+            with p.loop(length, independent=True) as i:
+                keys[i] = sort_key(x[replaced(at, axis, first + i)], descending=largest)
+            with p.when(is_few), p.loop(length) as i:
+                is_wanted = scalar.logical_or(keys[i] < bar.value, first + i < to_tir(count))
+                with p.when(is_wanted):
+                    bar.set(best.insert(keys[i], first + i, count))
+            with p.when(is_many):
+                with p.when(first < to_tir(full)), p.loop(length) as i:
+                    best.append(keys[i], first + i)
+                with (
+                    p.when(first >= to_tir(full)),
+                    p.loop(length) as i,
+                    p.when(keys[i] < bar.value),
+                ):
+                    best.append(keys[i], first + i)
+                with p.when(best.size.value >= to_tir(full)):
+                    bar.set(best.prune(count, full))
+        with p.when(is_many):
             best.sort()
-            best.size.set(to_tir(count))
-            bar.set(best.key(best.size.value - 1))
+        best.size.set(to_tir(count))
         if not ranked:
             with p.loop(count) as place:
                 best.put(place, best.item(place), best.item(place))

@@ -8,7 +8,7 @@ from tvm import tirx
 
 from ...ir import scalar
 from ...ir.symbolic import Extent
-from ...ir.te import Scalar, dtype_of, int64
+from ...ir.te import Scalar, dtype_of, int64, to_tir
 from .procedures import Procedure
 
 # Up to this many keys, the radix sort's passes over its 256 counts take longer than insertion.
@@ -81,15 +81,66 @@ class SortBuffer:
         with self._p.when(self.size.value > _MAX_INSERTED):
             self._sort_by_digits()
 
+    def prune(self, count: Extent, limit: Extent) -> Scalar:
+        """Keep the first `count` in sorted order, among fewer than `limit` in all.
+
+        Return the largest key that is kept. Equal keys stay in their order.
+        """
+        p, size = self._p, self._p.let(self.size.value)
+        low, high = p.variable(self.key(0)), p.variable(self.key(0))
+        with p.loop(size) as i:
+            low.set(tirx.min(low.value, self.key(i)))
+            high.set(tirx.max(high.value, self.key(i)))
+        shift = p.variable(56)  # from the top down, so that no difference overflows
+        finer = tirx.max(shift.value - 1, int64(0))
+        has_room = (high.value >> finer) - (low.value >> finer) < 256
+        with p.repeat_while(scalar.logical_and(shift.value > 0, has_room)):
+            shift.set(finer)
+
+        def bucket(key: Scalar) -> Scalar:
+            return p.let((key >> shift.value) - (low.value >> shift.value))
+
+        counts, last, total = p.array("int64", [256]), p.variable(-1), p.variable(0)
+        with p.loop(256, independent=True) as d:
+            counts[d] = int64(0)
+        with p.loop(size) as i:
+            found = bucket(self.key(i))
+            counts[found] += 1
+        with p.repeat_while(total.value < to_tir(count)):
+            last.set(last.value + 1)
+            total.set(total.value + counts[last.value])
+        self.size.set(int64(0))
+        high.set(low.value)
+        with p.loop(size) as i:
+            key, item = p.let(self.key(i)), p.let(self.item(i))
+            is_kept = bucket(key) <= last.value
+            self.append(key, item, is_kept)
+            high.set(tirx.max(high.value, scalar.select(is_kept, key, low.value)))
+        with p.when(self.size.value >= to_tir((count + limit + 1) // 2)):  # the bucket is crowded
+            self.sort()
+            self.size.set(to_tir(count))
+            high.set(self.key(self.size.value - 1))
+        return high.value
+
+    def insert(self, key: Scalar, item: Scalar, most: Extent) -> Scalar:
+        """Add to sorted keys, in place of the last if there are `most`. Return the new last."""
+        last = self._p.let(tirx.min(self.size.value, to_tir(most - 1)))
+        self._sink(key, item, last)
+        self.size.set(last + 1)
+        return self.key(last)
+
     def _sort_by_insertion(self) -> None:
+        with self._p.loop(self.size.value) as i:
+            self._sink(self.key(i), self.item(i), i)
+
+    def _sink(self, key: Scalar, item: Scalar, start: Scalar) -> None:
         p = self._p
-        with p.loop(self.size.value) as i:
-            key, item, place = p.let(self.key(i)), p.let(self.item(i)), p.variable(i)
-            before = tirx.max(place.value - 1, int64(0))
-            with p.repeat_while(scalar.logical_and(place.value > 0, key < self.key(before))):
-                self.put(place.value, self.key(before), self.item(before))
-                place.set(before)
-            self.put(place.value, key, item)
+        key, item, place = p.let(key), p.let(item), p.variable(start)
+        before = tirx.max(place.value - 1, int64(0))
+        with p.repeat_while(scalar.logical_and(place.value > 0, key < self.key(before))):
+            self.put(place.value, self.key(before), self.item(before))
+            place.set(before)
+        self.put(place.value, key, item)
 
     def _sort_by_digits(self) -> None:
         """A radix sort from the lowest byte up, which skips a byte that all keys share."""

@@ -18,6 +18,7 @@ from ...ir.symbolic import (
     minimum,
     product,
     slope,
+    substitute,
     unravel,
 )
 from ...ir.te import TensorRef
@@ -36,6 +37,7 @@ _MIN_BLOCK = 64
 _MIN_TASKS = 8
 
 _Load: TypeAlias = tuple[Memory, Extent]
+_Start: TypeAlias = Callable[[Extent], Extent]
 
 
 def tile_side(kernel: Kernel, dtype: str) -> int:
@@ -127,17 +129,21 @@ class Tiling:
         rows, columns = unravel(row, shape[first : self.end]), unravel(column, shape[self.inner :])
         return (*others[:first], *rows, *others[first:], *columns)
 
-    def crossing(self, others: Sequence[Extent]) -> list[tuple[Memory, Extent, Extent]] | None:
-        """Return the memory, start and stride of each load to transpose, if all are regular."""
-        k, found = self.evaluator.kernel, []
+    def crossing(self, others: Sequence[Extent]) -> list[tuple[Memory, _Start]] | None:
+        """Return the memory and the columns' starts of each load to transpose.
+
+        Columns need not be evenly spaced, as after a pixel shuffle. Other loads must be regular.
+        """
+        k, found = self.evaluator.kernel, list[tuple[Memory, _Start]]()
         row, column = k.placeholder(self.rows), k.placeholder(self.columns)
         for memory, position in _loads(
             self.evaluator, self.tensor, self.indices(others, row, column)
         ):
-            if (stride := slope(position, column)) is None:
-                return None
+            stride = slope(position, column)
             if _is_far(stride) and slope(position, row) == 1:
-                found.append((memory, position - row - stride * column, stride))
+                found.append((memory, partial(_replaced, position - row, column)))
+            elif stride is None:
+                return None
         return found
 
     def _block_side(self, size: int) -> int:
@@ -162,33 +168,43 @@ class Tiling:
                 for total, start in ((self.rows, top), (self.columns, left))
             )
             blocks = []
-            for memory, start, stride in self.crossing(others) or ():
+            for memory, start in self.crossing(others) or ():
                 block = Memory.scratch(
                     k, memory.as_stored.dtype, (most, most + CACHE_LINE // item_bytes(dtype))
                 )
-                read = partial(_read, memory.as_stored, start + top + left * stride, stride)
+                read = partial(_read, memory.as_stored, start, top, left)
                 copy_transposed(block, height, width, read, lambda row, column: (row, column))
-                blocks.append((memory, start, stride, block))
+                blocks.append((memory, start, block))
             with k.loop(height, last=most - 1) as r:
                 row = k.let(top + r, self.rows - 1)
 
                 def vector(i: Extent, lanes: Lanes) -> None:
                     column = k.let(left + i - lanes.index, self.columns - 1) + lanes.index
                     k.staged = {
-                        (memory, start + row + stride * column): partial(
+                        (memory, start(column) + row): partial(
                             _staged, block, (r, i), lanes, memory.dtype
                         )
-                        for memory, start, stride, block in blocks
+                        for memory, start, block in blocks
                     }
                     body(self.indices(others, row, column), lanes)
 
                 k.vectors(width, min(k.width(dtype), most), vector)
 
 
+def _replaced(position: Extent, index: Expr, value: Extent) -> Extent:
+    return substitute(position, dict.fromkeys(index.symbols, value))
+
+
 def _read(
-    memory: Memory, start: Extent, stride: Extent, row: Extent, column: Extent, lanes: Lanes
+    memory: Memory,
+    start: _Start,
+    top: Extent,
+    left: Extent,
+    row: Extent,
+    column: Extent,
+    lanes: Lanes,
 ) -> Value:
-    return memory.load(start + row + stride * column, lanes)
+    return memory.load(start(left + column) + top + row, lanes)
 
 
 def _staged(block: Memory, at: Shape, lanes: Lanes, dtype: str) -> Value:
@@ -196,7 +212,7 @@ def _staged(block: Memory, at: Shape, lanes: Lanes, dtype: str) -> Value:
 
 
 def _is_far(stride: Extent | None) -> bool:
-    return isinstance(stride, Expr) or (stride is not None and abs(stride) > MAX_SHUFFLED)
+    return not isinstance(stride, int) or abs(stride) > MAX_SHUFFLED
 
 
 def _loads(evaluator: Evaluator, tensor: TensorRef, indices: Shape) -> list[_Load]:

@@ -65,6 +65,28 @@ def test_sorts_are_stable_for_every_kind_of_key(tmp_path):
         )
 
 
+@pytest.mark.parametrize("dtype", ["float32", "int64"])
+def test_top_k_of_any_count_on_rows_that_rise_fall_tie_or_crowd(dtype, tmp_path):
+    net, rng, n = Net(), np.random.default_rng(0), 3000
+    crowded = np.where(np.arange(n) % 97, rng.integers(0, 50, n), rng.integers(-(2**63), 2**63, n))
+    ends = rng.choice([-(2**63), 2**63 - 1], n)
+    rows = (
+        np.arange(n),
+        -np.arange(n),
+        np.zeros(n, int),
+        rng.integers(-(10**6), 10**6, n),
+        crowded,
+        ends,
+    )
+    x = np.stack(rows).astype(dtype)
+    found = net.outputs(2, "TopK", net.given(x), net.given(np.array([1])))[1]
+    counts = 0, 2, 32, 33, 43, 128, 1000, 1957, n
+    ranks = np.unique(x, return_inverse=True)[1].reshape(x.shape)
+    results = run(net, found, tmp_path, [[x, np.array([count])] for count in counts])
+    for (ours,), count in zip(results, counts, strict=True):
+        np.testing.assert_array_equal(ours, np.argsort(-ranks, stable=True)[:, :count])
+
+
 def test_many_boxes_and_distinct_rows(tmp_path):
     net = Net()
     low = net.random.uniform(0, 200, (1, 900, 2))
