@@ -121,7 +121,8 @@ def _by_stages(
     for stage in found.stages:
         shape = stage.tensor.shape
         target = targets.get(stage.tensor) or builder.temporary(stage.tensor.dtype, shape)
-        with builder.kernel("reduction" if stage.reduces else "elementwise") as evaluator:
+        name = "reduction" if stage.reduces else "elementwise"
+        with builder.kernel(name, work=product(shape) * stage.reduction_length) as evaluator:
             body = _body(evaluator, stage, (), builder.memory(target))
             if stage.reduces:  # each element is costly, so one vector makes a task
                 vectors = builder.choices.number("reduction grain", 1, (4, 16))
@@ -144,7 +145,7 @@ def _by_rows(
     most = minimum(maximum(_ROWS_ELEMENTS // maximum(length, 1), 1), _MAX_ROWS) if rows else 1
     most = minimum(most, maximum(product(rows), 1))
     with (
-        builder.kernel("rows") as evaluator,
+        builder.kernel("rows", work=product(rows) * length) as evaluator,
         evaluator.kernel.tasks(ceil_div(product(rows), most)) as task,
     ):
         k, kept, has_fetched = evaluator.kernel, {}, False

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any, TypeAlias
 
 from ...ir.problems import Computation, Launch, Packing, Plan, Region, Temporary
-from ...ir.symbolic import Expr, Extent, Shape, minimum, product, ravel, slope, symbol
+from ...ir.symbolic import Expr, Extent, Shape, estimate, minimum, product, ravel, slope, symbol
 from ...ir.te import TensorRef, int64
 from ...targets.cpu import Cpu
 from ..choices import Choices
@@ -140,13 +141,19 @@ class KernelBuilder:
 
     @contextmanager
     def kernel(
-        self, schedule: str, flops: Extent = 0, cycles: Extent | None = None
+        self, schedule: str, flops: Extent = 0, cycles: Extent | None = None, work: Extent = 1
     ) -> Iterator[Evaluator]:
-        """Emit the next kernel. Its cost is estimated from its code, unless `cycles` is given."""
+        """Emit the next kernel. Its cost is estimated from its code, unless `cycles` is given.
+
+        A dynamic `work` is what the cost is in proportion to, however full the tasks are.
+        """
         self._kernel = k = Kernel(self.cpu, self.computation.symbols)
         self._memories = {}
         yield Evaluator(k, {t: self.memory(argument) for t, argument in self.stored.items()})
-        if cycles is None:
+        if cycles is None and not isinstance(work, int) and k.cycles and estimate(work) > 0:
+            each = max(estimate(k.task_count), 1) * k.cycles / estimate(work)
+            cycles = work * math.ceil(each) if each > 1 else work // round(1 / each)
+        elif cycles is None:
             cycles = k.task_count * max(round(k.cycles), 1)
         cycles = self._cycles_for_threads(cycles, k.task_count)
         # With nothing to compute there are no tasks, however long the other axes are.

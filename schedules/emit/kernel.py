@@ -80,6 +80,7 @@ class Kernel:
         self._scalars: dict[Symbol, Scalar] = {}
         self._vectors: dict[Symbol, Value | None] = {}  # None for a lane's own number
         self._lanes: dict[Symbol, Lanes] = {}
+        self._typical: dict[Symbol, Extent] = {}  # of named indices, which may count a loop
 
         address = "int64" if cpu.pointer_bytes == 8 else "uint32"
         tables = {"buffers": address, "extents": "int64"}
@@ -243,7 +244,13 @@ class Kernel:
             return value
         if last == 0 and not signed:
             return 0
-        return self._named(value, last, signed)
+        named = self._named(value, last, signed)
+        if isinstance(value, Expr):
+            self._typical |= dict.fromkeys(symbolic.symbols(named), self._estimate(value))
+        return named
+
+    def _estimate(self, value: Extent) -> int:
+        return estimate(symbolic.substitute(value, self._typical))
 
     def _named(self, value: Expr | Value, last: Extent | None, signed: bool) -> Extent:
         if not isinstance(value, Value):
@@ -424,7 +431,9 @@ class Kernel:
             yield start
             return
         bound = stop - 1 if last is None else last
-        with self._loop(self.index(start), self.index(length), bound, estimate(length)) as index:
+        with self._loop(
+            self.index(start), self.index(length), bound, self._estimate(length)
+        ) as index:
             yield index
 
     def vectors(
