@@ -42,9 +42,10 @@ def find_stages(outputs: Sequence[TensorRef], stored: Collection[TensorRef]) -> 
     # For each tensor, the stages that would compute it, and whether they do so once per element.
     hosts: dict[TensorRef, dict[TensorRef, bool]] = {tensor: {} for tensor in reads}
     members: dict[TensorRef, list[TensorRef]] = {}
+    logarithms = _logarithms_of_totals(reads)
     for tensor in reversed(reads):
         found = hosts[tensor]
-        if _is_reduction(tensor):
+        if _is_reduction(tensor) or (tensor in logarithms and not _is_view(tensor)):
             stays = len(found) == 1 and all(found.values())
         else:
             stays = len(found) == 1 or _is_view(tensor)
@@ -70,6 +71,22 @@ def find_stages(outputs: Sequence[TensorRef], stored: Collection[TensorRef]) -> 
         reduction_length = max(lengths, key=estimate, default=1)
         stages.append(Stage(tensor, bool(lengths), widest, reduction_length, looks_up))
     return Stages(tuple(stages), _row_axes(reads, members.keys()))
+
+
+def _logarithms_of_totals(reads: dict[TensorRef, list[_Read]]) -> set[TensorRef]:
+    """Return those, and what is made of them until it is broadcast, as in a log-softmax.
+
+    They would cost more than the rest of each vector, and LLVM hoists no load past a store.
+    """
+    totals: set[TensorRef] = set()
+    found: set[TensorRef] = set()
+    for tensor, own in reads.items():
+        alike = {x for x, _ in own if product(x.shape) == product(tensor.shape)}
+        if _is_reduction(tensor) or alike & totals:
+            totals.add(tensor)
+            if alike & found or getattr(getattr(tensor.body, "op", None), "name", "") == "tirx.log":
+                found.add(tensor)
+    return found
 
 
 def _is_row_lookup(indices: Sequence[Scalar]) -> bool:

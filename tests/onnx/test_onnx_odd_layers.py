@@ -87,6 +87,14 @@ def test_top_k_of_any_count_on_rows_that_rise_fall_tie_or_crowd(dtype, tmp_path)
         np.testing.assert_array_equal(ours, np.argsort(-ranks, stable=True)[:, :count])
 
 
+@pytest.mark.parametrize("dims", [(), ("n", "c", "h", "w")])
+def test_a_transposed_convolution_ends_a_model_in_ragged_tiles(dims, tmp_path):
+    net = Net()
+    x = net.input(2, 20, 19, 23, dims=dims)
+    y = net("ConvTranspose", x, net.weights(20, 21, 2, 3), strides=[2, 3])
+    assert_as_onnxruntime(net, [y], tmp_path)
+
+
 def test_many_boxes_and_distinct_rows(tmp_path):
     net = Net()
     low = net.random.uniform(0, 200, (1, 900, 2))
