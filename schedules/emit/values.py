@@ -184,8 +184,21 @@ class Value:
 
     def shuffle(self, lanes: Sequence[int], *others: Value) -> Value:
         """Pick lanes from this vector and the others, counted as if they were joined."""
-        expr = tirx.Shuffle([value.expr for value in (self, *others)], list(lanes))
-        return self.kernel.hold(expr, self.dtype, len(lanes))
+        sources, repeats = [self, *others], len(set(lanes)) < len(lanes)
+        # LLVM never ends if arithmetic meets a shuffle that repeats bytes of an AVX-512 register.
+        if repeats:
+            sources = [value._fenced() for value in sources]
+        expr = tirx.Shuffle([value.expr for value in sources], list(lanes))
+        result = self.kernel.hold(expr, self.dtype, len(lanes))
+        return result._fenced() if repeats else result
+
+    def _fenced(self) -> Value:
+        """Keep LLVM from moving work across whole AVX-512 registers of bytes. It costs nothing."""
+        is_bytes = self.dtype in ("int8", "uint8") and self.width % 64 == 0
+        if not is_bytes or "avx512bw" not in self.kernel.cpu.features:
+            return self
+        floats = self.reinterpret("float32")
+        return floats.intrinsic("llvm.arithmetic.fence", cycles=0).reinterpret(self.dtype)
 
     def lane(self, index: int) -> Value:
         return self if self.width == 1 else self.shuffle([index])

@@ -1,11 +1,14 @@
 """Sorts, transforms and norms at the sizes where their algorithms change."""
 
+import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
 import pytest
 
 import nnkiln
+from core_cases import HOST
 from nnkiln.runtime.description import read_description
 from nnkiln.tools.peers import onnxruntime_session
 
@@ -93,6 +96,26 @@ def test_a_transposed_convolution_ends_a_model_in_ragged_tiles(dims, tmp_path):
     x = net.input(2, 20, 19, 23, dims=dims)
     y = net("ConvTranspose", x, net.weights(20, 21, 2, 3), strides=[2, 3])
     assert_as_onnxruntime(net, [y], tmp_path)
+
+
+def test_llvm_finishes_arithmetic_on_repeated_bytes_for_avx512(tmp_path):
+    net, results, expected = Net(), [], []
+    for times in 2, 3, 4:
+        x = net.random.integers(0, 256, (960, 1), "uint8")
+        given, shape, step = net.given(x), [960, times], np.array(77, "uint8")
+        results.append(net("Add", net("Expand", given, shape), step))
+        results.append(net("Expand", net("Mul", given, step), shape))
+        flags = net("Expand", net.given(x > 99), shape)
+        results.append(net("Not", flags))
+        expected += (y.repeat(times, 1) for y in (x + step, x * step, x <= 99))
+    model, library = tmp_path / "m.onnx", tmp_path / "m.so"
+    model.write_bytes(net.model(results).SerializeToString())
+    command = "compile", model, "-o", library, "--target", "x86-64-v4"
+    subprocess.run([Path(sys.executable).with_name("nnkiln"), *command], check=True, timeout=60)
+    if "avx512bw" in HOST.features:
+        with nnkiln.load(library) as loaded:
+            for ours, wanted in zip(loaded.run(net.feed), expected, strict=True):
+                np.testing.assert_array_equal(ours, wanted)
 
 
 def test_many_boxes_and_distinct_rows(tmp_path):
