@@ -100,14 +100,11 @@ def test_a_transposed_convolution_ends_a_model_in_ragged_tiles(dims, tmp_path):
 
 def test_llvm_finishes_arithmetic_on_repeated_bytes_for_avx512(tmp_path):
     net, results, expected = Net(), [], []
-    for times in 2, 3, 4:
-        x = net.random.integers(0, 256, (960, 1), "uint8")
-        given, shape, step = net.given(x), [960, times], np.array(77, "uint8")
-        results.append(net("Add", net("Expand", given, shape), step))
-        results.append(net("Expand", net("Mul", given, step), shape))
-        flags = net("Expand", net.given(x > 99), shape)
-        results.append(net("Not", flags))
-        expected += (y.repeat(times, 1) for y in (x + step, x * step, x <= 99))
+    for width, more in (6, 2), (3, 1):
+        x = net.random.integers(0, 256, (960, width), "uint8")
+        padded = net("Pad", net.given(x), [0, 0, 0, more], mode="edge")
+        results.append(net("Add", padded, np.array(77, "uint8")))
+        expected.append(np.pad(x, [(0, 0), (0, more)], "edge") + 77)
     model, library = tmp_path / "m.onnx", tmp_path / "m.so"
     model.write_bytes(net.model(results).SerializeToString())
     command = "compile", model, "-o", library, "--target", "x86-64-v4"
