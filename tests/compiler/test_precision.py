@@ -72,6 +72,7 @@ def test_calibration_moves_huge_channels_into_the_weights(plain_int8, tmp_path):
         "aarch64-i8mm",
     ],
 )
+@pytest.mark.slow
 def test_convolutions_stay_in_bytes(target, tmp_path, monkeypatch):
     if "aarch64" in target:
         require_qemu(target, monkeypatch)

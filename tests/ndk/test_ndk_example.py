@@ -47,6 +47,7 @@ def program(ndk, tmp_path_factory):
     return link(EXAMPLE, ndk, tmp_path_factory.mktemp("example") / "classifier", "-std=c99")
 
 
+@pytest.mark.slow
 def test_it_compiles_once_and_then_needs_no_compiler(program, tmp_path):
     alone = {"NNKILN_COMPILER": "none"}
     assert run(program, tmp_path, env=alone).returncode == ReturnCode.UNSUPPORTED

@@ -161,6 +161,7 @@ def reap_all(*_):
 
 
 @pytest.mark.parametrize("handler", [signal.SIG_IGN, reap_all])
+@pytest.mark.slow
 def test_tools_work_and_their_failures_are_seen_where_children_are_reaped(site, tmp_path, handler):
     cc = script(tmp_path / "cc", BROKEN_CC)
     shutil.rmtree(site.cache)  # zig starts helpers of its own to build the runtime

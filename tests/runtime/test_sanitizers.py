@@ -79,6 +79,7 @@ def test_every_call_and_refusal(cc, options, baseline, tmp_path):
     run(tmp_path / "main")
 
 
+@pytest.mark.slow
 def test_loops_guards_and_shapes_from_data(strain):
     text = """g (float[n, 16] x, int64[n] ids) => (float[n, 16] y, int64[1, k] at, float[3, n] all)
     <int64 iterations = {3}, bool go = {1}, float zero = {0}, int64[1] last = {1}> {
@@ -110,6 +111,7 @@ def test_loops_guards_and_shapes_from_data(strain):
     ],
     indirect=["options"],
 )
+@pytest.mark.slow
 def test_sessions_of_4096_steps(with_faults, in_place, monkeypatch, tmp_path):
     source, count = decoder(positions=4096, width=136), 4096
     if not in_place:
@@ -132,6 +134,7 @@ def test_sessions_of_4096_steps(with_faults, in_place, monkeypatch, tmp_path):
     np.testing.assert_allclose(list(map(float, logits)), expected[0, -1], atol=1e-4)
 
 
+@pytest.mark.slow
 def test_the_cuda_launcher(strain, cc, options, tmp_path, monkeypatch):
     monkeypatch.setenv("MOCK_DEVICES", "90")
     mock = HERE.parent / "gpu" / "mock_cuda.c"

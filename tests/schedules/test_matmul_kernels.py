@@ -139,6 +139,7 @@ def test_attention_rows_that_are_not_finite(tmp_path):
 
 
 @pytest.mark.parametrize("name", OTHER_CPUS)
+@pytest.mark.slow
 def test_matmuls_sized_for_other_cpus(tmp_path, name):
     c = Cases(tmp_path / "m.so", OTHER_CPUS[name])
     check_matmul(c, (11, 13), (13, 70))

@@ -43,6 +43,7 @@ def largest_error(found, exact):
 @CPUS
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
 @np.errstate(all="ignore")
+@pytest.mark.slow
 def test_errors(tmp_path, cpu, dtype):
     c, limits = (
         Cases(tmp_path / "m.so", cpu),

@@ -168,6 +168,7 @@ def test_a_worker_runs_one_trial_at_a_time_even_for_two_tuners(cluster, farm, tr
     assert most == 1 and [future.result().failure for future in futures] == [None] * 4
 
 
+@pytest.mark.slow
 def test_tuning_goes_on_when_one_of_two_workers_is_killed(cluster, tmp_path):
     (victim,), weight = cluster.add_workers(1), np.float32(np.arange(96 * 96) % 7).reshape(96, 96)
     b = nnkiln.Builder()
