@@ -58,7 +58,9 @@ def write_library(
     """
     check_destination(path, header=header)
     levels = levels or {host_of(target): program}
-    names = dict.fromkeys(step.kernel for each in levels.values() for step in each.steps)
+    # The least level comes first: each object has weak float16 conversions, and the first are kept.
+    programs = [*levels.values()][::-1]
+    names = dict.fromkeys(step.kernel for each in programs for step in each.steps)
     if missing := sorted(names.keys() - objects.keys() - code.units.keys()):
         raise InternalError(f"these kernels were not built: {', '.join(missing)}")
     kernels = {objects[name]: name for name in names if name in objects}

@@ -157,7 +157,7 @@ def tensor_cores(c, monkeypatch):
     stand_in = Path(__file__).with_name("mma.h").read_text()
 
     def build_with_stand_in(sources, preamble, gpu):
-        start = re.compile(r"^__kernel .*\{$", re.MULTILINE)
+        start = re.compile(r"__kernel .*\{$", re.MULTILINE)
         sources = {name: start.sub(r"\g<0> BOARD;", text) for name, text in sources.items()}
         return real(sources, preamble + stand_in, gpu)
 

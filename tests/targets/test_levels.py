@@ -88,6 +88,17 @@ def test_narrow_weights_and_caches_at_every_level(weights, tmp_path, monkeypatch
         np.testing.assert_allclose(logits(net), wanted, 0, limit)
 
 
+def test_float16_needs_no_avx_at_the_least_level(tmp_path, monkeypatch):
+    require_qemu("x86-64", monkeypatch)
+    text = """g (float16[n] x, double[n] d) => (float16[n] y) {
+        h = Cast<to = 10>(d)  y = Add(x, h)
+    }"""
+    path = nnkiln.compile(model(text), tmp_path / "m.so", target="x86-64")
+    x, d = np.linspace(-9, 9, 37, dtype="e"), np.arange(37) / 4
+    (y,) = emulate(path, {"x": x, "d": d}, "Nehalem")
+    np.testing.assert_array_equal(y, x + d.astype("e"))
+
+
 def test_what_names_no_level_is_refused(tmp_path, monkeypatch):
     source = model("m (float[4] x) => (float[4] y) { y = Relu(x) }")
     with pytest.raises(nnkiln.Error, match="start from one level, such as 'x86-64-v2'"):
