@@ -150,6 +150,8 @@ def test_the_cuda_launcher(strain, cc, options, tmp_path, monkeypatch):
 def test_the_opencl_launcher(strain, tmp_path, monkeypatch):
     (tmp_path / "theirs").write_text("leak:libpocl\nleak:libLLVM\nleak:libclang\n")
     monkeypatch.setenv("LSAN_OPTIONS", f"suppressions={tmp_path / 'theirs'}:print_suppressions=0")
+    # The leak check crashes on the thread-local storage of a driver that is loaded late.
+    monkeypatch.setenv("ASAN_OPTIONS", "intercept_tls_get_addr=0")
     if not any(device.api == "opencl" for device in accelerators()):
         pytest.skip("no OpenCL device: apt install pocl-opencl-icd")
     text = """g (float[n, 4] x, int64[n] ids) => (float[n, 4] y) {
