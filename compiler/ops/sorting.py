@@ -9,7 +9,7 @@ from tvm import tirx
 from ...ir import scalar
 from ...ir.symbolic import Extent
 from ...ir.te import Scalar, dtype_of, int64, to_tir
-from .procedures import Procedure
+from .procedures import Array, Procedure
 
 # Up to this many keys, the radix sort's passes over its 256 counts take longer than insertion.
 _MAX_INSERTED = 48
@@ -101,11 +101,7 @@ class SortBuffer:
             return p.let((key >> shift.value) - (low.value >> shift.value))
 
         counts, last, total = p.array("int64", [256]), p.variable(-1), p.variable(0)
-        with p.loop(256, independent=True) as d:
-            counts[d] = int64(0)
-        with p.loop(size) as i:
-            found = bucket(self.key(i))
-            counts[found] += 1
+        self._histogram(counts, bucket)
         with p.repeat_while(total.value < to_tir(count)):
             last.set(last.value + 1)
             total.set(total.value + counts[last.value])
@@ -142,6 +138,13 @@ class SortBuffer:
             place.set(before)
         self.put(place.value, key, item)
 
+    def _histogram(self, counts: Array, bucket: Callable[[Scalar], Scalar]) -> None:
+        with self._p.loop(256, independent=True) as d:
+            counts[d] = int64(0)
+        with self._p.loop(self.size.value) as i:
+            found = bucket(self.key(i))
+            counts[found] += 1
+
     def _sort_by_digits(self) -> None:
         """A radix sort from the lowest byte up, which skips a byte that all keys share."""
         p, size = self._p, self.size.value
@@ -151,14 +154,10 @@ class SortBuffer:
         with p.loop(8) as byte, p.when((differing.value >> 8 * byte) & 255 > 0):
             sign = p.let(scalar.select(byte < 7, int64(0), int64(128)))
 
-            def digit(i: Scalar) -> Scalar:
-                return p.let((self.key(i) >> 8 * byte) & 255 ^ sign)
+            def digit(key: Scalar) -> Scalar:
+                return p.let((key >> 8 * byte) & 255 ^ sign)
 
-            with p.loop(256, independent=True) as d:
-                starts[d] = int64(0)
-            with p.loop(size) as i:
-                found = digit(i)
-                starts[found] += 1
+            self._histogram(starts, digit)
             total = p.variable(0)
             with p.loop(256) as d:
                 count = p.let(starts[d])
@@ -166,7 +165,7 @@ class SortBuffer:
                 total.set(total.value + count)
             other = p.let(1 - self._side.value)
             with p.loop(size) as i:
-                found = digit(i)
+                found = digit(self.key(i))
                 place = p.let(starts[found])
                 self._keys[other, place], self._items[other, place] = self.key(i), self.item(i)
                 starts[found] = place + 1

@@ -84,7 +84,8 @@ def _logarithms_of_totals(reads: dict[TensorRef, list[_Read]]) -> set[TensorRef]
         alike = {x for x, _ in own if product(x.shape) == product(tensor.shape)}
         if _is_reduction(tensor) or alike & totals:
             totals.add(tensor)
-            if alike & found or getattr(getattr(tensor.body, "op", None), "name", "") == "tirx.log":
+            is_log = isinstance(tensor.body, ir.Call) and tensor.body.op.name == "tirx.log"
+            if is_log or alike & found:
                 found.add(tensor)
     return found
 
