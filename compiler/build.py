@@ -144,7 +144,10 @@ def link_program(
         # Asking for AMX makes every signal frame of the process 8 KB larger.
         target = replace(target, features=tuple(x for x in target.features if x not in AMX))
     objects = {name: x.code for x in kernels if not x.is_for_device for name in x.names}
-    return write_library(program, objects, path, target, header=header, code=code, **more)
+    called = list({x: None for kernel in kernels for x in kernel.subroutines.values()})
+    return write_library(
+        program, objects, path, target, header=header, code=code, subroutines=called, **more
+    )
 
 
 def _with_own_outputs(graph: Graph) -> tuple[Graph, dict[Tensor, str]]:

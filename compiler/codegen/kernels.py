@@ -4,24 +4,27 @@ from __future__ import annotations
 
 import hashlib
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing
 from copy import copy
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from ...ir.builder import GraphBuilder
 from ...ir.problems import Launch, Plan
 from ...ir.symbolic import Extent, Shape, Symbol, expecting, substitute
-from ...runtime.errors import Error, InternalError
+from ...runtime.errors import InternalError
 from ...runtime.resource_limits import usable_cores
 from ...schedules.choices import Choices
 from ...schedules.cpu.dispatch import schedule
 from ...schedules.cpu.llvm import generate
 from ...schedules.emit.builder import KernelBuilder
+from ...schedules.emit.subroutines import Subroutine
 from ...schedules.gpu import dispatch as gpu_selection
 from ...schedules.gpu import source as gpu_source
+from ...targets.cpu import Cpu
 from ...targets.gpu import Gpu, Target, host_of
 from ...toolchain.errors import stage
 from ...toolchain.forking import memory_file
@@ -43,6 +46,8 @@ class Built:
     code: bytes
     choices: Choices  # what the schedule asked, and which of the wanted answers it could take
     extents: Shape | None = None  # what a CPU's kernels take, if not the model's symbols
+    # The object of each that the kernels call. The cache keeps those apart, and these empty.
+    subroutines: Mapping[Subroutine, bytes] = field(default_factory=dict)
 
     @property
     def is_for_device(self) -> bool:
@@ -82,32 +87,53 @@ def _build_distinct(
 ) -> list[Built]:
     keys = [_key(lowering, target) for lowering in lowerings]
     distinct = dict(zip(keys, lowerings, strict=True))
-    built = {} if dump else {key: found for key in distinct if (found := build_cache.load(key))}
-    jobs = [
-        _Job(key, lowering, target, dump) for key, lowering in distinct.items() if key not in built
-    ]
+    jobs = [_Job(key, lowering, target, dump) for key, lowering in distinct.items()]
     jobs.sort(key=lambda job: job.lowering.group.anchor is None)  # the long ones first
-    progress("kernels", len(built), len(distinct))
+    built: dict[str, Built] = _run(jobs, partial(progress, "kernels"))
+    called = {x: None for kernels in built.values() for x in kernels.subroutines}
+    shared = [_SubroutineJob(x, host_of(target), dump) for x in called]
+    objects: dict[str, bytes] = _run(shared, lambda *_: None)
+    code = {job.subroutine: objects[job.key] for job in shared}
+    return [_with_subroutines(built[key], code.__getitem__) for key in keys]
+
+
+def _with_subroutines(built: Built, code: Callable[[Subroutine], bytes]) -> Built:
+    return replace(built, subroutines={x: code(x) for x in built.subroutines})
+
+
+def _run(
+    jobs: Sequence[_Job | _SubroutineJob], progress: Callable[[int, int], None]
+) -> dict[str, Any]:
+    """Return what each job builds, or has left in the cache, by its key."""
+    built = {
+        job.key: found for job in jobs if not job.dump and (found := build_cache.load(job.key))
+    }
+    progress(len(built), len(jobs))
     # Even a lone kernel is built in a worker, since LLVM ends the process in which it fails.
-    workers: Workers[int, Built] = Workers(lambda i: jobs[i].build(), usable_cores())
+    workers: Workers[int, Any] = Workers(lambda i: jobs[i].build(), usable_cores())
     with closing(workers):
-        for position, answer in workers.each(range(len(jobs))):
-            job = jobs[position]
+        for i, answer in workers.each([i for i, job in enumerate(jobs) if job.key not in built]):
             if isinstance(answer, WorkerFailure):
-                raise job.failure(answer) from WorkerError(answer.details or answer.reason)
-            built[job.key] = answer
-            build_cache.save(job.key, answer)
-            progress("kernels", len(built), len(distinct))
-    return [built[key] for key in keys]
+                report = f"failed to build {jobs[i]}: {answer.reason}\n{answer.details}"
+                error = answer.error or InternalError(report.strip())
+                raise error from WorkerError(answer.details or answer.reason)
+            built[jobs[i].key] = answer
+            build_cache.save(jobs[i].key, answer)
+            progress(len(built), len(jobs))
+    return built
 
 
 def build_uncached(lowering: Lowering, target: Target) -> Built:
     """Build one group's kernels here. The cache would only fill up with a tuner's candidates."""
+
+    def build(lowering: Lowering) -> Built:
+        built = _Job(_key(lowering, target), lowering, target, None).build()
+        return _with_subroutines(built, lambda x: _SubroutineJob(x, host_of(target), None).build())
+
     if isinstance(target, Gpu):
-        return _Job(_key(lowering, target), lowering, target, None).build()
+        return build(lowering)
     (template,) = templates_of([lowering])
-    job = _Job(_key(template.lowering, target), template.lowering, target, None)
-    return job.build().given(template.arguments)
+    return build(template.lowering).given(template.arguments)
 
 
 @dataclass(frozen=True)
@@ -125,10 +151,6 @@ class _Job:
             except InternalError as error:
                 raise InternalError(f"failed to build {self}: {error.args[0]}") from error
 
-    def failure(self, failure: WorkerFailure) -> Error:
-        report = f"failed to build {self}: {failure.reason}\n{failure.details}"
-        return failure.error or InternalError(report.strip())
-
     def _build(self) -> Built:
         computation = self.lowering.computation()
         choices = Choices(self.lowering.choices)
@@ -142,13 +164,9 @@ class _Job:
 
     def _object(self, builder: KernelBuilder, choices: Choices) -> Built:
         functions = self._named(builder)
-        module = generate(functions, host_of(self.target))
-        if self.dump:
-            write_dump(self.dump, f"{[*functions][-1]}.s", module.inspect_source("s"))
-        # TVM gives an object only as a file. This one is in memory, so no disk can be too full.
-        with os.fdopen(memory_file(), "rb") as file:
-            module.write_to_file(f"/proc/self/fd/{file.fileno()}", "o")
-            return Built(builder.plan(), tuple(functions), file.read(), choices)
+        code = _object_code(functions, host_of(self.target), self.dump)
+        called = dict.fromkeys(builder.subroutines, b"")
+        return Built(builder.plan(), tuple(functions), code, choices, subroutines=called)
 
     def _source(self, builder: KernelBuilder, gpu: Gpu, choices: Choices) -> Built:
         functions = self._named(builder)
@@ -178,8 +196,40 @@ class _Job:
         return f"the kernel {self.key[:12]} ({operators}) for {sources or 'a step of our own'}"
 
 
+@dataclass(frozen=True)
+class _SubroutineJob:
+    subroutine: Subroutine
+    cpu: Cpu
+    dump: Path | None
+
+    @property
+    def key(self) -> str:
+        return _digest(self.subroutine.symbol(self.cpu))
+
+    def build(self) -> bytes:
+        name, function = self.subroutine.symbol(self.cpu), self.subroutine.function(self.cpu)
+        if self.dump:
+            write_dump(self.dump, f"{name}.tir", function.script())
+        return _object_code({name: function}, self.cpu, self.dump)
+
+    def __str__(self) -> str:
+        return f"the subroutine {self.subroutine.symbol(self.cpu)}"
+
+
+def _object_code(functions: Mapping[str, Any], cpu: Cpu, dump: Path | None) -> bytes:
+    module = generate(functions, cpu)
+    if dump:
+        write_dump(dump, f"{[*functions][-1]}.s", module.inspect_source("s"))
+    # TVM gives an object only as a file. This one is in memory, so no disk can be too full.
+    with os.fdopen(memory_file(), "rb") as file:
+        module.write_to_file(f"/proc/self/fd/{file.fileno()}", "o")
+        return file.read()
+
+
 def _key(lowering: Lowering, target: Target) -> str:
-    text = f"{target} {host_of(target).llvm_options()}\n{lowering.signature}"
-    return hashlib.sha256(
-        build_cache.COMPILER_DIGEST + text.encode(errors="surrogatepass")
-    ).hexdigest()
+    return _digest(f"{target} {host_of(target).llvm_options()}\n{lowering.signature}")
+
+
+def _digest(text: str) -> str:
+    content = build_cache.COMPILER_DIGEST + text.encode(errors="surrogatepass")
+    return hashlib.sha256(content).hexdigest()

@@ -49,12 +49,14 @@ def write_library(
     code: DeviceCode = NO_CODE,
     options: Mapping[str, Any] | None = None,
     levels: Mapping[Cpu, Program] | None = None,
+    subroutines: Sequence[bytes] = (),
     cmake: bool = False,
 ) -> Path:
     """Write the library at `path`, and its header beside it. A failure leaves both as they were.
 
     `objects` gives the object of each of the host's kernels, by symbol. `code` has the rest.
     `options` go into the description. `levels` has `program` for each processor, best first.
+    `subroutines` are the objects of what the kernels call.
     """
     check_destination(path, header=header)
     levels = levels or {host_of(target): program}
@@ -75,6 +77,7 @@ def write_library(
         if isinstance(target, Gpu):
             parts.append(_as_file(linker.runtime_object(cpu, target.api), work, "launcher"))
         parts += [_as_file(kernel, work, name) for kernel, name in kernels.items()]
+        parts += [_as_file(x, work, f"subroutine_{i}") for i, x in enumerate(subroutines)]
         if is_static:
             write_archive(parts, data, library, function)
         else:

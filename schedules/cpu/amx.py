@@ -23,8 +23,9 @@ from ..emit.memory import Memory
 from ..emit.values import Value, intrinsic_call, item_bytes
 from .arithmetic import AMX_SIDE
 from .blocking import Blocking, Gemm, choose_block, choose_blocking
-from .gemm import GemmEmitter, Place, panel_fetcher
+from .gemm import GemmEmitter, Place
 from .microkernel import Tile
+from .prefetching import next_panel
 
 # Two by two accumulators and two of each operand fill the eight tile registers.
 _TILE = Tile(2 * AMX_SIDE, 2, AMX_SIDE, unroll=AMX_SIDE)
@@ -151,9 +152,9 @@ class AmxEmitter(GemmEmitter):
         assert isinstance(place.width, int)
         pieces = list(itertools.product(range(tall), range(-(-place.width // AMX_SIDE))))
         following = panels.position((matrix, place.panel + 1, 0, 0))
-        fetch = panel_fetcher(
+        fetch = next_panel(
             panels, following, panels.shape[2], place.position, place.count, _TILE
-        )
+        ).start()
         for i, j in pieces:
             _execute(k, "llvm.x86.tilezero", 2 * i + j)
         with k.loop(packed.shape[1]) as chunk:

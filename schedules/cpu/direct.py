@@ -149,7 +149,8 @@ def emit_in_place(geometry: Geometry, builder: KernelBuilder, is_small: bool = F
         k, finish = evaluator.kernel, builder.epilogue(evaluator)
         padded = PaddedInput(builder, evaluator, geometry)
 
-        def read(start: Extent, step: Extent) -> Value:
+        def read(starts: Sequence[Extent], r: int, step: Extent) -> Value:
+            start = starts[r]
             return arithmetic.read(k, lambda i, lanes: padded.memory.load(start + i, lanes), step)
 
         def feed(group: Extent, rows: Sequence[Extent]) -> Iterator[KRange]:
@@ -163,10 +164,8 @@ def emit_in_place(geometry: Geometry, builder: KernelBuilder, is_small: bool = F
                     starts.append(padded.start((n, y, x), inside) + group * geometry.inputs)
                     is_padding = is_padding and both(is_padding, negated(inside))
                 with k.when(negated(is_padding)):
-                    spaced = (padded.memory, starts[0], stride) if isinstance(stride, int) else None
-                    yield KRange(
-                        (p * width + q) * steps, steps, lambda r, i: read(starts[r], i), spaced
-                    )
+                    first, left = (p * width + q) * steps, partial(read, starts)
+                    yield KRange(first, steps, left, padded.memory, starts, stride)
 
         def store(group: Extent, row: Extent, column: Extent, acc: Value, lanes: Lanes) -> None:
             finish((*unravel(row, geometry.pixels), group * geometry.outputs + column), acc, lanes)
@@ -180,6 +179,7 @@ def emit_in_place(geometry: Geometry, builder: KernelBuilder, is_small: bool = F
             left=lambda group, first: partial(feed, group),
             finish=store,
             zero=evaluator.read(problem.zero, ()) if problem.zero else None,
+            dense_ranges=geometry.taps,
         ).emit()
 
 

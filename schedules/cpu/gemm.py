@@ -15,6 +15,8 @@ from ..emit.values import Value, item_bytes
 from .arm_tiles import AnyAccumulators, accumulators
 from .blocking import Blocking, Gemm
 from .microkernel import Tile, for_height
+from .prefetching import Prefetch, next_panel
+from .shared_microkernel import SharedMicrokernel, can_share
 
 # Past this K the epilogue is so small a part that a loop serves, and builds quicker.
 _MAX_K_FOR_UNROLLED_EPILOGUE = 512
@@ -31,8 +33,9 @@ class KRange:
     start: Extent
     k_size: Extent
     read: Callable[[int, Extent], Value]
-    # If the rows are evenly spaced: their memory, the first one's position, and their stride.
-    rows: tuple[Memory, Extent, int] | None = None
+    memory: Memory | None = None  # of the rows, if they are in one
+    positions: Sequence[Extent] = ()  # at which they start there
+    stride: Extent | None = None  # between them, if they are evenly spaced
 
 
 # Given the rows of a tile, yields each range of K from inside the loops that repeat it.
@@ -58,6 +61,7 @@ class GemmEmitter:
     left: Callable[[Extent, Extent], Feed]
     finish: Callable[[Extent, Extent, Extent, Value, Lanes], None]
     zero: Value | None  # the left operand's zero point
+    dense_ranges: int = 0  # how many ranges of K there are, if each is a plain run of its `memory`
 
     def emit(self) -> None:
         k, blocking = self.kernel, self.blocking
@@ -166,11 +170,43 @@ class GemmEmitter:
         if not isinstance(rows, int) and self.blocking.fetches_results:
             with k.when(is_last), k.loop(height) as r:
                 self._fetch_results(place, [k.let(first + r, rows - 1)])
-        for_height(k, tile, rows, rows - first, emit, spacing)
+        if self._shares_microkernel:
+            self._call_microkernel(place, tile, height, feed, spill, slot)
+        else:
+            for_height(k, tile, rows, rows - first, emit, spacing)
         if is_direct:
             return
         with k.when(is_last):
             self._finish_in_loop(place, tile, height, partial(_spilled, spill, slot))
+
+    @property
+    def _shares_microkernel(self) -> bool:
+        gemm, blocking = self.gemm, self.blocking
+        can = can_share(gemm.arithmetic, self.panels, gemm.rows, gemm.steps // blocking.slices)
+        return can and self.dense_ranges > 0 and not blocking.lookahead
+
+    def _call_microkernel(
+        self, place: Place, tile: Tile, height: Extent, feed: Feed, spill: Memory, slot: Extent
+    ) -> None:
+        k, rows, slices = self.kernel, self.gemm.rows, self.blocking.slices
+        first = k.let(place.tile * tile.rows, rows - 1)
+        others = (k.let(minimum(first + r, rows - 1), rows - 1) for r in range(1, tile.rows))
+        skipped, ahead = place.slice * self._slice_steps, self._panel_prefetch(place, tile)
+        microkernel = SharedMicrokernel(self.panels, tile, self.dense_ranges)
+        for k_range in feed([first, *others]):
+            assert k_range.memory and isinstance(k_range.k_size, int)
+            panel = self.matrix(place.batch), place.panel, k_range.start + skipped, 0
+            microkernel.add(
+                k_range.k_size // slices,
+                k_range.memory,
+                [position + skipped for position in k_range.positions],
+                self.panels.position(panel),
+                ahead.after(k_range.start // tile.unroll)
+                if ahead
+                else self._row_prefetch(place, k_range),
+            )
+        start = spill.position((slot, 0, 0))
+        microkernel.multiply(spill, start, self.blocking.tile.columns, height, adds=place.slice)
 
     def _finish_in_loop(self, place: Place, tile: Tile, height: Extent, read: _Stored) -> None:
         """Run the epilogue on the first `height` rows of a tile whose sums are in memory."""
@@ -190,12 +226,8 @@ class GemmEmitter:
         matrix = self.matrix(place.batch)
         slices = self.blocking.slices
         acc = accumulators(self.kernel, gemm.arithmetic, tile, gemm.steps // slices)
-        length = gemm.steps // slices if slices > 1 else panels.shape[2]
-        skipped = place.slice * length
-        following = panels.position((matrix, place.panel, skipped + length, 0))
-        fetch = None
-        if self.blocking.fetches_panels:
-            fetch = panel_fetcher(panels, following, length, place.position, place.count, tile)
+        skipped, ahead = place.slice * self._slice_steps, self._panel_prefetch(place, tile)
+        fetch = ahead.start() if ahead else None
         if gemm.arithmetic.is_bytes:
             assert self.zero is not None
             share = self.zero.cast("int32") * -1 + gemm.arithmetic.origin
@@ -219,29 +251,37 @@ class GemmEmitter:
             def left(r: int, step: Extent, k_range: KRange = k_range) -> Value:
                 return k_range.read(r, skipped + step)
 
-            acc.add(
-                k_range.k_size // slices, left, right, fetch or self._row_fetcher(place, k_range)
-            )
+            rows = None if fetch else self._row_prefetch(place, k_range)
+            acc.add(k_range.k_size // slices, left, right, rows.start() if rows else fetch)
         return acc
 
-    def _row_fetcher(self, place: Place, k_range: KRange) -> Callable[[], None] | None:
-        """Each panel's K loop fetches its share of the next tile's rows."""
-        tile, panels = self.blocking.tile, self.panels.shape[1]
-        if not (self.blocking.fetches_rows and k_range.rows and isinstance(k_range.k_size, int)):
+    @property
+    def _slice_steps(self) -> Extent:
+        slices = self.blocking.slices
+        return self.gemm.steps // slices if slices > 1 else self.panels.shape[2]
+
+    def _panel_prefetch(self, place: Place, tile: Tile) -> Prefetch | None:
+        if not self.blocking.fetches_panels:
             return None
-        memory, start, stride = k_range.rows
-        length, iterations = tile.rows * stride, k_range.k_size // tile.unroll
-        requests = -(
-            -length
-            * item_bytes(memory.dtype)
-            // (CACHE_LINE * max(estimate(panels) * iterations, 1))
-        )
+        steps = self._slice_steps
+        following = self.matrix(place.batch), place.panel, (place.slice + 1) * steps, 0
+        start = self.panels.position(following)
+        return next_panel(self.panels, start, steps, place.position, place.count, tile)
+
+    def _row_prefetch(self, place: Place, k_range: KRange) -> Prefetch | None:
+        """Each panel's K loop fetches its share of the next tile's rows."""
+        tile, memory, stride = self.blocking.tile, k_range.memory, k_range.stride
+        is_regular = isinstance(stride, int) and isinstance(k_range.k_size, int)
+        if not (self.blocking.fetches_rows and memory and stride is not None and is_regular):
+            return None
+        length, iterations = estimate(tile.rows * stride), k_range.k_size // tile.unroll
+        chances = estimate(self.panels.shape[1] * iterations)
+        requests = -(-length * item_bytes(memory.dtype) // (CACHE_LINE * max(chances, 1)))
         if requests > _MAX_ROW_REQUESTS:
             return None
-        step = -(-length // max(estimate(panels) * iterations * requests, 1))
-        return _fetcher(
-            memory, start + length + place.panel * iterations * requests * step, step, requests
-        )
+        step = -(-length // max(chances * requests, 1))
+        whole = Prefetch(memory, k_range.positions[0] + length, step, requests)
+        return whole.after(place.panel * iterations)
 
     def _fetch_results(self, place: Place, rows: Sequence[Extent]) -> None:
         """Ask for what the epilogue will touch: rows this far apart defeat the CPU's prefetcher."""
@@ -298,34 +338,3 @@ def _vector_at(vectors: Sequence[Value], column: Extent, lanes: Lanes) -> Value:
     start = column - lanes.index
     assert isinstance(start, int)
     return vectors[start // lanes.width]
-
-
-def panel_fetcher(
-    panels: Memory, start: Extent, k_size: Extent, position: Extent, count: Extent, tile: Tile
-) -> Callable[[], None]:
-    """Return a function that prefetches a piece of the next panel in each iteration of a K loop.
-
-    Weights come from main memory. Spread evenly over the `count` tiles that use the present panel,
-    of which this is number `position`, they arrive while the arithmetic goes on.
-    """
-    k, columns = panels.kernel, panels.shape[-1]
-    assert isinstance(columns, int)
-    iteration_bytes = tile.unroll * columns * item_bytes(panels.dtype)
-    # When the count is not known, two tiles are assumed; the CPU's prefetcher fills any gaps.
-    requests = -(-iteration_bytes // (CACHE_LINE * (count if isinstance(count, int) else 2)))
-    # A lone tile has no time to hide anything in, and prefetching would only disturb the CPU's own.
-    stride = k.let(ceil_div(tile.unroll * columns, count * requests) * minimum(count - 1, 1))
-    first = start + position * (k_size // tile.unroll) * requests * stride
-    return _fetcher(panels, first, stride, requests if count != 1 else 0)
-
-
-def _fetcher(memory: Memory, first: Extent, stride: Extent, requests: int) -> Callable[[], None]:
-    k = memory.kernel
-    cursor = k.variable("int64", 1, k.index_value(first))
-
-    def fetch() -> None:
-        for _ in range(requests):
-            memory.prefetch(k.let(cursor.value, signed=True), level=2)
-            cursor.set(cursor.value + k.index_value(stride))
-
-    return fetch

@@ -62,7 +62,7 @@ def _emit_packed(problem: Matmul, gemm: Gemm, builder: KernelBuilder) -> None:
     stride = builder.strides(a)[-1]
     if stride is None or (stride != 1 and arithmetic.unit > 1):
         generic.materialize(builder, a)
-    apart = builder.strides(a)[-2]
+    *_, apart, stride = builder.strides(a)
 
     def position(batch: Extent, row: Extent) -> Shape:
         return unravel(batch * gemm.rows + row, shape[:-1])
@@ -77,9 +77,9 @@ def _emit_packed(problem: Matmul, gemm: Gemm, builder: KernelBuilder) -> None:
         def left(batch: Extent, first: Extent) -> Feed:
             def feed(rows: Sequence[Extent]) -> Iterator[KRange]:
                 starts = [broadcast_indices(a.shape[:-1], position(batch, row)) for row in rows]
-                found = evaluator.locate(a, (*starts[0], 0))
-                spaced = (*found, apart) if found and isinstance(apart, int) else None
-                yield KRange(0, gemm.steps, lambda r, step: read(starts[r], step), spaced)
+                found = [x for start in starts if (x := evaluator.locate(a, (*start, 0)))]
+                rows_in = (found[0][0], [x[1] for x in found], apart) if found else ()
+                yield KRange(0, gemm.steps, lambda r, step: read(starts[r], step), *rows_in)
 
             return feed
 
@@ -91,7 +91,7 @@ def _emit_packed(problem: Matmul, gemm: Gemm, builder: KernelBuilder) -> None:
 
         zero = evaluator.read(problem.zero, ()) if problem.zero else None
         weights = builder.memory(panels)
-        emitter(k, gemm, blocking, weights, matrix, left, store, zero).emit()
+        emitter(k, gemm, blocking, weights, matrix, left, store, zero, int(stride == 1)).emit()
 
 
 def packed_panels(

@@ -37,8 +37,9 @@ from . import direct
 from .arithmetic import FLOAT32
 from .blocking import choose_block
 from .conv_geometry import Geometry, PaddedInput, store_channels_last
-from .gemm import panel_fetcher
 from .microkernel import Accumulators, Tile, choose_tile, for_height
+from .prefetching import Prefetch, next_panel
+from .shared_microkernel import SharedMicrokernel, can_share
 from .winograd_transforms import (
     INTEGER_SCALE,
     MAX_INTEGER_CHANNELS,
@@ -358,21 +359,40 @@ class _PointGemms:
         with k.loop(plan.steps // self._length) as part:
             if chunk := self._chunk:
                 with k.loop(self._length) as step:
-                    at = panel, part * self._length + step
-                    _transform_filters(plan, self._filters, at, chunk, lambda p: (p, step))
+                    source = panel, part * self._length + step
+                    _transform_filters(plan, self._filters, source, chunk, lambda p: (p, step))
             with (
                 k.loop(plan.points) as point,
                 k.loop(groups, last=plan.block // tile.rows - 1) as group,
             ):
-                emit = partial(self._multiply, stored_as, (panel, point, part), group, groups)
-                for_height(
-                    k, tile, plan.tiles, count - group * tile.rows, emit, max(tile.rows // 2, 1)
-                )
+                at, remaining = (panel, point, part), count - group * tile.rows
+                prefetch = self._prefetch(at, group, groups) if plan.fetches_panels else None
+                filters = self._chunk or self._filters
+                if can_share(plan.geometry.arithmetic, filters, plan.tiles, self._length):
+                    self._call_microkernel(stored_as, at, group, prefetch, remaining)
+                else:
+                    emit = partial(self._multiply, stored_as, at, group, prefetch)
+                    for_height(k, tile, plan.tiles, remaining, emit, max(tile.rows // 2, 1))
         with k.loop(count, last=plan.block - 1) as slot:
             self._transform_back(block * plan.block + slot, slot, panel)
 
+    def _call_microkernel(
+        self, block: Extent, at: Shape, group: Extent, prefetch: Prefetch | None, height: Extent
+    ) -> None:
+        (panel, point, part), plan, steps = at, self._plan, self._length
+        first, filters = group * plan.tile.rows, self._chunk or self._filters
+        rows = [
+            self._inputs.position((block, point, (first + r) * plan.geometry.inputs + part * steps))
+            for r in range(plan.tile.rows)
+        ]
+        start = filters.position((point, 0, 0) if self._chunk else (panel, point, 0, 0))
+        microkernel = SharedMicrokernel(filters, plan.tile, ranges=1)
+        microkernel.add(steps, self._inputs, rows, start, prefetch)
+        results, row_stride = self._results, product(self._results.shape[1:])
+        microkernel.multiply(results, results.position((first, point, 0)), row_stride, height, part)
+
     def _multiply(
-        self, block: Extent, at: Shape, group: Extent, groups: Extent, tile: Tile
+        self, block: Extent, at: Shape, group: Extent, prefetch: Prefetch | None, tile: Tile
     ) -> None:
         (panel, point, part), steps = at, self._length
         first, channels = group * self._plan.tile.rows, self._plan.geometry.inputs
@@ -390,16 +410,16 @@ class _PointGemms:
         acc = Accumulators(k, arithmetic, tile, steps)
         with k.when(k.less(0, part)):
             acc.add_tile(lambda r, j, lanes: self._results.read((first + r, point, j), lanes))
-        fetch = self._fetcher(at, group, groups, tile) if self._plan.fetches_panels else None
+        fetch = prefetch.start() if prefetch else None
         acc.add(steps, lambda r, step: arithmetic.read(k, partial(read, r), step), right, fetch)
         acc.store(self._results, lambda r, column: (first + r, point, column))
 
-    def _fetcher(self, at: Shape, group: Extent, groups: Extent, tile: Tile) -> Callable[[], None]:
+    def _prefetch(self, at: Shape, group: Extent, groups: Extent) -> Prefetch:
         """Fetch the next point's filters, or on the fly a share of the next chunk's."""
         (panel, point, part), plan, steps = at, self._plan, self._length
         if not self._chunk:
             following = self._filters.position((panel, point + 1, 0, 0))
-            return panel_fetcher(self._filters, following, steps, group, groups, tile)
+            return next_panel(self._filters, following, steps, group, groups, plan.tile)
         taps = plan.geometry.taps
         share = plan.points // taps  # the points that fetch one tap between them
         panel, part = unravel(panel * (plan.steps // steps) + part + 1, (2, plan.steps // steps))
@@ -407,7 +427,7 @@ class _PointGemms:
             (panel, minimum(point // share, taps - 1), part * steps, 0)
         )
         position = point % share * groups + group
-        return panel_fetcher(self._filters, following, steps, position, share * groups, tile)
+        return next_panel(self._filters, following, steps, position, share * groups, plan.tile)
 
     def _transform_back(self, tile: Extent, slot: Extent, panel: Extent) -> None:
         k, plan = self._kernel, self._plan

@@ -16,6 +16,7 @@ from ..choices import Choices
 from .evaluator import Evaluator
 from .kernel import Kernel, Lanes
 from .memory import Memory
+from .subroutines import Subroutine
 from .values import Value, item_bytes
 
 # The runtime threads from twice resize.c's CYCLES_PER_THREAD; the second outweighs any misestimate.
@@ -39,6 +40,7 @@ class KernelBuilder:
         self.cpu = cpu
         self.choices = choices or Choices()
         self.functions: list[Any] = []
+        self.subroutines: dict[Subroutine, None] = {}
         tensors = (*computation.inputs, *computation.outputs)
         arguments = [
             Argument(i, t.dtype, t.shape, computation.regions.get(t)) for i, t in enumerate(tensors)
@@ -162,6 +164,7 @@ class KernelBuilder:
         launch = Launch(schedule, tasks, cycles, scratch, flops, uses_amx=k.uses_amx)
         self._launches.append(launch)
         self.functions.append(k.function())
+        self.subroutines |= k.subroutines
 
     def _cycles_for_threads(self, cycles: Extent, tasks: Extent) -> Extent:
         """The runtime uses threads by a launch's cost, so near its threshold that can be tuned."""

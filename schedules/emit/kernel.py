@@ -8,7 +8,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import reduce
 from itertools import count, zip_longest
-from typing import Any, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 from tvm import ir, tirx
 
@@ -17,6 +17,9 @@ from ...ir.symbolic import Atom, Expr, Extent, Symbol, at_most, estimate
 from ...ir.te import DRAW, Scalar, int64, polynomial
 from ...targets.cpu import Cpu
 from .values import Value, Variable, intrinsic_call, item_bytes, pack, vector_type
+
+if TYPE_CHECKING:
+    from .subroutines import Subroutine
 
 Condition: TypeAlias = Value | bool
 
@@ -65,6 +68,7 @@ class Kernel:
         self.scratch_bytes: Extent = 0
         self.on_access: Callable[[Any, Extent], None] = lambda memory, position: None
         self.llvm_imports: set[str] = set()  # functions in LLVM's own language that it calls
+        self.subroutines: dict[Subroutine, None] = {}  # that it calls
         self.uses_amx = False
         # Loads that a schedule has made ahead of time, by memory and position.
         self.staged: dict[tuple[Any, Extent], Callable[[], Value]] = {}

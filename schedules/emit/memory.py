@@ -63,6 +63,10 @@ class Memory:
         offset = self.kernel.index(position * item_bytes(self.dtype))
         self.kernel.prefetch(tirx.Add(self.start, offset), level)
 
+    def address(self, position: Extent) -> Extent:
+        start = self.kernel.let(Value(self.kernel, self.start, "int64"), signed=True)
+        return start + position * item_bytes(self.dtype)
+
     def distance_to(self, other: Memory) -> Extent:
         """Return the position, counted from here, of a read-only tensor elsewhere."""
         gap = Value(self.kernel, tirx.Sub(other.start, self.start), "int64")

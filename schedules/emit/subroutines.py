@@ -1,0 +1,48 @@
+"""Functions that kernels call, so that code which many of them need is built and stored once."""
+
+from __future__ import annotations
+
+import hashlib
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import Any, ClassVar
+
+from tvm import ir, tirx
+
+from ...ir.symbolic import Extent, Symbol, lift
+from ...ir.te import int64
+from ...targets.cpu import Cpu
+from .kernel import Kernel
+from .memory import Memory
+
+
+class Subroutine(ABC):
+    """A frozen dataclass, whose fields say all that its code depends on.
+
+    It has a kernel's signature and no scratch, and its arguments are a kernel's extents.
+    """
+
+    name: ClassVar[str]
+    parameters: ClassVar[tuple[Symbol, ...]]
+
+    @abstractmethod
+    def emit(self, kernel: Kernel, *arguments: Extent) -> None: ...
+
+    def symbol(self, cpu: Cpu) -> str:
+        return f"{self.name}_{hashlib.sha256(f'{self} {cpu}'.encode()).hexdigest()[:12]}"
+
+    def function(self, cpu: Cpu) -> Any:
+        kernel = Kernel(cpu, self.parameters)
+        self.emit(kernel, *map(lift, self.parameters))
+        assert kernel.scratch_bytes == 0 and not kernel.subroutines
+        return kernel.function()
+
+    def call(self, kernel: Kernel, arguments: Sequence[Extent]) -> None:
+        table = Memory.scratch(kernel, "int64", (len(self.parameters),))
+        for position, (_, argument) in enumerate(zip(self.parameters, arguments, strict=True)):
+            table.store(position, kernel.index_value(argument))
+        pointer = ir.Call("tirx.reinterpret", [table.start], ret_ty="handle")
+        scratch = tirx.const(0, "int64" if kernel.cpu.pointer_bytes == 8 else "uint32")
+        operands = pointer, pointer, scratch, int64(0), int64(0)
+        kernel.emit(tirx.Evaluate(tirx.call_extern("int32", self.symbol(kernel.cpu), *operands)))
+        kernel.subroutines[self] = None
