@@ -17,9 +17,10 @@ from ..runtime.errors import Error, ReturnCode
 from ..runtime.feeds import AnyShapes, Feeds, by_input
 from ..runtime.formats import TFLITE, format_of, is_pytorch
 from ..targets.cpu import Cpu
-from ..targets.gpu import Target
+from ..targets.gpu import Target, host_of
 from ..toolchain import cache
 from ..toolchain.errors import stage
+from ..toolchain.linker import building_ahead
 from .build import build_library
 from .codegen.records import records_for
 from .instrument import Instrument, Progress, make_dump_folder
@@ -168,8 +169,11 @@ def compile_with(model: AnyModel, path: Path, options: CompileOptions, watch: In
     if watch.folder:
         make_dump_folder(watch.folder)
     cache.trim()
-    graph = simplified_graph(model, target, options, watch)
-    return build_library(graph, target, path, options=options, instrument=watch, records=records)
+    with building_ahead(host_of(target)):
+        graph = simplified_graph(model, target, options, watch)
+        return build_library(
+            graph, target, path, options=options, instrument=watch, records=records
+        )
 
 
 def simplified_graph(

@@ -16,12 +16,13 @@ from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from numbers import Integral
 from types import MappingProxyType
-from typing import Literal, TypeAlias, TypeVar
+from typing import Final, Literal, TypeAlias, TypeVar
 
 from ..runtime.errors import Error, ReturnCode
 
 # A product of k sums has 2**k terms. The size of a padded volume, the longest in use, has 8.
 MAX_TERMS = 4096
+_INTEGERS = (int, Integral)  # the first is much quicker to test for
 
 
 class TooManyTermsError(Error):
@@ -70,16 +71,20 @@ Atom: TypeAlias = Symbol | Apply
 Monomial: TypeAlias = tuple[Atom, ...]
 
 
-@dataclass(frozen=True)
 class Expr:
-    """A sum of integer multiples of monomials, of which at least one is not constant."""
+    """A sum of integer multiples of monomials, of which at least one is not constant.
 
-    terms: tuple[tuple[Monomial, int], ...]
+    It never changes. A frozen dataclass would add a tenth to the time to emit a kernel.
+    """
+
+    def __init__(self, terms: tuple[tuple[Monomial, int], ...]) -> None:
+        self.terms: Final = terms
+        self._hash: int | None = None
 
     def __add__(self, other: Extent) -> Extent:
         if isinstance(other, Expr):
             return _sum(self, other)
-        if not isinstance(other, int | Integral):
+        if not isinstance(other, _INTEGERS):
             return NotImplemented
         if not other:
             return self
@@ -91,11 +96,11 @@ class Expr:
 
     def __mul__(self, other: Extent) -> Extent:
         if not isinstance(other, Expr):
-            if not isinstance(other, int | Integral):
+            if not isinstance(other, _INTEGERS):
                 return NotImplemented
             if other in (0, 1):
                 return self if other else 0
-            return Expr(tuple([(monomial, n * int(other)) for monomial, n in self.terms]))
+            return _scaled(self, int(other))
         if len(self.terms) * len(other.terms) > MAX_TERMS:
             raise TooManyTermsError(
                 f"a product of dynamic extents has too many terms; the limit is {MAX_TERMS:,}, "
@@ -128,7 +133,12 @@ class Expr:
     def __rmod__(self, other: Extent) -> Extent:
         return _divmod(other, self)[1]
 
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Expr) and self.terms == other.terms
+
     def __hash__(self) -> int:
+        if self._hash is None:
+            self._hash = hash(self.terms)
         return self._hash
 
     def __reduce__(self) -> tuple[type[Expr], tuple[object]]:
@@ -141,10 +151,6 @@ class Expr:
     def __str__(self) -> str:
         atom = as_atom(self)
         return atom.name if isinstance(atom, Symbol) else self._text
-
-    @cached_property
-    def _hash(self) -> int:
-        return hash(self.terms)
 
     @cached_property
     def _text(self) -> str:
@@ -272,6 +278,12 @@ def at_most(a: Extent, b: Extent) -> bool:
 def substitute(value: Extent, replacements: Mapping[Symbol, Extent]) -> Extent:
     if not isinstance(value, Expr) or value.symbols.isdisjoint(replacements):
         return value
+    return _substitute(value, *((x, replacements[x]) for x in value.symbols if x in replacements))
+
+
+@lru_cache(maxsize=1 << 14)
+def _substitute(value: Expr, *pairs: tuple[Symbol, Extent]) -> Extent:
+    replacements = dict(pairs)
 
     def replace(atom: Atom) -> Extent:
         if isinstance(atom, Symbol):
@@ -281,7 +293,8 @@ def substitute(value: Extent, replacements: Mapping[Symbol, Extent]) -> Extent:
             return (minimum if atom.function == "min" else maximum)(left, right)
         return _divmod(left, right)[atom.function == "mod"]
 
-    return sum(product(map(replace, monomial)) * factor for monomial, factor in value.terms)
+    total = sum(product(map(replace, monomial)) * factor for monomial, factor in value.terms)
+    return total if isinstance(total, Expr) else int(total)
 
 
 def slope(value: Extent, index: Expr) -> Extent | None:
@@ -382,6 +395,7 @@ def _bracket(value: Extent) -> str:
     return repr(value) if isinstance(value, int) or as_atom(value) else f"({value})"
 
 
+@lru_cache(maxsize=1 << 14)
 def lift(atom: Atom) -> Expr:
     return Expr((((atom,), 1),))
 
@@ -389,6 +403,11 @@ def lift(atom: Atom) -> Expr:
 @lru_cache(maxsize=1 << 16)
 def _sum(a: Expr, b: Expr) -> Extent:
     return _collect(a.terms + b.terms)
+
+
+@lru_cache(maxsize=1 << 14)
+def _scaled(a: Expr, factor: int) -> Expr:
+    return Expr(tuple([(monomial, n * factor) for monomial, n in a.terms]))
 
 
 @lru_cache(maxsize=1 << 14)
@@ -403,7 +422,12 @@ def _collect(parts: Iterable[tuple[Monomial, int]]) -> Extent:
     kept = [term for term in totals.items() if term[1]]
     if not any(monomial for monomial, _ in kept):
         return totals.get((), 0)
-    return Expr(tuple(sorted(kept, key=lambda term: (-len(term[0]), repr(term[0])))))
+    return Expr(tuple(sorted(kept, key=lambda term: _rank(term[0]))))
+
+
+@lru_cache(maxsize=1 << 14)
+def _rank(monomial: Monomial) -> tuple[int, str]:
+    return -len(monomial), repr(monomial)
 
 
 def _without(monomial: Monomial, factors: Monomial) -> Monomial | None:
@@ -544,6 +568,7 @@ def _is_modest(divisor: Extent) -> bool:
     return all(abs(coefficient) < 2**62 for _, coefficient in terms(divisor))
 
 
+@lru_cache(maxsize=1 << 14)
 def _recombine(value: Extent) -> Extent:
     """Rewrite each `(x // d) * d + x % d` as `x`."""
     for monomial, coefficient in terms(value):

@@ -10,8 +10,11 @@ import functools
 import hashlib
 import io
 import os
+import threading
 import zipfile
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -49,6 +52,21 @@ _LIBC = (
 
 # By key, what the cache could not take. Each takes a second or more to build.
 _unsaved: dict[str, bytes] = {}
+# By process and key. A fork must not wait for a thread that it lacks.
+_building: dict[tuple[int, str], threading.Lock] = {}
+
+
+@contextmanager
+def building_ahead(target: Cpu) -> Iterator[None]:
+    """Build what any link needs on the cores that importing a model leaves idle.
+
+    A failure is dropped, since the link will meet it again.
+    """
+    with ThreadPoolExecutor() as threads:
+        if not target.cc:
+            threads.submit(runtime_object, target)
+            threads.submit(_libc, target)
+        yield
 
 
 def runtime_object(target: Cpu, api: str = "") -> bytes:
@@ -143,14 +161,14 @@ def _link_shared(
     command: list[str | Path] = ["ld.lld", *_LINKER_FLAGS, "-o", output.name, *options]
     command += [f"{option}={name}" for option, name in scripts.items()]
     command += _named_from(work, objects)
-    command += ["--as-needed", *_libraries(target, _LIBC, ["-rtlib=none"], work)]
+    command += ["--as-needed", *_unpacked(_libc(target), work)]
     try:
         _zig(command, work)
     except InternalError as error:
         if "undefined symbol" not in str(error):
             raise
         # Few kernels need compiler-rt, and zig takes 7 s to build it.
-        _zig([*command, *_libraries(target, ["libcompiler_rt.a"], [], work)], work)
+        _zig([*command, *_unpacked(_libraries(target, ["libcompiler_rt.a"], []), work)], work)
 
 
 def build_program(source: Path, linker_triple: str, folder: Path) -> Path:
@@ -167,10 +185,12 @@ def build_program(source: Path, linker_triple: str, folder: Path) -> Path:
     return path
 
 
-def _libraries(
-    target: Cpu, patterns: Sequence[str], options: Sequence[str], folder: Path
-) -> list[str]:
-    """Put in `folder`, and name, those of the libraries that zig builds for a link that match."""
+def _libc(target: Cpu) -> bytes:
+    return _libraries(target, _LIBC, ["-rtlib=none"])
+
+
+def _libraries(target: Cpu, patterns: Sequence[str], options: Sequence[str]) -> bytes:
+    """Return a zip file of the libraries that zig builds for a link, if they match."""
 
     def build(work: Path) -> bytes:
         (work / "empty.c").write_text("int empty;\n")
@@ -184,7 +204,11 @@ def _libraries(
                 archive.writestr(zipfile.ZipInfo(path.name), path.read_bytes())
         return packed.getvalue()
 
-    with zipfile.ZipFile(io.BytesIO(_cached(build, target.linker_triple, patterns))) as archive:
+    return _cached(build, target.linker_triple, patterns)
+
+
+def _unpacked(packed: bytes, folder: Path) -> list[str]:
+    with zipfile.ZipFile(io.BytesIO(packed)) as archive:
         archive.extractall(folder)
         return archive.namelist()
 
@@ -192,14 +216,15 @@ def _libraries(
 def _cached(build: Callable[[Path], bytes], *recipe: object) -> bytes:
     """Return what `build` makes in a private folder. `recipe` has all else that it depends on."""
     key = hashlib.sha256(ascii((_toolchain_digest(), recipe)).encode()).hexdigest()
-    content = cache.load("runtime", key)
-    if content is None:
-        content = _unsaved.pop(key, None)
+    with _building.setdefault((os.getpid(), key), threading.Lock()):
+        content = cache.load("runtime", key)
         if content is None:
-            with work_folder() as work:
-                content = build(work)
-        if not cache.save("runtime", key, content):
-            _unsaved[key] = content
+            content = _unsaved.pop(key, None)
+            if content is None:
+                with work_folder() as work:
+                    content = build(work)
+            if not cache.save("runtime", key, content):
+                _unsaved[key] = content
     return content
 
 
