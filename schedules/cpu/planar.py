@@ -8,10 +8,11 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
-from ...ir.symbolic import Extent, Shape, ceil_div, estimate, maximum, minimum, product
+from ...ir.problems import POINTWISE
+from ...ir.symbolic import Extent, Shape, ceil_div, estimate, maximum, minimum, product, unravel
 from ...targets.cpu import Cpu
 from ..emit.builder import Algorithm, KernelBuilder
 from ..emit.evaluator import Evaluator
@@ -49,6 +50,16 @@ class _Plan:
         )
         return height, width
 
+    @property
+    def is_joined(self) -> bool:
+        return self.geometry.pixels != self.geometry.problem.result.shape[:-1]
+
+    def place(self, indices: Shape) -> Shape:
+        """Return an element's indices in a feature map, whose rows may have been joined."""
+        n, _, x, channel = indices
+        image = self.geometry.problem.result.shape[1:3]
+        return (n, *unravel(x, image), channel) if self.is_joined else indices
+
 
 def candidates(
     geometry: Geometry, builder: KernelBuilder, rival_cycles: float
@@ -59,6 +70,8 @@ def candidates(
         return
     width, strides = cpu.vector_bytes // 4, builder.strides(problem.x)
     is_transposed = strides[-1] == 1 and geometry.inputs > MAX_SHUFFLED
+    if _rows_join(geometry, builder):
+        geometry = replace(geometry, pixels=(geometry.pixels[0], 1, product(geometry.pixels[1:])))
     plan = _plan(geometry, cpu, is_transposed)
     if geometry.inputs * math.prod(plan.band) * 4 > cpu.l2_bytes:
         return
@@ -79,7 +92,17 @@ def candidates(
     transposing = _TRANSPOSE_CYCLES * (2 if moved * 8 > cpu.l2_bytes else 1)
     rival_cycles += (moved * transposing + pixels * max(outputs, width) * _COPY_CYCLES) / width
     cycles = each * samples * rows * -(-columns // width)
-    yield ("planar", partial(_emit, plan, cycles)), cycles < 0.9 * rival_cycles
+    # A dynamic row may be a few pixels long, whereas so many channels are sure to fill the lanes.
+    is_at_risk = not isinstance(geometry.pixels[2], int) and min(inputs, outputs) >= 2 * width
+    yield ("planar", partial(_emit, plan, cycles)), cycles < 0.9 * rival_cycles and not is_at_risk
+
+
+def _rows_join(geometry: Geometry, builder: KernelBuilder) -> bool:
+    """Say whether an image can be taken as one row, so that short rows waste no lanes."""
+    return geometry.window == POINTWISE and all(
+        across is not None and down == across * geometry.pixels[2]
+        for _, down, across, _ in (builder.strides(geometry.x), builder.output_strides())
+    )
 
 
 def _plan(geometry: Geometry, cpu: Cpu, is_transposed: bool) -> _Plan:
@@ -118,7 +141,8 @@ def _emit(plan: _Plan, cycles: float, builder: KernelBuilder) -> None:
             n, group, down, across = k.unravel(task, grid)
             block = _Block(plan, evaluator, (n, down * plan.rows, across * span), group)
             block.fill()
-            block.convolve(builder.epilogue(evaluator))
+            finish = builder.epilogue(evaluator)
+            block.convolve(lambda at, value, lanes: finish(plan.place(at), value, lanes))
 
 
 class _Block:
@@ -147,7 +171,8 @@ class _Block:
         (height, length), whole = self._plan.band, k.lanes(width)
         left = geometry.input_index(1, first, 0)
         start = k.let(minimum(maximum(-left, 0), length), length)
-        stop = k.let(minimum(maximum(x.shape[2] - left, start), length), length)
+        columns = geometry.pixels[2] if self._plan.is_joined else x.shape[2]
+        stop = k.let(minimum(maximum(columns - left, start), length), length)
         origin, count = k.let(maximum(left, 0)), k.let(stop - start, length)
         # Only so far do outputs that exist read.
         used = geometry.input_index(1, geometry.pixels[2], geometry.window.size[1] - 1) - left
@@ -165,7 +190,7 @@ class _Block:
 
             def read(c: Extent, i: Extent, lanes: Lanes) -> Value:
                 at = (n, y, origin + i, self._group * geometry.inputs + c)
-                return self._evaluator.read(x, at, lanes)
+                return self._evaluator.read(x, self._plan.place(at), lanes)
 
             def copy_plane(c: Extent, i: Extent, lanes: Lanes) -> None:
                 band.write(
