@@ -6,21 +6,26 @@ IEEE meaning. Its variables become registers, and its arrays lie in scratch.
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
 from tvm import te, tirx
 
 from ...ir.problems import Computation
-from ...ir.symbolic import Extent
+from ...ir.symbolic import Expr, Extent, Symbol, as_atom, estimate, product, slope
 from ...ir.te import INDEPENDENT, Scalar, TensorRef, dtype_of, extent_of, held_dtype
 from ...runtime.errors import Error, ReturnCode
 from ..emit.builder import KernelBuilder
 from ..emit.evaluator import Evaluator
 from ..emit.kernel import SCALAR, Lanes
 from ..emit.memory import Memory
-from ..emit.values import Variable
+from ..emit.values import Variable, item_bytes
+
+# Stores that miss L1 hold up the loads behind them. A page ahead covers the latency of L3.
+_BYTES_AHEAD = 4096
+# Anything smaller may be in L1 already.
+_MIN_FETCHED_BYTES = 1 << 16
 
 
 def accepts(computation: Computation) -> bool:
@@ -93,7 +98,21 @@ class _StatementEmitter:
         if INDEPENDENT in loop.annotations and count != 1:
             store = loop.body.seq[0] if isinstance(loop.body, tirx.SeqStmt) else loop.body
             width = max(k.width(held_dtype(dtype_of(store.value))), k.width("float32"))
-            k.vectors(count, width, body)
+            k.vectors(count, width, partial(self._fetching, body, [*indices.values()][-1]))
         elif count != 0:
             with k.loop(count) as index:
                 body(index, SCALAR)
+
+    def _fetching(
+        self, body: Callable[[Extent, Lanes], None], outer: Extent, index: Extent, lanes: Lanes
+    ) -> None:
+        """Ask for the rows that a later iteration of the loop around this one will touch."""
+        k = self._kernel
+        if isinstance(outer, Expr) and isinstance(as_atom(outer), Symbol):
+            for memory, position in k.accesses(partial(body, index, lanes), lanes=lanes):
+                size, stride = item_bytes(memory.dtype), slope(position, outer)
+                is_large = estimate(product(memory.shape)) * size >= _MIN_FETCHED_BYTES
+                if is_large and stride and k.lane_step(position, lanes) == 1:
+                    rows = -(-_BYTES_AHEAD // max(abs(estimate(stride)) * size, 1))
+                    memory.prefetch(position - lanes.index + rows * stride, level=1)
+        body(index, lanes)

@@ -19,11 +19,12 @@ from ...ir.symbolic import (
     product,
     slope,
     substitute,
+    symbols,
     unravel,
 )
 from ...ir.te import TensorRef
 from ..emit.evaluator import Evaluator
-from ..emit.kernel import CACHE_LINE, Kernel, Lanes
+from ..emit.kernel import CACHE_LINE, SCALAR, Kernel, Lanes
 from ..emit.memory import Memory
 from ..emit.nests import Body
 from ..emit.values import Value, item_bytes
@@ -35,6 +36,15 @@ MAX_SHUFFLED = 7
 _MAX_BLOCK = 256
 _MIN_BLOCK = 64
 _MIN_TASKS = 8
+# Up to this many times L2, tiles that skip the block take half the time. Beyond it, strides that
+# are powers of two make them twice as slow.
+_MAX_DIRECT_SIZE = 4
+# Of an element. Each row of such a tile has its own copy of the code.
+_MAX_DIRECT_CYCLES = 8
+# Of such a task: about 10 microseconds.
+_DIRECT_COLUMNS = 1024
+# A tile stores to more rows than the processor follows, and waits for each that misses L1.
+_LINES_AHEAD = 2
 
 _Load: TypeAlias = tuple[Memory, Extent]
 _Start: TypeAlias = Callable[[Extent], Extent]
@@ -104,7 +114,7 @@ def copy_transposed(
 @dataclass(frozen=True)
 class Tiling:
     """Walks a tensor in blocks, whose rows are its axes `first` to `end`, and whose columns are
-    those from `inner` on. A block's loads are transposed into scratch before it is computed."""
+    those from `inner` on. A block's loads are transposed before it is computed."""
 
     evaluator: Evaluator
     tensor: TensorRef
@@ -157,6 +167,46 @@ class Tiling:
         return side
 
     def parallel(self, body: Body, dtype: str) -> None:
+        (self._in_registers if self._is_direct(body, dtype) else self._in_blocks)(body, dtype)
+
+    def _is_direct(self, body: Body, dtype: str) -> bool:
+        """Say whether a tile can go from its registers through `body`, with no stop in scratch."""
+        k, size = self.evaluator.kernel, product(self.tensor.shape) * item_bytes(dtype)
+        side, others = tile_side(k, dtype), list(map(k.placeholder, self.others))
+        is_near = at_most(size, _MAX_DIRECT_SIZE * k.cpu.l2_bytes)
+        if not (
+            is_near and side == k.width(dtype) and at_most(side, minimum(self.rows, self.columns))
+        ):
+            return False
+        if [item_bytes(x.dtype) for x, _ in self.crossing(others) or ()] != [item_bytes(dtype)]:
+            return False
+        at = self.indices(others, k.placeholder(self.rows), k.placeholder(self.columns))
+        return k.estimate_cycles(partial(body, at, SCALAR)) <= _MAX_DIRECT_CYCLES
+
+    def _in_registers(self, body: Body, dtype: str) -> None:
+        """The last tile of each row and column overlaps the one before, so none is ragged."""
+        k, side = self.evaluator.kernel, tile_side(self.evaluator.kernel, dtype)
+        line, lanes = CACHE_LINE // item_bytes(dtype), k.lanes(side)
+        grid = (*self.others, ceil_div(self.rows, line), ceil_div(self.columns, _DIRECT_COLUMNS))
+        with k.tasks(product(grid)) as task:
+            *others, down, across = k.unravel(task, grid)
+            first = across * _DIRECT_COLUMNS
+            tiles = ceil_div(minimum(self.columns - first, _DIRECT_COLUMNS), side)
+            with k.loop(tiles) as j, k.loop(line // side) as i:
+                top = k.let(minimum(down * line + i * side, self.rows - side), self.rows - side)
+                left = k.let(minimum(first + j * side, self.columns - side), self.columns - side)
+                ((memory, start),) = self.crossing(others) or []
+                read = partial(_read, memory.as_stored, start, top, left, lanes.index)
+                for r, vector in enumerate(transposed([read(c, lanes) for c in range(side)])):
+                    position = start(left + lanes.index) + top + r
+                    k.staged = {(memory, position): partial(vector.cast, memory.dtype)}
+                    emit = partial(body, self.indices(others, top + r, left + lanes.index), lanes)
+                    for touched, at in k.accesses(emit, lanes=lanes):
+                        if k.lane_step(at, lanes) == 1 and symbols(at) & symbols(top):
+                            touched.prefetch(at - lanes.index + _LINES_AHEAD * line, level=1)
+                    emit()
+
+    def _in_blocks(self, body: Body, dtype: str) -> None:
         k = self.evaluator.kernel
         most = self._block_side(item_bytes(dtype))
         grid = (*self.others, ceil_div(self.rows, most), ceil_div(self.columns, most))

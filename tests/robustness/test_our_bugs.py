@@ -80,7 +80,8 @@ def test_a_kernel_that_cannot_be_linked(site, monkeypatch):
         kernels, "generate", lambda f, cpu: generate({"other": next(iter(f.values()))}, cpu)
     )
     # Without compiler-rt, which takes long to build.
-    monkeypatch.setattr(linker, "_libraries", lambda *a: libraries(*a) if a[2] else [])
+    empty_zip = b"PK\x05\x06" + bytes(18)
+    monkeypatch.setattr(linker, "_libraries", lambda *a: libraries(*a) if a[2] else empty_zip)
     with pytest.raises(InternalError, match=r"(?s)undefined.*The kernel \w+ is for .*scaled"):
         nnkiln.compile(scaling(name="scaled"), site.library)
     site.assert_untouched()

@@ -45,7 +45,7 @@ MULTIPLY_ADDS = {
 
 
 def assembly(x, result, cpu, folder):
-    """Return the text of the product's kernel, and how many multiply-adds a turn of it takes."""
+    """Return the text of the product's code, and how many multiply-adds a turn of it takes."""
     graph = simplify(Graph({"x": x}, {"y": result}))
     (group,) = fuse(graph, set(graph.outputs.values()))
     lowering = Lowering(group, graph.symbols, ScheduleOptions(), {})
@@ -54,7 +54,7 @@ def assembly(x, result, cpu, folder):
     registers = int(rows) * int(columns) * 4 // cpu.vector_bytes
     assert registers >= cpu.vector_registers // 2
     steps = 2 if cpu.architecture == "armv7" else 4
-    return (folder / f"{built.names[-1]}.s").read_text(), steps * registers
+    return "".join(path.read_text() for path in folder.glob("*.s")), steps * registers
 
 
 def assert_tight(text, count, patterns, spill=ON_THE_STACK):
