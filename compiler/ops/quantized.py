@@ -66,15 +66,16 @@ def integer_matmul(a: Tensor, a_zero: Tensor, b: Tensor, b_zero: Tensor) -> Tens
     for x in a, b:
         require_dtype(x, BYTES)
     is_by_column = b_zero.size in (1, *b_zero.shape[-1:])
-    if b.data is None or b_zero.data is None or a_zero.size != 1 or not is_by_column:
+    if a_zero.size != 1 or not is_by_column:
         return dot(_centred(a, a_zero), _centred(b, b_zero))
     a, a_zero = _unsigned(a), _unsigned(reshape(a_zero, shape=()))
-    weight, offsets = _signed(b, b_zero)
-    result = byte_dot(a, weight, a_zero, is_narrow=magnitude(weight) <= NARROW_WEIGHT)
-    if not offsets.any():
+    right, offsets = _signed(b, b_zero)
+    is_narrow = right.data is not None and magnitude(right) <= NARROW_WEIGHT
+    result = byte_dot(a, right, a_zero, is_narrow=is_narrow)
+    if offsets is None:
         return result
     totals = reduce(_centred(a, a_zero), axes=(a.rank - 1,), reducer="sum")
-    return subtract(result, multiply(totals, constant(offsets)))
+    return subtract(result, multiply(totals, offsets))
 
 
 def integer_convolve(
@@ -95,12 +96,12 @@ def integer_convolve(
 
     x, (filters, offsets) = _unsigned(x), _signed(weight, weight_zero)
     result = in_two_dimensions(apply, x, filters, window)
-    if not offsets.any():
+    if offsets is None:
         return result
     # The weights' zero points times the sum of each window, which a filter of ones gives.
     ones = np.ones((1 if groups == 1 else len(weight.data), *weight.data.shape[1:]), np.int8)
     totals = in_two_dimensions(apply, x, constant(ones), window)
-    return subtract(result, multiply(totals, constant(offsets)))
+    return subtract(result, multiply(totals, offsets))
 
 
 def _centred(x: Tensor, zero: Tensor) -> Tensor:
@@ -118,10 +119,14 @@ def _unsigned(x: Tensor) -> Tensor:
     return x if x.dtype == "uint8" else add(cast(x, dtype="uint8"), number(128, "uint8"))
 
 
-def _signed(weight: Tensor, zero: Tensor) -> tuple[Tensor, np.ndarray]:
-    """Return constant weights as int8, and their zero points, flattened, as int32."""
-    assert weight.data is not None and zero.data is not None
-    offsets = zero.data.astype(np.int32).reshape(-1)
-    if weight.dtype == "int8":
-        return weight, offsets
-    return constant((weight.data ^ 128).view(np.int8)), offsets - 128
+def _signed(x: Tensor, zero: Tensor) -> tuple[Tensor, Tensor | None]:
+    """Return bytes as int8, and their zero points as a vector of int32, unless all are 0."""
+    shift = 128 if x.dtype == "uint8" else 0
+    if shift and x.data is not None:
+        x = constant((x.data ^ shift).view(np.int8))
+    elif shift:
+        x = cast(subtract(x, number(shift, "uint8")), dtype="int8")
+    if zero.data is None:
+        return x, _centred(reshape(zero, shape=(zero.size,)), number(shift, "int32"))
+    offsets = zero.data.astype(np.int32).reshape(-1) - shift
+    return x, constant(offsets) if offsets.any() else None

@@ -5,16 +5,20 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 
+from tvm import tirx
+
 from ...ir import scalar
 from ...ir.graph import FLOATS, NUMBERS, Tensor
 from ...ir.operator import Kind, operator, require_dtype
-from ...ir.symbolic import at_most, product
+from ...ir.symbolic import at_most, ceil_div, minimum, product
 from ...ir.te import Scalar, to_tir
 from .movement import unravel
 from .procedures import Array, Procedure, procedure
 
 # A longer sum would drift, and is kept in float64.
 _SHORT_SUM = 256
+# Of columns in a task. Their totals and two rows stay in L1; narrower strips are slow to stream.
+_STRIP = 1024
 
 
 def _log_add_exp(a: Scalar, b: Scalar) -> Scalar:
@@ -43,19 +47,24 @@ def running_total(
     is_long_sum = combine != "product" and x.dtype in FLOATS and not at_most(length, _SHORT_SUM)
     dtype = "float64" if is_long_sum else x.dtype
 
+    columns = product(inner)
+    strips = ceil_div(columns, _STRIP)
+
     def scan(p: Procedure, task: Scalar, x: Array, y: Array) -> None:
-        is_wide = product(inner) != 1
-        totals = p.array(dtype, [product(inner)] if is_wide else [])
-        with p.loop(product(inner), independent=True) as j:
+        is_wide, (*row, strip) = columns != 1, unravel(task, (*outer, strips))
+        first = strip * _STRIP
+        count = columns if strips == 1 else tirx.min(to_tir(columns) - first, _STRIP)
+        totals = p.array(dtype, [minimum(columns, _STRIP)] if is_wide else [])
+        with p.loop(count, independent=True) as j:
             totals[(j,) if is_wide else ()] = scalar.constant(start, dtype)
-        with p.loop(length) as i, p.loop(product(inner), independent=True) as j:
+        with p.loop(length) as i, p.loop(count, independent=True) as j:
             step = to_tir(length - 1) - i if reverse else i
             own = (j,) if is_wide else ()
-            at = (*unravel(task, outer), step, *unravel(j, inner))
+            at = (*row, step, *unravel(first + j, inner))
             if exclusive:
                 y[at] = scalar.cast(totals[own], x.dtype)
             totals[own] = take_in(totals[own], scalar.cast(x[at], dtype))
             if not exclusive:
                 y[at] = scalar.cast(totals[own], x.dtype)
 
-    return procedure([x], [Tensor(x.dtype, x.shape)], product(outer), scan)[0]
+    return procedure([x], [Tensor(x.dtype, x.shape)], product(outer) * strips, scan)[0]

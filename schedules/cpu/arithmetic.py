@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import reduce
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -136,6 +137,27 @@ class Arithmetic:
             return tirx.Sub(value.astype(wide), origin.astype(wide)).astype(self.operand)
 
         return TensorRef(te.compute([*map(to_tir, (*x.shape[:-1], length))], element))
+
+    def right(self, b: TensorRef) -> TensorRef:
+        """Return a right operand of integers that is not constant with a step in each element."""
+        if self.dtype != "int32" or b.dtype == "int32":
+            return b
+        (*batch, length, columns), bits = b.shape, 32 // self.unit
+
+        def element(*at: Scalar) -> Scalar:
+            def part(i: int) -> Scalar:
+                row, zero = at[-2] * self.unit + i, tirx.const(0, "uint32")
+                value = b.tensor(*at[:-2], row, at[-1]).astype("int32").astype("uint32")
+                kept = tirx.BitwiseAnd(value, tirx.const(2**bits - 1, "uint32"))
+                shifted = tirx.LShift(kept, tirx.const(i * bits, "uint32"))
+                is_whole = i == 0 or length % self.unit == 0
+                return (
+                    shifted if is_whole else tirx.if_then_else(row < to_tir(length), shifted, zero)
+                )
+
+            return reduce(tirx.BitwiseOr, map(part, range(self.unit))).astype("int32")
+
+        return TensorRef(te.compute([*map(to_tir, (*batch, self.steps(length), columns))], element))
 
     @property
     def origin(self) -> int:

@@ -76,8 +76,7 @@ def _algorithms(builder: KernelBuilder) -> Iterator[Algorithm]:
             return  # a float matmul would give another answer
     match problem := computation.problem:
         case Matmul() if not is_empty(problem):
-            if problem.zero is None or problem.b in computation.constants:
-                yield from matmul.candidates(problem, cpu)
+            yield from matmul.candidates(problem, cpu, problem.b in computation.constants)
         case Pool() if not is_empty(problem):
             yield from pools.candidates(problem, builder)
         case Attention() if not is_empty(problem):

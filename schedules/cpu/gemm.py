@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import TypeAlias
 
-from ...ir.symbolic import Extent, ceil_div, estimate, minimum
+from ...ir.symbolic import Extent, Shape, ceil_div, estimate, minimum
 from ..emit.kernel import CACHE_LINE, Kernel, Lanes
 from ..emit.memory import Memory
 from ..emit.values import Value, item_bytes
@@ -62,6 +62,8 @@ class GemmEmitter:
     finish: Callable[[Extent, Extent, Extent, Value, Lanes], None]
     zero: Value | None  # the left operand's zero point
     dense_ranges: int = 0  # how many ranges of K there are, if each is a plain run of its `memory`
+    # Fills scratch from a matrix, panel and step on. Then `panels` gives only their shape.
+    pack: Callable[[Memory, Shape], None] | None = None
 
     def emit(self) -> None:
         k, blocking = self.kernel, self.blocking
@@ -86,7 +88,7 @@ class GemmEmitter:
 
         def columns(panel: Extent, width: Extent) -> None:
             with k.loop(blocking.slices) as part:
-                wide = self._widened(self.matrix(batch), panel, part)
+                wide = self._in_scratch(self.matrix(batch), panel, part)
                 with k.loop(count) as position:
                     tile = first + position
                     place = Place(batch, panel, width, tile, position, count, part, wide)
@@ -97,9 +99,13 @@ class GemmEmitter:
         else:
             self._one_panel(chosen, columns)
 
-    def _widened(self, matrix: Extent, panel: Extent, part: Extent) -> Memory | None:
-        """Widen a slice of a narrow panel once, since that takes the units that multiply."""
+    def _in_scratch(self, matrix: Extent, panel: Extent, part: Extent) -> Memory | None:
+        """Pack a slice of a panel, or widen it once, since that takes the units that multiply."""
         k, panels, tile = self.kernel, self.panels, self.blocking.tile
+        if self.pack:
+            packed = Memory.scratch(k, self.gemm.dtype, (self._slice_steps, tile.columns))
+            self.pack(packed, (matrix, panel, part * self._slice_steps))
+            return packed
         if panels.dtype == self.gemm.dtype or self.blocking.tiles < _MIN_TILES_TO_SHARE_WIDENING:
             return None
         length, lanes = panels.shape[2] // self.blocking.slices, k.lanes(tile.width)
@@ -183,7 +189,7 @@ class GemmEmitter:
     def _shares_microkernel(self) -> bool:
         gemm, blocking = self.gemm, self.blocking
         can = can_share(gemm.arithmetic, self.panels, gemm.rows, gemm.steps // blocking.slices)
-        return can and self.dense_ranges > 0 and not blocking.lookahead
+        return can and self.dense_ranges > 0 and not (blocking.lookahead or self.pack)
 
     def _call_microkernel(
         self, place: Place, tile: Tile, height: Extent, feed: Feed, spill: Memory, slot: Extent
@@ -327,7 +333,7 @@ class Place:
     position: Extent  # of the tile in its block
     count: Extent  # of tiles in the block
     slice: Extent
-    wide: Memory | None  # the slice of the panel, if it was widened
+    wide: Memory | None  # the slice of the panel, if it is in scratch
 
 
 def _spilled(spill: Memory, slot: Extent, r: Extent, column: Extent, lanes: Lanes) -> Value:

@@ -23,7 +23,7 @@ from ...ir.symbolic import (
 from ...ir.te import TensorRef, to_tir
 from ..emit.builder import KernelBuilder, Schedule
 from ..emit.evaluator import Evaluator
-from ..emit.kernel import Lanes
+from ..emit.kernel import SCALAR, Lanes
 from ..emit.memory import Memory
 from ..emit.sums import GEMM_BLOCKS, BlockedSum
 from ..emit.values import Value
@@ -54,6 +54,8 @@ def variants(problem: Matmul, gemm: Gemm, builder: KernelBuilder) -> list[tuple[
     has_long_rows = builder.strides(a)[-1] == 1 and estimate(gemm.k_size) >= _MIN_DOT_LENGTH
     if has_long_rows and not (is_constant and estimate(gemm.rows) < _STREAMS):
         found.append((is_at_most(gemm.columns, _MAX_COLUMNS), product.dots_of_rows))
+    elif builder.strides(a)[-2] == 1 and gemm.rows == a.shape[-2]:
+        found.append((is_at_most(gemm.columns, _MAX_COLUMNS), product.sums_of_columns))
     if not is_constant and strides[-1] == 1:
         found.append((is_at_most(gemm.rows, _MAX_ROWS), product.sums_of_rows))
     elif not is_constant and strides[-2] == 1 and has_long_rows:
@@ -77,44 +79,59 @@ class _Product:
 
     def sums_of_rows(self, builder: KernelBuilder) -> None:
         """Each row of the result is a weighted sum of the right operand's rows."""
+        self._sums(builder, has_many_rows=False)
+
+    def sums_of_columns(self, builder: KernelBuilder) -> None:
+        """The same for the left operand's columns, where those are contiguous."""
+        self._sums(builder, has_many_rows=True)
+
+    def _sums(self, builder: KernelBuilder, has_many_rows: bool) -> None:
         gemm, a, b = self.gemm, self.problem.a, self.problem.b
+        many, few = (gemm.rows, gemm.columns) if has_many_rows else (gemm.columns, gemm.rows)
         with builder.kernel("gemv by rows", gemm.flops, gemm.cycles(builder.cpu)) as evaluator:
             k, finish = evaluator.kernel, builder.epilogue(evaluator)
             is_long = gemm.dtype == "float32" and not at_most(gemm.k_size, _STREAMS * _MAX_CHAIN)
             dtype, width = "float64" if is_long else gemm.dtype, k.width(gemm.dtype)
-            strips = ceil_div(gemm.columns, _STRIP)
-            totals, whole = Memory.scratch(k, dtype, (gemm.rows, _STRIP)), k.lanes(width)
+            strips = ceil_div(many, _STRIP)
+            totals, whole = Memory.scratch(k, dtype, (few, _STRIP)), k.lanes(width)
             with k.tasks(gemm.batches * strips) as task:
                 batch, strip = k.unravel(task, (gemm.batches, strips))
                 first, matrix = strip * _STRIP, self._matrix(batch)
-                length = k.let(minimum(gemm.columns - first, _STRIP), _STRIP)
+                length = k.let(minimum(many - first, _STRIP), _STRIP)
+
+                def left(row: Extent, step: Extent, lanes: Lanes) -> Value:
+                    return evaluator.read(a, (*self._left(batch, row), step), lanes)
+
+                def right(column: Extent, step: Extent, lanes: Lanes) -> Value:
+                    return evaluator.read(b, (*matrix, step, column), lanes)
+
+                weight, summed = (right, left) if has_many_rows else (left, right)
 
                 def add(start: Extent, count: int) -> None:
-                    with k.loop(gemm.rows) as row:
-                        left = self._left(batch, row)
-                        factors = [evaluator.read(a, (*left, start + i)) for i in range(count)]
+                    with k.loop(few) as row:
+                        factors = [weight(row, start + i, SCALAR) for i in range(count)]
 
                         def vector(column: Extent, lanes: Lanes) -> None:
                             total = k.constant(0, gemm.dtype)
                             for i, factor in enumerate(factors):
-                                at = (*matrix, start + i, first + column)
-                                total = evaluator.read(b, at, lanes).fma(factor, total)
+                                total = summed(first + column, start + i, lanes).fma(factor, total)
                             kept = (row, column - lanes.index + whole.index)
                             totals.write(kept, totals.read(kept, whole) + total.cast(dtype), whole)
 
                         k.vectors(length, width, vector)
 
-                with k.loop(gemm.rows) as row, k.loop(ceil_div(length, width)) as i:
+                with k.loop(few) as row, k.loop(ceil_div(length, width)) as i:
                     totals.write((row, i * width + whole.index), k.constant(0, dtype), whole)
                 with k.loop(gemm.k_size // _STREAMS) as group:
                     add(group * _STREAMS, _STREAMS)
                 with k.loop(gemm.k_size % _STREAMS) as step:
                     add(gemm.k_size // _STREAMS * _STREAMS + step, 1)
-                with k.loop(gemm.rows) as row:
+                with k.loop(few) as row:
 
                     def store(column: Extent, lanes: Lanes) -> None:
                         total = totals.read((row, column), lanes).cast(gemm.dtype)
-                        finish((*self._position(batch, row), first + column), total, lanes)
+                        i, j = (first + column, row) if has_many_rows else (row, first + column)
+                        finish((*self._position(batch, i), j), total, lanes)
 
                     k.vectors(length, width, store)
 

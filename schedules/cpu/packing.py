@@ -10,12 +10,15 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ...ir.symbolic import Extent, minimum
+from ...ir.symbolic import Expr, Extent, minimum, slope
 from ..emit.kernel import Lanes
 from ..emit.memory import Memory
 from ..emit.values import Value
 from .arithmetic import Arithmetic
 from .transposes import transposed
+
+# A panel takes a few lines of each row, too few for the processor's prefetcher.
+_STEPS_AHEAD = 12
 
 
 def to_panels(matrices: NDArray[Any], columns: int) -> NDArray[Any]:
@@ -64,30 +67,42 @@ def pack_panel(
     first: Extent,
     total: Extent,
     read: Callable[[Extent, Extent, Lanes], Value],
+    steps: Extent | None = None,
 ) -> None:
     """At run time, fill a panel from `read(step, column, lanes)`, starting at column `first`.
 
-    Columns past `total` repeat the last one; their results are never used.
+    Columns past `total` repeat the last one; their results are never used. `steps` says how many
+    rows to fill, if not all.
     """
     k = panels.kernel
-    *_, k_size, columns = panels.shape
+    k_size, columns = panels.shape[-2] if steps is None else steps, panels.shape[-1]
     width = k.width(panels.dtype)
 
-    def copy(start: Extent, offset: Extent) -> None:
-        def rows(lanes: Lanes) -> None:
-            with k.loop(k_size) as step:
-                value = read(step, start + lanes.index, lanes).broadcast(width)
-                full = k.lanes(width)
-                panels.write((*panel, step, offset + full.index), value, full)
+    def each_vector(emit: Callable[[Extent, Extent], None]) -> None:
+        with k.loop(columns // width) as vector:
+            start = first + vector * width
+            if total % columns != 0:
+                start = k.let(minimum(start, total - 1), total - 1)
+            emit(start, vector * width)
 
-        if total % columns == 0:
-            rows(k.lanes(width))
-            return
+    def copy(step: Extent, start: Extent, offset: Extent) -> None:
+        def vector(lanes: Lanes) -> None:
+            load = partial(read, step, start + lanes.index, lanes)
+            for memory, position in k.accesses(load, lanes=lanes):
+                if isinstance(step, Expr) and (stride := slope(position, step)):
+                    memory.prefetch(k.in_lane(position, 0) + _STEPS_AHEAD * stride, level=2)
+            full = k.lanes(width)
+            panels.write((*panel, step, offset + full.index), load().broadcast(width), full)
+
         k.branch(
-            k.less(total - start, width),
-            lambda: rows(k.lanes(width, k.let(total - start, width - 1))),
-            lambda: rows(k.lanes(width)),
+            total % columns != 0 and k.less(total - start, width),
+            lambda: vector(k.lanes(width, k.let(total - start, width - 1))),
+            lambda: vector(k.lanes(width)),
         )
+
+    def by_rows() -> None:
+        with k.loop(k_size) as step:
+            each_vector(partial(copy, step))
 
     def transpose(start: Extent, offset: Extent) -> None:
         sources = [k.let(minimum(start + i, total - 1), total - 1) for i in range(width)]
@@ -102,11 +117,22 @@ def pack_panel(
 
         k.vectors(k_size, width, block)
 
-    with k.loop(columns // width) as vector:
-        offset = vector * width
-        start = first + offset
-        if total % columns != 0:
-            start = k.let(minimum(start, total - 1), total - 1)
-        ways = partial(copy, start, offset), partial(transpose, start, offset)
-        cheaper = min(ways, key=k.estimate_cycles)
-        cheaper()
+    plain = k.estimate_cycles(by_rows)
+    is_plain = plain <= k.estimate_cycles(partial(each_vector, transpose), plain)
+    by_rows() if is_plain else each_vector(transpose)
+
+
+def add_column_sums(panels: Memory, panel: Sequence[Extent], steps: Extent) -> None:
+    """End a panel of bytes whose first `steps` rows are filled as `Arithmetic.rows` does."""
+    k, (*_, length, columns) = panels.kernel, panels.shape
+
+    def vector(column: Extent, lanes: Lanes) -> None:
+        total = k.variable("int32", lanes.width, 0)
+        with k.loop(steps) as step:
+            word = panels.read((*panel, step, column), lanes)
+            total.set(sum(((word << shift) >> 24 for shift in (0, 8, 16, 24)), total.value))
+        with k.loop(length - 1, steps) as step:
+            panels.write((*panel, step, column), k.constant(0, "int32"), lanes)
+        panels.write((*panel, length - 1, column), total.value, lanes)
+
+    k.vectors(columns, k.width("int32"), vector)

@@ -201,9 +201,7 @@ class Tiling:
                     position = start(left + lanes.index) + top + r
                     k.staged = {(memory, position): partial(vector.cast, memory.dtype)}
                     emit = partial(body, self.indices(others, top + r, left + lanes.index), lanes)
-                    for touched, at in k.accesses(emit, lanes=lanes):
-                        if k.lane_step(at, lanes) == 1 and symbols(at) & symbols(top):
-                            touched.prefetch(at - lanes.index + _LINES_AHEAD * line, level=1)
+                    _fetch_ahead(k, emit, top, lanes, _LINES_AHEAD * line)
                     emit()
 
     def _in_blocks(self, body: Body, dtype: str) -> None:
@@ -236,9 +234,20 @@ class Tiling:
                         )
                         for memory, start, block in blocks
                     }
-                    body(self.indices(others, row, column), lanes)
+                    emit = partial(body, self.indices(others, row, column), lanes)
+                    _fetch_ahead(k, emit, row, lanes, self.columns)
+                    emit()
 
                 k.vectors(width, min(k.width(dtype), most), vector)
+
+
+def _fetch_ahead(
+    k: Kernel, emit: Callable[[], None], row: Extent, lanes: Lanes, distance: Extent
+) -> None:
+    """Prefetch so far beyond each vector that `emit` touches, if it moves with `row`."""
+    for memory, position in k.accesses(emit, lanes=lanes):
+        if k.lane_step(position, lanes) == 1 and symbols(position) & symbols(row):
+            memory.prefetch(position - lanes.index + distance, level=1)
 
 
 def _replaced(position: Extent, index: Expr, value: Extent) -> Extent:

@@ -21,6 +21,7 @@ from ...ir.symbolic import (
     ceil_div,
     estimate,
     is_at_most,
+    maximum,
     minimum,
     product,
     round_up,
@@ -72,6 +73,8 @@ _LARGE_FILTER_BYTES = 1 << 20
 _SIZE_HANDICAP, _DYNAMIC_HANDICAP = 1.05, 2
 # Up to this many pixels, a direct convolution is done before the filters would be transformed.
 _SMALL_IMAGE = 64
+# Images of up to this many leave a tile so empty that it loses in a batch of any size.
+_TINY_IMAGE = 4
 
 
 @dataclass(frozen=True)
@@ -207,6 +210,7 @@ def _emit(geometry: Geometry, side: int, on_the_fly: bool, builder: KernelBuilde
     # Along one axis the filters only double, which no small input has to wait long for.
     if on_the_fly and geometry.taps > 3 and not isinstance(product(geometry.pixels[1:]), int):
         is_small = is_at_most(pixels, _SMALL_IMAGE * (_IN_ARENA_PASSES if plan.is_private else 1))
+        is_small = maximum(is_small, is_at_most(product(geometry.pixels[1:]), _TINY_IMAGE))
         with builder.only_if(is_small), builder.untuned(tile=str(plan.tile)):
             direct.emit_in_place(geometry, builder, is_small=True)
     with builder.only_if(1 - is_small):

@@ -117,7 +117,22 @@ def _shuffled(memory: Memory, position: Extent, lanes: Lanes) -> Value | None:
     picks = [sources[places[min(lane, count - 1)]] for lane in range(lanes.width)]
     vectors += [vectors[-1]] * (-(-lanes.width // width) - len(vectors))  # TVM wants as many lanes
     k.spend(len(runs))
+    if item_bytes(memory.dtype) == 2 and width == lanes.width and len(vectors) > 2:
+        return _shuffled_in_pairs(vectors, picks)
     return vectors[0].shuffle(picks, *vectors[1:])
+
+
+def _shuffled_in_pairs(vectors: list[Value], picks: list[int]) -> Value:
+    """Given more than two vectors of 16-bit elements at once, LLVM moves each lane by itself."""
+    width, (result, *others) = len(picks), (x.reinterpret("uint16") for x in vectors)
+    held = [pick % width for pick in picks]
+    for number, vector in enumerate(others, 1):
+        taken = [
+            width + pick % width if pick // width == number else held[i]
+            for i, pick in enumerate(picks)
+        ]
+        result, held = result.shuffle(taken, vector), list(range(width))
+    return result.reinterpret(vectors[0].dtype)
 
 
 def _mostly_contiguous(memory: Memory, position: Extent, lanes: Lanes) -> Value | None:

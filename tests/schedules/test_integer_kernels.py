@@ -63,6 +63,18 @@ class IntegerCases(Cases):
                 *(a, a_zero, b, b_zero),
             )
 
+    def matmul_of_inputs(self, left, right, x=("uint8", 3), w=("int8", 0), order=None):
+        with self.case(f"{left} {right} {x} {w} {order}", f"matmul {self.operand}"):
+            (a, a_zero), (b, b_zero) = self.activations(left, *x), self.activations(right, *w)
+            order = order or tuple(range(b.rank))
+            self.expect(
+                integer_matmul(a, a_zero, transpose(b, order=order), b_zero),
+                lambda a, a_zero, b, b_zero: (
+                    centred(a, a_zero) @ centred(b, b_zero).transpose(order)
+                ),
+                *(a, a_zero, b, b_zero),
+            )
+
     def convolution(self, schedule, image, filters, shape, groups=1, **options):
         with self.case(f"{image} {filters} {shape} {groups} {options}", schedule):
             planar = options.get("planar", False)
@@ -117,6 +129,30 @@ def test_each_arithmetic(c):
     c.convolution("banded", (2, 6, 6), 4, window((2,), 1, 2, 3), 2, w=("uint8", 128))
     c.convolution("conv", (1, 2, 2, 5), 3, window((2, 2), before=1), x=("uint8", None))
     c.check(*({"m": m} for m in range(19)))
+
+
+def right_operands_that_are_inputs(c):
+    c.matmul_of_inputs((17, 43), (43, 37), ("int8", None), ("uint8", None))
+    c.matmul_of_inputs((9, 2520), (2520, 19), w=("int8", -128))
+    c.matmul_of_inputs((2, 33, 64), (2, 70, 64), w=("uint8", 7), order=(0, 2, 1))
+    c.matmul_of_inputs((12, 35), (21, 35), ("uint8", 255), order=(1, 0))
+    c.matmul_of_inputs((2, "m", 36), (2, 36, 20))
+
+
+def test_a_right_operand_that_is_an_input(c):
+    if c.limit < 128:
+        pytest.skip("only a constant is known to be narrow")
+    right_operands_that_are_inputs(c)
+    c.matmul_of_inputs(("m", "k"), ("k", "n"), w=("uint8", None))
+    c.check(
+        *({"m": m, "k": k, "n": n} for m, k, n in [(1, 1, 1), (9, 0, 3), (7, 66, 50), (20, 7, 5)])
+    )
+
+
+def test_a_right_operand_that_is_an_input_with_this_processors_instructions(tmp_path):
+    c = IntegerCases(tmp_path / "m.so", HOST, "")
+    right_operands_that_are_inputs(c)
+    c.check({"m": 1}, {"m": 41})
 
 
 def test_other_schedules(tmp_path):

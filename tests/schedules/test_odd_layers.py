@@ -1,5 +1,6 @@
 """The schedules for few channels, channels first, vectors and short rows, around their tiles."""
 
+from dataclasses import replace
 from functools import reduce
 
 import numpy as np
@@ -20,6 +21,7 @@ from nnkiln.compiler.ops.gathering import gather_elements
 from nnkiln.compiler.ops.linear import matmul
 from nnkiln.compiler.ops.movement import narrow, pad, take, transpose
 from nnkiln.compiler.ops.reduction import softmax
+from nnkiln.compiler.ops.scans import running_total
 from nnkiln.runtime.description import read_description
 
 CPUS = pytest.mark.parametrize(
@@ -46,6 +48,8 @@ def test_planar_convolutions(tmp_path, cpu):
         ((2, 3, "h", "w"), 2, window((3, 3), before=1), 1),
         ((1, 1, 19, 85), 9, window((5, 4), (2, 3), (1, 2), (4, 0), (1, 7)), 1),
         ((1, 6, "h", "w"), 12, window((3, 3), 2, before=1), 6),
+        ((2, 12, 7, 9), 30, window((1, 1)), 3),
+        ((1, 5, "h", "w"), 3, window((1, 1)), 1),
         ((1, 1, 1, 700), 1, window((1, 30), before=(0, 9)), 1),
     ]:
         with c.case(f"{shape}", "planar"):
@@ -60,6 +64,35 @@ def test_planar_convolutions(tmp_path, cpu):
         x, weight, kernel = c.input(1, "h", "w", 19), c.input(1, 3, 3, 19), window((3, 3), before=1)
         c.expect(convolve(x, weight, kernel), lambda *x: np_convolve(*x, kernel), x, weight)
     c.check(*IMAGES)
+
+
+def test_a_bias_and_an_activation_do_not_keep_a_convolution_from_writing_planes(tmp_path):
+    kernel = window((3, 3), before=1)
+
+    def steps(add_more):
+        c = Cases(tmp_path / f"{add_more.__name__}.so")
+        with c.case("edge"):
+            x, weight, bias = c.input(1, 3, 40, 70), c.constant(24, 3, 3, 3), c.constant(24)
+            y = convolve(transpose(x, order=channels_last(x)), weight, kernel)
+            y = e.add(y, bias)
+            y = e.multiply(y, e.relu(y))
+
+            def oracle(x, weight, bias):
+                y = np_convolve(np.moveaxis(x, 1, -1), weight, kernel) + bias
+                return y * np.maximum(y, 0)
+
+            planes = lambda *x: np.moveaxis(oracle(*x), -1, 1)  # noqa: E731
+            c.expect(transpose(y, order=channels_first(y)), planes, x, weight, bias)
+            add_more(c, y, oracle, x, weight, bias)
+        c.check()
+        return [step.schedule for step in read_description(c.path).steps]
+
+    def nothing(*_):
+        pass
+
+    (only,) = steps(nothing)
+    assert "planar" in only
+    assert len(steps(Cases.expect)) > 1  # what another output needs is still stored
 
 
 def test_filters_on_the_fly_leave_small_images_to_a_direct_convolution(tmp_path):
@@ -125,6 +158,11 @@ def test_transposes_and_irregular_loads(tmp_path, cpu):
             c.expect(transpose(x, order=(1, 0)), np.transpose, x)
             x = c.input(41, 50, 3, dtype=dtype)
             c.expect(transpose(x, order=(2, 0, 1)), lambda x: x.transpose(2, 0, 1), x)
+            x = c.input(4, 9, 37, dtype=dtype)
+            c.expect(transpose(x, order=(1, 2, 0)), lambda x: x.transpose(1, 2, 0), x)
+            for shape in (2, 17, 1030), (1, 1041, 16):  # tiles that overlap, across tasks too
+                x = c.input(*shape, dtype=dtype)
+                c.expect(transpose(x, order=(0, 2, 1)), lambda x: x.mT, x)
     with c.case("others"):
         x, y = c.input(2, 270, 5, 7), c.input(2, 5, 7, 270)
         c.expect(
@@ -155,6 +193,11 @@ def test_products_with_vectors(tmp_path, cpu):
     with c.case("transposed", "gemv by dots"):
         a, b = c.input(3, 2, "k"), c.input(3, "n", "k")
         c.expect(matmul(a, transpose(b, order=(0, 2, 1))), lambda a, b: a @ b.mT, a, b)
+    with c.case("left transposed", "gemv by rows"):
+        a, b = c.input("k", 531), c.input("k", "n")
+        c.expect(matmul(transpose(a, order=(1, 0)), b), lambda a, b: a.T @ b, a, b)
+        a, b = c.input(2, 43, "n"), c.constant(2, 43, 3)
+        c.expect(matmul(transpose(a, order=(0, 2, 1)), b), lambda a, b: a.mT @ b, a, b)
     with c.case("constant", "gemv by dots"):
         a, b = c.input("m", 77), c.constant(77, 3)
         c.expect(matmul(a, b), np.matmul, a, b)
@@ -163,6 +206,25 @@ def test_products_with_vectors(tmp_path, cpu):
         c.expect(matmul(a, b), np.matmul, a, b)
     sizes = (1, 1, 1), (1, 67, 1100), (10, 9, 17), (11, 33, 4), (11, 33, 5), (37, 0, 2), (2, 0, 9)
     c.check(*(dict(zip("mkn", size, strict=True)) for size in sizes))
+
+
+@CPUS
+def test_panels_that_one_task_reads_are_packed_by_it(tmp_path, cpu):
+    c = Cases(tmp_path / "m.so", replace(cpu, l2_bytes=256 << 10))  # which gets K sliced
+    with c.case("few rows", "matmul"):
+        a, b, turned = c.input(13, 1200), c.input(1200, 75), c.input(75, 1200)
+        c.expect(matmul(a, b), np.matmul, a, b)
+        c.expect(matmul(a, transpose(turned, order=(1, 0))), lambda a, b: a @ b.T, a, turned)
+    c.check()
+    assert not any(step.schedule == "pack" for step in read_description(c.path).steps)
+
+
+def test_running_totals_in_strips(tmp_path):
+    c = Cases(tmp_path / "m.so")
+    with c.case("strips"):
+        for x in c.input(2, 5, 3, 700), c.input(1, 3, "h", "w"):
+            c.expect(running_total(x, axis=1, combine="sum"), lambda x: x.cumsum(1), x)
+    c.check(*IMAGES, {"h": 0, "w": 4}, {"h": 32, "w": 32})
 
 
 def test_short_dynamic_rows(tmp_path):
