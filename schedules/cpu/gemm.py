@@ -188,8 +188,10 @@ class GemmEmitter:
     @property
     def _shares_microkernel(self) -> bool:
         gemm, blocking = self.gemm, self.blocking
-        can = can_share(gemm.arithmetic, self.panels, gemm.rows, gemm.steps // blocking.slices)
-        return can and self.dense_ranges > 0 and not (blocking.lookahead or self.pack)
+        if not self.dense_ranges or blocking.lookahead or self.pack:
+            return False
+        steps = gemm.steps // blocking.slices
+        return can_share(gemm.arithmetic, self.panels, gemm.rows, steps, self.dense_ranges)
 
     def _call_microkernel(
         self, place: Place, tile: Tile, height: Extent, feed: Feed, spill: Memory, slot: Extent

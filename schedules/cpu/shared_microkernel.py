@@ -20,18 +20,21 @@ from .arithmetic import FLOAT32, Arithmetic
 from .microkernel import Accumulators, Tile, for_height
 from .prefetching import Prefetch
 
-# A call and its tables cost about as much as two steps of K.
-_MIN_STEPS = 128
+# With fewer steps of K than this in a call, or in one of its ranges, the tables cost over 2%.
+_MIN_STEPS, _MIN_RANGE = 128, 64
 # Of the heights of a last tile. They are built once, so they can be close.
 _SPACING = 2
 # An entry of the indirection buffer has these positions, and then each row's.
 _PANEL, _PREFETCH, _ROWS = range(3)
 
 
-def can_share(arithmetic: Arithmetic, panels: Memory, rows: Extent, steps: Extent) -> bool:
-    """`steps` is how many one call would take."""
+def can_share(
+    arithmetic: Arithmetic, panels: Memory, rows: Extent, steps: Extent, ranges: int = 1
+) -> bool:
+    """One call would take so many `steps`, in so many `ranges`."""
     is_plain = arithmetic == FLOAT32 and panels.dtype == "float32"
-    is_one_chain = isinstance(steps, int) and _MIN_STEPS <= steps <= GEMM_BLOCKS.plain
+    least = max(_MIN_STEPS, ranges * _MIN_RANGE)
+    is_one_chain = isinstance(steps, int) and least <= steps <= GEMM_BLOCKS.plain
     return is_plain and is_one_chain and not isinstance(rows, int)
 
 

@@ -32,10 +32,10 @@ def test_every_height_and_every_caller(tmp_path, cpu):
     for name, shape, kernel in [
         (
             "conv1x5",
-            (2, 1, "n", MIN_STEPS // 4 + 1),
+            (2, 1, "n", MIN_STEPS // 2 + 1),
             window((1, 5), dilation=(1, 3), before=(0, 6)),
         ),
-        ("conv3x3", (1, 4, "n", MIN_STEPS // 8), window((3, 3), 2, 30, before=30)),
+        ("conv3x3", (1, 4, "n", MIN_STEPS // 2), window((3, 3), 2, 30, before=30)),
         ("winograd", (1, 1, "n", MIN_STEPS), window((1, 3), before=(0, 1))),
     ]:
         with c.case(name, name):
