@@ -19,7 +19,7 @@ from ...runtime.errors import InternalError
 from ...runtime.resource_limits import usable_cores
 from ...schedules.choices import Choices
 from ...schedules.cpu.dispatch import schedule
-from ...schedules.cpu.llvm import generate
+from ...schedules.cpu.llvm import generate, quicker_options
 from ...schedules.emit.builder import KernelBuilder
 from ...schedules.emit.subroutines import Subroutine
 from ...schedules.gpu import dispatch as gpu_selection
@@ -164,7 +164,7 @@ class _Job:
 
     def _object(self, builder: KernelBuilder, choices: Choices) -> Built:
         functions = self._named(builder)
-        code = _object_code(functions, host_of(self.target), self.dump)
+        code = _object_code(functions, host_of(self.target), self.dump, builder.has_hot_loops)
         called = dict.fromkeys(builder.subroutines, b"")
         return Built(builder.plan(), tuple(functions), code, choices, subroutines=called)
 
@@ -216,12 +216,14 @@ class _SubroutineJob:
         return f"the subroutine {self.subroutine.symbol(self.cpu)}"
 
 
-def _object_code(functions: Mapping[str, Any], cpu: Cpu, dump: Path | None) -> bytes:
-    module = generate(functions, cpu)
-    if dump:
-        write_dump(dump, f"{[*functions][-1]}.s", module.inspect_source("s"))
+def _object_code(
+    functions: Mapping[str, Any], cpu: Cpu, dump: Path | None, has_hot_loops: bool = True
+) -> bytes:
     # TVM gives an object only as a file. This one is in memory, so no disk can be too full.
-    with os.fdopen(memory_file(), "rb") as file:
+    with quicker_options(cpu, has_hot_loops) as options, os.fdopen(memory_file(), "rb") as file:
+        module = generate(functions, cpu, options)
+        if dump:
+            write_dump(dump, f"{[*functions][-1]}.s", module.inspect_source("s"))
         module.write_to_file(f"/proc/self/fd/{file.fileno()}", "o")
         return file.read()
 

@@ -2,17 +2,24 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import tvm
 from tvm import tirx
 
 from ...targets.cpu import Cpu
+from ...toolchain.forking import memory_file
 from ..emit.values import Value, vector_type
 
 # Schedules have done their own unrolling and vectorising. Higher levels only build more slowly.
 _OPTIMIZATION_LEVEL = 1
+# TVM adds these to every module, where optimising them takes as long as a small kernel does.
+_UNOPTIMIZED_CONVERSIONS = "".join(
+    f"{name},noinline\n{name},optnone\n" for name in ("__truncsfhf2", "__extendhfsf2")
+)
 
 
 # TVM cannot name LLVM's bfloat type, so this function, which is inlined, casts the operands.
@@ -37,9 +44,23 @@ def call_on_bfloat16_pairs(name: str, acc: Value, a: Value, b: Value) -> Value:
     return k.hold(call, "float32", width)
 
 
-def generate(functions: Mapping[str, Any], cpu: Cpu) -> Any:
+@contextmanager
+def quicker_options(cpu: Cpu, has_hot_loops: bool) -> Iterator[list[str]]:
+    """Yield options of LLVM's that spare it needless work. They hold while the block lasts."""
+    # Loop strength reduction takes a fifth of its time.
+    options = [] if has_hot_loops else ["-disable-lsr:bool=true"]
+    with os.fdopen(memory_file(), "w") as file:
+        if cpu.converts_float16:
+            file.write(_UNOPTIMIZED_CONVERSIONS)
+            file.flush()
+            options.append(f"-forceattrs-csv-path:string=/proc/self/fd/{file.fileno()}")
+        yield options
+
+
+def generate(functions: Mapping[str, Any], cpu: Cpu, options: Sequence[str] = ()) -> Any:
     """Return the `tvm.runtime.Module` of these TIR functions, each exported under its key."""
-    target = tvm.target.Target({**cpu.llvm_options(), "opt-level": _OPTIMIZATION_LEVEL})
+    settings = {"opt-level": _OPTIMIZATION_LEVEL, "cl-opt": list(options)}
+    target = tvm.target.Target(cpu.llvm_options() | settings)
     module = tvm.IRModule(
         {
             name: function.with_attr({"global_symbol": name, "target": target})

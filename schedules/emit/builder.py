@@ -54,9 +54,15 @@ class KernelBuilder:
         self._packings: dict[int, Packing] = {}
         self._launches: list[Launch] = []
         self._memories: dict[Argument, Memory] = {}
+        self._multiplies = False  # in a kernel's own code
         self._kernel: Kernel | None = None
         self._is_used: Extent = 1
         self._result: Argument | None = None  # where the problem's result goes, with no epilogue
+
+    @property
+    def has_hot_loops(self) -> bool:
+        """False if subroutines do all the multiplying, beside which the rest takes little time."""
+        return self._multiplies or not self.subroutines
 
     def plan(self) -> Plan:
         return Plan(tuple(self._launches), self._packings, tuple(self._temporaries))
@@ -165,6 +171,7 @@ class KernelBuilder:
         self._launches.append(launch)
         self.functions.append(k.function())
         self.subroutines |= k.subroutines
+        self._multiplies |= launch.flops != 0 and not k.subroutines
 
     def _cycles_for_threads(self, cycles: Extent, tasks: Extent) -> Extent:
         """The runtime uses threads by a launch's cost, so near its threshold that can be tuned."""

@@ -77,7 +77,7 @@ def test_a_kernel_that_cannot_be_built(site, monkeypatch, text):
 def test_a_kernel_that_cannot_be_linked(site, monkeypatch):
     generate, libraries = kernels.generate, linker._libraries
     monkeypatch.setattr(
-        kernels, "generate", lambda f, cpu: generate({"other": next(iter(f.values()))}, cpu)
+        kernels, "generate", lambda f, *a: generate({"other": next(iter(f.values()))}, *a)
     )
     # Without compiler-rt, which takes long to build.
     empty_zip = b"PK\x05\x06" + bytes(18)
