@@ -76,6 +76,14 @@ def _products() -> Iterator[tuple[str, Layer]]:
     yield one_node("MatMul", (2000, 4, 4), (2000, 4, 1))
     yield one_node("MatMul", (64, 49, 32), (64, 32, 49))
     yield one_node("MatMul", (128, 128), (128, 128), dtype="float64")
+    yield one_node("MatMul", (12, 2000), (2000, 600))
+    yield one_node("Gemm", (2000, 700), (2000, 1), transA=1)
+    yield (
+        "MatMulInteger 64x512 512x512",
+        lambda net: net(
+            "MatMulInteger", net.input(64, 512, dtype="uint8"), net.input(512, 512, dtype="int8")
+        ),
+    )
     yield one_node("Gemm", (1, 384), (6000, 384), transB=1)
     yield one_node("Gemm", (4, 128), (20_000, 128), transB=1)
     yield one_node("Gemm", (500, 200), (500, 200), transA=1)
@@ -175,7 +183,7 @@ def _reductions() -> Iterator[tuple[str, Layer]]:
     for size in (256, 768), (40_000, 8), (1, 4096):
         yield _layer_norm(*size)
     yield one_node("LpNormalization", (4000, 96))
-    for shape, axis in ((500, 600), 0), ((500, 600), 1), ((200_000,), 0):
+    for shape, axis in ((500, 600), 0), ((500, 600), 1), ((10, 100, 100), 0), ((200_000,), 0):
         yield (
             f"CumSum {label(*shape)} along {axis}",
             lambda net, shape=shape, axis=axis: net("CumSum", net.input(*shape), axis),  # type: ignore[misc]

@@ -81,6 +81,7 @@ def layers() -> Iterator[tuple[str, Layer]]:
     yield one_node("Transpose", (1, 360, 480, 3), perm=[0, 3, 1, 2])
     yield one_node("Transpose", (1, 720, 960, 3), dtype="uint8", perm=[0, 3, 1, 2])
     yield one_node("Transpose", (1, 3, 720, 960), dtype="uint8", perm=[0, 2, 3, 1])
+    yield one_node("Transpose", (1, 4, 300, 300), dtype="float16", perm=[0, 2, 3, 1])
     yield one_node("Transpose", (4, 128, 12, 64), perm=[0, 2, 1, 3])
     yield one_node("Transpose", (20, 30, 25, 35), perm=[3, 1, 0, 2])
     yield (

@@ -15,6 +15,7 @@ from ...ir.symbolic import (
     at_most,
     ceil_div,
     estimate,
+    maximum,
     minimum,
     product,
     slope,
@@ -41,7 +42,7 @@ _MIN_TASKS = 8
 _MAX_DIRECT_SIZE = 4
 # Of an element. Each row of such a tile has its own copy of the code.
 _MAX_DIRECT_CYCLES = 8
-# Of such a task: about 10 microseconds.
+# Of such a task, which takes microseconds. A much narrower one gets more rows.
 _DIRECT_COLUMNS = 1024
 # A tile stores to more rows than the processor follows, and waits for each that misses L1.
 _LINES_AHEAD = 2
@@ -173,10 +174,10 @@ class Tiling:
         """Say whether a tile can go from its registers through `body`, with no stop in scratch."""
         k, size = self.evaluator.kernel, product(self.tensor.shape) * item_bytes(dtype)
         side, others = tile_side(k, dtype), list(map(k.placeholder, self.others))
-        is_near = at_most(size, _MAX_DIRECT_SIZE * k.cpu.l2_bytes)
-        if not (
-            is_near and side == k.width(dtype) and at_most(side, minimum(self.rows, self.columns))
-        ):
+        is_far = at_most(_MAX_DIRECT_SIZE * k.cpu.l2_bytes + 1, size)
+        is_thin = any(at_most(n, side - 1) for n in (self.rows, self.columns))
+        is_unknown = not any(isinstance(n, int) for n in (self.rows, self.columns))
+        if is_far or is_thin or is_unknown or side != k.width(dtype):
             return False
         if [item_bytes(x.dtype) for x, _ in self.crossing(others) or ()] != [item_bytes(dtype)]:
             return False
@@ -184,25 +185,61 @@ class Tiling:
         return k.estimate_cycles(partial(body, at, SCALAR)) <= _MAX_DIRECT_CYCLES
 
     def _in_registers(self, body: Body, dtype: str) -> None:
-        """The last tile of each row and column overlaps the one before, so none is ragged."""
+        """The last tile of each row and column overlaps the one before, so none is ragged.
+
+        If a dynamic side turns out shorter than a tile, elements go one by one.
+        """
         k, side = self.evaluator.kernel, tile_side(self.evaluator.kernel, dtype)
-        line, lanes = CACHE_LINE // item_bytes(dtype), k.lanes(side)
-        grid = (*self.others, ceil_div(self.rows, line), ceil_div(self.columns, _DIRECT_COLUMNS))
+        line = CACHE_LINE // item_bytes(dtype)
+        tall = line * maximum(_DIRECT_COLUMNS // 4 // maximum(self.columns, side), 1)
+        counts = ceil_div(self.rows, tall), ceil_div(self.columns, _DIRECT_COLUMNS)
+        # Threads share out the longer side, as the kernel before or after a feature map's does.
+        order = -1 if estimate(self.columns) > estimate(self.rows) else 1
+        fixed_last = 1 if isinstance(self.columns, int) else -1
+        grid = (*self.others, *counts[::order])
         with k.tasks(product(grid)) as task:
-            *others, down, across = k.unravel(task, grid)
-            first = across * _DIRECT_COLUMNS
-            tiles = ceil_div(minimum(self.columns - first, _DIRECT_COLUMNS), side)
-            with k.loop(tiles) as j, k.loop(line // side) as i:
-                top = k.let(minimum(down * line + i * side, self.rows - side), self.rows - side)
-                left = k.let(minimum(first + j * side, self.columns - side), self.columns - side)
-                ((memory, start),) = self.crossing(others) or []
-                read = partial(_read, memory.as_stored, start, top, left, lanes.index)
-                for r, vector in enumerate(transposed([read(c, lanes) for c in range(side)])):
-                    position = start(left + lanes.index) + top + r
-                    k.staged = {(memory, position): partial(vector.cast, memory.dtype)}
-                    emit = partial(body, self.indices(others, top + r, left + lanes.index), lanes)
-                    _fetch_ahead(k, emit, top, lanes, _LINES_AHEAD * line)
-                    emit()
+            *others, major, minor = k.unravel(task, grid)
+            down, across = (major, minor)[::order]
+            top, left = k.let(down * tall), across * _DIRECT_COLUMNS
+            height = k.let(minimum(self.rows - top, tall))
+            width = k.let(minimum(self.columns - left, _DIRECT_COLUMNS))
+
+            def tiles() -> None:
+                with (
+                    k.loop(ceil_div(height, line)) as strip,
+                    k.loop(ceil_div(width, side)) as j,
+                    k.loop(line // side) as i,
+                ):
+                    places = (
+                        (top + strip * line + i * side, self.rows),
+                        (left + j * side, self.columns),
+                    )
+                    row, column = (k.let(minimum(at, n - side), n - side) for at, n in places)
+                    self._tile(body, dtype, others, row, column)
+
+            def elements() -> None:
+                outer, inner = (height, width)[::fixed_last]
+                with k.loop(outer) as a, k.loop(inner) as b:
+                    i, j = (a, b)[::fixed_last]
+                    row, column = k.let(top + i, self.rows - 1), k.let(left + j, self.columns - 1)
+                    body(self.indices(others, row, column), SCALAR)
+
+            k.branch(k.less(side - 1, minimum(self.rows, self.columns)), tiles, elements, 1)
+
+    def _tile(
+        self, body: Body, dtype: str, others: Sequence[Extent], top: Extent, left: Extent
+    ) -> None:
+        k = self.evaluator.kernel
+        lanes, ahead = k.lanes(k.width(dtype)), _LINES_AHEAD * CACHE_LINE // item_bytes(dtype)
+        ((memory, start),) = self.crossing(others) or []
+        read = partial(_read, memory.as_stored, start, top, left, lanes.index)
+        for r, vector in enumerate(transposed([read(c, lanes) for c in range(lanes.width)])):
+            position = start(left + lanes.index) + top + r
+            k.staged = {(memory, position): partial(vector.cast, memory.dtype)}
+            emit = partial(body, self.indices(others, top + r, left + lanes.index), lanes)
+            _fetch_ahead(k, emit, top, lanes, ahead)
+            emit()
+        k.staged = {}
 
     def _in_blocks(self, body: Body, dtype: str) -> None:
         k = self.evaluator.kernel

@@ -160,7 +160,12 @@ def test_transposes_and_irregular_loads(tmp_path, cpu):
             c.expect(transpose(x, order=(2, 0, 1)), lambda x: x.transpose(2, 0, 1), x)
             x = c.input(4, 9, 37, dtype=dtype)
             c.expect(transpose(x, order=(1, 2, 0)), lambda x: x.transpose(1, 2, 0), x)
-            for shape in (2, 17, 1030), (1, 1041, 16):  # tiles that overlap, across tasks too
+            for shape in (
+                (2, 17, 1030),
+                (1, 1041, 16),
+                (2, "w", 19),
+                (1, 35, "w"),
+            ):  # tiles that overlap, across tasks too
                 x = c.input(*shape, dtype=dtype)
                 c.expect(transpose(x, order=(0, 2, 1)), lambda x: x.mT, x)
     with c.case("others"):
