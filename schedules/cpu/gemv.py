@@ -52,9 +52,10 @@ def variants(problem: Matmul, gemm: Gemm, builder: KernelBuilder) -> list[tuple[
     product = _Product(problem, gemm)
     is_constant, strides = b in builder.computation.constants, builder.strides(b)
     has_long_rows = builder.strides(a)[-1] == 1 and estimate(gemm.k_size) >= _MIN_DOT_LENGTH
+    has_long_columns = builder.strides(a)[-2] == 1 and min(map(estimate, a.shape[-2:])) >= _STREAMS
     if has_long_rows and not (is_constant and estimate(gemm.rows) < _STREAMS):
         found.append((is_at_most(gemm.columns, _MAX_COLUMNS), product.dots_of_rows))
-    elif builder.strides(a)[-2] == 1 and gemm.rows == a.shape[-2]:
+    elif has_long_columns and gemm.rows == a.shape[-2]:
         found.append((is_at_most(gemm.columns, _MAX_COLUMNS), product.sums_of_columns))
     if not is_constant and strides[-1] == 1:
         found.append((is_at_most(gemm.rows, _MAX_ROWS), product.sums_of_rows))

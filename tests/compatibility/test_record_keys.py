@@ -9,10 +9,11 @@ from nnkiln.ir.problems import Problem
 
 from .record_keys import MODELS, keys, lowerings, released_keys
 
-# Kernels that have since become part of others, so that their records have nothing left to tune:
-# the steps of an index's check, and a change of layout after a convolution.
+# Kernels that no longer exist, so that their records have nothing left to tune: the steps of an
+# index's check, a change of layout after a convolution, and a product of bytes widened to int32.
 MERGED = {
     "transformer_layer": r"\[(bool.*|int64\[1,1\].*|.* less .*|.* guard .*)",
+    "nnrt_integers": r"dot\(int32.*|\[int8.* cast subtract -> int32.*",
     "windows": r"\[float32\[\?,\?,\?,16\]\] transpose.*",
 }
 
