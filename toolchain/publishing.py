@@ -6,23 +6,19 @@ import fcntl
 import os
 import shutil
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from pathlib import Path
-from typing import TypeAlias
 
 from .folders import is_work_folder, locked_folder, try_lock
-
-# Bytes, a finished file, or a function that writes a new file at the path that it is given.
-Content: TypeAlias = bytes | Path | Callable[[Path], None]
 
 # A writer holds the folder's lock for two renames. Whoever holds it longer is not one of ours.
 _LOCK_TIMEOUT_SECONDS = 2.0
 _POLL_SECONDS = 0.005
 
 
-def publish(files: Mapping[Path, Content], durably: bool = False) -> None:
-    """Give each path in one folder its content. An `OSError` changes none.
+def publish(files: Mapping[Path, Path | bytes], durably: bool = False) -> None:
+    """Give each path in one folder its bytes, or a finished file's. An `OSError` changes none.
 
     Two callers do not mix their files. `durably` is for what must outlast a loss of power.
     """
@@ -36,17 +32,11 @@ def publish(files: Mapping[Path, Content], durably: bool = False) -> None:
             _replace_all(staged)
 
 
-def copy_library(source: Path, path: Path) -> None:
+def _write(path: Path, content: Path | bytes, durably: bool) -> None:
     """A copy, unlike a moved file, takes on the group and the access list of its new folder."""
-    path.touch(0o777)  # a library is executable, as far as the umask allows
-    shutil.copyfile(source, path)
-
-
-def _write(path: Path, content: Content, durably: bool) -> None:
     if isinstance(content, Path):
-        copy_library(content, path)
-    elif callable(content):
-        content(path)
+        path.touch(0o777)  # a library is executable, as far as the umask allows
+        shutil.copyfile(content, path)
     else:
         path.write_bytes(content)
     if durably:

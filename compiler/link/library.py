@@ -8,7 +8,7 @@ import shutil
 import zlib
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from functools import partial, reduce
+from functools import reduce
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +19,7 @@ from ...targets.gpu import Gpu, Target, host_of
 from ...toolchain import linker
 from ...toolchain.errors import attempting
 from ...toolchain.folders import temporary_root, work_folder
-from ...toolchain.publishing import Content, copy_library, publish
+from ...toolchain.publishing import publish
 from ..codegen.device_code import NO_CODE, DeviceCode
 from ..program.liveness import with_heap_buffers
 from ..program.memory_plan import MemoryPlan, host_weights
@@ -85,24 +85,19 @@ def write_library(
             linker.link(
                 [*parts, data], library, cpu, path.name if cmake or cpu.is_android else None
             )
+            if is_filled_later:
+                # Not in the final file: the page cache of a plain copy is a tenth quicker to run.
+                fill_weights_section(library, weights)
+            add_seal(library)
             data.unlink()
-        files: dict[Path, Content] = {}
+        files: dict[Path, Path | bytes] = {}
         if header:
             files[path.with_suffix(".h")] = header_source(program, function).encode()
         if cmake:
             files[package_path(path)] = os.fsencode(package_source(path, is_static))
         with attempting(f"write {path}"):
-            finish = partial(_finish, library, weights if is_filled_later else None)
-            publish({**files, path: library if is_static else finish})
+            publish({**files, path: library})
     return path
-
-
-def _finish(linked: Path, weights: Sequence[memoryview] | None, path: Path) -> None:
-    """Copy first, so that the weights are written only once."""
-    copy_library(linked, path)
-    if weights:
-        fill_weights_section(path, weights)
-    add_seal(path)
 
 
 @contextmanager
