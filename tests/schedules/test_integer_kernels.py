@@ -141,7 +141,7 @@ def right_operands_that_are_inputs(c):
 
 def test_a_right_operand_that_is_an_input(c):
     if c.limit < 128:
-        pytest.skip("only a constant is known to be narrow")
+        c.operand = "int16"  # only a constant is known to be narrow
     right_operands_that_are_inputs(c)
     c.matmul_of_inputs(("m", "k"), ("k", "n"), w=("uint8", None))
     c.check(
