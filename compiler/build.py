@@ -144,7 +144,7 @@ def link_program(
         # Asking for AMX makes every signal frame of the process 8 KB larger.
         target = replace(target, features=tuple(x for x in target.features if x not in AMX))
     objects = {name: x.code for x in kernels if not x.is_for_device for name in x.names}
-    called = list({x: None for kernel in kernels for x in kernel.subroutines.values()})
+    called = list({x: None for kernel in kernels for x in kernel.subroutine_code})
     return write_library(
         program, objects, path, target, header=header, code=code, subroutines=called, **more
     )

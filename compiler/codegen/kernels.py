@@ -7,7 +7,7 @@ import os
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing
 from copy import copy
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -46,8 +46,8 @@ class Built:
     code: bytes
     choices: Choices  # what the schedule asked, and which of the wanted answers it could take
     extents: Shape | None = None  # what a CPU's kernels take, if not the model's symbols
-    # The object of each that the kernels call. The cache keeps those apart, and these empty.
-    subroutines: Mapping[Subroutine, bytes] = field(default_factory=dict)
+    subroutines: tuple[Subroutine, ...] = ()  # that the kernels call
+    subroutine_code: tuple[bytes, ...] = ()  # added last, as the cache keeps each apart
 
     @property
     def is_for_device(self) -> bool:
@@ -98,7 +98,7 @@ def _build_distinct(
 
 
 def _with_subroutines(built: Built, code: Callable[[Subroutine], bytes]) -> Built:
-    return replace(built, subroutines={x: code(x) for x in built.subroutines})
+    return replace(built, subroutine_code=tuple(map(code, built.subroutines)))
 
 
 def _run(
@@ -126,9 +126,16 @@ def _run(
 def build_uncached(lowering: Lowering, target: Target) -> Built:
     """Build one group's kernels here. The cache would only fill up with a tuner's candidates."""
 
+    def shared(subroutine: Subroutine) -> bytes:  # few, and common to many candidates
+        job = _SubroutineJob(subroutine, host_of(target), None)
+        code: bytes | None = build_cache.load(job.key)
+        if code is None:
+            build_cache.save(job.key, code := job.build())
+        return code
+
     def build(lowering: Lowering) -> Built:
         built = _Job(_key(lowering, target), lowering, target, None).build()
-        return _with_subroutines(built, lambda x: _SubroutineJob(x, host_of(target), None).build())
+        return _with_subroutines(built, shared)
 
     if isinstance(target, Gpu):
         return build(lowering)
@@ -165,7 +172,7 @@ class _Job:
     def _object(self, builder: KernelBuilder, choices: Choices) -> Built:
         functions = self._named(builder)
         code = _object_code(functions, host_of(self.target), self.dump, builder.has_hot_loops)
-        called = dict.fromkeys(builder.subroutines, b"")
+        called = tuple(builder.subroutines)
         return Built(builder.plan(), tuple(functions), code, choices, subroutines=called)
 
     def _source(self, builder: KernelBuilder, gpu: Gpu, choices: Choices) -> Built:

@@ -107,12 +107,14 @@ class _StatementEmitter:
         self, body: Callable[[Extent, Lanes], None], outer: Extent, index: Extent, lanes: Lanes
     ) -> None:
         """Ask for the rows that a later iteration of the loop around this one will touch."""
-        k = self._kernel
-        if isinstance(outer, Expr) and isinstance(as_atom(outer), Symbol):
-            for memory, position in k.accesses(partial(body, index, lanes), lanes=lanes):
-                size, stride = item_bytes(memory.dtype), slope(position, outer)
-                is_large = estimate(product(memory.shape)) * size >= _MIN_FETCHED_BYTES
-                if is_large and stride and k.lane_step(position, lanes) == 1:
-                    rows = -(-_BYTES_AHEAD // max(abs(estimate(stride)) * size, 1))
-                    memory.prefetch(position - lanes.index + rows * stride, level=1)
+
+        def distance(memory: Memory, position: Extent) -> Extent:
+            assert isinstance(outer, Expr)
+            size, stride = item_bytes(memory.dtype), slope(position, outer)
+            if not stride or estimate(product(memory.shape)) * size < _MIN_FETCHED_BYTES:
+                return 0
+            return -(-_BYTES_AHEAD // max(abs(estimate(stride)) * size, 1)) * stride
+
+        if isinstance(as_atom(outer), Symbol):
+            self._kernel.prefetch_vectors(partial(body, index, lanes), lanes, distance, level=1)
         body(index, lanes)

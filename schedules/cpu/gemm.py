@@ -108,7 +108,7 @@ class GemmEmitter:
             return packed
         if panels.dtype == self.gemm.dtype or self.blocking.tiles < _MIN_TILES_TO_SHARE_WIDENING:
             return None
-        length, lanes = panels.shape[2] // self.blocking.slices, k.lanes(tile.width)
+        length, lanes = self._slice_steps, k.lanes(tile.width)
         wide = Memory.scratch(k, self.gemm.dtype, (length, tile.columns))
         with k.loop(length) as step:
             for offset in range(0, tile.columns, tile.width):
@@ -202,7 +202,7 @@ class GemmEmitter:
         skipped, ahead = place.slice * self._slice_steps, self._panel_prefetch(place, tile)
         microkernel = SharedMicrokernel(self.panels, tile, self.dense_ranges)
         for k_range in feed([first, *others]):
-            assert k_range.memory and isinstance(k_range.k_size, int)
+            assert k_range.memory
             panel = self.matrix(place.batch), place.panel, k_range.start + skipped, 0
             microkernel.add(
                 k_range.k_size // slices,
@@ -279,10 +279,10 @@ class GemmEmitter:
     def _row_prefetch(self, place: Place, k_range: KRange) -> Prefetch | None:
         """Each panel's K loop fetches its share of the next tile's rows."""
         tile, memory, stride = self.blocking.tile, k_range.memory, k_range.stride
-        is_regular = isinstance(stride, int) and isinstance(k_range.k_size, int)
-        if not (self.blocking.fetches_rows and memory and stride is not None and is_regular):
+        is_wanted = self.blocking.fetches_rows and isinstance(k_range.k_size, int)
+        if not (is_wanted and memory and isinstance(stride, int)):
             return None
-        length, iterations = estimate(tile.rows * stride), k_range.k_size // tile.unroll
+        length, iterations = tile.rows * stride, k_range.k_size // tile.unroll
         chances = estimate(self.panels.shape[1] * iterations)
         requests = -(-length * item_bytes(memory.dtype) // (CACHE_LINE * max(chances, 1)))
         if requests > _MAX_ROW_REQUESTS:

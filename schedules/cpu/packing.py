@@ -10,15 +10,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ...ir.symbolic import Expr, Extent, minimum, slope
+from ...ir.symbolic import Extent, minimum
 from ..emit.kernel import Lanes
 from ..emit.memory import Memory
 from ..emit.values import Value
 from .arithmetic import Arithmetic
 from .transposes import transposed
-
-# A panel takes a few lines of each row, too few for the processor's prefetcher.
-_STEPS_AHEAD = 12
 
 
 def to_panels(matrices: NDArray[Any], columns: int) -> NDArray[Any]:
@@ -88,9 +85,7 @@ def pack_panel(
     def copy(step: Extent, start: Extent, offset: Extent) -> None:
         def vector(lanes: Lanes) -> None:
             load = partial(read, step, start + lanes.index, lanes)
-            for memory, position in k.accesses(load, lanes=lanes):
-                if isinstance(step, Expr) and (stride := slope(position, step)):
-                    memory.prefetch(k.in_lane(position, 0) + _STEPS_AHEAD * stride, level=2)
+            k.prefetch_down(load, lanes, step)
             full = k.lanes(width)
             panels.write((*panel, step, offset + full.index), load().broadcast(width), full)
 

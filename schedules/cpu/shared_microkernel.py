@@ -6,11 +6,10 @@ Here that code takes its sizes as arguments, and its operands from an indirectio
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import partial
 
-from ...ir.symbolic import Extent, Symbol
+from ...ir.symbolic import Extent, Symbol, at_most, estimate
 from ..emit.kernel import Kernel, Lanes
 from ..emit.memory import Memory
 from ..emit.subroutines import Subroutine
@@ -33,27 +32,35 @@ def can_share(
 ) -> bool:
     """One call would take so many `steps`, in so many `ranges`."""
     is_plain = arithmetic == FLOAT32 and panels.dtype == "float32"
-    least = max(_MIN_STEPS, ranges * _MIN_RANGE)
-    is_one_chain = isinstance(steps, int) and least <= steps <= GEMM_BLOCKS.plain
-    return is_plain and is_one_chain and not isinstance(rows, int)
+    is_long = estimate(steps) >= max(_MIN_STEPS, ranges * _MIN_RANGE)
+    return is_plain and is_long and not isinstance(rows, int)
 
 
 @dataclass(frozen=True)
 class _Microkernel(Subroutine):
     tile: Tile
     columns: int  # of a panel, which a tile may not fill
-    rest: int  # the steps of a range of K that make no whole iteration
+    # The steps of a range of K that make no whole iteration. With None, K may be any length.
+    rest: int | None
     requests: int  # prefetches in an iteration
 
     name = "microkernel"
     parameters = (
         *(Symbol(x, signed=True) for x in ("table", "left", "panels", "fetched", "results")),
-        *map(Symbol, ("ranges", "iterations", "height", "row_stride", "fetch_stride", "adds")),
+        *map(Symbol, ("ranges", "length", "height", "row_stride", "fetch_stride", "adds")),
     )
+
+    @property
+    def scratch_bytes(self) -> int:
+        """For the blocks of a long sum, at each height. A low tile has copies of its sums."""
+        tile, heights = self.tile, self.tile.rows // _SPACING + 1
+        return 0 if self.rest is not None else heights * tile.rows * tile.unroll * tile.columns * 4
 
     def emit(self, kernel: Kernel, *arguments: Extent) -> None:
         k, (address, *addresses) = kernel, map(kernel.index, arguments[:5])
-        ranges, iterations, height, row_stride, fetch_stride, adds = arguments[5:]
+        ranges, length, height, row_stride, fetch_stride, adds = arguments[5:]
+        k_size = length if self.rest is None else length * self.tile.unroll + self.rest
+        steps = ranges * k_size if self.rest is None else GEMM_BLOCKS.plain
         table = Memory.at(k, address, "int64", (ranges, _ROWS + self.tile.rows))
         left, panels, fetched = (Memory.at(k, x, "float32", ()) for x in addresses[:3])
         results = Memory.at(k, addresses[3], "float32", (self.tile.rows, row_stride))
@@ -68,10 +75,10 @@ class _Microkernel(Subroutine):
                 return panels.load(at[_PANEL] + step * self.columns + column, lanes)
 
             fetch = Prefetch(fetched, at[_PREFETCH], fetch_stride, self.requests).start()
-            acc.add(iterations * self.tile.unroll + self.rest, element, right, fetch)
+            acc.add(k_size, element, right, fetch)
 
         def multiply(tile: Tile) -> None:
-            acc = Accumulators(k, FLOAT32, tile, GEMM_BLOCKS.plain)
+            acc = Accumulators(k, FLOAT32, tile, steps)
             with k.loop(ranges) as entry:
                 add_range(acc, tile.rows, entry)
             with k.when(k.less(0, adds)):
@@ -82,17 +89,16 @@ class _Microkernel(Subroutine):
 
 
 class SharedMicrokernel:
-    """Lists up to `ranges` ranges of K for one tile, and then has them multiplied."""
+    """Lists up to `ranges` ranges of K, all of one length, for one tile, and multiplies them."""
 
     def __init__(self, panels: Memory, tile: Tile, ranges: int) -> None:
         self._panels, self._tile, k = panels, tile, panels.kernel
         self._table = Memory.scratch(k, "int64", (ranges, _ROWS + tile.rows))
         self._count = k.variable("int64", 1, 0)
-        self._call: Callable[[Memory, Extent, Extent, Extent, Extent], None]
 
     def add(
         self,
-        k_size: int,
+        k_size: Extent,
         left: Memory,
         rows: Sequence[Extent],
         panel: Extent,
@@ -106,29 +112,18 @@ class SharedMicrokernel:
         for field, position in enumerate((panel, prefetch.first, *rows)):
             self._table.write((entry, field), k.index_value(position))
         self._count.set(self._count.value + 1)
-        self._call = partial(self._emit_call, k_size, left, prefetch)
+        self._k_size, self._left, self._prefetch = k_size, left, prefetch
 
     def multiply(
         self, results: Memory, first: Extent, row_stride: Extent, height: Extent, adds: Extent
     ) -> None:
         """Store the sums of `height` rows from the position `first`, or with `adds` add them."""
-        self._call(results, first, row_stride, height, adds)
-
-    def _emit_call(
-        self,
-        k_size: int,
-        left: Memory,
-        prefetch: Prefetch,
-        results: Memory,
-        first: Extent,
-        row_stride: Extent,
-        height: Extent,
-        adds: Extent,
-    ) -> None:
-        k, columns = left.kernel, self._panels.shape[-1]
+        k, columns, prefetch = results.kernel, self._panels.shape[-1], self._prefetch
         assert isinstance(columns, int)
-        iterations, rest = divmod(k_size, self._tile.unroll)
-        memories = self._table, left, self._panels, prefetch.memory
+        length, rest = self._k_size, None
+        if isinstance(length, int) and at_most(self._table.shape[0] * length, GEMM_BLOCKS.plain):
+            length, rest = divmod(length, self._tile.unroll)
+        memories = self._table, self._left, self._panels, prefetch.memory
         addresses = [*(x.address(0) for x in memories), results.address(first)]
-        sizes = k.let(self._count.value), iterations, height, row_stride, prefetch.stride, adds
+        sizes = self._count.value, length, height, row_stride, prefetch.stride, adds
         _Microkernel(self._tile, columns, rest, prefetch.requests).call(k, [*addresses, *sizes])

@@ -233,12 +233,17 @@ class Tiling:
         lanes, ahead = k.lanes(k.width(dtype)), _LINES_AHEAD * CACHE_LINE // item_bytes(dtype)
         ((memory, start),) = self.crossing(others) or []
         read = partial(_read, memory.as_stored, start, top, left, lanes.index)
-        for r, vector in enumerate(transposed([read(c, lanes) for c in range(lanes.width)])):
+        vectors = transposed([read(c, lanes) for c in range(lanes.width)])
+
+        def row(r: Extent, vector: Value) -> None:
             position = start(left + lanes.index) + top + r
             k.staged = {(memory, position): partial(vector.cast, memory.dtype)}
-            emit = partial(body, self.indices(others, top + r, left + lanes.index), lanes)
-            _fetch_ahead(k, emit, top, lanes, ahead)
-            emit()
+            body(self.indices(others, top + r, left + lanes.index), lanes)
+
+        with k.loop(lanes.width) as r:
+            _fetch_ahead(k, partial(row, r, vectors[0]), top, lanes, ahead)
+        for r, vector in enumerate(vectors):
+            row(r, vector)
         k.staged = {}
 
     def _in_blocks(self, body: Body, dtype: str) -> None:
@@ -282,9 +287,7 @@ def _fetch_ahead(
     k: Kernel, emit: Callable[[], None], row: Extent, lanes: Lanes, distance: Extent
 ) -> None:
     """Prefetch so far beyond each vector that `emit` touches, if it moves with `row`."""
-    for memory, position in k.accesses(emit, lanes=lanes):
-        if k.lane_step(position, lanes) == 1 and symbols(position) & symbols(row):
-            memory.prefetch(position - lanes.index + distance, level=1)
+    k.prefetch_vectors(emit, lanes, lambda _, at: distance * bool(symbols(at) & symbols(row)), 1)
 
 
 def _replaced(position: Extent, index: Expr, value: Extent) -> Extent:

@@ -10,6 +10,7 @@ from collections import ChainMap
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, TypeAlias
 
 from tvm import ir, te, tirx
@@ -31,7 +32,7 @@ from ...runtime.errors import Error, ReturnCode
 from ..stack import call_with_room
 from . import functions
 from .bfloat16 import from_bits, to_bits
-from .kernel import CACHE_LINE, SCALAR, Condition, Kernel, Lanes, both, negated
+from .kernel import SCALAR, Condition, Kernel, Lanes, both, negated
 from .memory import Memory
 from .nests import Nest, cheapest_nest
 from .sums import BlockedSum
@@ -46,8 +47,8 @@ Totals: TypeAlias = Callable[[int, Loop, Extent], list[Value]]
 # condition that is decided at compile time is a Python bool.
 _Result: TypeAlias = Value | Extent
 
-# A reduction fetches this far ahead, which covers memory's latency, unless it is short.
-_STEPS_AHEAD, _MIN_STEPS_TO_FETCH = 12, 256
+# A shorter reduction would spend its prefetches on what lies past its end.
+_MIN_STEPS_TO_FETCH = 256
 
 _WRAPPING = {tirx.Add, tirx.Sub, tirx.Mul}
 _DIRECT = {tirx.Div, tirx.Mod, tirx.Min, tirx.Max, tirx.LShift, tirx.RShift}
@@ -310,7 +311,10 @@ class Evaluator:
                 if is_spread and (mask := k.mask(lanes)):
                     counts = both(counts, mask)
                 if frame.lanes.width > 1 and not at_most(steps, _MIN_STEPS_TO_FETCH):
-                    self._fetch_ahead(reduction, frame, indices, at[-1])
+                    term = partial(
+                        self._value, reduction.source[0], frame.inner(indices, frame.lanes)
+                    )
+                    k.prefetch_down(term, frame.lanes, at[-1])
                 values = [self._value(source, inner) for source in reduction.source]
                 if counts is not True:
                     keep = self._as_value(counts, "bool", SCALAR)
@@ -329,21 +333,6 @@ class Evaluator:
         if reduction.init:
             totals = combine([self._value(x, frame) for x in reduction.init], totals)
         return totals
-
-    def _fetch_ahead(
-        self, reduction: Scalar, frame: _Frame, indices: Mapping[Scalar, Extent], step: Extent
-    ) -> None:
-        """A sum down columns takes a few lines of each row, too few for a hardware prefetcher."""
-        k, lanes = self.kernel, frame.lanes
-        for memory, position in k.accesses(
-            lambda: self._value(reduction.source[0], frame.inner(indices, lanes)), lanes=lanes
-        ):
-            stride = symbolic.slope(position, step) if isinstance(step, symbolic.Expr) else None
-            if stride and not at_most(stride, lanes.width) and k.lane_step(position, lanes) == 1:
-                for offset in range(0, lanes.width, CACHE_LINE // item_bytes(memory.dtype)):
-                    memory.prefetch(
-                        position - lanes.index + _STEPS_AHEAD * stride + offset, level=2
-                    )
 
     def accumulate(
         self, extents: Shape, dtype: str, lanes: Lanes, run: Totals, combine: Combine

@@ -26,6 +26,8 @@ Condition: TypeAlias = Value | bool
 CACHE_LINE = 64
 # Enough dependency chains to keep two four-cycle units nearly busy, within sixteen registers.
 _INTERLEAVED = 4
+# A loop that takes a few lines of each row covers memory's latency in this many rows.
+_STEPS_AHEAD = 12
 
 # Variables are slots of small arrays, which LLVM splits into registers. A TIR `Bind` would do, but
 # TVM's code generator runs its analyzer on each one, and that fails on vectors of bool.
@@ -203,6 +205,28 @@ class Kernel:
         for memory, position in self.accesses(emit):
             if symbolic.symbols(position) & symbolic.symbols(index):
                 memory.prefetch(position, level=2)
+
+    def prefetch_vectors(
+        self,
+        emit: Callable[[], object],
+        lanes: Lanes,
+        distance: Callable[[Any, Extent], Extent],
+        level: int,
+    ) -> None:
+        """Prefetch `distance(memory, position)` past each vector that `emit` touches, if not 0."""
+        for memory, position in self.accesses(emit, lanes=lanes):
+            if self.lane_step(position, lanes) == 1 and (ahead := distance(memory, position)) != 0:
+                for offset in range(0, lanes.width, CACHE_LINE // item_bytes(memory.dtype)):
+                    memory.prefetch(position - lanes.index + ahead + offset, level)
+
+    def prefetch_down(self, emit: Callable[[], object], lanes: Lanes, row: Extent) -> None:
+        """For a loop down columns, which takes too little of each row for a hardware prefetcher."""
+
+        def distance(_: Any, position: Extent) -> Extent:
+            stride = symbolic.slope(position, row) if isinstance(row, Expr) else None
+            return 0 if stride is None or at_most(stride, lanes.width) else _STEPS_AHEAD * stride
+
+        self.prefetch_vectors(emit, lanes, distance, level=2)
 
     def accesses(
         self, emit: Callable[[], object], surely: bool = False, lanes: Lanes = SCALAR

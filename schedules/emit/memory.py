@@ -60,12 +60,11 @@ class Memory:
         self.store(self.position(indices), value, lanes)
 
     def prefetch(self, position: Extent, level: int) -> None:
-        offset = self.kernel.index(position * item_bytes(self.dtype))
-        self.kernel.prefetch(tirx.Add(self.start, offset), level)
+        self.kernel.prefetch(self.address(position).expr, level)
 
-    def address(self, position: Extent) -> Extent:
-        start = self.kernel.let(Value(self.kernel, self.start, "int64"), signed=True)
-        return start + position * item_bytes(self.dtype)
+    def address(self, position: Extent) -> Value:
+        offset = self.kernel.index(position * item_bytes(self.dtype))
+        return Value(self.kernel, tirx.Add(self.start, offset), "int64")
 
     def distance_to(self, other: Memory) -> Extent:
         """Return the position, counted from here, of a read-only tensor elsewhere."""

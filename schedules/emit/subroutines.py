@@ -9,21 +9,26 @@ from typing import Any, ClassVar
 
 from tvm import ir, tirx
 
-from ...ir.symbolic import Extent, Symbol, lift
+from ...ir.symbolic import Extent, Symbol, at_most, lift
 from ...ir.te import int64
 from ...targets.cpu import Cpu
 from .kernel import Kernel
 from .memory import Memory
+from .values import Value
 
 
 class Subroutine(ABC):
     """A frozen dataclass, whose fields say all that its code depends on.
 
-    It has a kernel's signature and no scratch, and its arguments are a kernel's extents.
+    It has a kernel's signature. Its arguments are a kernel's extents, and its caller lends scratch.
     """
 
     name: ClassVar[str]
     parameters: ClassVar[tuple[Symbol, ...]]
+
+    @property
+    def scratch_bytes(self) -> int:
+        return 0
 
     @abstractmethod
     def emit(self, kernel: Kernel, *arguments: Extent) -> None: ...
@@ -34,15 +39,16 @@ class Subroutine(ABC):
     def function(self, cpu: Cpu) -> Any:
         kernel = Kernel(cpu, self.parameters)
         self.emit(kernel, *map(lift, self.parameters))
-        assert kernel.scratch_bytes == 0 and not kernel.subroutines
+        assert at_most(kernel.scratch_bytes, self.scratch_bytes) and not kernel.subroutines
         return kernel.function()
 
-    def call(self, kernel: Kernel, arguments: Sequence[Extent]) -> None:
+    def call(self, kernel: Kernel, arguments: Sequence[Extent | Value]) -> None:
         table = Memory.scratch(kernel, "int64", (len(self.parameters),))
-        for position, (_, argument) in enumerate(zip(self.parameters, arguments, strict=True)):
-            table.store(position, kernel.index_value(argument))
+        for position, (_, x) in enumerate(zip(self.parameters, arguments, strict=True)):
+            table.store(position, x if isinstance(x, Value) else kernel.index_value(x))
         pointer = ir.Call("tirx.reinterpret", [table.start], ret_ty="handle")
-        scratch = tirx.const(0, "int64" if kernel.cpu.pointer_bytes == 8 else "uint32")
+        address = "int64" if kernel.cpu.pointer_bytes == 8 else "uint32"
+        scratch = kernel.scratch_address(self.scratch_bytes).astype(address)
         operands = pointer, pointer, scratch, int64(0), int64(0)
         kernel.emit(tirx.Evaluate(tirx.call_extern("int32", self.symbol(kernel.cpu), *operands)))
         kernel.subroutines[self] = None

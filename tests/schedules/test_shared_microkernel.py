@@ -56,3 +56,18 @@ def test_layers_of_other_sizes_and_epilogues_share_one(tmp_path):
     first, second = kernels_of(c)
     assert first.names != second.names
     assert len(first.subroutines) == 1 and first.subroutines == second.subroutines
+
+
+@pytest.mark.parametrize("cpu", CPUS, ids=["host", *OTHER_CPUS])
+def test_a_dynamic_or_long_k_is_summed_in_blocks(tmp_path, cpu):
+    c = Cases(tmp_path / "m.so", cpu)
+    with c.case("dynamic"):
+        a, b = c.input(2, "n", "k"), c.input(2, "k", 70)
+        c.expect(matmul(a, b), np.matmul, a, b)
+    with c.case("long", "conv"):
+        kernel = window((1, 7), before=(0, 3))
+        x, weight = c.input(1, 1, "n", 801), c.constant(64, 1, 7, 801)
+        c.expect(convolve(x, weight, kernel), lambda *x: np_convolve(*x, kernel), x, weight)
+    sizes = [(n, k) for n in (11, 12, 14, 16, 17, 39) for k in (0, 1, 6, 255, 256, 515)]
+    c.check(*({"n": n, "k": k} for n, k in [*sizes, (13, 40_003)]))
+    assert [{x.rest for x in kernels.subroutines} for kernels in kernels_of(c)] == [{None}] * 2
