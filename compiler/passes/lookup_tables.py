@@ -8,7 +8,7 @@ import numpy as np
 
 from ...ir.graph import INTEGERS, Graph, Node, Tensor, constant
 from ...ir.operator import Kind
-from ...ir.symbolic import estimate
+from ...ir.symbolic import at_most
 from ..ops.arithmetic import exact_gelu, gated
 from ..ops.bitwise import reinterpret
 from ..ops.elementwise import add, cast, erf, exp, float_power, log, sigmoid, subtract, tanh
@@ -38,7 +38,7 @@ def tabulate_activations(graph: Graph) -> Graph:
     chosen = {
         y
         for y, count in costs.items()
-        if count >= _MIN_COSTLY and y.dtype in BYTES and estimate(y.size) >= _MIN_ELEMENTS
+        if count >= _MIN_COSTLY and y.dtype in BYTES and not at_most(y.size, _MIN_ELEMENTS - 1)
     }
     if not chosen:
         return graph

@@ -40,6 +40,9 @@ _SHORT_ROW = 1 << 15
 _ROW_REGISTERS = 4
 # Up to this length, a vector of rows beats a vector along each row, whose lanes must be combined.
 _SHORT_DYNAMIC_ROW = 16
+# An ArgMax's lanes take longer to combine. Its other rows are planned as long ones, since a vector
+# of rows would be mostly empty for a few of those.
+_SHORT_SEARCHED_ROW, _LONG_SEARCHED_ROW = 64, 2048
 _MANY_ROWS = 64
 # Short rows go through each stage together, so that their dependency chains overlap.
 _ROWS_ELEMENTS, _MAX_ROWS = 1024, 16
@@ -58,11 +61,15 @@ def materialize(builder: KernelBuilder, tensor: TensorRef) -> None:
 def _compute(builder: KernelBuilder, targets: dict[TensorRef, Argument]) -> None:
     found = find_stages(list(targets), builder.stored)
     is_usual: Extent = 1
+    long: dict[str, int] = {}
     lengths = {stage.reduction_length for stage in found.stages if _reduces_dynamic_rows(stage)}
     if len(lengths) == 1:
+        is_searched = any(stage.finds_index for stage in found.stages)
+        limit, length = _SHORT_SEARCHED_ROW if is_searched else _SHORT_DYNAMIC_ROW, lengths.pop()
         # Not for empty rows, of which there may be any number.
-        is_usual -= minimum(length := lengths.pop(), is_at_most(length, _SHORT_DYNAMIC_ROW))
+        is_usual -= minimum(length, is_at_most(length, limit))
         short = {symbol.name: _SHORT_DYNAMIC_ROW // 2 for symbol in symbols(length)}
+        long = dict.fromkeys(short, _LONG_SEARCHED_ROW) if is_searched else {}
         with builder.only_if(1 - is_usual), builder.untuned(), expecting(short):
             _by_stages(builder, found, targets, registers=1)
     elif len(found.stages) == 1 and (stretched := _stretched_rows(builder, found.stages[0])):
@@ -72,7 +79,7 @@ def _compute(builder: KernelBuilder, targets: dict[TensorRef, Argument]) -> None
         with builder.only_if(1 - is_usual), builder.untuned():
             builder.stored |= {y: replace(x, shape=y.shape) for y, x in stretched.items()}
             _by_stages(builder, found, targets, registers=1)
-    with builder.only_if(is_usual):
+    with builder.only_if(is_usual), expecting(long):
         _emit(builder, found, targets)
     builder.stored.update(targets)
 

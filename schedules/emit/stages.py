@@ -22,6 +22,7 @@ class Stage:
     widest_dtype: str
     reduction_length: Extent  # of its longest reduction
     looks_up_rows: bool  # whether data says where the rows that it reads are
+    finds_index: bool  # whether a reduction carries more than a total, as an ArgMax does
 
 
 @dataclass(frozen=True)
@@ -69,7 +70,8 @@ def find_stages(outputs: Sequence[TensorRef], stored: Collection[TensorRef]) -> 
         widest = max(floats or [tensor.dtype, *dtypes], key=item_bytes)
         lengths = [_reduction_length(member) for member in members[tensor] if _is_reduction(member)]
         reduction_length = max(lengths, key=estimate, default=1)
-        stages.append(Stage(tensor, bool(lengths), widest, reduction_length, looks_up))
+        finds_index = any(_is_reduction(x) and len(x.body.source) > 1 for x in members[tensor])
+        stages.append(Stage(tensor, bool(lengths), widest, reduction_length, looks_up, finds_index))
     return Stages(tuple(stages), _row_axes(reads, members.keys()))
 
 
