@@ -14,7 +14,9 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
+from itertools import accumulate, pairwise
 from numbers import Integral
+from operator import mul
 from types import MappingProxyType
 from typing import Final, Literal, TypeAlias, TypeVar
 
@@ -350,6 +352,25 @@ def unravel(flat: Extent, shape: Sequence[Extent]) -> Shape:
         flat, index = _divmod(flat, shape[axis])
         indices.append(index)
     return ()
+
+
+def matching_axes(old: Shape, new: Shape) -> list[tuple[slice, slice]]:
+    """Cut the shapes of a reshape into runs of axes with equal sizes, whose indices do not mix.
+
+    To part them again would take divisions, or proofs that dynamic extents often lack.
+    """
+    old_ends, new_ends = (
+        {size: end for end, size in enumerate(accumulate(shape, mul), 1)} for shape in (old, new)
+    )
+    cuts = [(end, new_ends[size]) for size, end in old_ends.items() if size in new_ends]
+    pairs = pairwise([(0, 0), *cuts, (len(old), len(new))])
+    return [(slice(a, b), slice(c, d)) for (a, c), (b, d) in pairs]
+
+
+def reshaped(indices: Shape, old: Shape, new: Shape) -> Shape:
+    """Return where an element goes in a reshape."""
+    runs = (unravel(ravel(indices[a], old[a]), new[b]) for a, b in matching_axes(old, new))
+    return tuple(index for run in runs for index in run)
 
 
 def broadcast_indices(shape: Shape, at: Sequence[_Index]) -> tuple[_Index | int, ...]:

@@ -13,7 +13,7 @@ from ...ir import scalar
 from ...ir.graph import Node, Tensor, Variables, digest_of
 from ...ir.operator import Computed, compute, express, expression, immediate, placeholder
 from ...ir.problems import Computation, Convolution, Region, ScheduleOptions
-from ...ir.symbolic import Extent, Shape, Symbol, ravel, symbols, unravel
+from ...ir.symbolic import Extent, Shape, Symbol, reshaped, symbols
 from ...ir.te import Scalar, TensorRef, to_tir
 from ..fusion.concat import Placement
 from ..fusion.groups import Group
@@ -144,7 +144,7 @@ class Lowering:
             if view.operator is transpose:
                 indices = tuple(indices[axis] for axis in view.attributes["order"])
             else:
-                indices = unravel(ravel(indices, shape), view.output.shape)
+                indices = reshaped(indices, shape, view.output.shape)
             shape = view.output.shape
         return indices
 

@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from itertools import accumulate, pairwise
-from operator import mul
 from typing import Any, Literal
 
 import numpy as np
@@ -22,6 +20,7 @@ from ...ir.symbolic import (
     broadcast_indices,
     format_shape,
     is_negative,
+    matching_axes,
     maximum,
     minimum,
     product,
@@ -57,7 +56,7 @@ def reshape(x: Tensor, *, shape: Shape) -> Tensor:
 
     def element(*at: Scalar) -> Scalar:
         indices: list[Scalar] = []
-        for old, new in _matching_axes(x.shape, shape):
+        for old, new in matching_axes(x.shape, shape):
             flat = int64(0)
             for index, extent in zip(at[new], shape[new], strict=True):
                 flat = flat * to_tir(extent) + index
@@ -65,19 +64,6 @@ def reshape(x: Tensor, *, shape: Shape) -> Tensor:
         return x[indices]
 
     return compute(shape, x.dtype, element)
-
-
-def _matching_axes(old: Shape, new: Shape) -> list[tuple[slice, slice]]:
-    """Cut both shapes into runs of axes with equal sizes, whose indices need not be mixed.
-
-    To part them again would take divisions, or proofs that dynamic extents often lack.
-    """
-    old_ends, new_ends = (
-        {size: end for end, size in enumerate(accumulate(shape, mul), 1)} for shape in (old, new)
-    )
-    cuts = [(end, new_ends[size]) for size, end in old_ends.items() if size in new_ends]
-    pairs = pairwise([(0, 0), *cuts, (len(old), len(new))])
-    return [(slice(a, b), slice(c, d)) for (a, c), (b, d) in pairs]
 
 
 @operator(Kind.VIEW, move=lambda x, order: x.transpose(order))

@@ -17,6 +17,7 @@ from .attention import recognize_attention
 from .conv3d import convolve_by_planes
 from .float16 import widen_float16
 from .folding import fold_constants
+from .full_width import convolve_rows
 from .lookup_tables import round_before_concat, tabulate_activations
 from .narrow_weights import keep_weights_narrow
 from .padding import pad_in_window
@@ -55,7 +56,9 @@ PASSES: Mapping[str, Pass] = {
     "fold-scales": lambda g: rewrite(g, peephole.reshape_for_transpose, peephole.scale_weights(g)),
     "hoist-reshapes": _rules(peephole.reshape_before_transpose),  # once transposes have cancelled
     "simplify-pointwise": lambda g: rewrite(g, scale_channels, convolve_before_enlarging(g)),
-    "lower-windows": lambda g: rewrite(g, resize_rows_first(g), pad_in_window, convolve_by_planes),
+    "lower-windows": lambda g: rewrite(
+        g, resize_rows_first(g), pad_in_window, convolve_rows, convolve_by_planes
+    ),
     "round-before-concat": lambda g: rewrite(g, round_before_concat(g)),
     "tabulate-activations": tabulate_activations,
     "flush-subnormal-weights": flush_subnormal_weights,

@@ -225,7 +225,7 @@ def _from_bands(geometry: Geometry, gemm: Gemm, builder: KernelBuilder) -> None:
     name = f"{_name(geometry, blocking)} banded"
     with builder.kernel(name, gemm.flops, gemm.cycles(builder.cpu)) as evaluator:
         finish = builder.epilogue(evaluator)
-        band = _Band(evaluator, geometry, blocking.tiles * blocking.tile.rows, is_planar)
+        band = _Band(evaluator, geometry, blocking, is_planar)
 
         def store(batch: Extent, x: Extent, column: Extent, acc: Value, lanes: Lanes) -> None:
             n, y, group = unravel(batch, batches)
@@ -244,11 +244,14 @@ def _from_bands(geometry: Geometry, gemm: Gemm, builder: KernelBuilder) -> None:
 
 
 class _Band:
-    """The input under `length` outputs of one row, as lines of pixels."""
+    """The input under a task's outputs, which are in one row, as lines of pixels."""
 
-    def __init__(self, evaluator: Evaluator, geometry: Geometry, length: int, is_planar: bool):
+    def __init__(
+        self, evaluator: Evaluator, geometry: Geometry, blocking: Blocking, is_planar: bool
+    ):
         window, self._evaluator, self._geometry = geometry.window, evaluator, geometry
-        self._pixels = (length - 1) * window.strides[1] + window.spans[1]
+        self._height = blocking.tile.rows
+        self._pixels = (blocking.tiles * self._height - 1) * window.strides[1] + window.spans[1]
         self._planes, self._channels = (geometry.inputs, 1) if is_planar else (1, geometry.inputs)
         # A step may read on past the last line; its weights there are zero.
         lines = self._planes * window.size[0] + geometry.arithmetic.granule - 1
@@ -262,6 +265,9 @@ class _Band:
         start = k.let(minimum(maximum(-left, 0), self._pixels), self._pixels)
         stop = k.let(minimum(maximum(x.shape[2] - left, start), self._pixels), self._pixels)
         origin = k.let(maximum(left, 0))
+        # A dynamic row may end long before the band does. Its last tile may be too tall.
+        reach = geometry.input_index(1, geometry.pixels[2] + self._height, window.size[1]) - left
+        end = k.let(maximum(minimum(reach, self._pixels), stop), self._pixels)
         width, padding = k.width(x.dtype), k.constant(geometry.padding or 0, x.dtype)
         with k.loop(self._planes * window.size[0]) as line:
             plane, y = line // window.size[0], geometry.input_index(0, row, line % window.size[0])
@@ -278,9 +284,9 @@ class _Band:
             def copy() -> None:
                 clear(0, start)
                 k.vectors(k.let((stop - start) * channels), width, copy_element)
-                clear(stop, self._pixels)
+                clear(stop, end)
 
-            k.branch(geometry.is_inside(k, 0, y), copy, lambda: clear(0, self._pixels))
+            k.branch(geometry.is_inside(k, 0, y), copy, lambda: clear(0, end))
         return partial(self._feed, first)
 
     def _feed(self, first: Extent, columns: Sequence[Extent]) -> Iterator[KRange]:

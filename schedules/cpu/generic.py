@@ -5,7 +5,7 @@ Element-wise work, data movement, reductions, pools, softmax and the norms all c
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 from functools import partial, reduce
 
@@ -155,7 +155,7 @@ def _by_rows(
         builder.kernel("rows", work=product(rows) * length) as evaluator,
         evaluator.kernel.tasks(ceil_div(product(rows), most)) as task,
     ):
-        k, kept, has_fetched = evaluator.kernel, {}, False
+        k, kept, fetcher = evaluator.kernel, {}, _fetcher(found.stages, targets)
         first = k.let(task * most) if most != 1 else task
         count = k.let(minimum(product(rows) - first, most)) if most != 1 else 1
         for stage in found.stages:
@@ -170,33 +170,53 @@ def _by_rows(
                         evaluator.sources[earlier] = partial(_read_row, memory, r, axes)
                 if tensor in kept:
                     body = _body(evaluator, stage, row, kept[tensor], (r,))
-                    if not stage.reduces and not has_fetched:
-                        body, has_fetched = _fetching(builder, body, tensor, row, most), True
                 else:
                     body = _body(evaluator, stage, row, builder.memory(targets[tensor]))
+                if stage is fetcher and stage.reduces:
+                    like = max([*kept][:-1], key=lambda x: estimate(product(x.shape)))
+                    fetch = _prefetcher(builder, like, row, most)
+                    evaluator.sources[like] = partial(_fetch_and_read, fetch, kept[like], r, axes)
+                elif stage is fetcher:
+                    body = partial(_in_turn, _prefetcher(builder, tensor, row, most), body)
                 _nest(evaluator, stage, rest, body, registers).serial(body)
             if tensor in targets:
                 evaluator.sources[tensor] = builder.memory(targets[tensor])
 
 
-def _fetching(
-    builder: KernelBuilder, body: Body, like: TensorRef, row: Shape, rows: Extent
-) -> Body:
-    """While a row is computed in scratch, fetch its place in the outputs, and later inputs."""
-    if estimate(product(like.shape)) * item_bytes(like.dtype) * 2 <= builder.cpu.l2_bytes:
-        return body
-    ahead = dict.fromkeys(builder.stored.values(), rows * product(like.shape[len(row) :]))
-    ahead |= dict.fromkeys(builder.outputs.values(), 0)
+def _fetcher(stages: Sequence[Stage], targets: Collection[TensorRef]) -> Stage | None:
+    """Return the stage that works in scratch, and has the most time to wait for memory."""
+    kept = [stage for stage in stages if stage.tensor not in targets]
+    first = next((i for i, stage in enumerate(kept) if not stage.reduces), len(kept))
+    return max(kept[first:], key=lambda stage: stage.has_exponential, default=None)
 
-    def fetch_and_compute(rest: Shape, lanes: Lanes) -> None:
+
+def _prefetcher(builder: KernelBuilder, like: TensorRef, row: Shape, rows: Extent) -> Body:
+    """While a row is computed in scratch, fetch its place in the outputs, and later inputs."""
+    ahead: dict[Argument, Extent] = {}
+    if estimate(product(like.shape)) * item_bytes(like.dtype) * 2 > builder.cpu.l2_bytes:
+        ahead = dict.fromkeys(builder.stored.values(), rows * product(like.shape[len(row) :]))
+        ahead |= dict.fromkeys(builder.outputs.values(), 0)
+
+    def fetch(rest: Shape, lanes: Lanes) -> None:
         for argument in (x for x in ahead if x.shape == like.shape):
             memory = builder.memory(argument)
             start = memory.kernel.in_lane(memory.position((*row, *rest)), 0) + ahead[argument]
             for offset in range(0, lanes.width, CACHE_LINE // item_bytes(argument.dtype)):
                 memory.prefetch(start + offset, level=2)
-        body(rest, lanes)
 
-    return fetch_and_compute
+    return fetch
+
+
+def _in_turn(first: Body, second: Body, rest: Shape, lanes: Lanes) -> None:
+    first(rest, lanes)
+    second(rest, lanes)
+
+
+def _fetch_and_read(
+    fetch: Body, memory: Memory, slot: Extent, axes: int, indices: Shape, lanes: Lanes
+) -> Value:
+    fetch(indices[axes:], lanes)
+    return _read_row(memory, slot, axes, indices, lanes)
 
 
 def _read_row(memory: Memory, slot: Extent, axes: int, indices: Shape, lanes: Lanes) -> Value:

@@ -13,7 +13,7 @@ from ...ir.problems import Pool
 from ...ir.symbolic import Extent, Shape, ceil_div, estimate, maximum, minimum, product, round_up
 from ..emit.builder import Algorithm, KernelBuilder
 from ..emit.evaluator import Evaluator
-from ..emit.kernel import Lanes
+from ..emit.kernel import SCALAR, Condition, Lanes
 from ..emit.memory import Memory
 from ..emit.sums import BlockedSum
 from ..emit.values import Value, item_bytes
@@ -25,11 +25,15 @@ _REGISTERS = 2
 _MAX_UNROLLED_TAPS = 5
 # With channels in the lanes, a smaller window reads the feature map as quickly as it would a line.
 _MIN_TAPS = 9
+# Combining the lanes of a vector of taps takes as long as this many more of them.
+_FOLD_STEPS = 4
 
 
 def candidates(problem: Pool, builder: KernelBuilder) -> Iterator[Algorithm]:
     x = problem.x
     if not problem.window.size or str(x.tensor.dtype) == "bfloat16":
+        return
+    if x.shape[-2] == 1 and builder.strides(x)[-1] != 1:  # lines of one element
         return
     has_few_channels = estimate(x.shape[-1]) * item_bytes(x.dtype) * 4 <= builder.cpu.vector_bytes
     if builder.strides(x)[-2] == 1 or has_few_channels:
@@ -63,7 +67,7 @@ class _Lines:
         width = self._fitting(outputs, _REGISTERS if stride == 1 else 1)
         end = maximum(round_up(outputs, width) * stride + window.spans[-1], before + inputs)
         most = max(_TASK_ELEMENTS // max(estimate(end), 1), 1)
-        lines = Memory.scratch(k, self._dtype, (most, end + wide))
+        lines = Memory.scratch(k, self._dtype, (most, end + max(wide, k.width(self._dtype))))
         grid, whole = (samples, channels, *outer), k.lanes(wide)
 
         def pad(line: Extent, start: Extent, stop: Extent) -> None:
@@ -93,7 +97,39 @@ class _Lines:
                     total = self._across(lambda i: lines.read((line, start + i), full), width)
                     self._finish((n, *at, x, c), total, lanes)
 
-                k.vectors(outputs, width, row)
+                def one_by_one() -> None:
+                    with k.loop(outputs) as x:
+                        total = self._folded(lambda i, on: lines.read((line, x * stride + i), on))
+                        self._finish((n, *at, x, c), total, SCALAR)
+
+                by_rows = partial(k.vectors, outputs, width, row)
+                k.branch(self._has_few(outputs, width), one_by_one, by_rows)
+
+    def _has_few(self, outputs: Extent, width: int) -> Condition:
+        """Say whether vectors along the taps beat vectors of `width` outputs."""
+        taps, stride = self._window.size[-1], self._window.strides[-1]
+        if taps <= _MAX_UNROLLED_TAPS or self._window.dilations[-1] != 1:
+            return False
+        each = -(-taps // self._fitting(taps, 1)) + _FOLD_STEPS
+        # Each tap of a strided vector takes several loads, or a gather.
+        return self._kernel.less(outputs * each, taps * min(stride, width))
+
+    def _folded(self, read: Callable[[Extent, Lanes], Value]) -> Value:
+        k, taps = self._kernel, self._window.size[-1]
+        width = self._fitting(taps, 1)
+        total = k.variable(self._dtype, width, self._identity)
+        blocks = BlockedSum(k, [total], taps // width * self._problem.is_sum)
+
+        def some(i: Extent, lanes: Lanes) -> None:
+            whole = k.lanes(width)  # a line has a vector to spare
+            value, mask = read(i - lanes.index + whole.index, whole), k.mask(lanes)
+            value = value if mask is None else mask.select(value, self._identity)
+            total.set(self._combined(total.value, value))
+            blocks.count()
+
+        k.vectors(taps, width, some)
+        blocks.finish()
+        return total.value.fold(self._combined).cast(self._problem.result.dtype)
 
     def along_channels(self) -> None:
         k, window = self._kernel, self._window

@@ -73,8 +73,10 @@ _LARGE_FILTER_BYTES = 1 << 20
 _SIZE_HANDICAP, _DYNAMIC_HANDICAP = 1.05, 2
 # Up to this many pixels, a direct convolution is done before the filters would be transformed.
 _SMALL_IMAGE = 64
-# Images of up to this many leave a tile so empty that it loses in a batch of any size.
-_TINY_IMAGE = 4
+# Tiles can be so empty, in a tiny image or with a wide dilation, that they hardly save a product.
+_MAX_PERCENT_OF_PRODUCTS = 70
+# With this, a tile spans 24 pixels, which is much of a deep layer's feature map.
+_WIDE_DILATION = 6
 
 
 @dataclass(frozen=True)
@@ -156,10 +158,12 @@ def candidates(geometry: Geometry, builder: KernelBuilder) -> Iterator[tuple[Alg
 
     def cost(plan: _Plan) -> float:
         size = plan.points * plan.steps * geometry.outputs * 4
-        if plan.chunk or size < _LARGE_FILTER_BYTES or True not in ways:
+        is_fixed = isinstance(product(geometry.pixels[1:]), int) or geometry.taps == 3
+        # Only plain filters allow a direct variant, for an image that the dilation outgrows.
+        is_at_risk = not is_fixed and max(window.dilations) >= _WIDE_DILATION
+        if plan.chunk or (size < _LARGE_FILTER_BYTES and not is_at_risk) or True not in ways:
             return plan.cycles(cpu)
         # With no small image in sight, the filters would still have to be read for one.
-        is_fixed = isinstance(product(geometry.pixels[1:]), int) or geometry.taps == 3
         return plan.cycles(cpu) * (_SIZE_HANDICAP if is_fixed else _DYNAMIC_HANDICAP)
 
     for plan in sorted(plans, key=cost):
@@ -210,7 +214,9 @@ def _emit(geometry: Geometry, side: int, on_the_fly: bool, builder: KernelBuilde
     # Along one axis the filters only double, which no small input has to wait long for.
     if on_the_fly and geometry.taps > 3 and not isinstance(product(geometry.pixels[1:]), int):
         is_small = is_at_most(pixels, _SMALL_IMAGE * (_IN_ARENA_PASSES if plan.is_private else 1))
-        is_small = maximum(is_small, is_at_most(product(geometry.pixels[1:]), _TINY_IMAGE))
+        direct_share = _MAX_PERCENT_OF_PRODUCTS * geometry.taps * product(geometry.pixels[1:])
+        is_wasteful = is_at_most(direct_share, 100 * plan.points * product(plan.grid[1:]))
+        is_small = maximum(is_small, is_wasteful)
         with builder.only_if(is_small), builder.untuned(tile=str(plan.tile)):
             direct.emit_in_place(geometry, builder, is_small=True)
     with builder.only_if(1 - is_small):

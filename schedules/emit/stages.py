@@ -23,6 +23,7 @@ class Stage:
     reduction_length: Extent  # of its longest reduction
     looks_up_rows: bool  # whether data says where the rows that it reads are
     finds_index: bool  # whether a reduction carries more than a total, as an ArgMax does
+    has_exponential: bool
 
 
 @dataclass(frozen=True)
@@ -71,7 +72,9 @@ def find_stages(outputs: Sequence[TensorRef], stored: Collection[TensorRef]) -> 
         lengths = [_reduction_length(member) for member in members[tensor] if _is_reduction(member)]
         reduction_length = max(lengths, key=estimate, default=1)
         finds_index = any(_is_reduction(x) and len(x.body.source) > 1 for x in members[tensor])
-        stages.append(Stage(tensor, bool(lengths), widest, reduction_length, looks_up, finds_index))
+        has_exponential = any(_calls(member, "tirx.exp") for member in members[tensor])
+        traits = looks_up, finds_index, has_exponential
+        stages.append(Stage(tensor, bool(lengths), widest, reduction_length, *traits))
     return Stages(tuple(stages), _row_axes(reads, members.keys()))
 
 
@@ -86,10 +89,13 @@ def _logarithms_of_totals(reads: dict[TensorRef, list[_Read]]) -> set[TensorRef]
         alike = {x for x, _ in own if product(x.shape) == product(tensor.shape)}
         if _is_reduction(tensor) or alike & totals:
             totals.add(tensor)
-            is_log = isinstance(tensor.body, ir.Call) and tensor.body.op.name == "tirx.log"
-            if is_log or alike & found:
+            if _calls(tensor, "tirx.log") or alike & found:
                 found.add(tensor)
     return found
+
+
+def _calls(tensor: TensorRef, function: str) -> bool:
+    return isinstance(tensor.body, ir.Call) and tensor.body.op.name == function
 
 
 def _is_row_lookup(indices: Sequence[Scalar]) -> bool:
