@@ -66,6 +66,9 @@ class Model(ctypes.Structure):
         ("stop", CFUNCTYPE(c_int32, c_void_p)),
         ("set_timeout", CFUNCTYPE(c_int32, c_void_p, c_int64)),
         ("set_poll", CFUNCTYPE(c_int32, c_void_p, c_void_p)),
+        ("get_arena_bytes", c_void_p),
+        ("set_arena", c_void_p),
+        ("set_overflow", CFUNCTYPE(c_int32, c_void_p, c_int32)),
     )
 
     @property
@@ -175,6 +178,9 @@ class Context:
         self._poll = Poll()
         if model.can_stop:
             model.set_poll(self._handle, self._poll.function)
+        self.holds_overflow = bool(model.struct_bytes > Model.set_overflow.offset)
+        if self.holds_overflow:
+            model.set_overflow(self._handle, 1)
 
         # An address and a size for each input, then for each output.
         table = (c_size_t * (2 * (model.input_count + model.output_count) or 1))()
@@ -233,11 +239,12 @@ class Context:
         return tuple(extents[:])
 
     def copy_output(self, index: int, address: int) -> None:
-        """Copy a result that the context holds."""
+        """Copy a result from where the run put it, unless that is the place."""
         held = (c_size_t * 2)()
         if status := self._code.model.get_output(self._handle, index, held):
             raise self.error(status)
-        ctypes.memmove(address, held[0], held[1])
+        if address != held[0]:
+            ctypes.memmove(address, held[0], held[1])
 
     def extents(self, count: int) -> list[int]:
         values: list[int] = self._code.model.extents(self._handle)[:count]

@@ -23,7 +23,7 @@ _MAX_BYTES = 256 * 1024**2
 # Room for a result that grows from run to run. Pages that nothing touches cost nothing.
 _HEADROOM = 1.25
 # A small result that is kept for long must not hold on to a far larger block.
-_MAX_WASTE = 2
+MAX_WASTE = 2
 _BYTE = np.dtype(np.uint8)
 
 # By the identity of a reference to its lease, that reference and the block.
@@ -56,7 +56,7 @@ class Recycler:
     def _take(self, size: int) -> Array:
         for _ in range(len(self._spare)):
             block = self._spare.popleft()
-            if size <= block.size <= _MAX_WASTE * size:
+            if size <= block.size <= MAX_WASTE * size:
                 return block
             self._spare.append(block)
         roomy = int(size * _HEADROOM)

@@ -12,7 +12,11 @@ from .arrays import DENSE, Arrays, checked_output, dense_input, front_of, in_ord
 from .binding import Context, Library, Shape
 from .description import Description, names_in
 from .memory import ADDRESSES, ALIGN_FROM_BYTES, Array, byte_count
-from .recycling import Recycler
+from .recycling import MAX_WASTE, Recycler
+
+# A smaller result is copied in the time that it takes to offer it memory.
+_MIN_OFFERED_BYTES = 64 * 1024
+_BYTE = dtype("uint8")
 
 
 def _growing_outputs(description: Description) -> set[int]:
@@ -49,6 +53,8 @@ class SizedContext(Context):
     ) -> None:
         super().__init__(library, threads, device)
         self.recycler = Recycler(len(description.outputs))
+        self._last_bytes: dict[int, int] = {}  # of the large results whose shapes depend on data
+        self._offered: dict[int, Array] = {}  # the memory that the table names for those
         self._growing = _growing_outputs(description)
         self._sizing_axes = _sizing_axes(description)
 
@@ -113,17 +119,38 @@ class SizedContext(Context):
             self.table[row[0]] = ADDRESSES[id(array) >> 3]
         return arrays
 
+    def offer_memory(self, inputs: int) -> None:
+        """Give each large result as much as it last took, which spares a copy if it fits again."""
+        for index, size in self._last_bytes.items():
+            block, place = self.recycler.empty((size,), _BYTE, size), 2 * (inputs + index)
+            self.table[place] = 0  # or an interrupt could leave it the address of a freed block
+            self._offered[index] = block
+            self.table[place], self.table[place + 1] = ADDRESSES[id(block) >> 3], size
+
     def collect(
         self, description: Description, outputs: Arrays | None, arrays: list[Array]
     ) -> None:
         """Put among `arrays` the results that the last run left in the context."""
         given = None if outputs is None else in_order(outputs, description.outputs, "output")
+        self._last_bytes.clear()
         for index in self.data_dependent:
             tensor = description.outputs[index]
             shape = self.output_shape(index, len(tensor.shape))
+            if (block := self._offered.get(index)) is not None:
+                self.table[2 * (len(description.inputs) + index)] = 0
+                del self._offered[index]
             if given is None:
                 size = byte_count(shape, tensor.dtype, tensor.name)
-                array = self.recycler.empty(shape, tensor.dtype, size)
+                if block is not None and size <= block.size <= MAX_WASTE * size:
+                    array: Array = ndarray(shape, tensor.dtype, block)
+                else:
+                    array = self.recycler.empty(shape, tensor.dtype, size)
+                if (
+                    size >= _MIN_OFFERED_BYTES
+                    and self.holds_overflow
+                    and index not in self._growing
+                ):
+                    self._last_bytes[index] = size
             else:
                 array = front_of(given[index], tensor, shape)
             self.copy_output(index, ADDRESSES[id(array) >> 3])
@@ -191,6 +218,8 @@ class Runner:
                         array = context.recycler.empty(shape, element, size)
                     table[place] = ADDRESSES[id(array) >> 3]
                     results.append(array)
+                if context.data_dependent:
+                    context.offer_memory(len(held))
             else:
                 results = context.bind_outputs(self.description, outputs)
 

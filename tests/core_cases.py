@@ -123,6 +123,10 @@ class Cases:
         outputs = {name: row[0] for name, row in self._expected.items()}
         return simplify(self.builder.finish(self._inputs, outputs))
 
+    def kernels(self):
+        lowered = lower(self.graph(), self.cpu, self.options.for_schedules)
+        return build_kernels(lowered.lowerings, self.cpu, lambda *_: None)
+
     def build(self):
         if self.algorithm:
             lowered = lower(self.graph(), self.cpu, self.options.for_schedules)

@@ -179,6 +179,7 @@ def _reductions() -> Iterator[tuple[str, Layer]]:
     yield _dynamic("Softmax", ((80_000, 4), ("a", "b")))
     yield _dynamic("Softmax", ((20_000, 13), ("a", "b")))
     yield _dynamic("ReduceSum", ((90_000, 3), ("a", "b")))
+    yield _dynamic("ArgMax", ((4, 50_000), ("a", "b")), axis=1)
     yield _dynamic("ArgMax", ((70_000, 5), ("a", "b")), axis=1)
     for size in (256, 768), (40_000, 8), (1, 4096):
         yield _layer_norm(*size)

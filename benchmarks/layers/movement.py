@@ -122,6 +122,7 @@ def layers() -> Iterator[tuple[str, Layer]]:
         "OneHot 3000 of 100",
         lambda net: net("OneHot", net.indices(100, 3000), 100, np.array([0, 1], np.float32)),
     )
+    yield "Range to an input", lambda net: net("Range", 0, net.given(np.array(200_000)), 1)
     yield one_node("NonZero", (400, 500), dtype="bool")
     yield (
         "Compress 20000x16",

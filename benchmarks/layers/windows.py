@@ -151,6 +151,10 @@ def layers() -> Iterator[tuple[str, Layer]]:
     yield _conv((1, 32, 90, 120), 32, (3, 3), dynamic=True)
     yield _conv((1, 96, 5, 5), 96, (3, 3), dynamic=True, group=96)
     yield _conv((1, 256, 5), 256, (3,), dynamic=True)
+    yield _conv((1, 3, 224, 224), 192, (16, 16), dynamic=True, strides=[16, 16], pads=[0] * 4)
+    yield _conv((1, 160, 33, 33), 80, (3, 3), dynamic=True, dilations=[24, 24])
+    yield _conv((1, 1, 16000), 64, (10,), dynamic=True, strides=[5])
+    yield _conv((4, 1, 60, 300), 100, (4, 300), pads=[0] * 4)
     yield _stack(32, (48, 96, 192, 384))
     yield _stack(160, (32, 64, 128, 256))
     yield _transposed((1, 64, 48, 48), 32, 2, 2)
@@ -172,6 +176,7 @@ def layers() -> Iterator[tuple[str, Layer]]:
     yield _pool("AveragePool", (1, 256, 14, 14), 7, 7)
     yield _pool("AveragePool", (1, 6, 16, 32, 32), 3, 2)
     yield _pool("AveragePool", (1, 7, 2000), 25, 1)
+    yield one_node("MaxPool", (16, 100, 58), kernel_shape=[58])
     yield one_node("GlobalAveragePool", (1, 1280, 7, 7))
     yield one_node("GlobalAveragePool", (1, 24, 160, 160))
     yield one_node("GlobalMaxPool", (4, 256, 14, 14))
@@ -179,6 +184,12 @@ def layers() -> Iterator[tuple[str, Layer]]:
     yield one_node("DepthToSpace", (1, 48, 90, 120), blocksize=4, mode="CRD")
     yield one_node("DepthToSpace", (1, 128, 40, 40), blocksize=2)
     yield one_node("SpaceToDepth", (1, 3, 320, 320), blocksize=2)
+    yield (
+        "SpaceToDepth 1x3x320x320 dynamic",
+        lambda net: net(
+            "SpaceToDepth", net.input(1, 3, 320, 320, dims=("n", 3, "h", "w")), blocksize=2
+        ),
+    )
     yield _resize((1, 64, 40, 40), 2, "nearest")
     yield _resize((1, 19, 64, 64), 4, "linear")
     yield _resize((1, 3, 480, 640), 0.35, "linear")

@@ -167,6 +167,10 @@ typedef struct nnkiln_model {
   nnkiln_status (*get_arena_bytes)(nnkiln_context *context, size_t *bytes);
   /* Lends it, aligned to 64 bytes. It holds nothing between runs. Null takes it back. */
   nnkiln_status (*set_arena)(nnkiln_context *context, void *data, size_t bytes);
+
+  /* If `holds`, a result whose shape depends on data and that overflows its buffer stays in the
+   * context, and the run succeeds. `get_output` tells where it is. */
+  nnkiln_status (*set_overflow)(nnkiln_context *context, int32_t holds);
 } nnkiln_model;
 
 /* Every library exports this name, for dlsym. */

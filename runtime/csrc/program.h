@@ -213,6 +213,7 @@ nnkiln_status kiln_set_timeout(nnkiln_context *context, int64_t nanoseconds);
 nnkiln_status kiln_set_poll(nnkiln_context *context, int32_t (*poll)(void));
 nnkiln_status kiln_get_arena_bytes(nnkiln_context *context, size_t *bytes);
 nnkiln_status kiln_set_arena(nnkiln_context *context, void *data, size_t bytes);
+nnkiln_status kiln_set_overflow(nnkiln_context *context, int32_t holds);
 
 #define KILN_MODEL(text_at, input_count, output_count, step_count, state_count, pair_count, pairs) \
   {NNKILN_ABI_VERSION, sizeof(nnkiln_model), kiln_description + text_at, input_count,              \
@@ -221,7 +222,7 @@ nnkiln_status kiln_set_arena(nnkiln_context *context, void *data, size_t bytes);
    kiln_run, kiln_run_timed, kiln_get_output, kiln_last_error, kiln_create_pool,                   \
    kiln_destroy_pool, kiln_create_on_device, kiln_device_name, kiln_extents,                       \
    kiln_begin_session, state_count, pair_count, pairs, kiln_stop, kiln_set_timeout,                \
-   kiln_set_poll, kiln_get_arena_bytes, kiln_set_arena}
+   kiln_set_poll, kiln_get_arena_bytes, kiln_set_arena, kiln_set_overflow}
 
 #pragma GCC visibility pop
 

@@ -211,7 +211,7 @@ static nnkiln_status run_blocks(nnkiln_context *context, const nnkiln_input *inp
   }
   context->has_shapes = true;
   for (int32_t i = 0; outputs && i < program->output_count && !status; i++)
-    if (outputs[i].data)
+    if (outputs[i].data && !context->holds_overflow)
       status =
           check_memory(context, "output", &program->outputs[i], outputs[i].data, outputs[i].bytes);
   return status;
@@ -262,4 +262,11 @@ static nnkiln_status get_output(nnkiln_context *context, int32_t index, nnkiln_o
 nnkiln_status kiln_get_output(nnkiln_context *context, int32_t index, nnkiln_output *output) {
   nnkiln_status status = kiln_try_lock(context);
   return status ? status : kiln_unlock(context, get_output(context, index, output));
+}
+
+nnkiln_status kiln_set_overflow(nnkiln_context *context, int32_t holds) {
+  nnkiln_status status = kiln_try_lock(context);
+  if (status) return status;
+  context->holds_overflow = holds;
+  return kiln_unlock(context, status);
 }

@@ -95,7 +95,7 @@ struct nnkiln_context {
   kiln_result *results;
   kiln_held_state *states;
   kiln_region arena;
-  bool borrows_arena;
+  bool borrows_arena, holds_overflow;
   kiln_watch watch;
   kiln_region *heap_buffers;
   int64_t *block_times;

@@ -19,9 +19,11 @@ from nnkiln.compiler.ops.convolution import (
 )
 from nnkiln.compiler.ops.gathering import gather_elements
 from nnkiln.compiler.ops.linear import matmul
-from nnkiln.compiler.ops.movement import narrow, pad, take, transpose
+from nnkiln.compiler.ops.movement import narrow, pad, reshape, take, transpose
+from nnkiln.compiler.ops.ranking import arg_extreme
 from nnkiln.compiler.ops.reduction import softmax
 from nnkiln.compiler.ops.scans import running_total
+from nnkiln.ir.symbolic import Symbol, reshaped, substitute, symbol
 from nnkiln.runtime.description import read_description
 
 CPUS = pytest.mark.parametrize(
@@ -110,6 +112,48 @@ def test_filters_on_the_fly_leave_small_images_to_a_direct_convolution(tmp_path)
     assert description.document["weight_bytes"] < 1.5 * 4 * 9 * (160 * 70 + 32 * 40)
 
 
+@pytest.mark.parametrize(
+    ("apart", "direct", "winograd"), [(1, (200, 2, 2), (200, 4, 4)), (12, (9, 19, 19), (1, 96, 96))]
+)
+def test_nearly_empty_tiles_go_to_a_direct_convolution(tmp_path, apart, direct, winograd):
+    c = Cases(tmp_path / "m.so", smallest=apart == 1)
+    kernel = window((3, 3), dilation=apart, before=apart)
+    with c.case("dynamic", "winograd4", "on the fly"):
+        x, weight = c.input("n", "h", "w", 64), c.constant(64, 3, 3, 64)
+        oracle = lambda *x: np_convolve(*x, kernel)  # noqa: E731
+        c.expect(convolve(x, weight, kernel), oracle, x, weight, tolerance=2e-5)
+    c.check(*(dict(zip("nhw", size, strict=True)) for size in (direct, winograd)))
+    launches = c.kernels()[0].plan.launches
+    for size, name in (direct, "conv3x3"), (winograd, "winograd"):
+        extents = dict(zip(map(Symbol, "nhw"), size, strict=True))
+        used = [x.schedule for x in launches if substitute(x.tasks, extents)]
+        assert used and all(x.startswith(name) for x in used)
+
+
+def test_a_band_ends_with_a_dynamic_row(tmp_path):
+    c = Cases(tmp_path / "m.so")
+    c.algorithm = "banded"
+    for kernel in window((4, 4), 4), window((3, 5), (1, 2), (1, 2), (1, 4), (2, 9)):
+        with c.case(f"{kernel}", "banded"):
+            x, weight = c.input(2, "h", "w", 3), c.constant(40, *kernel.size, 3)
+            c.expect(
+                convolve(x, weight, kernel), lambda *x, k=kernel: np_convolve(*x, k), x, weight
+            )
+    c.check(*IMAGES, {"h": 4, "w": 2100})
+
+
+def test_a_reshape_of_dynamic_extents_keeps_its_vectors(tmp_path):
+    c = Cases(tmp_path / "m.so")
+    with c.case("tokens"):
+        x = c.input(2, 24, "h", "w")
+        tokens = reshape(x, shape=(2, 24, x.shape[2] * x.shape[3]))
+        c.expect(transpose(tokens, order=(0, 2, 1)), lambda x: x.reshape(2, 24, -1).mT, x)
+    c.check(*IMAGES, {"h": 0, "w": 3})
+    n, w = symbol("n"), symbol("w")
+    at = symbol("i"), 0, symbol("j"), symbol("k")  # of which nothing is known
+    assert reshaped(at, (n, 1, w, 6), (n, w, 2, 3)) == (at[0], at[2], at[3] // 3, at[3] % 3)
+
+
 @CPUS
 def test_pools(tmp_path, cpu):
     c = Cases(tmp_path / "m.so", cpu)
@@ -129,8 +173,13 @@ def test_pools(tmp_path, cpu):
         ((1, 2, "h", "w"), window((3, 7), (2, 3), (2, 1), (1, 3), (0, 2)), "int8"),
         ((1, 5, 301), window((9,), 4, before=4), "float16"),
         ((1, 2, 5, 6, 37), window((2, 3, 2), 2, before=(0, 1, 1)), "float32"),
+        # Few outputs in a row, so vectors go along the taps.
+        ((2, 3, 58), window((58,)), "float32"),
+        ((1, 3, "h", "w"), window((2, 7), (1, 7), before=(0, 1)), "float32"),
+        ((1, 2, "h", "w"), window((1, 70), (1, 50), before=(0, 33)), "int8"),
+        ((1, 2, 700), window((100,), 100), "float16"),
     ]:
-        with c.case(f"{shape}", "planar"):
+        with c.case(f"{shape} {kernel}", "planar"):
             x = c.input(*shape, dtype=dtype, make=with_nans if "float" in dtype else None)
             by_planes(
                 c, x, lambda x, k=kernel: max_pool(x, window=k), lambda x, k=kernel: largest(x, k)
@@ -237,8 +286,10 @@ def test_short_dynamic_rows(tmp_path):
     with c.case("softmax", "rows", "reduction"):
         x = c.input("a", "b")
         c.expect(softmax(x, axis=1), np_softmax, x)
+        c.expect(arg_extreme(x, 1, "int64", True), lambda x: x.argmax(1, keepdims=True), x)
     with c.case("broadcast"):
         y = c.input("c", "d")
         c.expect(e.subtract(*stretched([x, y])), np.subtract, x, y)
     sizes = (70, 3, 70, 3), (70, 3, 70, 1), (1, 16, 35, 16), (35, 17, 35, 17), (0, 1, 1, 5)
+    sizes += (70, 64, 1, 1), (70, 65, 1, 1), (2, 3001, 1, 1)
     c.check(*(dict(zip("abcd", size, strict=True)) for size in sizes))

@@ -7,19 +7,12 @@ import numpy as np
 import pytest
 
 from core_cases import HOST, OTHER_CPUS, Cases, np_convolve, window
-from nnkiln.compiler.build import lower
-from nnkiln.compiler.codegen.kernels import build_kernels
 from nnkiln.compiler.ops import elementwise as e
 from nnkiln.compiler.ops.convolution import convolve
 from nnkiln.compiler.ops.linear import matmul
 from nnkiln.schedules.cpu.shared_microkernel import _MIN_STEPS as MIN_STEPS
 
 CPUS = [HOST, *(pytest.param(cpu, marks=pytest.mark.slow) for cpu in OTHER_CPUS.values())]
-
-
-def kernels_of(c):
-    lowered = lower(c.graph(), c.cpu, c.options.for_schedules)
-    return build_kernels(lowered.lowerings, c.cpu, lambda *_: None)
 
 
 @pytest.mark.parametrize("cpu", CPUS, ids=["host", *OTHER_CPUS])
@@ -43,7 +36,7 @@ def test_every_height_and_every_caller(tmp_path, cpu):
             oracle = lambda *x, k=kernel: np_convolve(*x, k)  # noqa: E731
             c.expect(convolve(x, weight, kernel), oracle, x, weight, tolerance=2e-5)
     c.check(*({"n": n} for n in (*range(1, 36), 700)))
-    gemms = [x for x in kernels_of(c) if re.match("matmul|conv|wino", x.plan.launches[-1].schedule)]
+    gemms = [x for x in c.kernels() if re.match("matmul|conv|wino", x.plan.launches[-1].schedule)]
     assert len(gemms) == 5 and all(x.subroutines for x in gemms)
 
 
@@ -53,7 +46,7 @@ def test_layers_of_other_sizes_and_epilogues_share_one(tmp_path):
         for depth, finish in (MIN_STEPS, e.relu), (MIN_STEPS + 64, e.negative):
             a, b = c.input("n", depth), c.constant(depth, 192)
             c.expect(finish(matmul(a, b)), None)
-    first, second = kernels_of(c)
+    first, second = c.kernels()
     assert first.names != second.names
     assert len(first.subroutines) == 1 and first.subroutines == second.subroutines
 
@@ -70,4 +63,4 @@ def test_a_dynamic_or_long_k_is_summed_in_blocks(tmp_path, cpu):
         c.expect(convolve(x, weight, kernel), lambda *x: np_convolve(*x, kernel), x, weight)
     sizes = [(n, k) for n in (11, 12, 14, 16, 17, 39) for k in (0, 1, 6, 255, 256, 515)]
     c.check(*({"n": n, "k": k} for n, k in [*sizes, (13, 40_003)]))
-    assert [{x.rest for x in kernels.subroutines} for kernels in kernels_of(c)] == [{None}] * 2
+    assert [{x.rest for x in kernels.subroutines} for kernels in c.kernels()] == [{None}] * 2
