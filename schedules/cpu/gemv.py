@@ -57,13 +57,13 @@ def variants(problem: Matmul, gemm: Gemm, builder: KernelBuilder) -> list[tuple[
         found.append((is_at_most(gemm.columns, _MAX_COLUMNS), product.dots_of_rows))
     elif has_long_columns and gemm.rows == a.shape[-2]:
         found.append((is_at_most(gemm.columns, _MAX_COLUMNS), product.sums_of_columns))
+    most: Extent = _MAX_ROWS
+    if not isinstance(gemm.rows, int):  # then no task packs its own panel, to keep it in L2
+        most *= 1 + is_at_most(builder.cpu.l2_bytes // 8, gemm.k_size * gemm.columns)
     if not is_constant and strides[-1] == 1:
-        most: Extent = _MAX_ROWS
-        if not isinstance(gemm.rows, int):  # then no task packs its own panel, to keep it in L2
-            most *= 1 + is_at_most(builder.cpu.l2_bytes // 8, gemm.k_size * gemm.columns)
         found.append((is_at_most(gemm.rows, most), product.sums_of_rows))
     elif not is_constant and strides[-2] == 1 and has_long_rows:
-        found.append((is_at_most(gemm.rows, _MAX_ROWS), product.dots_of_columns))
+        found.append((is_at_most(gemm.rows, most), product.dots_of_columns))
     return [(applies, emit) for applies, emit in found if applies != 0]
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from functools import partial
 
 import numpy as np
@@ -13,7 +13,7 @@ from ...ir.problems import Pool
 from ...ir.symbolic import Extent, Shape, ceil_div, estimate, maximum, minimum, product, round_up
 from ..emit.builder import Algorithm, KernelBuilder
 from ..emit.evaluator import Evaluator
-from ..emit.kernel import SCALAR, Condition, Lanes
+from ..emit.kernel import SCALAR, Condition, Kernel, Lanes
 from ..emit.memory import Memory
 from ..emit.sums import BlockedSum
 from ..emit.values import Value, item_bytes
@@ -49,6 +49,21 @@ def _emit(problem: Pool, is_planar: bool, builder: KernelBuilder) -> None:
         (emitter.along_width if is_planar else emitter.along_channels)()
 
 
+@contextmanager
+def _counting(
+    k: Kernel, count: Extent, first: Sequence[Extent], grid: Shape
+) -> Iterator[tuple[Extent, Shape]]:
+    """Loop over `count` places of a grid. A short line takes less time than dividing would."""
+    digits = [k.variable("int64", 1, k.index_value(index)) for index in first]
+    with k.loop(count) as step:
+        yield step, tuple(k.let(x.value, n - 1) for x, n in zip(digits, grid, strict=True))
+        with ExitStack() as carries:
+            for digit, extent in zip(reversed(digits), reversed(grid), strict=True):
+                digit.set(digit.value + 1)
+                carries.enter_context(k.when(digit.value.equals(k.index_value(extent))))
+                digit.set(0)
+
+
 class _Lines:
     def __init__(
         self, problem: Pool, evaluator: Evaluator, finish: Callable[[Shape, Value, Lanes], None]
@@ -76,8 +91,8 @@ class _Lines:
 
         with k.tasks(ceil_div(product(grid), most)) as task:
             count = k.let(minimum(product(grid) - task * most, most), most)
-            with k.loop(count) as line:
-                n, c, *at = k.unravel(k.let(task * most + line, product(grid) - 1), grid)
+            first = k.unravel(k.let(task * most, product(grid) - 1), grid)
+            with _counting(k, count, first, grid) as (line, (n, c, *at)):
                 taps = self._valid_taps(at)
 
                 def column(x: Extent, lanes: Lanes) -> None:
@@ -88,8 +103,7 @@ class _Lines:
                 pad(line, 0, before)
                 k.vectors(inputs, wide, column)
                 pad(line, before + inputs, end)
-            with k.loop(count) as line:
-                n, c, *at = k.unravel(k.let(task * most + line, product(grid) - 1), grid)
+            with _counting(k, count, first, grid) as (line, (n, c, *at)):
 
                 def row(x: Extent, lanes: Lanes) -> None:
                     full = k.lanes(width)

@@ -44,13 +44,13 @@ def find_stages(outputs: Sequence[TensorRef], stored: Collection[TensorRef]) -> 
     # For each tensor, the stages that would compute it, and whether they do so once per element.
     hosts: dict[TensorRef, dict[TensorRef, bool]] = {tensor: {} for tensor in reads}
     members: dict[TensorRef, list[TensorRef]] = {}
-    logarithms = _logarithms_of_totals(reads)
+    logarithms, counts = _logarithms_of_totals(reads), _functions_of_extents(reads)
     for tensor in reversed(reads):
         found = hosts[tensor]
         if _is_reduction(tensor) or (tensor in logarithms and not _is_view(tensor)):
             stays = len(found) == 1 and all(found.values())
         else:
-            stays = len(found) == 1 or _is_view(tensor)
+            stays = len(found) == 1 or _is_view(tensor) or tensor in counts
         if tensor in set(outputs) or not stays:
             found, members[tensor] = {tensor: True}, []
         size = product(tensor.shape)
@@ -91,6 +91,19 @@ def _logarithms_of_totals(reads: dict[TensorRef, list[_Read]]) -> set[TensorRef]
             totals.add(tensor)
             if _calls(tensor, "tirx.log") or alike & found:
                 found.add(tensor)
+    return found
+
+
+def _functions_of_extents(reads: dict[TensorRef, list[_Read]]) -> set[TensorRef]:
+    """Return the scalars that read no memory, such as a mean's divisor.
+
+    As a stage, one would have no rows, and keep the others from going row by row.
+    """
+    found: set[TensorRef] = set()
+    for tensor, own in reads.items():
+        is_scalar = product(tensor.shape) == 1 and not _is_reduction(tensor)
+        if is_scalar and all(source in found for source, _ in own):
+            found.add(tensor)
     return found
 
 

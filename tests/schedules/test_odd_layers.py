@@ -21,7 +21,7 @@ from nnkiln.compiler.ops.gathering import gather_elements
 from nnkiln.compiler.ops.linear import matmul
 from nnkiln.compiler.ops.movement import narrow, pad, reshape, take, transpose
 from nnkiln.compiler.ops.ranking import arg_extreme
-from nnkiln.compiler.ops.reduction import softmax
+from nnkiln.compiler.ops.reduction import softmax, standardize
 from nnkiln.compiler.ops.scans import running_total
 from nnkiln.ir.symbolic import Symbol, reshaped, substitute, symbol
 from nnkiln.runtime.description import read_description
@@ -293,3 +293,16 @@ def test_short_dynamic_rows(tmp_path):
     sizes = (70, 3, 70, 3), (70, 3, 70, 1), (1, 16, 35, 16), (35, 17, 35, 17), (0, 1, 1, 5)
     sizes += (70, 64, 1, 1), (70, 65, 1, 1), (2, 3001, 1, 1)
     c.check(*(dict(zip("abcd", size, strict=True)) for size in sizes))
+
+
+def test_a_norm_over_dynamic_axes_goes_row_by_row(tmp_path):
+    c = Cases(tmp_path / "m.so")
+    with c.case("norm", "rows"):
+        x = c.input(2, 5, "h", "w")
+
+        def oracle(x):
+            centred = x - x.mean((2, 3), keepdims=True)
+            return centred / np.sqrt(x.var((2, 3), keepdims=True) + 1e-5)
+
+        c.expect(standardize(x, (2, 3), 1e-5), oracle, x)
+    c.check(*IMAGES)
