@@ -64,7 +64,8 @@ def __getattr__(name: str) -> Any:
     if name in _MODULES:
         value = import_module(_MODULES[name], __name__)
     elif name in _ATTRIBUTES:
-        value = getattr(import_module(_ATTRIBUTES[name], __name__), name)
+        with import_module(".runtime.garbage", __name__).collecting_rarely():
+            value = getattr(import_module(_ATTRIBUTES[name], __name__), name)
     else:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     globals()[name] = value

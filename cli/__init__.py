@@ -5,10 +5,7 @@ import gc
 import sys
 
 from ..runtime.errors import Error, require_linux
-
-# Between collections. Imports and graphs make small objects that last, so Python's 700 costs a
-# large model a second and frees nothing.
-_YOUNG_OBJECTS = 50_000
+from ..runtime.garbage import YOUNG_OBJECTS
 
 
 def main() -> None:
@@ -16,7 +13,7 @@ def main() -> None:
         require_linux()
     except Error as error:
         sys.exit(f"error: {error}")
-    gc.set_threshold(_YOUNG_OBJECTS)
+    gc.set_threshold(YOUNG_OBJECTS)
     atexit.register(gc.freeze)  # or the exit takes a large graph apart, object by object
     from .app import app  # here, so that the Python calls do without Typer and Rich
 

@@ -16,6 +16,7 @@ from ..ir.symbolic import expecting
 from ..runtime.errors import Error, ReturnCode
 from ..runtime.feeds import AnyShapes, Feeds, by_input
 from ..runtime.formats import TFLITE, format_of, is_pytorch
+from ..runtime.garbage import collecting_rarely
 from ..targets.cpu import Cpu
 from ..targets.gpu import Target, host_of
 from ..toolchain import cache
@@ -169,7 +170,7 @@ def compile_with(model: AnyModel, path: Path, options: CompileOptions, watch: In
     if watch.folder:
         make_dump_folder(watch.folder)
     cache.trim()
-    with building_ahead(host_of(target)):
+    with building_ahead(host_of(target)), collecting_rarely():
         graph = simplified_graph(model, target, options, watch)
         return build_library(
             graph, target, path, options=options, instrument=watch, records=records

@@ -15,6 +15,7 @@ from multiprocessing.connection import Connection, Pipe, wait
 from typing import Generic, NoReturn, TypeVar
 
 from ..runtime.errors import Error
+from ..runtime.garbage import YOUNG_OBJECTS
 from .errors import ResourceError, resource_error, shortage_in
 from .forking import detach, memory_file, others_are_asleep, state_and_ticks, unlock_properties
 from .process import blocking, ending
@@ -24,8 +25,6 @@ Result = TypeVar("Result")
 
 # With no limit, a call that sleeps through so long waits for a lock that was held at the fork.
 _STUCK_SECONDS = 10.0
-# Between collections. A kernel makes so many small objects that Python's 700 takes a tenth longer.
-_YOUNG_OBJECTS = 50_000
 _STDERR_TAIL_BYTES = 4000
 # How long to wait for a moment at which to fork, and between looks.
 _FORK_TIMEOUT_SECONDS = 0.25
@@ -206,7 +205,7 @@ def _serve(
     try:
         detach(pipe.fileno(), log)
         gc.freeze()  # a collection would go through the parent's objects, and so copy their pages
-        gc.set_threshold(_YOUNG_OBJECTS)
+        gc.set_threshold(YOUNG_OBJECTS)
         while os.getppid() == parent:
             request = pipe.recv()
             try:

@@ -1,5 +1,6 @@
 """Each pass has a time, a dump, and its name in an error."""
 
+import gc
 import json
 
 import onnx
@@ -12,6 +13,7 @@ from nnkiln.compiler.ops import elementwise
 from nnkiln.compiler.passes.pipeline import PASSES
 from nnkiln.ir.graph import Tensor
 from nnkiln.runtime.errors import InternalError
+from nnkiln.runtime.garbage import YOUNG_OBJECTS
 from small_models import mlp, model
 
 STAGES = ["import", "simplify", "formats", "fuse", "kernels", "weights", "link"]
@@ -46,3 +48,15 @@ def test_a_failure_names_its_pass(tmp_path, monkeypatch):
 def test_a_node_needs_a_builder():
     with pytest.raises(LookupError, match="graph builder"):
         elementwise.relu(Tensor("float32", (4,)))
+
+
+@pytest.mark.parametrize("own", [0, 900])
+def test_a_compile_leaves_the_collector_as_it_was(tmp_path, own):
+    before, seen = gc.get_threshold(), set()
+    gc.set_threshold(own, 7, 8)
+    try:
+        nnkiln.compile(mlp(), tmp_path / "m.so", progress=lambda *_: seen.add(gc.get_threshold()))
+        assert gc.get_threshold() == (own, 7, 8)
+    finally:
+        gc.set_threshold(*before)
+    assert seen == {(own and YOUNG_OBJECTS, 7, 8)}
