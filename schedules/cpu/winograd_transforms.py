@@ -98,5 +98,7 @@ class TransformedFilters:
         panels = to_panels(weight.reshape(len(weight), -1).T, self.columns)
         taps = panels.reshape(len(panels), -1, inputs * self.columns)
         scale = INTEGER_SCALE if self.arithmetic.unit > 1 else 1
-        transformed = (scale * np.kron(*map(_filter_transform, self.sides))) @ taps
-        return self.arithmetic.rows(transformed.reshape(len(panels), -1, 1, inputs, self.columns))
+        matrix = scale * np.kron(*map(_filter_transform, self.sides))
+        # Panel by panel, since all of them in float64 would set a large model's peak memory.
+        shape = (-1, 1, inputs, self.columns)
+        return np.stack([self.arithmetic.rows((matrix @ x).reshape(shape)) for x in taps])
