@@ -200,7 +200,7 @@ def portable_graph(
         watch.dump("1-imported.txt", graph)
     watch.progress("simplify", 0, 1)
     with watch.stage("simplify", "simplify the graph"), expecting(graph.typical):
-        graph = simplify(graph, watch)
+        graph = simplify(graph, watch, absorbs=options.may_add_weights)
         watch.dump("2-simplified.txt", graph)
     return graph, digest
 

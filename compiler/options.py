@@ -130,6 +130,11 @@ class CompileOptions:
         return {key: getattr(self, key) for key in _RECORDED} | plain
 
     @property
+    def may_add_weights(self) -> bool:
+        """Say whether speed is worth more float32 weights, which no option would narrow."""
+        return self.precision == "float32" and self.weights is None and not self.smallest
+
+    @property
     def for_schedules(self) -> ScheduleOptions:
         return ScheduleOptions(bool(self.winograd), self.precision, bool(self.smallest))
 

@@ -16,7 +16,7 @@ from ...ir.problems import CacheAppend, DecoderAttention
 from ...ir.symbolic import Extent, broadcast_indices, ceil_div, product, round_up
 from ...ir.te import Scalar, TensorRef, int64, to_tir
 from .elementwise import broadcast_shapes, where
-from .linear import ScoreStep, attention_scores, weigh_values
+from .linear import ScoreStep, attention_scores, attention_weights, dot
 from .movement import replaced, unravel
 
 
@@ -146,4 +146,5 @@ def decoder_attention(
     every_value = compute((*batch, length, features), query.dtype, value)
     scores = attention_scores(query, every_key, operands, scale, steps)
     scores = where(in_range(first, end, length=length), scores, number(-math.inf, query.dtype))
-    return weigh_values(scores, every_value, operands[-1] if has_sinks else None, zero_nans)
+    sinks = operands[-1] if has_sinks else None
+    return dot(attention_weights(scores, sinks, zero_nans), every_value)

@@ -113,7 +113,7 @@ def attention(
     if steps is None:
         steps = (ScoreStep(add, 0, 2),) * (len(operands) - has_sinks)
     scores = attention_scores(query, key, operands, scale, steps)
-    return weigh_values(scores, value, operands[-1] if has_sinks else None, zero_nans)
+    return dot(attention_weights(scores, operands[-1] if has_sinks else None, zero_nans), value)
 
 
 def attention_scores(
@@ -133,7 +133,7 @@ def after_steps(scores: Tensor, steps: Sequence[ScoreStep], operands: Sequence[T
     return scores
 
 
-def weigh_values(scores: Tensor, value: Tensor, sinks: Tensor | None, zero_nans: bool) -> Tensor:
+def attention_weights(scores: Tensor, sinks: Tensor | None, zero_nans: bool) -> Tensor:
     axis = scores.rank - 1
     if sinks is None:
         weights = softmax(scores, axis=axis)
@@ -144,7 +144,7 @@ def weigh_values(scores: Tensor, value: Tensor, sinks: Tensor | None, zero_nans:
         weights = quotient(powers, total)
     if zero_nans:
         weights = where(is_nan(weights), number(0, weights.dtype), weights)
-    return dot(weights, value)
+    return weights
 
 
 def _tagged(x: Tensor, tag: str) -> Tensor:

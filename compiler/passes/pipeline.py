@@ -12,6 +12,7 @@ from ..instrument import Instrument
 from ..ops.control_flow import Body
 from ..ops.quantized import dequantize
 from . import peephole
+from .absorption import absorb_projections
 from .activations import recognize_activations
 from .attention import recognize_attention
 from .conv3d import convolve_by_planes
@@ -32,6 +33,9 @@ from .transposes import shuffle_in_place, sink_transposes
 
 Pass: TypeAlias = Callable[[Graph], Graph]
 
+# Runs only if asked for, as it may store weights twice.
+_ABSORPTION = "absorb-projections"
+
 
 def _rules(*rules: Rule) -> Pass:
     return lambda graph: rewrite(graph, *rules)
@@ -49,6 +53,7 @@ PASSES: Mapping[str, Pass] = {
     "drop-identities": _rules(peephole.merge_views, peephole.drop_neutral_operand),
     "reduce-strength": _rules(peephole.multiply_for_division),
     "match-patterns": lambda g: rewrite(g, recognize_attention(g), recognize_activations),
+    _ABSORPTION: absorb_projections,
     "merge-qkv": lambda g: rewrite(g, merge_projections(g)),
     "sink-transposes": lambda g: rewrite(
         g, shuffle_in_place, peephole.merge_views, sink_transposes(g)
@@ -66,15 +71,15 @@ PASSES: Mapping[str, Pass] = {
 }
 
 
-def simplify(graph: Graph, instrument: Instrument | None = None) -> Graph:
+def simplify(graph: Graph, instrument: Instrument | None = None, absorbs: bool = False) -> Graph:
     with GraphBuilder.for_rewriting(graph).active():
-        return _run_passes(graph, instrument or Instrument())
+        return _run_passes(graph, instrument or Instrument(), absorbs)
 
 
-def _run_passes(graph: Graph, instrument: Instrument) -> Graph:
+def _run_passes(graph: Graph, instrument: Instrument, absorbs: bool = False) -> Graph:
     for number, (name, run) in enumerate(PASSES.items(), 1):
         with instrument.stage(f"simplify/{name}", f"run the pass {name}"):
-            graph = run(graph)
+            graph = run(graph) if absorbs or name != _ABSORPTION else graph
             instrument.dump(f"2-{number:02}-{name}.txt", graph)
     return graph
 

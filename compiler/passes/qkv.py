@@ -25,7 +25,7 @@ _MAX_NODES_TO_PRODUCT = 16
 
 
 @dataclass(frozen=True, eq=False)
-class _Projection:
+class Projection:
     """`x @ weight + bias`."""
 
     x: Tensor
@@ -47,7 +47,7 @@ class _Projection:
 def merge_projections(graph: Graph) -> Rule:
     """Merge only these: any other reader would lose its place in the epilogue."""
     projections = _find_projections(graph)
-    families: dict[object, dict[Node, _Projection]] = defaultdict(dict)
+    families: dict[object, dict[Node, Projection]] = defaultdict(dict)
     for node in graph.nodes:
         if node.operator is attention:
             operands = node.inputs[:3]
@@ -56,7 +56,7 @@ def merge_projections(graph: Graph) -> Rule:
             operands, limit, kinds = node.inputs, _MAX_NODES_TO_PRODUCT, {Kind.ELEMENTWISE}
         else:
             continue
-        by_input: dict[object, dict[Node, _Projection]] = defaultdict(dict)
+        by_input: dict[object, dict[Node, Projection]] = defaultdict(dict)
         for operand in operands:
             for source in _projections_behind(operand, projections, kinds, limit):
                 found = projections[source]
@@ -69,17 +69,17 @@ def merge_projections(graph: Graph) -> Rule:
     merged: dict[Node, Tensor] = {}
 
     def rule(node: Node, inputs: Sequence[Tensor]) -> Tensor | None:
-        if node in family_of and node not in merged and (found := _projection(node, inputs)):
+        if node in family_of and node not in merged and (found := projection_of(node, inputs)):
             merged.update(_merge(found.x, family_of[node]))
         return merged.get(node)
 
     return rule
 
 
-def _find_projections(graph: Graph) -> dict[Node, _Projection]:
+def _find_projections(graph: Graph) -> dict[Node, Projection]:
     """Return those that share their input with another."""
     uses = Counter(node.inputs[0] for node in graph.nodes if node.operator in (dot, narrow_dot))
-    found = ((node, _projection(node, node.inputs)) for node in graph.nodes)
+    found = ((node, projection_of(node, node.inputs)) for node in graph.nodes)
     return {
         node: projection
         for node, projection in found
@@ -87,19 +87,19 @@ def _find_projections(graph: Graph) -> dict[Node, _Projection]:
     }
 
 
-def _is_scaled(graph: Graph, node: Node, projection: _Projection) -> bool:
+def _is_scaled(graph: Graph, node: Node, projection: Projection) -> bool:
     """Say whether a constant factor follows. It folds into float weights, but not once merged."""
     readers = graph.readers[node.output]
     if isinstance(projection.weight, NarrowMatrix) or len(readers) != 1:
         return False
     (reader,) = readers
-    if reader.operator is e.add and (biased := _projection(reader, reader.inputs)):
+    if reader.operator is e.add and (biased := projection_of(reader, reader.inputs)):
         return _is_scaled(graph, reader, biased)
     return reader.operator is e.multiply and any(x.data is not None for x in reader.inputs)
 
 
 def _projections_behind(
-    tensor: Tensor, projections: dict[Node, _Projection], kinds: set[Kind], limit: int
+    tensor: Tensor, projections: dict[Node, Projection], kinds: set[Kind], limit: int
 ) -> list[Node]:
     pending = [tensor.node] if tensor.node and projections else []
     found = []
@@ -113,20 +113,20 @@ def _projections_behind(
     return found
 
 
-def _projection(node: Node, inputs: Sequence[Tensor]) -> _Projection | None:
+def projection_of(node: Node, inputs: Sequence[Tensor]) -> Projection | None:
     if node.operator is dot and (weight := inputs[1].data) is not None and weight.ndim == 2:
-        return _Projection(inputs[0], weight, None, (node.source,))
+        return Projection(inputs[0], weight, None, (node.source,))
     if node.operator is narrow_dot:
-        return _Projection(inputs[0], NarrowMatrix.read_by(node, inputs), None, (node.source,))
+        return Projection(inputs[0], NarrowMatrix.read_by(node, inputs), None, (node.source,))
     for product, bias in (inputs, inputs[::-1]) if node.operator is e.add else ():
         inner = product.made_by(dot) or product.made_by(narrow_dot)
-        found = inner and _projection(inner, inner.inputs)
+        found = inner and projection_of(inner, inner.inputs)
         if found and bias.data is not None and bias.shape == (found.columns,):
-            return _Projection(found.x, found.weight, bias.data, (*found.sources, node.source))
+            return Projection(found.x, found.weight, bias.data, (*found.sources, node.source))
     return None
 
 
-def _merge(x: Tensor, family: dict[Node, _Projection]) -> dict[Node, Tensor]:
+def _merge(x: Tensor, family: dict[Node, Projection]) -> dict[Node, Tensor]:
     members = list(family.values())
     matrices = [member.weight for member in members if isinstance(member.weight, NarrowMatrix)]
     arrays = [member.weight for member in members if isinstance(member.weight, np.ndarray)]
