@@ -122,7 +122,7 @@ def translating(source: str) -> Iterator[None]:
     try:
         yield
     except Error as error:
-        _blame(error, source)
+        _blame(error, builder.source)
         raise
     finally:
         builder.source = outer

@@ -87,6 +87,8 @@ class Node:
         """Return a copy that reads other tensors of the same types."""
         copy = Node(self.operator, tuple(inputs), self.attributes, self.source)
         copy.outputs = tuple(Tensor(x.dtype, x.shape, copy) for x in self.outputs)
+        if "settings" in vars(self):  # each pass would work them out again
+            copy.settings = self.settings
         return copy
 
     @cached_property

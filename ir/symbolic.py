@@ -12,13 +12,12 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
-from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from itertools import accumulate, pairwise
 from numbers import Integral
 from operator import mul
 from types import MappingProxyType
-from typing import Final, Literal, TypeAlias, TypeVar
+from typing import Final, Literal, NamedTuple, TypeAlias, TypeVar
 
 from ..runtime.errors import Error, ReturnCode
 
@@ -31,16 +30,13 @@ class TooManyTermsError(Error):
     """A product is past `MAX_TERMS`."""
 
 
-@dataclass(frozen=True)
-class Symbol:
+# Atoms are tuples, which hash and compare in C. Dataclasses add a sixth to the time to emit TIR.
+class Symbol(NamedTuple):
     """An unknown: an input's extent, a loop index (which has a `last` value) or a loaded index."""
 
     name: str
     last: Extent | None = None
     signed: bool = False
-
-    def __hash__(self) -> int:
-        return hash(self.name)
 
     def __str__(self) -> str:
         return self.name
@@ -50,8 +46,7 @@ class Symbol:
         return self.name if self.name.isidentifier() else repr(self.name)
 
 
-@dataclass(frozen=True)
-class Apply:
+class Apply(NamedTuple):
     """A function that a polynomial cannot express. Division rounds down."""
 
     function: Literal["div", "mod", "min", "max"]
@@ -59,10 +54,6 @@ class Apply:
     right: Extent
 
     def __repr__(self) -> str:
-        return self._text
-
-    @cached_property
-    def _text(self) -> str:
         if self.function in ("min", "max"):
             return f"{self.function}({self.left!r}, {self.right!r})"
         sign = "//" if self.function == "div" else "%"

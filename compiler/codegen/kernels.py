@@ -89,10 +89,17 @@ def _build_distinct(
     distinct = dict(zip(keys, lowerings, strict=True))
     jobs = [_Job(key, lowering, target, dump) for key, lowering in distinct.items()]
     jobs.sort(key=lambda job: job.lowering.group.anchor is None)  # the long ones first
-    built: dict[str, Built] = _run(jobs, partial(progress, "kernels"))
-    called = {x: None for kernels in built.values() for x in kernels.subroutines}
-    shared = [_SubroutineJob(x, host_of(target), dump) for x in called]
-    objects: dict[str, bytes] = _run(shared, lambda *_: None)
+
+    def build(request: int | _SubroutineJob) -> Any:
+        """A worker has the groups from its fork, but the subroutines are known only later."""
+        return (jobs[request] if isinstance(request, int) else request).build()
+
+    # Even a lone kernel is built in a worker, since LLVM ends the process in which it fails.
+    with closing(Workers(build, usable_cores())) as workers:
+        built: dict[str, Built] = _run(workers, dict(enumerate(jobs)), partial(progress, "kernels"))
+        called = {x: None for kernels in built.values() for x in kernels.subroutines}
+        shared = [_SubroutineJob(x, host_of(target), dump) for x in called]
+        objects: dict[str, bytes] = _run(workers, {job: job for job in shared}, lambda *_: None)
     code = {job.subroutine: objects[job.key] for job in shared}
     return [_with_subroutines(built[key], code.__getitem__) for key in keys]
 
@@ -102,24 +109,23 @@ def _with_subroutines(built: Built, code: Callable[[Subroutine], bytes]) -> Buil
 
 
 def _run(
-    jobs: Sequence[_Job | _SubroutineJob], progress: Callable[[int, int], None]
+    workers: Workers[Any, Any],
+    jobs: Mapping[Any, _Job | _SubroutineJob],
+    progress: Callable[[int, int], None],
 ) -> dict[str, Any]:
-    """Return what each job builds, or has left in the cache, by its key."""
-    built = {
-        job.key: found for job in jobs if not job.dump and (found := build_cache.load(job.key))
-    }
+    """Return what each job builds, or has left in the cache, by its key. `jobs` are by request."""
+    keys = (job.key for job in jobs.values() if not job.dump)
+    built = {key: found for key in keys if (found := build_cache.load(key))}
     progress(len(built), len(jobs))
-    # Even a lone kernel is built in a worker, since LLVM ends the process in which it fails.
-    workers: Workers[int, Any] = Workers(lambda i: jobs[i].build(), usable_cores())
-    with closing(workers):
-        for i, answer in workers.each([i for i, job in enumerate(jobs) if job.key not in built]):
-            if isinstance(answer, WorkerFailure):
-                report = f"failed to build {jobs[i]}: {answer.reason}\n{answer.details}"
-                error = answer.error or InternalError(report.strip())
-                raise error from WorkerError(answer.details or answer.reason)
-            built[jobs[i].key] = answer
-            build_cache.save(jobs[i].key, answer)
-            progress(len(built), len(jobs))
+    for request, answer in workers.each([x for x, job in jobs.items() if job.key not in built]):
+        job = jobs[request]
+        if isinstance(answer, WorkerFailure):
+            report = f"failed to build {job}: {answer.reason}\n{answer.details}"
+            error = answer.error or InternalError(report.strip())
+            raise error from WorkerError(answer.details or answer.reason)
+        built[job.key] = answer
+        build_cache.save(job.key, answer)
+        progress(len(built), len(jobs))
     return built
 
 
@@ -227,7 +233,10 @@ def _object_code(
     functions: Mapping[str, Any], cpu: Cpu, dump: Path | None, has_hot_loops: bool = True
 ) -> bytes:
     # TVM gives an object only as a file. This one is in memory, so no disk can be too full.
-    with quicker_options(cpu, has_hot_loops) as options, os.fdopen(memory_file(), "rb") as file:
+    with (
+        quicker_options(cpu, () if has_hot_loops else functions) as options,
+        os.fdopen(memory_file(), "rb") as file,
+    ):
         module = generate(functions, cpu, options)
         if dump:
             write_dump(dump, f"{[*functions][-1]}.s", module.inspect_source("s"))

@@ -6,7 +6,7 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, TypeAlias
 
-from ...ir.builder import translating
+from ...ir.builder import current_builder, translating
 from ...ir.graph import Graph, Node, Tensor
 from ...ir.operator import known_value
 from ..ops.control_flow import is_sync_point
@@ -22,7 +22,7 @@ _SMALL_CONSTANT = 16
 
 def rewrite(graph: Graph, *rules: Rule, replacing: Mapping[Tensor, Tensor] | None = None) -> Graph:
     """Apply the first rule that accepts each node. Nodes that do the same thing become one."""
-    new = dict(replacing or {})
+    new, builder = dict(replacing or {}), current_builder()
     seen: dict[Hashable, tuple[Tensor, ...]] = {}
 
     def translated(tensor: Tensor) -> Tensor:
@@ -32,17 +32,25 @@ def rewrite(graph: Graph, *rules: Rule, replacing: Mapping[Tensor, Tensor] | Non
             (tensor,) = seen.setdefault(key, (tensor,))
         return tensor
 
-    for node in graph.nodes:
-        if all(output in new for output in node.outputs):
-            continue
-        inputs = tuple(map(translated, node.inputs))
-        key = (node.operator, inputs, node if is_sync_point(node) else node.settings)
-        if key not in seen or node.operator.is_random:
-            with translating(node.source):
-                replaced = next(filter(None, (rule(node, inputs) for rule in rules)), None)
-                result = replaced or _with_inputs(node, inputs)
-            seen[key] = (result,) if isinstance(result, Tensor) else result
-        new.update(zip(node.outputs, seen[key], strict=True))
+    def rewritten(node: Node, inputs: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+        builder.source = node.source
+        for rule in rules:
+            if result := rule(node, inputs):
+                break
+        else:
+            result = _with_inputs(node, inputs)
+        return (result,) if isinstance(result, Tensor) else result
+
+    with translating(""):  # entering it for each node would take a fifth of the passes' time
+        for node in graph.nodes:
+            if replacing and all(output in new for output in node.outputs):
+                continue
+            inputs = tuple(map(translated, node.inputs))
+            key = (node.operator, inputs, node if is_sync_point(node) else node.settings)
+            results = None if node.operator.is_random else seen.get(key)
+            if results is None:
+                results = seen[key] = rewritten(node, inputs)
+            new.update(zip(node.outputs, results, strict=True))
     outputs = {name: translated(t) for name, t in graph.outputs.items()}
     assertions, sync_points = (
         tuple(map(translated, x)) for x in (graph.assertions, graph.sync_points)

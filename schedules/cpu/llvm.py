@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -45,16 +45,15 @@ def call_on_bfloat16_pairs(name: str, acc: Value, a: Value, b: Value) -> Value:
 
 
 @contextmanager
-def quicker_options(cpu: Cpu, has_hot_loops: bool) -> Iterator[list[str]]:
+def quicker_options(cpu: Cpu, cold: Collection[str]) -> Iterator[list[str]]:
     """Yield options of LLVM's that spare it needless work. They hold while the block lasts."""
     # Loop strength reduction takes a fifth of its time.
-    options = [] if has_hot_loops else ["-disable-lsr:bool=true"]
+    options = ["-disable-lsr:bool=true"] if cold else []
     with os.fdopen(memory_file(), "w") as file:
-        if cpu.converts_float16:
-            file.write(_UNOPTIMIZED_CONVERSIONS)
-            file.flush()
-            options.append(f"-forceattrs-csv-path:string=/proc/self/fd/{file.fileno()}")
-        yield options
+        file.write(_UNOPTIMIZED_CONVERSIONS if cpu.converts_float16 else "")
+        file.writelines(f"{name},minsize\n" for name in cold)
+        file.flush()
+        yield [*options, f"-forceattrs-csv-path:string=/proc/self/fd/{file.fileno()}"]
 
 
 def generate(functions: Mapping[str, Any], cpu: Cpu, options: Sequence[str] = ()) -> Any:

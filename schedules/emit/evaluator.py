@@ -6,7 +6,6 @@ TVM's simplifier never sees the arithmetic, so NaN, infinities and cancelling su
 
 from __future__ import annotations
 
-from collections import ChainMap
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -68,13 +67,13 @@ class _Frame:
 
     variables: Mapping[Scalar, _Result]
     lanes: Lanes
-    elements: ChainMap[tuple[Any, Shape], Sequence[_Result]]
-    subexpressions: ChainMap[int, _Result]
+    elements: dict[tuple[Any, Shape], Sequence[_Result]]
+    subexpressions: dict[int, _Result]
 
     def inner(self, variables: Mapping[Scalar, _Result], lanes: Lanes) -> _Frame:
         """Return a frame for a loop or a branch, whose values are not usable after it."""
         scope = {**self.variables, **variables}
-        return _Frame(scope, lanes, self.elements.new_child(), self.subexpressions.new_child())
+        return _Frame(scope, lanes, dict(self.elements), dict(self.subexpressions))
 
 
 class Evaluator:
@@ -84,20 +83,20 @@ class Evaluator:
         self.buffers: dict[Any, Callable[[Shape, Lanes], Value]] = {}  # those of a `te.extern`
 
     def read(self, tensor: TensorRef, indices: Sequence[Extent], lanes: Lanes = SCALAR) -> Value:
-        frame = _Frame({}, lanes, ChainMap(), ChainMap())
+        frame = _Frame({}, lanes, {}, {})
         return self._as_value(self._element(tensor, tuple(indices), frame), tensor.dtype, lanes)
 
     def value(
         self, expr: Scalar, indices: Mapping[Scalar, _Result], lanes: Lanes = SCALAR
     ) -> Value:
         """Evaluate an expression of a statement, given the loops' indices."""
-        return self._value(expr, _Frame(indices, lanes, ChainMap(), ChainMap()))
+        return self._value(expr, _Frame(indices, lanes, {}, {}))
 
     def index(
         self, expr: Scalar, indices: Mapping[Scalar, Extent], lanes: Lanes = SCALAR
     ) -> Extent:
         """As `value`, for an int64 that is not negative."""
-        return self._index(expr, _Frame(indices, lanes, ChainMap(), ChainMap()))
+        return self._index(expr, _Frame(indices, lanes, {}, {}))
 
     def _index(self, expr: Scalar, frame: _Frame) -> Extent:
         result = self._evaluate(expr, frame)
@@ -139,7 +138,7 @@ class Evaluator:
         if not isinstance(op, te.ComputeOp):
             raise Error(f"{op.name} is not a te.compute of the inputs", ReturnCode.UNSUPPORTED)
         variables = {axis.var: index for axis, index in zip(op.axis, indices, strict=True)}
-        frame = _Frame(variables, frame.lanes, frame.elements, ChainMap())
+        frame = _Frame(variables, frame.lanes, frame.elements, {})
         if isinstance(op.body[0], tirx.Reduce):
             return self._reduce(op.body[0], frame)
         if op.tag and (shortcut := functions.SHORTCUTS.get((op.tag, dtype_of(op.body[0])))):
@@ -293,7 +292,7 @@ class Evaluator:
         def combine(left: Sequence[Value], right: Sequence[Value]) -> list[Value]:
             names = [*combiner.lhs, *combiner.rhs]
             operands = dict(zip(names, [*left, *right], strict=True))
-            scope = _Frame(operands, SCALAR, ChainMap(), ChainMap())
+            scope = _Frame(operands, SCALAR, {}, {})
             # All are held before any accumulator changes, since one may depend on another.
             results = [self._value(result, scope) for result in combiner.result]
             return [k.hold(result.expr, result.dtype, result.width, 0) for result in results]

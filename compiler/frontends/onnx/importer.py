@@ -32,7 +32,7 @@ from .metadata import read_metadata, read_origin
 from .names import with_text_names
 from .ordering import describe, needed_nodes, outer_names, reads
 from .ranks import Values, Walk
-from .reading import damaged, initializers, inlined, read_model, read_tensor
+from .reading import Bytes, damaged, initializers, inlined, read_model_and_data, read_tensor
 from .registry import find_converter
 from .schemas import find_schema, operator_name
 from .subgraphs import Subgraph
@@ -43,8 +43,10 @@ from .values import Value, as_tensor
 def import_model(model: Path | onnx.ModelProto, options: CompileOptions) -> Graph:
     """Return a model's graph. Nodes that no output needs are not looked at."""
     label, folder = "the model", None
+    data: dict[str, Bytes | None] = {}
     if not isinstance(model, onnx.ModelProto):
-        label, folder, model = str(model), Folder(Path(model)), read_model(Path(model))
+        label, folder = str(model), Folder(Path(model))
+        model, data = read_model_and_data(Path(model))
     else:
         model = with_text_names(model)
     if not model.graph.output:
@@ -69,7 +71,7 @@ def import_model(model: Path | onnx.ModelProto, options: CompileOptions) -> Grap
         builder.declare(inputs.values())
         if not options.tries_both_ranks:
             builder.open_ranks = MAX_OPEN_RANKS
-        values: Values = {**inputs, **_weights(model.graph, nodes, outputs, folder)}
+        values: Values = {**inputs, **_weights(model.graph, nodes, outputs, folder, data)}
         try:
             _translate_nodes(nodes, values, outputs, opset, folder, declared_ranks(model.graph))
         except RankFromInputError as error:
@@ -89,10 +91,11 @@ def _weights(
     nodes: Sequence[onnx.NodeProto],
     outputs: Sequence[str],
     folder: Folder | None,
+    data: dict[str, Bytes | None],
 ) -> dict[str, Tensor]:
     needed = _needed_names(nodes, outputs) - {name for node in nodes for name in node.output}
     return {
-        name: read_tensor(stored, folder, f'initializer "{name}"')
+        name: read_tensor(stored, folder, f'initializer "{name}"', data.get(name))
         for name, stored in initializers(graph).items()
         if name in needed
     }
@@ -148,7 +151,7 @@ def _translate_graph(
     outputs = [value.name for value in graph.output]
     nodes = needed_nodes(graph.node, {*values, *initializers(graph)}, outputs)
     require_supported(nodes, opset)
-    values |= _weights(graph, nodes, outputs, folder)
+    values |= _weights(graph, nodes, outputs, folder, {})
     _translate_nodes(nodes, values, outputs, opset, folder, declared_ranks(graph))
     return [values[name] for name in outputs]
 

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import math
+from contextlib import suppress
+from io import BufferedReader
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -25,8 +27,10 @@ from .external import read_external
 from .four_bits import HELD_AS, from_pairs, mark
 from .inlining import inline_calls
 from .names import escape_names
+from .raw_data import MalformedError, without_raw_data
 
 Stored: TypeAlias = TensorProto | SparseTensorProto
+Bytes: TypeAlias = NDArray[np.uint8]
 
 _DTYPES: dict[int, str] = {
     onnx.helper.np_dtype_to_tensor_dtype(np.dtype(dtype)): dtype for dtype in DTYPES
@@ -49,6 +53,27 @@ def read_model(path: Path) -> onnx.ModelProto:
         message = f"cannot read {path}: {error.strerror}; give the path of an .onnx file"
         raise Error(message, ReturnCode.INVALID_PATH) from None
     return parse_model(content, str(path))
+
+
+def read_model_and_data(path: Path) -> tuple[onnx.ModelProto, dict[str, Bytes | None]]:
+    """As `read_model`, but each initializer's `raw_data` is apart, under its name."""
+    # Whatever is wrong with a file, `read_model` says what.
+    with suppress(OSError, MalformedError, Error):
+        if path.is_file() and (size := path.stat().st_size) <= MAXIMUM_PROTOBUF:
+            with path.open("rb") as file:
+                rest, places = without_raw_data(file, size)
+                model = parse_model(rest, str(path))
+                pairs = zip(model.graph.initializer, places, strict=True)
+                return model, {x.name: _read(file, at) if at else None for x, at in pairs}
+    return read_model(path), {}
+
+
+def _read(file: BufferedReader, place: range) -> Bytes:
+    data = np.empty(len(place), np.uint8)
+    file.seek(place.start)
+    if file.readinto(data.data) < len(place):
+        raise MalformedError
+    return data
 
 
 def parse_model(content: bytes, label: str) -> onnx.ModelProto:
@@ -104,14 +129,21 @@ def read_dtype(code: int, role: str) -> str:
     raise Error(message, ReturnCode.UNSUPPORTED)
 
 
-def read_tensor(stored: Stored, folder: Folder | None, role: str) -> Tensor:
-    """Return a stored tensor as a constant. External data must lie inside `folder`."""
-    tensor = constant(_array(stored, folder, role))
+def read_tensor(
+    stored: Stored, folder: Folder | None, role: str, raw: Bytes | None = None
+) -> Tensor:
+    """Return a stored tensor as a constant. External data must lie inside `folder`.
+
+    `raw` is its `raw_data`, if that was read apart.
+    """
+    tensor = constant(_array(stored, folder, role, raw))
     values = stored.values if isinstance(stored, SparseTensorProto) else stored
     return mark(tensor) if values.data_type in HELD_AS else tensor
 
 
-def _array(stored: Stored, folder: Folder | None, role: str) -> NDArray[Any]:
+def _array(
+    stored: Stored, folder: Folder | None, role: str, raw: Bytes | None = None
+) -> NDArray[Any]:
     limits.check_rank(len(stored.dims), role)
     if any(extent < 0 for extent in stored.dims):
         raise damaged(f"{role} has the negative shape {list(stored.dims)}")
@@ -125,9 +157,12 @@ def _array(stored: Stored, folder: Folder | None, role: str) -> NDArray[Any]:
     problem = f"{role} ({dtype}{list(stored.dims)}) cannot be read"
     try:
         if stored.data_type in HELD_AS:
-            array = from_pairs(_pairs(stored, count, folder), count, dtype).reshape(stored.dims)
+            pairs = _pairs(stored, count, folder) if raw is None or is_external else raw
+            array = from_pairs(pairs, count, dtype).reshape(stored.dims)
         elif is_external and folder:
             array = read_external(stored, dtype, count, folder).reshape(stored.dims)
+        elif raw is not None:
+            array = raw.view(dtype).reshape(stored.dims)
         else:
             array = numpy_helper.to_array(stored)
     except Error as error:
