@@ -1,7 +1,8 @@
 """Operator fusion: divides a graph into groups, whose intermediate tensors are never stored.
 
 A group grows backwards from the tensor that it stores. A node is fused when nothing else reads its
-result and no work is recomputed. A view is fused into every group that reads it.
+result and no work is recomputed. A view is fused into every group that reads it, and so is the
+subtraction of a mean where a norm takes several kernels.
 """
 
 from __future__ import annotations
@@ -14,6 +15,7 @@ from ...ir.graph import Graph, Node, Tensor
 from ...ir.operator import Kind
 from ...runtime.text import inert
 from ..ops.caches import append_to_cache, decoder_attention
+from ..ops.elementwise import subtract
 from ..ops.gathering import take_along
 from ..ops.guards import guard
 from ..ops.movement import broadcast_to, concat, reshape, take, transpose
@@ -81,7 +83,7 @@ def fuse(graph: Graph, stored: set[Tensor]) -> list[Group]:
             continue
         # Beside an anchor's arithmetic, the loads of an epilogue cost nothing.
         is_epilogue = node in epilogues and not reducing.isdisjoint(readers)
-        if is_stored or is_epilogue or not _can_fuse(node, readers, reducing):
+        if is_stored or is_epilogue or not _can_fuse(graph, node, readers, reducing):
             groups.append(Group([]))
             readers = {groups[-1]: _Use(_Access.ALIGNED)}
         for group, use in readers.items():
@@ -108,7 +110,7 @@ def _epilogues(graph: Graph) -> set[Node]:
     return {node for node in found if node.operator is not reshape}
 
 
-def _can_fuse(node: Node, readers: dict[Group, _Use], reducing: set[Group]) -> bool:
+def _can_fuse(graph: Graph, node: Node, readers: dict[Group, _Use], reducing: set[Group]) -> bool:
     kind = node.operator.kind
     if len(node.outputs) > 1 or kind is Kind.OPAQUE or node.operator is guard:
         return False
@@ -128,7 +130,8 @@ def _can_fuse(node: Node, readers: dict[Group, _Use], reducing: set[Group]) -> b
         is_transpose = node.operator is transpose
         return worst < (_Access.RESHAPED_OPERAND if is_transpose else _Access.STORED)
     if len(readers) > 1:
-        return False
+        is_for_variance = len(readers) == 2 and not reducing.isdisjoint(readers)
+        return is_for_variance and worst <= _Access.ONCE and _centres(graph, node)
     ((group, use),) = readers.items()
     if kind is Kind.ANCHOR:
         is_free = group.anchor is None and group not in reducing
@@ -138,6 +141,14 @@ def _can_fuse(node: Node, readers: dict[Group, _Use], reducing: set[Group]) -> b
     if node.operator is resample and any(map(_permutes_last_axis, group.nodes)):
         return False  # each of its several loads would become a gather
     return use.access <= _Access.ONCE
+
+
+def _centres(graph: Graph, node: Node) -> bool:
+    """Say whether it takes a mean off a stored tensor, which is quicker to redo than to store."""
+    if node.operator is not subtract:
+        return False
+    x, mean = node.inputs
+    return x.shape == node.output.shape != mean.shape and not graph.used_once(x)
 
 
 def _permutes_last_axis(node: Node) -> bool:

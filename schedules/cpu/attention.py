@@ -22,7 +22,7 @@ from ...ir.te import TensorRef
 from ..emit.builder import Algorithm, KernelBuilder
 from ..emit.evaluator import Evaluator
 from ..emit.functions import softmax_numerator
-from ..emit.kernel import SCALAR, Lanes
+from ..emit.kernel import SCALAR, Condition, Lanes, both, negated
 from ..emit.memory import Memory
 from ..emit.sums import BlockedSum
 from ..emit.values import Value
@@ -30,7 +30,7 @@ from .arithmetic import FLOAT32
 from .microkernel import Accumulators, Tile, choose_tile
 from .packing import pack_panel
 
-# Each task packs its head's keys and values. With this many queries that is 5% of its work.
+# Packing a head's keys and values is 5% of the work on so many queries, unless they are reused.
 _QUERIES_PER_TASK = 256
 # An exponential is one long dependency chain. This many at once keep the CPU busy.
 _ROW_VECTORS = 4
@@ -62,9 +62,10 @@ def _emit(problem: Attention, builder: KernelBuilder) -> None:
         head = _Head(problem, tile, row_vectors, evaluator, builder.epilogue(evaluator))
         with k.tasks(product(grid)) as task:
             *at, block = k.unravel(task, grid)
+            is_packed = both(k.less(0, block), k.follows_on(task))
             k.branch(
                 k.less(1, queries),
-                partial(head.attend_block, tuple(at), block * size, size),
+                partial(head.attend_block, tuple(at), block * size, size, is_packed),
                 partial(head.attend_alone, tuple(at), has_dense_keys),
             )
 
@@ -92,9 +93,10 @@ class _Head:
         self._shares = scratch((tile.rows,))
         self._numerator = softmax_numerator(self._kernel.index_value(self._keys))
 
-    def attend_block(self, at: Shape, first: Extent, size: int) -> None:
+    def attend_block(self, at: Shape, first: Extent, size: int, is_packed: Condition) -> None:
         k, rows = self._kernel, self._tile.rows
-        self._pack(at)
+        with k.when(negated(is_packed)):
+            self._pack(at)
         count = k.let(minimum(self._problem.result.shape[-2] - first, size))
         with k.loop(ceil_div(count, rows)) as position:
             height = k.let(minimum(count - position * rows, rows), rows)

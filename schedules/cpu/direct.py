@@ -185,9 +185,9 @@ def emit_in_place(geometry: Geometry, builder: KernelBuilder, is_small: bool = F
 
 def _pixels_of(k: Kernel, rows: Sequence[Extent], geometry: Geometry) -> list[Shape]:
     """Find the pixels of a tile's rows. A division by a dynamic extent is slow, so one serves."""
-    _, height, width = geometry.pixels
+    samples, height, width = geometry.pixels
     is_pointwise = geometry.window == POINTWISE  # then the divisions cancel
-    if is_pointwise or isinstance(height * width, int):
+    if is_pointwise or isinstance(height * width, int) or samples * height == 1:
         return [unravel(row, geometry.pixels) for row in rows]
     n, y, x = k.unravel(rows[0], geometry.pixels)
     found: list[Shape] = [(n, y, x)]
@@ -195,7 +195,7 @@ def _pixels_of(k: Kernel, rows: Sequence[Extent], geometry: Geometry) -> list[Sh
         x += row - previous
         wraps = k.let(is_at_most(width, x), 1)
         ends = k.let(is_at_most(height, y + wraps), 1)
-        n, y = k.let(n + ends, geometry.pixels[0] - 1), k.let(y + wraps - ends * height, height - 1)
+        n, y = k.let(n + ends, samples - 1), k.let(y + wraps - ends * height, height - 1)
         x = k.let(x - wraps * width, width - 1)
         found.append((n, y, x))
     return found

@@ -16,7 +16,7 @@ from .arm_tiles import AnyAccumulators, accumulators
 from .blocking import Blocking, Gemm
 from .microkernel import Tile, for_height
 from .prefetching import Prefetch, next_panel
-from .shared_microkernel import SharedMicrokernel, can_share
+from .shared_microkernel import Operands, Sums, call_microkernel, can_share
 
 # Past this K the epilogue is so small a part that a loop serves, and builds quicker.
 _MAX_K_FOR_UNROLLED_EPILOGUE = 512
@@ -200,11 +200,11 @@ class GemmEmitter:
         first = k.let(place.tile * tile.rows, rows - 1)
         others = (k.let(minimum(first + r, rows - 1), rows - 1) for r in range(1, tile.rows))
         skipped, ahead = place.slice * self._slice_steps, self._panel_prefetch(place, tile)
-        microkernel = SharedMicrokernel(self.panels, tile, self.dense_ranges)
-        for k_range in feed([first, *others]):
+
+        def operands(k_range: KRange) -> Operands:
             assert k_range.memory
             panel = self.matrix(place.batch), place.panel, k_range.start + skipped, 0
-            microkernel.add(
+            return Operands(
                 k_range.k_size // slices,
                 k_range.memory,
                 [position + skipped for position in k_range.positions],
@@ -213,8 +213,11 @@ class GemmEmitter:
                 if ahead
                 else self._row_prefetch(place, k_range),
             )
-        start = spill.position((slot, 0, 0))
-        microkernel.multiply(spill, start, self.blocking.tile.columns, height, adds=place.slice)
+
+        start, columns = spill.position((slot, 0, 0)), self.blocking.tile.columns
+        ranges = map(operands, feed([first, *others]))
+        sums = Sums(spill, start, columns, height, adds=place.slice)
+        call_microkernel(self.panels, tile, ranges, self.dense_ranges, sums)
 
     def _finish_in_loop(self, place: Place, tile: Tile, height: Extent, read: _Stored) -> None:
         """Run the epilogue on the first `height` rows of a tile whose sums are in memory."""

@@ -6,7 +6,7 @@ Here that code takes its sizes as arguments, and its operands from an indirectio
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from ...ir.symbolic import Extent, Symbol, at_most, estimate
@@ -40,8 +40,8 @@ def can_share(
 class _Microkernel(Subroutine):
     tile: Tile
     columns: int  # of a panel, which a tile may not fill
-    # The steps of a range of K that make no whole iteration. With None, K may be any length.
-    rest: int | None
+    is_ragged: bool  # a range of K may end in steps that make no whole iteration
+    is_long: bool  # K may be too long to add up in one chain
     requests: int  # prefetches in an iteration
 
     name = "microkernel"
@@ -54,13 +54,14 @@ class _Microkernel(Subroutine):
     def scratch_bytes(self) -> int:
         """For the blocks of a long sum, at each height. A low tile has copies of its sums."""
         tile, heights = self.tile, self.tile.rows // _SPACING + 1
-        return 0 if self.rest is not None else heights * tile.rows * tile.unroll * tile.columns * 4
+        return heights * tile.rows * tile.unroll * tile.columns * 4 if self.is_long else 0
 
     def emit(self, kernel: Kernel, *arguments: Extent) -> None:
         k, (address, *addresses) = kernel, map(kernel.index, arguments[:5])
         ranges, length, height, row_stride, fetch_stride, adds = arguments[5:]
-        k_size = length if self.rest is None else length * self.tile.unroll + self.rest
-        steps = ranges * k_size if self.rest is None else GEMM_BLOCKS.plain
+        unroll = self.tile.unroll
+        k_size = length if self.is_ragged else k.let(length // unroll) * unroll
+        steps = ranges * k_size if self.is_long else GEMM_BLOCKS.plain
         table = Memory.at(k, address, "int64", (ranges, _ROWS + self.tile.rows))
         left, panels, fetched = (Memory.at(k, x, "float32", ()) for x in addresses[:3])
         results = Memory.at(k, addresses[3], "float32", (self.tile.rows, row_stride))
@@ -88,42 +89,47 @@ class _Microkernel(Subroutine):
         for_height(k, self.tile, height, height, multiply, _SPACING)
 
 
-class SharedMicrokernel:
-    """Lists up to `ranges` ranges of K, all of one length, for one tile, and multiplies them."""
+@dataclass(frozen=True)
+class Operands:
+    """One range of K for one tile. `rows` and `panel` are the positions at which they start."""
 
-    def __init__(self, panels: Memory, tile: Tile, ranges: int) -> None:
-        self._panels, self._tile, k = panels, tile, panels.kernel
-        self._table = Memory.scratch(k, "int64", (ranges, _ROWS + tile.rows))
-        self._count = k.variable("int64", 1, 0)
+    k_size: Extent
+    left: Memory
+    rows: Sequence[Extent]
+    panel: Extent
+    prefetch: Prefetch | None
 
-    def add(
-        self,
-        k_size: Extent,
-        left: Memory,
-        rows: Sequence[Extent],
-        panel: Extent,
-        prefetch: Prefetch | None,
-    ) -> None:
-        """`rows` and `panel` are the positions at which the operands start."""
-        k = left.kernel
+
+@dataclass(frozen=True)
+class Sums:
+    """Where `height` rows of sums are stored, or added if `adds` is above 0."""
+
+    memory: Memory
+    first: Extent
+    row_stride: Extent
+    height: Extent
+    adds: Extent
+
+
+def call_microkernel(
+    panels: Memory, tile: Tile, ranges: Iterable[Operands], most: int, sums: Sums
+) -> None:
+    """`ranges` yields once, from inside loops that repeat it up to `most` times."""
+    k, columns = panels.kernel, panels.shape[-1]
+    assert isinstance(columns, int)
+    table, count = Memory.scratch(k, "int64", (most, _ROWS + tile.rows)), k.variable("int64", 1, 0)
+    for operands in ranges:
+        prefetch = operands.prefetch
         if prefetch is None or not prefetch.requests:  # one idle request spares a second subroutine
-            prefetch = Prefetch(self._panels, panel, 0, 1)
-        entry = k.let(self._count.value)
-        for field, position in enumerate((panel, prefetch.first, *rows)):
-            self._table.write((entry, field), k.index_value(position))
-        self._count.set(self._count.value + 1)
-        self._k_size, self._left, self._prefetch = k_size, left, prefetch
-
-    def multiply(
-        self, results: Memory, first: Extent, row_stride: Extent, height: Extent, adds: Extent
-    ) -> None:
-        """Store the sums of `height` rows from the position `first`, or with `adds` add them."""
-        k, columns, prefetch = results.kernel, self._panels.shape[-1], self._prefetch
-        assert isinstance(columns, int)
-        length, rest = self._k_size, None
-        if isinstance(length, int) and at_most(self._table.shape[0] * length, GEMM_BLOCKS.plain):
-            length, rest = divmod(length, self._tile.unroll)
-        memories = self._table, self._left, self._panels, prefetch.memory
-        addresses = [*(x.address(0) for x in memories), results.address(first)]
-        sizes = self._count.value, length, height, row_stride, prefetch.stride, adds
-        _Microkernel(self._tile, columns, rest, prefetch.requests).call(k, [*addresses, *sizes])
+            prefetch = Prefetch(panels, operands.panel, 0, 1)
+        entry = k.let(count.value)
+        for field, position in enumerate((operands.panel, prefetch.first, *operands.rows)):
+            table.write((entry, field), k.index_value(position))
+        count.set(count.value + 1)
+    assert prefetch is not None
+    length, memories = operands.k_size, (table, operands.left, panels, prefetch.memory)
+    is_long = not at_most(most * length, GEMM_BLOCKS.plain)
+    is_ragged = is_long or length % tile.unroll != 0  # long ones are too rare for two subroutines
+    addresses = [*(x.address(0) for x in memories), sums.memory.address(sums.first)]
+    sizes = count.value, length, sums.height, sums.row_stride, prefetch.stride, sums.adds
+    _Microkernel(tile, columns, is_ragged, is_long, prefetch.requests).call(k, [*addresses, *sizes])

@@ -40,7 +40,7 @@ from .blocking import choose_block
 from .conv_geometry import Geometry, PaddedInput, store_channels_last
 from .microkernel import Accumulators, Tile, choose_tile, for_height
 from .prefetching import Prefetch, next_panel
-from .shared_microkernel import SharedMicrokernel, can_share
+from .shared_microkernel import Operands, Sums, call_microkernel, can_share
 from .winograd_transforms import (
     INTEGER_SCALE,
     MAX_INTEGER_CHANNELS,
@@ -396,10 +396,10 @@ class _PointGemms:
             for r in range(plan.tile.rows)
         ]
         start = filters.position((point, 0, 0) if self._chunk else (panel, point, 0, 0))
-        microkernel = SharedMicrokernel(filters, plan.tile, ranges=1)
-        microkernel.add(steps, self._inputs, rows, start, prefetch)
         results, row_stride = self._results, product(self._results.shape[1:])
-        microkernel.multiply(results, results.position((first, point, 0)), row_stride, height, part)
+        sums = Sums(results, results.position((first, point, 0)), row_stride, height, part)
+        operands = Operands(steps, self._inputs, rows, start, prefetch)
+        call_microkernel(filters, plan.tile, [operands], 1, sums)
 
     def _multiply(
         self, block: Extent, at: Shape, group: Extent, prefetch: Prefetch | None, tile: Tile

@@ -63,4 +63,4 @@ def test_a_dynamic_or_long_k_is_summed_in_blocks(tmp_path, cpu):
         c.expect(convolve(x, weight, kernel), lambda *x: np_convolve(*x, kernel), x, weight)
     sizes = [(n, k) for n in (11, 12, 14, 16, 17, 39) for k in (0, 1, 6, 255, 256, 515)]
     c.check(*({"n": n, "k": k} for n, k in [*sizes, (13, 40_003)]))
-    assert [{x.rest for x in kernels.subroutines} for kernels in c.kernels()] == [{None}] * 2
+    assert [{x.is_long for x in kernels.subroutines} for kernels in c.kernels()] == [{True}] * 2
