@@ -17,6 +17,8 @@ NARROW_WEIGHT = 64
 MIN_BLOCK = 8
 # The dtypes in which a float32 convolution may keep its filters.
 NARROW_FILTERS = ("float16", "int8")
+# With fewer channels than this, finding the pixels of each tap takes as long as the arithmetic.
+MIN_CHANNELS_IN_PLACE = 16
 
 
 @dataclass(frozen=True)

@@ -23,7 +23,7 @@ _MAX_BYTES = 256 * 1024**2
 # Room for a result that grows from run to run. Pages that nothing touches cost nothing.
 _HEADROOM = 1.25
 # A small result that is kept for long must not hold on to a far larger block.
-MAX_WASTE = 2
+_MAX_WASTE = 2
 _BYTE = np.dtype(np.uint8)
 
 # By the identity of a reference to its lease, that reference and the block.
@@ -53,14 +53,22 @@ class Recycler:
         self._lent[id(reference)] = reference, block
         return np.ndarray(shape, dtype, lease)
 
+    def block(self, size: int) -> Array:
+        """Return bytes, for a result whose shape is not known yet."""
+        return self.empty((size,), _BYTE, size)
+
     def _take(self, size: int) -> Array:
         for _ in range(len(self._spare)):
             block = self._spare.popleft()
-            if size <= block.size <= MAX_WASTE * size:
+            if suits(block, size):
                 return block
             self._spare.append(block)
         roomy = int(size * _HEADROOM)
         return aligned_empty((roomy,), _BYTE, roomy)
+
+
+def suits(block: Array, size: int) -> bool:
+    return size <= block.size <= _MAX_WASTE * size
 
 
 def _give_back(owner: weakref.ref[deque[Array]], lent: _Lent, lease: weakref.ref[Array]) -> None:

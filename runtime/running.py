@@ -12,11 +12,10 @@ from .arrays import DENSE, Arrays, checked_output, dense_input, front_of, in_ord
 from .binding import Context, Library, Shape
 from .description import Description, names_in
 from .memory import ADDRESSES, ALIGN_FROM_BYTES, Array, byte_count
-from .recycling import MAX_WASTE, Recycler
+from .recycling import Recycler, suits
 
 # A smaller result is copied in the time that it takes to offer it memory.
 _MIN_OFFERED_BYTES = 64 * 1024
-_BYTE = dtype("uint8")
 
 
 def _growing_outputs(description: Description) -> set[int]:
@@ -122,7 +121,7 @@ class SizedContext(Context):
     def offer_memory(self, inputs: int) -> None:
         """Give each large result as much as it last took, which spares a copy if it fits again."""
         for index, size in self._last_bytes.items():
-            block, place = self.recycler.empty((size,), _BYTE, size), 2 * (inputs + index)
+            block, place = self.recycler.block(size), 2 * (inputs + index)
             self.table[place] = 0  # or an interrupt could leave it the address of a freed block
             self._offered[index] = block
             self.table[place], self.table[place + 1] = ADDRESSES[id(block) >> 3], size
@@ -141,7 +140,7 @@ class SizedContext(Context):
                 del self._offered[index]
             if given is None:
                 size = byte_count(shape, tensor.dtype, tensor.name)
-                if block is not None and size <= block.size <= MAX_WASTE * size:
+                if block is not None and suits(block, size):
                     array: Array = ndarray(shape, tensor.dtype, block)
                 else:
                     array = self.recycler.empty(shape, tensor.dtype, size)

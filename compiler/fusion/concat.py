@@ -18,6 +18,8 @@ from .groups import Group, fuse
 _MIN_PART_SIZE = 1024
 # Parts that interleave in shorter runs than this would each touch every cache line of the whole.
 _MIN_RUN_LENGTH = 8
+# With so many parts of this size, that still beats a search among them for each element.
+_MANY_PARTS, _MIN_SEARCHED_PART = 16, 256
 
 
 @dataclass(frozen=True)
@@ -75,8 +77,10 @@ def _part_counts(graph: Graph) -> dict[Node, int]:
 
 def _is_worthwhile(node: Node, parts: int) -> bool:
     runs = (estimate(product(part.shape[node.attributes["axis"] :])) for part in node.inputs)
-    is_large = estimate(node.output.size) >= _MIN_PART_SIZE * parts
-    return is_large and max(runs) >= _MIN_RUN_LENGTH
+    size = estimate(node.output.size) // parts
+    if max(runs) < _MIN_RUN_LENGTH:
+        return parts >= _MANY_PARTS and size >= _MIN_SEARCHED_PART
+    return size >= _MIN_PART_SIZE
 
 
 def _can_be_strided(graph: Graph, part: Tensor, concatenation: Node) -> bool:

@@ -6,23 +6,21 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from ...ir.graph import Node, Tensor
+from ...ir.problems import MIN_CHANNELS_IN_PLACE
 from ...ir.symbolic import at_most
 from ..ops.convolution import correlate
 from ..ops.movement import reshape
 from .rewriting import repeat
 
-# Fewer are read from bands of one row each, whose tiles would have a single result.
-_MIN_CHANNELS = 16
-
 
 def convolve_rows(node: Node, inputs: Sequence[Tensor]) -> Tensor | None:
-    """A text CNN has such windows, over its embeddings."""
+    """A text CNN has such windows. Read from bands of one row, each tile would have one result."""
     if node.operator is not correlate or node.attributes["groups"] != 1 or inputs[0].rank != 4:
         return None
     (x, weight), window = inputs, node.attributes["window"]
     samples, rows, columns, channels = x.shape
     is_full = columns == window.size[1] > 1 and window.before[1] == window.after[1] == 0
-    if not is_full or not at_most(channels, _MIN_CHANNELS - 1):
+    if not is_full or not at_most(channels, MIN_CHANNELS_IN_PLACE - 1):
         return None
     image = reshape(x, shape=(samples, rows, 1, columns * channels))
     filters = reshape(weight, shape=(*weight.shape[:2], 1, columns * weight.shape[3]))

@@ -9,7 +9,7 @@ from itertools import pairwise
 
 from tvm import tirx
 
-from ...ir.problems import NARROW_FILTERS, POINTWISE
+from ...ir.problems import MIN_CHANNELS_IN_PLACE, NARROW_FILTERS, POINTWISE
 from ...ir.symbolic import (
     Extent,
     Shape,
@@ -36,8 +36,6 @@ from .gemm import Feed, GemmEmitter, KRange
 from .microkernel import choose_tile, register_tiles
 from .packing import FilterPanels
 
-# With fewer channels than this, finding the pixels of each tap takes as long as the arithmetic.
-_MIN_CHANNELS = 16
 # A task of this many tiles makes up for copying its band, whatever the width of the input.
 _TILES_PER_BAND = 64
 # Where fewer of the taps than this meet the input, whole tiles often meet only padding.
@@ -57,7 +55,9 @@ def candidates(geometry: Geometry) -> Iterator[Algorithm]:
     elif geometry.taps == 1 or is_packed_float or arithmetic.is_amx:
         yield in_place
     else:
-        yield from (banded, in_place) if geometry.inputs < _MIN_CHANNELS else (in_place, banded)
+        yield from (
+            (banded, in_place) if geometry.inputs < MIN_CHANNELS_IN_PLACE else (in_place, banded)
+        )
 
 
 def _gemm(geometry: Geometry) -> Gemm:

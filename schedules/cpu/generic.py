@@ -27,7 +27,7 @@ from ...ir.symbolic import (
 from ...ir.te import STRETCH, TensorRef
 from ..emit.builder import Argument, KernelBuilder
 from ..emit.evaluator import Evaluator
-from ..emit.kernel import CACHE_LINE, Lanes
+from ..emit.kernel import Lanes
 from ..emit.memory import Memory
 from ..emit.nests import VECTORS_PER_TASK, Body, Nest, cheapest_nest
 from ..emit.stages import Stage, Stages, find_stages
@@ -201,8 +201,7 @@ def _prefetcher(builder: KernelBuilder, like: TensorRef, row: Shape, rows: Exten
         for argument in (x for x in ahead if x.shape == like.shape):
             memory = builder.memory(argument)
             start = memory.kernel.in_lane(memory.position((*row, *rest)), 0) + ahead[argument]
-            for offset in range(0, lanes.width, CACHE_LINE // item_bytes(argument.dtype)):
-                memory.prefetch(start + offset, level=2)
+            memory.prefetch_run(start, lanes.width, level=2)
 
     return fetch
 

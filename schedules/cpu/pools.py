@@ -102,7 +102,8 @@ class _Lines:
                 # Each of the three may write on past its end.
                 pad(line, 0, before)
                 k.vectors(inputs, wide, column)
-                pad(line, before + inputs, end)
+                if window.after[-1] != 0:  # or else no result that is kept reads that far
+                    pad(line, before + inputs, end)
             with _counting(k, count, first, grid) as (line, (n, c, *at)):
 
                 def row(x: Extent, lanes: Lanes) -> None:
@@ -181,8 +182,10 @@ class _Lines:
         for axis, position in enumerate(at):
             top = position * window.strides[axis] - window.before[axis]
             below, apart = self._problem.x.shape[axis + 1] - top, window.dilations[axis]
-            end = minimum(ceil_div(below, apart), window.size[axis])
-            found.append((k.let(end, signed=True), k.let(maximum(ceil_div(-top, apart), 0))))
+            end: Extent = window.size[axis]
+            if window.after[axis] != 0:
+                end = k.let(minimum(ceil_div(below, apart), end), signed=True)
+            found.append((end, k.let(maximum(ceil_div(-top, apart), 0))))
         return found
 
     def _down(

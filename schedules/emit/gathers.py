@@ -171,7 +171,7 @@ def _mostly_contiguous(memory: Memory, position: Extent, lanes: Lanes) -> Value 
     if k.is_from_data(position) or k.lane_step(position, lanes) is not None:
         return None
     plain, chance = straightened(position), min(chances)
-    if chance < 0.5 or k.lane_step(plain, lanes) not in (0, 1):
+    if chance < 0.5 or k.lane_step(plain, lanes) is None:
         return None
     result = k.variable(memory.dtype, lanes.width)
     k.branch(

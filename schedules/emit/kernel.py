@@ -88,14 +88,14 @@ class Kernel:
         self._lanes: dict[Symbol, Lanes] = {}
         self._typical: dict[Symbol, Extent] = {}  # of named indices, which may count a loop
 
-        address = "int64" if cpu.pointer_bytes == 8 else "uint32"
-        tables = {"buffers": address, "extents": "int64"}
+        self.address_dtype = "int64" if cpu.pointer_bytes == 8 else "uint32"
+        tables = {"buffers": self.address_dtype, "extents": "int64"}
         self._parameters = [
             *(
                 tirx.Var(name, ir.PointerType(ir.PrimType(x), "global"))
                 for name, x in tables.items()
             ),
-            tirx.Var("scratch", address),
+            tirx.Var("scratch", self.address_dtype),
             *(tirx.Var(name, "int64") for name in ("begin", "end")),
         ]
         self._buffers, self._table = map(self._declare, self._parameters, tables.values())
@@ -216,8 +216,7 @@ class Kernel:
         """Prefetch `distance(memory, position)` past each vector that `emit` touches, if not 0."""
         for memory, position in self.accesses(emit, lanes=lanes):
             if self.lane_step(position, lanes) == 1 and (ahead := distance(memory, position)) != 0:
-                for offset in range(0, lanes.width, CACHE_LINE // item_bytes(memory.dtype)):
-                    memory.prefetch(position - lanes.index + ahead + offset, level)
+                memory.prefetch_run(position - lanes.index + ahead, lanes.width, level)
 
     def prefetch_down(self, emit: Callable[[], object], lanes: Lanes, row: Extent) -> None:
         """For a loop down columns, which takes too little of each row for a hardware prefetcher."""

@@ -12,7 +12,7 @@ from ...ir.problems import Region
 from ...ir.symbolic import Extent, Shape, product, ravel
 from ...ir.te import Scalar, int64
 from . import gathers
-from .kernel import SCALAR, Condition, Kernel, Lanes
+from .kernel import CACHE_LINE, SCALAR, Condition, Kernel, Lanes
 from .values import Value, item_bytes, pack, vector_type
 
 
@@ -58,6 +58,10 @@ class Memory:
 
     def write(self, indices: Sequence[Extent], value: Value, lanes: Lanes = SCALAR) -> None:
         self.store(self.position(indices), value, lanes)
+
+    def prefetch_run(self, start: Extent, length: int, level: int) -> None:
+        for offset in range(0, length, CACHE_LINE // item_bytes(self.dtype)):
+            self.prefetch(start + offset, level)
 
     def prefetch(self, position: Extent, level: int) -> None:
         self.kernel.prefetch(self.address(position).expr, level)

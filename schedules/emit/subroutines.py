@@ -47,8 +47,7 @@ class Subroutine(ABC):
         for position, (_, x) in enumerate(zip(self.parameters, arguments, strict=True)):
             table.store(position, x if isinstance(x, Value) else kernel.index_value(x))
         pointer = ir.Call("tirx.reinterpret", [table.start], ret_ty="handle")
-        address = "int64" if kernel.cpu.pointer_bytes == 8 else "uint32"
-        scratch = kernel.scratch_address(self.scratch_bytes).astype(address)
+        scratch = kernel.scratch_address(self.scratch_bytes).astype(kernel.address_dtype)
         operands = pointer, pointer, scratch, int64(0), int64(0)
         kernel.emit(tirx.Evaluate(tirx.call_extern("int32", self.symbol(kernel.cpu), *operands)))
         kernel.subroutines[self] = None

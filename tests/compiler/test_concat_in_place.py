@@ -130,3 +130,12 @@ def test_nested_concatenations(tmp_path, monkeypatch):
         x, k = c.input("n", dtype="int8"), c.constant(1, dtype="int8")
         c.expect(concat(e.negative(x), k, x, axis=0), lambda x, k: np.hstack([-x, k, x]), x, k)
     assert check(c, monkeypatch, {"n": 0}, {"n": 1}, {"n": 37}) == 4
+
+
+def test_many_single_columns_go_in_place(tmp_path):
+    c = Cases(tmp_path / "m.so")
+    with c.case("features"):
+        xs = [c.input(300, 1) for _ in range(20)]
+        c.expect(concat(*map(e.relu, xs), axis=1), lambda *xs: np.hstack(xs).clip(0), *xs)
+    c.check()
+    assert len(c.kernels()) == len(xs)

@@ -8,6 +8,7 @@ from nnkiln.compiler.fusion.groups import fuse
 from nnkiln.compiler.ops import elementwise as e
 from nnkiln.compiler.ops.arithmetic import gelu
 from nnkiln.compiler.ops.movement import concat, narrow, pad, reshape, transpose
+from nnkiln.compiler.ops.reduction import standardize
 from nnkiln.ir.graph import Graph, Tensor
 
 pytestmark = pytest.mark.usefixtures("graph_builder")
@@ -32,6 +33,17 @@ def test_a_value_that_is_read_at_two_places_is_stored():
         for _ in range(10):
             y = layer(y)
         assert group_count(x, y) == 10
+
+
+def test_a_norm_down_columns_stores_only_its_statistics(tmp_path):
+    c = Cases(tmp_path / "m.so")
+    with c.case("instance norm"):
+        x = c.input(2, "n", 40, make=lambda shape: c.random(shape) + 10)
+        y = standardize(x, [1], 0)
+        stored = [group.root.output.shape for group in fuse(Graph({"x": x}, {"y": y}), {y})]
+        assert stored == [(2, 1, 40), (2, 1, 40), x.shape]
+        c.expect(y, lambda x: (x - x.mean(1, keepdims=True)) / x.std(1, keepdims=True), x)
+    c.check({"n": 9}, {"n": 300})
 
 
 def test_a_long_chain_of_shuffles(tmp_path):

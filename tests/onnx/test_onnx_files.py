@@ -16,6 +16,7 @@ from typer.testing import CliRunner
 import nnkiln
 from nnkiln.cli.app import app
 from nnkiln.compiler.driver import read_graph
+from nnkiln.compiler.frontends.onnx.reading import read_model_and_data
 from nnkiln.runtime.errors import Error, ReturnCode
 
 WEIGHT = np.arange(6, dtype=np.float32).reshape(2, 3)
@@ -299,3 +300,24 @@ def test_a_file_cut_anywhere_is_refused(sketch, tmp_path):
     for size in range(len(content)):
         path.write_bytes(content[:size])
         refusal(path, "again")
+
+
+def test_weights_are_found_however_the_fields_are_laid_out(tmp_path):
+    """Protobuf merges repeated messages, keeps the last `raw_data`, and skips unknown fields."""
+
+    def field(number, content):
+        return bytes([number << 3 | 2, len(content) & 127 | 128, len(content) >> 7]) + content
+
+    model = onnx.parser.parse_model("""<ir_version: 10, opset_import: ["": 21]>
+        g (float[2, 3] x) => (float[2, 3] y) <float[1] plain = {2}>
+        { a = Mul (x, plain)  b = Add (a, first)  y = Sub (b, second) }""")
+    first, second = (numpy_helper.from_array(WEIGHT, name) for name in ("first", "second"))
+    replaced = second.SerializeToString() + field(9, (WEIGHT * 3).tobytes())
+    unknown = b"\xf8\x07\x81\x01" + b"\xfd\x07" + bytes(4) + b"\xf9\x07" + bytes(8)
+    more = field(5, unknown + first.SerializeToString()) + unknown + field(5, replaced)
+    path = tmp_path / "model.onnx"
+    path.write_bytes(field(7, more) + unknown + model.SerializeToString())
+    parsed, data = read_model_and_data(path)
+    assert [x.raw_data for x in parsed.graph.initializer] == [b""] * 3 and data["plain"] is None
+    with nnkiln.load(nnkiln.compile(path, tmp_path / "model.so")) as net:
+        np.testing.assert_array_equal(net.run([WEIGHT + 1])[0], np.full((2, 3), 2))

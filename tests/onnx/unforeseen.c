@@ -19,6 +19,11 @@ int main(void) {
   assert(strstr(model->last_error(context), "given 8 bytes, but its shape needs 12"));
   assert(!model->get_output_shape(context, 1, &extent, 1) && extent == 3 && !found[2]);
 
+  assert(!model->set_overflow(context, 1) && !model->run(context, &input, outputs) && !found[2]);
+  assert(!model->get_output(context, 1, &held) && held.data != found && held.bytes == 12);
+  assert(((float *)held.data)[2] == 4 && !model->set_overflow(context, 0));
+  assert(model->run(context, &input, outputs) == NNKILN_INVALID_PARAMETER);
+
   outputs[1].bytes = sizeof found;
   assert(!model->run(context, &input, outputs) && found[2] == 4 && doubled[1] == -4);
   x[0] = 0;

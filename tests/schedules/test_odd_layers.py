@@ -155,6 +155,17 @@ def test_a_reshape_of_dynamic_extents_keeps_its_vectors(tmp_path):
 
 
 @CPUS
+def test_a_dynamic_image_reshaped_to_a_fixed_shape(tmp_path, cpu):
+    c = Cases(tmp_path / "m.so", cpu)
+    with c.case("channel shuffle"):
+        x = c.input("n", "h", "w", 12)
+        groups = reshape(transpose(x, order=(0, 3, 1, 2)), shape=(1, 2, 6, 600))
+        shuffled = transpose(groups, order=(0, 2, 1, 3))
+        c.expect(shuffled, lambda x: np.moveaxis(x, 3, 1).reshape(1, 2, 6, 600).swapaxes(1, 2), x)
+    c.check({"n": 1, "h": 20, "w": 30}, {"n": 4, "h": 3, "w": 50}, {"n": 120, "h": 5, "w": 1})
+
+
+@CPUS
 def test_pools(tmp_path, cpu):
     c = Cases(tmp_path / "m.so", cpu)
 
