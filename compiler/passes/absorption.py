@@ -20,12 +20,13 @@ from ...ir.symbolic import (
     is_at_most,
     product,
     ravel,
+    reshaped,
     symbol,
     unravel,
 )
 from ..ops import elementwise as e
 from ..ops.linear import after_steps, attention, attention_weights, dot
-from ..ops.movement import concat, narrow, reshape, transpose
+from ..ops.movement import concat, narrow, reshape, strided_view, transpose
 from ..ops.narrow import Array
 from ..ops.reduction import reduce
 from .qkv import projection_of
@@ -40,13 +41,13 @@ class _Heads:
     weight: Array  # [channels, heads, features]
     bias: Array | None  # [heads, features]
 
-    def projected(self, heads: Shape) -> Tensor:
-        """Return `[batch, *heads, keys, features]`."""
-        (batch, keys, _), (channels, count, features) = self.x.shape, self.weight.shape
-        y = dot(self.x, constant(self.weight.reshape(channels, count * features)))
+    def projected(self, lead: Shape) -> Tensor:
+        """Return `[*lead, keys, features]`, where `lead` has the batch and the heads."""
+        (batch, keys, _), (channels, heads, features) = self.x.shape, self.weight.shape
+        y = dot(self.x, constant(self.weight.reshape(channels, heads * features)))
         y = y if self.bias is None else e.add(y, constant(self.bias.ravel()))
-        y = transpose(reshape(y, shape=(batch, keys, count, features)), order=(0, 2, 1, 3))
-        return reshape(y, shape=(batch, *heads, keys, features))
+        y = transpose(reshape(y, shape=(batch, keys, heads, features)), order=(0, 2, 1, 3))
+        return reshape(y, shape=(*lead, keys, features))
 
     def as_keys(self, query: Tensor) -> Tensor:
         """Multiply `[batch, heads, queries, features]` into `[batch, heads, queries, keys]`."""
@@ -68,7 +69,7 @@ class _Heads:
 
 def absorb_projections(graph: Graph) -> Graph:
     def rule(node: Node, inputs: Sequence[Tensor]) -> Tensor | None:
-        if node.operator is not attention or node.output.rank < 4:
+        if node.operator is not attention or node.output.rank < 3:
             return None
         if node.attributes.get("has_sinks") or node.attributes.get("steps") is None:
             return None
@@ -76,15 +77,15 @@ def absorb_projections(graph: Graph) -> Graph:
         keys = inputs[1].shape[-1]
         if queries == keys or estimate(queries) > estimate(keys):
             return None
-        if any(x.shape[:-2] != lead for x in inputs[:3]):
-            return None
-        if not all(_serves_nothing_else(graph, x) for x in node.inputs[1:3]):
+        if any(x.shape[:-2] != lead for x in inputs[:3]) or not _has_own_projections(graph, node):
             return None
         key, value = _as_heads(_swapped(inputs[1])), _as_heads(inputs[2])
+        if key is None or value is None or key.x.shape[0] != value.x.shape[0]:
+            return None
         # Against the projections, that is `queries / features + queries / keys` of the products.
         # Its long matmuls pack an operand in each run, so it must save a third.
         pays = is_at_most(3 * queries * (keys + features), 2 * keys * features)
-        if key is None or value is None or pays == 0:
+        if pays == 0:
             return None
         if pays == 1:
             return _absorbed(node, inputs[0], key, value, inputs[3:])
@@ -97,8 +98,8 @@ def absorb_projections(graph: Graph) -> Graph:
 def _absorbed(
     node: Node, query: Tensor, key: _Heads, value: _Heads, operands: Sequence[Tensor]
 ) -> Tensor:
-    batch, *heads, queries, features = query.shape
-    products = key.as_keys(reshape(query, shape=(batch, product(heads), queries, features)))
+    split = (key.x.shape[0], key.weight.shape[1], *query.shape[-2:])
+    products = key.as_keys(reshape(query, shape=split))
     scale = number(node.attributes["scale"], query.dtype)
     scores = e.multiply(reshape(products, shape=(*query.shape[:-1], products.shape[-1])), scale)
     scores = after_steps(scores, node.attributes["steps"], operands)
@@ -111,21 +112,19 @@ def _either(
     node: Node, query: Tensor, key: _Heads, value: _Heads, operands: Sequence[Tensor], pays: Extent
 ) -> Tensor:
     """Compute it both ways. One takes the whole batch if `pays`, and else the other does."""
-    batch, *heads, _, _ = query.shape
 
-    def share(size: Extent) -> tuple[Tensor, _Heads, _Heads, list[Tensor]]:
-        k, v = (replace(x, x=narrow(x.x, 0, 0, size)) for x in (key, value))
-        rest = [
-            narrow(x, 0, 0, size) if x.rank == query.rank and x.shape[0] != 1 else x
-            for x in operands
-        ]
-        return narrow(query, 0, 0, size), k, v, rest
+    def share(is_taken: Extent) -> tuple[Tensor, _Heads, _Heads, list[Tensor]]:
+        def part(x: Tensor) -> Tensor:
+            return narrow(x, 0, 0, x.shape[0] * is_taken)
 
-    q, k, v, rest = share(batch * (1 - pays))
-    plain = repeat(node, [q, _swapped(k.projected(tuple(heads))), v.projected(tuple(heads)), *rest])
+        rest = [part(x) if x.rank == query.rank and x.shape[0] != 1 else x for x in operands]
+        return part(query), replace(key, x=part(key.x)), replace(value, x=part(value.x)), rest
+
+    q, k, v, rest = share(1 - pays)
+    plain = repeat(node, [q, _swapped(k.projected(q.shape[:-2])), v.projected(q.shape[:-2]), *rest])
     # The next matmul reads each query's heads side by side, so they are stored that way.
     order = (0, query.rank - 2, *range(1, query.rank - 2), query.rank - 1)
-    parts = (transpose(x, order=order) for x in (_absorbed(node, *share(batch * pays)), plain))
+    parts = (transpose(x, order=order) for x in (_absorbed(node, *share(pays)), plain))
     return transpose(concat(*parts, axis=0), order=tuple(map(order.index, range(query.rank))))
 
 
@@ -140,37 +139,65 @@ def _swapped(x: Tensor) -> Tensor:
     return transpose(x, order=(*range(x.rank - 2), x.rank - 1, x.rank - 2))
 
 
-def _serves_nothing_else(graph: Graph, x: Tensor) -> bool:
-    """Say so of all from a matmul to `x`. What a cache keeps has to be computed anyway."""
-    while x.node and x.node.operator in (reshape, transpose, e.add) and graph.used_once(x):
-        x = max(x.node.inputs, key=lambda operand: operand.data is None)
-    return x.made_by(dot) is not None and graph.used_once(x)
+def _views(x: Tensor) -> tuple[list[Node], Tensor]:
+    """Return the views that lead to `x`, the last first, and what they are views of."""
+    found = []
+    while x.node and x.node.operator in (reshape, transpose, strided_view):
+        found.append(x.node)
+        x = x.node.inputs[0]
+    return found, x
+
+
+def _has_own_projections(graph: Graph, node: Node) -> bool:
+    """Keys and values that anything else reads, such as a cache, have to be computed anyway."""
+    own = set()
+    for views, source in map(_views, node.inputs[1:3]):
+        biased = source.made_by(e.add)
+        own |= {*views, *(x.node for x in (source, *(biased.inputs if biased else ())) if x.node)}
+    results = (x for member in own for x in member.outputs)
+    return all(x not in graph.results and {*graph.readers[x]} <= {node, *own} for x in results)
 
 
 def _as_heads(x: Tensor) -> _Heads | None:
-    """Follow an element of `[batch, *heads, keys, features]` back to a projection."""
-    batch, *heads, keys, features = x.shape
-    if not isinstance(count := product(heads), int) or not isinstance(features, int):
+    """Follow an element of `[*batch and heads, keys, features]` back to a projection."""
+    (*lead, keys, features), (views, source) = x.shape, _views(x)
+    found = source.node and projection_of(source.node, source.node.inputs)
+    if not found or not isinstance(found.weight, np.ndarray) or 0 in (*x.shape, *found.x.shape):
         return None
-    at: Shape = tuple(symbol(f"\0axis{i}", n - 1) if n != 1 else 0 for i, n in enumerate(x.shape))
-    sample, key, column = at[0], at[-2], ravel((*at[1:-2], at[-1]), (*heads, features))
-    while node := x.made_by(reshape) or x.made_by(transpose):
-        if node.operator is reshape:
-            at = unravel(ravel(at, x.shape), node.inputs[0].shape)
-        else:
-            at = tuple(at[node.attributes["order"].index(axis)] for axis in range(x.rank))
-        x = node.inputs[0]
-    found = x.node and projection_of(x.node, x.node.inputs)
-    if not found or not isinstance(found.weight, np.ndarray) or at[-1] != column:
+    rows, channels = product(source.shape[:-1]), len(found.weight)
+    batch = rows // keys
+    heads = product(lead) // batch
+    if not isinstance(heads, int) or not isinstance(features, int):
         return None
-    row, channels = ravel(at[:-1], x.shape[:-1]), len(found.weight)
-    if found.columns != count * features:
+    if batch * keys != rows or batch * heads != product(lead):
+        return None
+    sample, head, key, feature = (
+        symbol(f"\0axis{axis}", n - 1) if n != 1 else 0
+        for axis, n in enumerate((batch, heads, keys, features))
+    )
+    at = _through(views, (*unravel(sample * heads + head, lead), key, feature))
+    row, first = ravel(at[:-1], source.shape[:-1]), at[-1] - head * features - feature
+    if not isinstance(first, int):
         return None
     if row == sample * keys + key:
-        source = reshape(found.x, shape=(batch, keys, channels))
+        memory = reshape(found.x, shape=(batch, keys, channels))
     elif row == key * batch + sample:
-        source = transpose(reshape(found.x, shape=(keys, batch, channels)), order=(1, 0, 2))
+        memory = transpose(reshape(found.x, shape=(keys, batch, channels)), order=(1, 0, 2))
     else:
         return None
-    bias = None if found.bias is None else found.bias.reshape(count, features)
-    return _Heads(source, found.weight.reshape(channels, count, features), bias)
+    columns = slice(first, first + heads * features)  # keys and values may share a matmul
+    bias = None if found.bias is None else found.bias[columns].reshape(heads, features)
+    return _Heads(memory, found.weight[:, columns].reshape(channels, heads, features), bias)
+
+
+def _through(views: Sequence[Node], at: Shape) -> Shape:
+    """Return the indices that an element of the first view has in the last one's operand."""
+    for view in views:
+        if view.operator is reshape:
+            at = reshaped(at, view.output.shape, view.inputs[0].shape)
+        elif view.operator is transpose:
+            at = tuple(at[view.attributes["order"].index(axis)] for axis in range(len(at)))
+        else:
+            moves = zip(view.attributes["starts"], view.attributes["steps"], at, strict=True)
+            at = tuple(start + step * index for start, step, index in moves)
+    return at

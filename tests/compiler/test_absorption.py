@@ -43,12 +43,20 @@ def layer(n, t, s, order="batch first", scores="Identity (scaled)", outputs="", 
     )
 
 
-def kernels_that_multiply(source, library, n, t, s, order="batch first"):
+def random_feed(**shapes):
     rng = np.random.default_rng(0)
+    return {name: rng.standard_normal(shape, "float32") for name, shape in shapes.items()}
+
+
+def layer_feed(n, t, s, order="batch first"):
     memory = (n, s, 20) if order == "batch first" else (s, n, 20)
-    shapes = {"q": (n, 3, t, 16), "x": memory, "mask": (n, 1, t, s)}
-    feed = {name: rng.standard_normal(shape, "float32") for name, shape in shapes.items()}
+    feed = random_feed(q=(n, 3, t, 16), x=memory, mask=(n, 1, t, s))
     feed["mask"][0, :, -1] = -np.inf  # so this query gets zeros, and no share of the bias
+    return feed
+
+
+def kernels_that_multiply(source, library, feed):
+    """Check the answer too."""
     with np.errstate(invalid="ignore"):
         expected = ReferenceEvaluator(source).run(None, feed)
     with nnkiln.load(library) as net:
@@ -66,9 +74,9 @@ def test_the_shapes_of_a_run_choose_the_way(tmp_path, order, scores):
     source = layer("n", "t", "s", order, scores)
     library = nnkiln.compile(source, tmp_path / "m.so")
     for shape in (2, 1, 70), (1, 5, 300), (3, 2, 9):
-        assert "attention" not in kernels_that_multiply(source, library, *shape, order)
+        assert "attention" not in kernels_that_multiply(source, library, layer_feed(*shape, order))
     for shape in (2, 11, 300), (1, 2, 2), (3, 40, 7):
-        assert "attention" in kernels_that_multiply(source, library, *shape, order)
+        assert "attention" in kernels_that_multiply(source, library, layer_feed(*shape, order))
 
 
 @pytest.mark.parametrize(
@@ -84,6 +92,29 @@ def test_the_shapes_of_a_run_choose_the_way(tmp_path, order, scores):
 def test_fixed_shapes_get_one_way(tmp_path, changes, options, queries, is_absorbed):
     source = layer(2, queries, 50, **changes)
     library = nnkiln.compile(source, tmp_path / "m.so", **options)
-    assert (
-        "attention" not in kernels_that_multiply(source, library, 2, queries, 50)
-    ) == is_absorbed
+    feed = layer_feed(2, queries, 50)
+    assert ("attention" not in kernels_that_multiply(source, library, feed)) == is_absorbed
+
+
+def test_keys_and_values_from_one_matmul_with_heads_in_the_batch(tmp_path):
+    """As PyTorch's MultiheadAttention has them."""
+    source = model(
+        """g (float[t, n, 48] q, float[s, n, 20] x) => (float[m, t, 16] y) {
+            split = Constant <value_ints = [0, -1, 16]> ()
+            kv0 = MatMul (x, w)  kv = Add (kv0, b)
+            k0, v0 = Split <axis = 2, num_outputs = 2> (kv)
+            q1 = Reshape (q, split)  k1 = Reshape (k0, split)  v1 = Reshape (v0, split)
+            q2 = Transpose <perm = [1, 0, 2]> (q1)
+            k2 = Transpose <perm = [1, 2, 0]> (k1)
+            v2 = Transpose <perm = [1, 0, 2]> (v1)
+            scores = MatMul (q2, k2)
+            weights = Softmax <axis = -1> (scores)
+            y = MatMul (weights, v2)
+        }""",
+        w=(20, 96),
+        b=(96,),
+    )
+    library = nnkiln.compile(source, tmp_path / "m.so")
+    for queries, is_absorbed in (1, True), (4, True), (30, False):
+        feed = random_feed(q=(queries, 2, 48), x=(60, 2, 20))
+        assert ("attention" not in kernels_that_multiply(source, library, feed)) == is_absorbed
