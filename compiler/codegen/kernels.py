@@ -234,7 +234,7 @@ def _object_code(
 ) -> bytes:
     # TVM gives an object only as a file. This one is in memory, so no disk can be too full.
     with (
-        quicker_options(cpu, () if has_hot_loops else functions) as options,
+        quicker_options(cpu, has_hot_loops) as options,
         os.fdopen(memory_file(), "rb") as file,
     ):
         module = generate(functions, cpu, options)

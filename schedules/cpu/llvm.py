@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -19,6 +19,13 @@ _OPTIMIZATION_LEVEL = 1
 # TVM adds these to every module, where optimising them takes as long as a small kernel does.
 _UNOPTIMIZED_CONVERSIONS = "".join(
     f"{name},noinline\n{name},optnone\n" for name in ("__truncsfhf2", "__extendhfsf2")
+)
+# Strength reduction takes a fifth of LLVM's time, and unrolling a tenth. `minsize` would save more,
+# but it also keeps the 64-bit divisions that are slow on older processors.
+_PLAIN_LOOPS = (
+    "-disable-lsr:bool=true",
+    "-unroll-threshold-default:uint=0",
+    "-scev-cheap-expansion-budget:uint=0",  # for a trip count, without which none is part unrolled
 )
 
 
@@ -45,15 +52,15 @@ def call_on_bfloat16_pairs(name: str, acc: Value, a: Value, b: Value) -> Value:
 
 
 @contextmanager
-def quicker_options(cpu: Cpu, cold: Collection[str]) -> Iterator[list[str]]:
+def quicker_options(cpu: Cpu, has_hot_loops: bool) -> Iterator[list[str]]:
     """Yield options of LLVM's that spare it needless work. They hold while the block lasts."""
-    # Loop strength reduction takes a fifth of its time.
-    options = ["-disable-lsr:bool=true"] if cold else []
+    options = [] if has_hot_loops else list(_PLAIN_LOOPS)
     with os.fdopen(memory_file(), "w") as file:
-        file.write(_UNOPTIMIZED_CONVERSIONS if cpu.converts_float16 else "")
-        file.writelines(f"{name},minsize\n" for name in cold)
-        file.flush()
-        yield [*options, f"-forceattrs-csv-path:string=/proc/self/fd/{file.fileno()}"]
+        if cpu.converts_float16:
+            file.write(_UNOPTIMIZED_CONVERSIONS)
+            file.flush()
+            options.append(f"-forceattrs-csv-path:string=/proc/self/fd/{file.fileno()}")
+        yield options
 
 
 def generate(functions: Mapping[str, Any], cpu: Cpu, options: Sequence[str] = ()) -> Any:
