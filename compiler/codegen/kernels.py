@@ -233,10 +233,7 @@ def _object_code(
     functions: Mapping[str, Any], cpu: Cpu, dump: Path | None, has_hot_loops: bool = True
 ) -> bytes:
     # TVM gives an object only as a file. This one is in memory, so no disk can be too full.
-    with (
-        quicker_options(cpu, has_hot_loops) as options,
-        os.fdopen(memory_file(), "rb") as file,
-    ):
+    with quicker_options(cpu, has_hot_loops) as options, os.fdopen(memory_file(), "rb") as file:
         module = generate(functions, cpu, options)
         if dump:
             write_dump(dump, f"{[*functions][-1]}.s", module.inspect_source("s"))

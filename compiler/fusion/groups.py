@@ -144,11 +144,12 @@ def _can_fuse(graph: Graph, node: Node, readers: dict[Group, _Use], reducing: se
 
 
 def _centres(graph: Graph, node: Node) -> bool:
-    """Say whether it takes a mean off a stored tensor, which is quicker to redo than to store."""
+    """Say whether it takes columns' means off a stored tensor, which is quicker to do twice."""
     if node.operator is not subtract:
         return False
     x, mean = node.inputs
-    return x.shape == node.output.shape != mean.shape and not graph.used_once(x)
+    is_by_column = mean.shape != x.shape and mean.shape[-1:] == x.shape[-1:]
+    return is_by_column and x.shape == node.output.shape and not graph.used_once(x)
 
 
 def _permutes_last_axis(node: Node) -> bool:

@@ -321,3 +321,11 @@ def test_weights_are_found_however_the_fields_are_laid_out(tmp_path):
     assert [x.raw_data for x in parsed.graph.initializer] == [b""] * 3 and data["plain"] is None
     with nnkiln.load(nnkiln.compile(path, tmp_path / "model.so")) as net:
         np.testing.assert_array_equal(net.run([WEIGHT + 1])[0], np.full((2, 3), 2))
+
+
+def test_a_file_of_countless_fields_is_left_to_protobuf(tmp_path):
+    model = onnx.parser.parse_model("g (float[3] x) => (float[3] y) { y = Add (x, w) }")
+    model.graph.initializer.append(numpy_helper.from_array(WEIGHT[0], "w"))
+    (path := tmp_path / "model.onnx").write_bytes(model.SerializeToString() + b"\x08\x0a" * 10**7)
+    parsed, data = read_model_and_data(path)
+    assert (parsed.graph.initializer[0].raw_data, data) == (WEIGHT[0].tobytes(), {})

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import count
 from typing import BinaryIO
 
 from onnx import GraphProto, ModelProto, TensorProto
@@ -21,10 +22,12 @@ _GRAPH, _INITIALIZER, _RAW_DATA = (
         TensorProto.RAW_DATA_FIELD_NUMBER,
     )
 )
+# A field takes as long here as protobuf does over a kilobyte. Any file may have this many more.
+_BYTES_PER_FIELD = _SPARE_FIELDS = 1024
 
 
-class MalformedError(Exception):
-    """Protobuf's own parser is left to judge such a file."""
+class LeftToProtobufError(Exception):
+    """The file is malformed, or its fields are too small for this to pay."""
 
 
 @dataclass(frozen=True)
@@ -37,10 +40,13 @@ class _Field:
 def without_raw_data(file: BinaryIO, size: int) -> tuple[bytes, list[range | None]]:
     """Return the model less its initializers' `raw_data`, and where each has that in the file."""
     places: list[range | None] = []
+    counter = count()
 
     def copied(message: range, wanted: int, *inner: int) -> bytes:
         parts = []
         for field in _fields(file, message):
+            if next(counter) > size // _BYTES_PER_FIELD + _SPARE_FIELDS:
+                raise LeftToProtobufError
             if field.tag != wanted:
                 file.seek(field.start)
                 parts.append(file.read(field.content.stop - field.start))
@@ -63,10 +69,10 @@ def _fields(file: BinaryIO, message: range) -> Iterator[_Field]:
         if tag & 7 in (_VARINT, _DELIMITED):
             length = _varint(file) * (tag & 7 == _DELIMITED)
         elif (length := _FIXED_BYTES.get(tag & 7, 0)) == 0:
-            raise MalformedError
+            raise LeftToProtobufError
         content = range(first := file.tell(), first + length)
         if content.stop > message.stop:
-            raise MalformedError
+            raise LeftToProtobufError
         yield _Field(tag, start, content)
         start = content.stop
 
@@ -79,7 +85,7 @@ def _varint(file: BinaryIO) -> int:
         value |= (byte[0] & 127) << shift
         if byte[0] < 128:
             return value
-    raise MalformedError
+    raise LeftToProtobufError
 
 
 def _five_byte_varint(value: int) -> bytes:

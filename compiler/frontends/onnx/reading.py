@@ -27,7 +27,7 @@ from .external import read_external
 from .four_bits import HELD_AS, from_pairs, mark
 from .inlining import inline_calls
 from .names import escape_names
-from .raw_data import MalformedError, without_raw_data
+from .raw_data import LeftToProtobufError, without_raw_data
 
 Stored: TypeAlias = TensorProto | SparseTensorProto
 Bytes: TypeAlias = NDArray[np.uint8]
@@ -58,7 +58,7 @@ def read_model(path: Path) -> onnx.ModelProto:
 def read_model_and_data(path: Path) -> tuple[onnx.ModelProto, dict[str, Bytes | None]]:
     """As `read_model`, but each initializer's `raw_data` is apart, under its name."""
     # Whatever is wrong with a file, `read_model` says what.
-    with suppress(OSError, MalformedError, Error):
+    with suppress(OSError, LeftToProtobufError, Error):
         if path.is_file() and (size := path.stat().st_size) <= MAXIMUM_PROTOBUF:
             with path.open("rb") as file:
                 rest, places = without_raw_data(file, size)
@@ -72,7 +72,7 @@ def _read(file: BufferedReader, place: range) -> Bytes:
     data = np.empty(len(place), np.uint8)
     file.seek(place.start)
     if file.readinto(data.data) < len(place):
-        raise MalformedError
+        raise LeftToProtobufError
     return data
 
 
