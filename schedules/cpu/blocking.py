@@ -17,6 +17,8 @@ _MIN_TASKS = 16
 _ROWS_TO_HIDE_MEMORY = 48
 # Even rows of 4,096 floats then take only 4 MB of the cache that the cores share.
 _ROWS_IN_SHARED_CACHE = 256
+# The rows and results that stream through L2 need no more of it, if it is large.
+_STREAMED_BYTES = 768 << 10
 # A thinner K slice spends more on spilling its accumulators than any cache gives back.
 _MIN_K_SLICE = 64
 # The slices' sums are added in one chain, which must not be long enough to drift.
@@ -85,7 +87,8 @@ def choose_blocking(choices: Choices, gemm: Gemm, cpu: Cpu) -> Blocking:
     tile = choose_tile(choices, cpu, gemm.arithmetic, gemm.rows, gemm.columns)
     count = max(-(-estimate(gemm.rows) // tile.rows), 1)
     weight_bytes = estimate(gemm.columns * gemm.steps) * item_bytes(gemm.dtype)
-    fits = weight_bytes <= cpu.l2_bytes // 2 and count * estimate(gemm.batches) >= _MIN_TASKS
+    room = max(cpu.l2_bytes // 2, cpu.l2_bytes - _STREAMED_BYTES)
+    fits = weight_bytes <= room and count * estimate(gemm.batches) >= _MIN_TASKS
     all_panels = choices.flag("all panels", fits)
     if all_panels:
         tiles = choose_block(choices, 1, [n for n in (2, 4, 8, 16) if n < count])

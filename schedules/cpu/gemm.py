@@ -301,8 +301,10 @@ class GemmEmitter:
             return
         per_line = CACHE_LINE // item_bytes(self.gemm.dtype)
         zero = k.constant(0, self.gemm.dtype)
+        # Rows that are no whole number of lines start anywhere in one, and so reach into one more.
+        last = [tile.columns - 1] if self.gemm.columns % per_line != 0 else []
         for row in rows:
-            for offset in range(0, tile.columns, per_line):
+            for offset in [*range(0, tile.columns, per_line), *last]:
                 column = place.panel * tile.columns + offset
                 epilogue = partial(self.finish, place.batch, row, column, zero, k.lanes(1))
                 k.prefetch_for(epilogue, row)

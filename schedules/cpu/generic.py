@@ -35,7 +35,7 @@ from ..emit.values import Value, item_bytes
 from .transposes import find_tiling
 
 # A lone row of up to this many elements is quicker on one thread than as a launch for each stage.
-_SHORT_ROW = 1 << 15
+_SHORT_ROW = 1 << 16
 # A row is in L1, so its loop is bound by instructions; four vectors share an iteration's overhead.
 _ROW_REGISTERS = 4
 # Up to this length, a vector of rows beats a vector along each row, whose lanes must be combined.
