@@ -196,6 +196,11 @@ def symbol(name: str, last: Extent | None = None, signed: bool = False) -> Expr:
     return lift(Symbol(name, last, signed))
 
 
+def index_symbols(shape: Shape) -> list[Expr]:
+    """Return the indices of any element, by names that no model's extent can have."""
+    return [symbol(f"\0axis{i}", extent - 1) for i, extent in enumerate(shape)]
+
+
 def terms(value: Extent) -> tuple[tuple[Monomial, int], ...]:
     if isinstance(value, Expr):
         return value.terms

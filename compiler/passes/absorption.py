@@ -16,12 +16,13 @@ from ...ir.operator import number
 from ...ir.symbolic import (
     Extent,
     Shape,
+    broadcast_indices,
     estimate,
+    index_symbols,
     is_at_most,
     product,
     ravel,
     reshaped,
-    symbol,
     unravel,
 )
 from ..ops import elementwise as e
@@ -52,7 +53,7 @@ class _Heads:
     def as_keys(self, query: Tensor) -> Tensor:
         """Multiply `[batch, heads, queries, features]` into `[batch, heads, queries, keys]`."""
         absorbed = dot(query, constant(self.weight.transpose(1, 2, 0).copy()))
-        products = _for_all_heads(absorbed, transpose(self.x, order=(0, 2, 1)))
+        products = _for_all_heads(absorbed, _swapped(self.x))
         if self.bias is None:
             return products
         terms = e.multiply(query, constant(self.bias[:, None]))
@@ -91,6 +92,8 @@ def absorb_projections(graph: Graph) -> Graph:
             return _absorbed(node, inputs[0], key, value, inputs[3:])
         return _either(node, inputs[0], key, value, inputs[3:], pays)
 
+    if not any(node.operator is attention for node in graph.nodes):
+        return graph
     absorbed = rewrite(graph, rule)
     return graph if absorbed is graph else rewrite(absorbed)  # so that equal views are one
 
@@ -171,10 +174,8 @@ def _as_heads(x: Tensor) -> _Heads | None:
         return None
     if batch * keys != rows or batch * heads != product(lead):
         return None
-    sample, head, key, feature = (
-        symbol(f"\0axis{axis}", n - 1) if n != 1 else 0
-        for axis, n in enumerate((batch, heads, keys, features))
-    )
+    shape = batch, heads, keys, features
+    sample, head, key, feature = broadcast_indices(shape, index_symbols(shape))
     at = _through(views, (*unravel(sample * heads + head, lead), key, feature))
     row, first = ravel(at[:-1], source.shape[:-1]), at[-1] - head * features - feature
     if not isinstance(first, int):

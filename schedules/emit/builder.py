@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from typing import Any, TypeAlias
 
 from ...ir.problems import Computation, Launch, Packing, Plan, Region, Temporary
-from ...ir.symbolic import Expr, Extent, Shape, estimate, minimum, product, ravel, slope, symbol
+from ...ir.symbolic import Extent, Shape, estimate, index_symbols, minimum, product, ravel, slope
 from ...ir.te import TensorRef, int64
 from ...targets.cpu import Cpu
 from ..choices import Choices
@@ -102,7 +102,7 @@ class KernelBuilder:
     def output_strides(self) -> list[Extent | None]:
         """As `strides`, for the places in the output of the problem's result."""
         assert self.computation.problem is not None
-        at = _indices(self.computation.problem.result.shape)
+        at = index_symbols(self.computation.problem.result.shape)
         return [slope(self._output_position(at), index) for index in at]
 
     def scatters(self) -> bool:
@@ -112,7 +112,7 @@ class KernelBuilder:
         *outer, length = result.shape
         width = self.cpu.vector_bytes // item_bytes(result.dtype)
         width = min(width, length) if isinstance(length, int) else width
-        *at, vector, lane = _indices((*outer, length // width, width))
+        *at, vector, lane = index_symbols((*outer, length // width, width))
         return width > 1 and slope(self._output_position((*at, vector * width + lane)), lane) != 1
 
     def _output_position(self, at: Sequence[Extent]) -> Extent:
@@ -135,7 +135,7 @@ class KernelBuilder:
         memories = {
             t: Memory.at(k, int64(0), a.dtype, a.shape, a.region) for t, a in self.stored.items()
         }
-        at = _indices(tensor.shape)
+        at = index_symbols(tensor.shape)
         found = Evaluator(k, memories).locate(tensor, at)
         return [None if found is None else slope(found[1], index) for index in at]
 
@@ -210,10 +210,6 @@ class KernelBuilder:
 
 def _threads_knob(launch: int) -> str:
     return f"threads of launch {launch}"
-
-
-def _indices(shape: Shape) -> list[Expr]:
-    return [symbol(f"\0axis{i}", extent - 1) for i, extent in enumerate(shape)]
 
 
 Schedule: TypeAlias = Callable[[KernelBuilder], None]

@@ -329,3 +329,12 @@ def test_a_file_of_countless_fields_is_left_to_protobuf(tmp_path):
     (path := tmp_path / "model.onnx").write_bytes(model.SerializeToString() + b"\x08\x0a" * 10**7)
     parsed, data = read_model_and_data(path)
     assert (parsed.graph.initializer[0].raw_data, data) == (WEIGHT[0].tobytes(), {})
+
+
+def test_a_segment_of_a_tensor_is_not_taken_for_the_whole(tmp_path):
+    model = onnx.parser.parse_model("""<ir_version: 10, opset_import: ["": 21]>
+        g (float[3] x) => (float[3] y) { y = Add (x, w) }""")
+    model.graph.initializer.append(numpy_helper.from_array(WEIGHT[0], "w"))
+    model.graph.initializer[0].segment.begin = 3
+    onnx.save(model, path := tmp_path / "model.onnx")
+    refusal(path, "only a segment")

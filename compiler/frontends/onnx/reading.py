@@ -149,6 +149,8 @@ def _array(
         raise damaged(f"{role} has the negative shape {list(stored.dims)}")
     if isinstance(stored, SparseTensorProto):
         return _dense(stored, folder, role)
+    if stored.HasField("segment"):
+        raise damaged(f"{role} is only a segment of a tensor", "save the tensor whole")
     dtype = HELD_AS.get(stored.data_type) or read_dtype(stored.data_type, role)
     is_external, count = uses_external_data(stored), math.prod(stored.dims)
     if is_external and folder is None:
