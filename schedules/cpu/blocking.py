@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from ...ir.symbolic import Extent, ceil_div, estimate
+from ...ir.symbolic import Extent, at_most, ceil_div, estimate
 from ...targets.cpu import Cpu
 from ..choices import Choices
 from ..emit.values import item_bytes
@@ -15,6 +15,8 @@ from .microkernel import Tile, choose_tile
 _MIN_TASKS = 16
 # A panel that is used for this many rows arrives from memory in less time than they take.
 _ROWS_TO_HIDE_MEMORY = 48
+# With more rows, a separate pass that packs their panels is too small a part to matter.
+_MAX_ROWS_PACKING_IN_TASKS = 96
 # Even rows of 4,096 floats then take only 4 MB of the cache that the cores share.
 _ROWS_IN_SHARED_CACHE = 256
 # The rows and results that stream through L2 need no more of it, if it is large.
@@ -40,6 +42,7 @@ class Gemm:
     row_bytes: Extent = 0  # how much of the left operand each further row brings into the cache
     is_one_k_range: bool = True
     has_many_rows: bool = False  # so that the height of the last tile matters little
+    is_packed_in_run: bool = False  # the right operand
 
     @property
     def dtype(self) -> str:
@@ -89,7 +92,13 @@ def choose_blocking(choices: Choices, gemm: Gemm, cpu: Cpu) -> Blocking:
     weight_bytes = estimate(gemm.columns * gemm.steps) * item_bytes(gemm.dtype)
     room = max(cpu.l2_bytes // 2, cpu.l2_bytes - _STREAMED_BYTES)
     fits = weight_bytes <= room and count * estimate(gemm.batches) >= _MIN_TASKS
-    all_panels = choices.flag("all panels", fits)
+    # A batch of matrices that are packed in each run would go through memory three times.
+    is_packed_by_tasks = (
+        gemm.is_packed_in_run
+        and at_most(gemm.rows, _MAX_ROWS_PACKING_IN_TASKS)
+        and estimate(gemm.batches) * weight_bytes > room
+    )
+    all_panels = choices.flag("all panels", fits and not is_packed_by_tasks)
     if all_panels:
         tiles = choose_block(choices, 1, [n for n in (2, 4, 8, 16) if n < count])
     else:

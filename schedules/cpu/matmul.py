@@ -45,12 +45,12 @@ def candidates(problem: Matmul, cpu: Cpu, is_constant: bool) -> Iterator[Algorit
             continue
         row_bytes = k_size * item_bytes(arithmetic.operand)
         gemm = Gemm(product(batch), rows, columns, k_size, arithmetic, row_bytes)
+        gemm = replace(gemm, is_packed_in_run=not is_constant)
         yield f"matmul{arithmetic}", partial(_emit, problem, gemm)
 
 
 def _emit(problem: Matmul, gemm: Gemm, builder: KernelBuilder) -> None:
     is_left: Extent = 1
-    is_packed_in_run = problem.b not in builder.computation.constants
     for applies, emit in gemv.variants(problem, gemm, builder):
         if is_left != 0:
             with builder.only_if(is_left * applies), builder.untuned():
@@ -58,7 +58,7 @@ def _emit(problem: Matmul, gemm: Gemm, builder: KernelBuilder) -> None:
             is_left *= 1 - applies
     if is_left != 0:
         with builder.only_if(is_left):
-            _emit_packed(problem, replace(gemm, has_many_rows=is_packed_in_run), builder)
+            _emit_packed(problem, replace(gemm, has_many_rows=gemm.is_packed_in_run), builder)
 
 
 def _emit_packed(problem: Matmul, gemm: Gemm, builder: KernelBuilder) -> None:

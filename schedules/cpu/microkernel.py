@@ -92,6 +92,8 @@ def register_tiles(cpu: Cpu, arithmetic: Arithmetic, rows: Extent, columns: Exte
         handicap = _RAGGED_PANEL_HANDICAP if is_doubled and columns % tile.columns else 1
         return handicap * tile.cycles(estimate(rows), estimate(columns))
 
+    if isinstance(columns, int) and columns <= width:  # a wider panel would be mostly padding
+        tiles.sort(key=lambda tile: tile.vectors)
     return sorted(tiles, key=cost)
 
 

@@ -280,6 +280,10 @@ def test_panels_that_one_task_reads_are_packed_by_it(tmp_path, cpu):
         a, b, turned = c.input(13, 1200), c.input(1200, 75), c.input(75, 1200)
         c.expect(matmul(a, b), np.matmul, a, b)
         c.expect(matmul(a, transpose(turned, order=(1, 0))), lambda a, b: a @ b.T, a, turned)
+    with c.case("batches of few rows", "matmul"):
+        for columns in 6, 70:
+            a, b = c.input(40, 17, 150), c.input(40, 150, columns)
+            c.expect(matmul(a, b), np.matmul, a, b)
     c.check()
     assert not any(step.schedule == "pack" for step in read_description(c.path).steps)
 
