@@ -27,7 +27,7 @@ from nnkiln.tools.timing import cpu_model, time_interleaved
 
 from ..__main__ import counts
 from ..report import markdown_table
-from . import arithmetic, movement, windows
+from . import arithmetic, movement, sampled, windows
 from .graphs import Net
 
 LAYERS = dict(layer for family in (windows, arithmetic, movement) for layer in family.layers())
@@ -73,7 +73,12 @@ def main() -> int:
     add("pattern", nargs="?", default="", type=re.compile, help="of the layers' names")
     add("--threads", type=counts, default="1,2", help="default: %(default)s")
     add("--seconds", type=float, default=0.1, help="for each engine in each row; default: 0.1")
+    add("--random", type=int, metavar="N", help="take so many layers of random shapes instead")
+    add("--seed", type=int, default=0, help="of those shapes; default: 0")
     options = parser.parse_args()
+    if options.random:  # the workers are forked, and find a layer here by its name
+        LAYERS.clear()
+        LAYERS.update(sampled.layers(options.random, options.seed))
     names = list(filter(options.pattern.search, LAYERS))
     speedups: dict[int, dict[str, float]] = {threads: {} for threads in options.threads}
     failed = False
