@@ -9,16 +9,23 @@ import time
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from pathlib import Path
+from typing import TypeAlias
 
 from .folders import is_work_folder, locked_folder, try_lock
 
 # A writer holds the folder's lock for two renames. Whoever holds it longer is not one of ours.
 _LOCK_TIMEOUT_SECONDS = 2.0
 _POLL_SECONDS = 0.005
+# A library runs from the page cache: as quickly after aligned writes of this size as after a
+# copy, and up to a tenth slower after ragged ones.
+_BLOCK = 1 << 20
+
+# Plain bytes, or a library: as a finished file, or in parts.
+Content: TypeAlias = bytes | Path | list[memoryview]
 
 
-def publish(files: Mapping[Path, Path | bytes], durably: bool = False) -> None:
-    """Give each path in one folder its bytes, or a finished file's. An `OSError` changes none.
+def publish(files: Mapping[Path, Content], durably: bool = False) -> None:
+    """Give each path in one folder its content. An `OSError` changes none.
 
     Two callers do not mix their files. `durably` is for what must outlast a loss of power.
     """
@@ -32,16 +39,30 @@ def publish(files: Mapping[Path, Path | bytes], durably: bool = False) -> None:
             _replace_all(staged)
 
 
-def _write(path: Path, content: Path | bytes, durably: bool) -> None:
+def _write(path: Path, content: Content, durably: bool) -> None:
     """A copy, unlike a moved file, takes on the group and the access list of its new folder."""
-    if isinstance(content, Path):
-        path.touch(0o777)  # a library is executable, as far as the umask allows
-        shutil.copyfile(content, path)
-    else:
+    if isinstance(content, bytes):
         path.write_bytes(content)
+    else:
+        path.touch(0o777)  # a library is executable, as far as the umask allows
+        if isinstance(content, Path):
+            shutil.copyfile(content, path)
+        else:
+            _write_in_blocks(path, content)
     if durably:
         with path.open("rb") as file:
             os.fsync(file.fileno())
+
+
+def _write_in_blocks(path: Path, parts: list[memoryview]) -> None:
+    block, used = memoryview(bytearray(_BLOCK)), 0
+    with path.open("wb") as file:
+        for part in parts:
+            while count := min(len(part), _BLOCK - used):
+                block[used : used + count], part = part[:count], part[count:]
+                if (used := (used + count) % _BLOCK) == 0:
+                    file.write(block)
+        file.write(block[:used])
 
 
 @contextmanager

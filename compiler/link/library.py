@@ -19,7 +19,7 @@ from ...targets.gpu import Gpu, Target, host_of
 from ...toolchain import linker
 from ...toolchain.errors import attempting
 from ...toolchain.folders import temporary_root, work_folder
-from ...toolchain.publishing import publish
+from ...toolchain.publishing import Content, publish
 from ..codegen.device_code import NO_CODE, DeviceCode
 from ..program.liveness import with_heap_buffers
 from ..program.memory_plan import MemoryPlan, host_weights
@@ -32,7 +32,7 @@ from .data_object import write_data_object
 from .description import describe
 from .header import header_source
 from .tables import Level, entry_source
-from .weights_section import PLACEHOLDER, fill_weights_section
+from .weights_section import PLACEHOLDER, sealed_with_weights
 
 # A link may hold the weights twice. The rest is so as not to take the last of a shared disk.
 _ROOM_FOR_WEIGHTS = 4
@@ -78,6 +78,7 @@ def write_library(
             parts.append(_as_file(linker.runtime_object(cpu, target.api), work, "launcher"))
         parts += [_as_file(kernel, work, name) for kernel, name in kernels.items()]
         parts += [_as_file(x, work, f"subroutine_{i}") for i, x in enumerate(subroutines)]
+        content: Content = library
         if is_static:
             write_archive(parts, data, library, function)
         else:
@@ -86,17 +87,17 @@ def write_library(
                 [*parts, data], library, cpu, path.name if cmake or cpu.is_android else None
             )
             if is_filled_later:
-                # Not in the final file: the page cache of a plain copy is a tenth quicker to run.
-                fill_weights_section(library, weights)
-            add_seal(library)
+                content = sealed_with_weights(library, weights)
+            else:
+                add_seal(library)
             data.unlink()
-        files: dict[Path, Path | bytes] = {}
+        files: dict[Path, Content] = {}
         if header:
             files[path.with_suffix(".h")] = header_source(program, function).encode()
         if cmake:
             files[package_path(path)] = os.fsencode(package_source(path, is_static))
         with attempting(f"write {path}"):
-            publish({**files, path: library})
+            publish({**files, path: content})
     return path
 
 

@@ -10,6 +10,7 @@ from pathlib import Path
 
 from ...runtime.elf import WEIGHTS_SECTION, Elf, ElfClass
 from ...runtime.errors import InternalError
+from ...runtime.seal import add_seal
 from ..program.arena import ALIGNMENT
 
 PLACEHOLDER = memoryview(bytes(ALIGNMENT))
@@ -19,9 +20,18 @@ _KIND, _OFFSET, _SIZE = 1, 4, 5  # of a section's
 _LOAD, _NO_BITS = 1, 8
 
 
-def fill_weights_section(path: Path, chunks: Sequence[memoryview]) -> None:
-    """Replace the placeholder. Nothing lies after it in memory, so no address changes."""
-    growth = sum(map(len, chunks)) - len(PLACEHOLDER)
+def sealed_with_weights(path: Path, chunks: Sequence[memoryview]) -> list[memoryview]:
+    """Return the parts of the finished library, so that its weights are written only once."""
+    _make_hole(path, sum(map(len, chunks)))
+    add_seal(path)
+    with path.open("rb") as file:
+        (_, front), (_, back) = Elf(file).around_weights()
+    return [memoryview(front), *chunks, memoryview(back)]
+
+
+def _make_hole(path: Path, size: int) -> None:
+    """Grow the placeholder. Nothing lies after it in memory, so no address changes."""
+    growth = size - len(PLACEHOLDER)
     with path.open("r+b") as file:
         elf = Elf(file)
         file_header, section_header = elf.layout.file_header, elf.layout.section_header
@@ -39,7 +49,9 @@ def fill_weights_section(path: Path, chunks: Sequence[memoryview]) -> None:
         header[_SECTIONS_AT] += growth
         file_header.pack_into(front, 0, *header)
         file.seek(0)
-        file.writelines([front, *chunks, back])
+        file.write(front)
+        file.seek(len(front) + size)
+        file.write(back)
 
 
 def _grow_last_segment(front: bytearray, layout: ElfClass, end: int, growth: int) -> None:

@@ -292,3 +292,11 @@ def test_a_full_disk_is_not_held_against_a_tuners_candidate(tmp_path):
 
     with closing(Workers(build, 1)) as workers, pytest.raises(ResourceError, match="No space"):
         list(workers.each([0], WAIT))
+
+
+@pytest.mark.parametrize("sizes", [(0, 5), (1 << 20, 0, 1 << 20), (3, 5 << 19, (1 << 19) - 3, 9)])
+def test_parts_are_published_as_one_executable_file(sizes, tmp_path):
+    parts = [os.urandom(size) for size in sizes]
+    publishing.publish({tmp_path / "m.so": list(map(memoryview, parts))})
+    assert (tmp_path / "m.so").read_bytes() == b"".join(parts)
+    assert os.access(tmp_path / "m.so", os.X_OK)
