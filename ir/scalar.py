@@ -96,7 +96,8 @@ def _extreme(a: Scalar, b: Scalar, loses: Callable[[Scalar, Scalar], Scalar]) ->
         a, b = b, a
     if _is_number(b) or not is_float(b):
         return select(loses(a, b), b, a)  # one instruction, and a NaN in `a` stays
-    return select(logical_or(loses(a, b), is_nan(b)), b, a)
+    # The inner select is still that instruction, and a total waits for no comparison's mask.
+    return select(is_nan(b), math.nan, select(loses(a, b), b, a))
 
 
 def _is_number(x: Scalar) -> bool:

@@ -224,6 +224,8 @@ class Evaluator:
     def _binary(self, expr: Scalar, frame: _Frame) -> _Result:
         kind, dtype = type(expr), dtype_of(expr.a)
         left, right = self._evaluate(expr.a, frame), self._evaluate(expr.b, frame)
+        if kind is tirx.EQ and isinstance(left, int) and isinstance(right, int):
+            return left == right  # so that a constant divisor is still one after its checks
         if dtype == "int64" and not isinstance(left, Value) and not isinstance(right, Value):
             if kind in _INDEX_COMPARISONS:
                 swap, invert = _INDEX_COMPARISONS[kind]
@@ -367,7 +369,9 @@ def _converted(number: Value, dtype: str) -> Value:
 def _combined(kind: type, a: Value, b: Value) -> Value:
     if kind in _WRAPPING:
         return a.wrapping(kind, b)
-    if kind is tirx.Div and b.width > 1 and not a.is_float and item_bytes(a.dtype) <= 4:
+    # LLVM turns a division by a constant into a multiplication.
+    is_by_lanes = max(a.width, b.width) > 1 and not isinstance(b.expr, tirx.IntImm)
+    if kind is tirx.Div and is_by_lanes and not a.is_float and item_bytes(a.dtype) <= 4:
         # No vector unit divides integers, and this quotient rounds to the right side of each.
         return (a.cast("float64") / b.cast("float64")).cast(a.dtype)
     if kind in _DIRECT:
