@@ -85,6 +85,11 @@ class Cpu:
         return "avx2" in self.features
 
     @property
+    def has_slow_gathers(self) -> bool:
+        """Whether that instruction takes three times as long as plain loads at a fixed stride."""
+        return self.mcpu.startswith("znver")
+
+    @property
     def can_truncate_vectors(self) -> bool:
         """RISC-V has the instructions, but qemu before 8.0, as in Debian 12, dies on them."""
         return "v" not in self.features

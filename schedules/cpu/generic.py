@@ -32,7 +32,7 @@ from ..emit.memory import Memory
 from ..emit.nests import VECTORS_PER_TASK, Body, Nest, cheapest_nest
 from ..emit.stages import Stage, Stages, find_stages
 from ..emit.values import Value, item_bytes
-from .transposes import find_tiling
+from .transposes import find_tiling, interleaved_axis
 
 # A lone row of up to this many elements is quicker on one thread than as a launch for each stage.
 _SHORT_ROW = 1 << 16
@@ -138,7 +138,9 @@ def _by_stages(
             if not stage.reduces and (tiling := find_tiling(evaluator, stage.tensor)):
                 tiling.parallel(body, stage.widest_dtype)
             else:
-                _nest(evaluator, stage, shape, body, registers).parallel(body, vectors)
+                nest = _nest(evaluator, stage, shape, body, registers)
+                fastest = None if stage.reduces else interleaved_axis(evaluator, stage.tensor)
+                replace(nest, fastest=fastest).parallel(body, vectors)
         builder.stored[stage.tensor] = target
 
 

@@ -342,3 +342,17 @@ def find_tiling(evaluator: Evaluator, tensor: TensorRef) -> Tiling | None:
         if tiling.crossing([k.placeholder(extent) for extent in tiling.others]):
             return tiling
     return None
+
+
+def interleaved_axis(evaluator: Evaluator, tensor: TensorRef) -> int | None:
+    """Return a short outer axis along which a load is contiguous, as in an RGB image.
+
+    Its planes read the same cache lines, so they are best computed a piece of each in turn.
+    """
+    shape = tensor.shape
+    axes = [i for i, n in enumerate(shape[:-1]) if isinstance(n, int) and 1 < n <= MAX_SHUFFLED]
+    if not axes or 0 in shape:
+        return None
+    at = list(map(evaluator.kernel.placeholder, shape))
+    loads = [x for _, x in _loads(evaluator, tensor, tuple(at)) if slope(x, at[-1]) != 0]
+    return next((i for i in axes if any(slope(x, at[i]) == 1 for x in loads)), None)

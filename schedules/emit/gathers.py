@@ -21,8 +21,8 @@ if TYPE_CHECKING:
 _LANES_PER_SHUFFLE = 2
 # Past this many loads for each register of the result, LLVM's shuffles are slow to build and run.
 _MAX_LOADS_PER_REGISTER = 8
-# For each lane of a gather instruction.
-_GATHER_CYCLES = 0.8
+# For each lane of a gather instruction, by `Cpu.has_slow_gathers`.
+_GATHER_CYCLES = {False: 0.8, True: 2}
 
 # TVM has no vectors of pointers, so this function, which is inlined, makes them.
 _GATHER = """
@@ -185,8 +185,10 @@ def _mostly_contiguous(memory: Memory, position: Extent, lanes: Lanes) -> Value 
 
 def _gathered(memory: Memory, position: Extent, lanes: Lanes) -> Value:
     k, width, bits = memory.kernel, lanes.width, 8 * item_bytes(memory.dtype)
+    is_plain = lanes.count == width and lanes.condition is None
     if (
         not k.cpu.has_gathers
+        or (k.cpu.has_slow_gathers and is_plain and k.lane_step(position, lanes) is not None)
         or bits < 32
         or width.bit_count() > 1
         or k.divisions_of_lanes(position)
@@ -200,5 +202,5 @@ def _gathered(memory: Memory, position: Extent, lanes: Lanes) -> Value:
     active = k.constant(1, "uint8") if mask is None else mask.cast("uint8")
     operands = (x.broadcast(width).expr for x in (k.index_value(position, lanes), active))
     call = tirx.call_extern(vector_type(f"int{bits}", width), name, memory.start, *operands)
-    k.spend(_GATHER_CYCLES * width)
+    k.spend(_GATHER_CYCLES[k.cpu.has_slow_gathers] * width)
     return k.hold(call, f"int{bits}", width).reinterpret(memory.dtype)

@@ -43,6 +43,7 @@ class Nest:
     merged: int
     width: int
     tail: int = 0  # the width in which to walk what a dynamic row leaves over
+    fastest: int | None = None  # an outer axis that changes from each task to the next
 
     @property
     def outer(self) -> Shape:
@@ -71,7 +72,7 @@ class Nest:
             self._rows_in_tasks(body, axis, piece)
             return
         with k.tasks(product(self.outer) * pieces) as task:
-            *row, part = k.unravel(task, (*self.outer, pieces))
+            *row, part = self._place(task, (*self.outer, pieces), len(self.outer))
             if not isinstance(length, int):
                 self._walk(tuple(row), part * piece, minimum(length - part * piece, piece), body)
             elif length % piece == 0 or length < piece:
@@ -90,12 +91,19 @@ class Nest:
         pieces = 1 if isinstance(length, int) else ceil_div(length, piece)
         grid = (*self.outer[:axis], ceil_div(total, most), pieces)
         with k.tasks(product(grid)) as task:
-            *row, block, part = k.unravel(task, grid)
+            *row, block, part = self._place(task, grid, axis)
             first = k.let(block * most)
             span = length if pieces == 1 else k.let(minimum(length - part * piece, piece))
             with k.loop(k.let(minimum(first + most, total)), first, last=total - 1) as i:
                 ones = (0,) * (len(self.outer) - axis - 1)
                 self._walk((*row, i, *ones), part * piece, span, body)
+
+    def _place(self, task: Extent, grid: Shape, axes: int) -> list[Extent]:
+        """Return a task's indices in a grid, which starts with so many axes of the shape."""
+        if (axis := self.fastest) is None or axis >= axes:
+            return self.kernel.unravel(task, grid)
+        *others, index = self.kernel.unravel(task, (*grid[:axis], *grid[axis + 1 :], grid[axis]))
+        return [*others[:axis], index, *others[axis:]]
 
     def _walk(self, row: Shape, start: Extent, length: Extent, body: Body) -> None:
         if not self.merged:
@@ -157,8 +165,9 @@ def _nests(
         fitting = 1 << (length - 1).bit_length() if isinstance(length, int) else width
         yield Nest(kernel, shape, merged, min(width, fitting), 0 if reduces else register)
         # With whole rows in a vector, each lane keeps its place in its row, as for RGB pixels.
-        is_odd = isinstance(row := product(shape[-merged:][1:]), int) and row in _INTERLEAVED_ROWS
-        if is_odd and not reduces and estimate(length) >= _LONG_ROW * register:
+        rows = (product(shape[-axes:]) for axes in range(1, merged))
+        row = next((n for n in rows if n in _INTERLEAVED_ROWS), None)
+        if row and not reduces and estimate(length) >= _LONG_ROW * register:
             yield Nest(kernel, shape, merged, math.lcm(estimate(row), register))
         if isinstance(length, int) and length >= _LONG_ROW * register:
             return
