@@ -216,7 +216,7 @@ class GemmEmitter:
 
         start, columns = spill.position((slot, 0, 0)), self.blocking.tile.columns
         ranges = map(operands, feed([first, *others]))
-        sums = Sums(spill, start, columns, height, adds=place.slice)
+        sums = Sums(spill, start, columns, height, adds=place.slice, columns=place.width)
         call_microkernel(self.panels, tile, ranges, self.dense_ranges, sums)
 
     def _finish_in_loop(self, place: Place, tile: Tile, height: Extent, read: _Stored) -> None:

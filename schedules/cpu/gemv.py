@@ -34,8 +34,8 @@ from .blocking import Gemm
 _MAX_ROWS = 10
 # With more columns than this, a GEMM's lanes are full enough.
 _MAX_COLUMNS = 4
-# With less, adding up the lanes of each dot product takes longer than its multiplications.
-_MIN_DOT_LENGTH = 32
+# Adding up the lanes of a dot product takes as long as this many steps of a GEMM's row.
+_FOLD_STEPS = 8
 # Rows of the matrix that are read side by side. Memory delivers several streams quicker than one.
 _STREAMS = 8
 # Of the matrix's columns in a task: half a page of each row.
@@ -51,7 +51,8 @@ def variants(problem: Matmul, gemm: Gemm, builder: KernelBuilder) -> list[tuple[
         return []
     product = _Product(problem, gemm)
     is_constant, strides = b in builder.computation.constants, builder.strides(b)
-    has_long_rows = builder.strides(a)[-1] == 1 and estimate(gemm.k_size) >= _MIN_DOT_LENGTH
+    dots = min(estimate(gemm.columns), _MAX_COLUMNS)
+    has_long_rows = builder.strides(a)[-1] == 1 and estimate(gemm.k_size) >= dots * _FOLD_STEPS
     has_long_columns = builder.strides(a)[-2] == 1 and min(map(estimate, a.shape[-2:])) >= _STREAMS
     if has_long_rows and not (is_constant and estimate(gemm.rows) < _STREAMS):
         found.append((is_at_most(gemm.columns, _MAX_COLUMNS), product.dots_of_rows))
@@ -63,7 +64,9 @@ def variants(problem: Matmul, gemm: Gemm, builder: KernelBuilder) -> list[tuple[
     if not is_constant and strides[-1] == 1:
         found.append((is_at_most(gemm.rows, most), product.sums_of_rows))
     elif not is_constant and strides[-2] == 1 and has_long_rows:
-        found.append((is_at_most(gemm.rows, most), product.dots_of_columns))
+        # With dynamic rows there is a GEMM anyway, which is quicker if K turns out short.
+        is_long = isinstance(gemm.rows, int) or is_at_most(_FOLD_STEPS, gemm.k_size)
+        found.append((is_at_most(gemm.rows, most) * is_long, product.dots_of_columns))
     return [(applies, emit) for applies, emit in found if applies != 0]
 
 

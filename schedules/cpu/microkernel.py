@@ -92,9 +92,9 @@ def register_tiles(cpu: Cpu, arithmetic: Arithmetic, rows: Extent, columns: Exte
         handicap = _RAGGED_PANEL_HANDICAP if is_doubled and columns % tile.columns else 1
         return handicap * tile.cycles(estimate(rows), estimate(columns))
 
-    if isinstance(columns, int) and columns <= width:  # a wider panel would be mostly padding
-        tiles.sort(key=lambda tile: tile.vectors)
-    return sorted(tiles, key=cost)
+    # For so few columns, a wider panel would be mostly padding.
+    is_narrow = isinstance(columns, int) and columns <= width
+    return sorted(tiles, key=lambda tile: tile.vectors if is_narrow else cost(tile))
 
 
 def tallest(cpu: Cpu, arithmetic: Arithmetic, vectors: int) -> int:

@@ -7,7 +7,8 @@ Here that code takes its sizes as arguments, and its operands from an indirectio
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 
 from ...ir.symbolic import Extent, Symbol, at_most, estimate
 from ..emit.kernel import Kernel, Lanes
@@ -109,6 +110,7 @@ class Sums:
     row_stride: Extent
     height: Extent
     adds: Extent
+    columns: Extent | None = None  # that are wanted. Few get a tile of one vector
 
 
 def call_microkernel(
@@ -132,4 +134,8 @@ def call_microkernel(
     is_ragged = is_long or length % tile.unroll != 0  # long ones are too rare for two subroutines
     addresses = [*(x.address(0) for x in memories), sums.memory.address(sums.first)]
     sizes = count.value, length, sums.height, sums.row_stride, prefetch.stride, sums.adds
-    _Microkernel(tile, columns, is_ragged, is_long, prefetch.requests).call(k, [*addresses, *sizes])
+    wide = _Microkernel(tile, columns, is_ragged, is_long, prefetch.requests)
+    narrow = replace(wide, tile=replace(tile, vectors=1))
+    is_narrow = sums.columns is not None and wide != narrow and k.less(sums.columns, tile.width + 1)
+    arguments = [*addresses, *sizes]
+    k.branch(is_narrow, partial(narrow.call, k, arguments), partial(wide.call, k, arguments), 0)
