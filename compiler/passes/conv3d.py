@@ -12,7 +12,7 @@ from ...ir.problems import POINTWISE, Window
 from ...ir.symbolic import estimate, product
 from ..ops import elementwise as e
 from ..ops.convolution import correlate
-from ..ops.movement import concat, narrow, pad, replaced, reshape, squeeze
+from ..ops.movement import concat, narrow, pad, replaced, reshape, squeeze, transpose
 from ..ops.quantized import byte_correlate
 from .rewriting import repeat, scalar_value
 
@@ -36,11 +36,10 @@ def convolve_by_planes(node: Node, inputs: Sequence[Tensor]) -> Tensor | None:
         shape = (x.shape[0], *window.output_shape(x.shape[1:-1]), weight.shape[0])
         first, rest = _axes(window, slice(1)), _axes(window, slice(1, None))
         if _is_pointwise(rest):
-            lines = reshape(x, shape=(*x.shape[:2], product(x.shape[2:-1]), x.shape[-1]))
             filters = reshape(weight, shape=(*weight.shape[:2], 1, weight.shape[-1]))
             parts = zip(vars(first).values(), vars(POINTWISE).values(), strict=True)
             column = Window(*(ours + plain[:1] for ours, plain in parts))
-            return reshape(convolve(lines, filters, column), shape=shape)
+            return reshape(convolve(_as_lines(x), filters, column), shape=shape)
         before, after = (replaced((0,) * x.rank, 1, n) for n in (*first.before, *first.after))
         padded = pad(x, before=before, after=after, mode="constant", value=padding)
         check_parts(math.prod(window.size[:-2]), "the number of planes in the window")
@@ -54,6 +53,16 @@ def convolve_by_planes(node: Node, inputs: Sequence[Tensor]) -> Tensor | None:
         return reshape(fold(e.add, sums), shape=shape)
 
     return convolve(x, weight, node.attributes["window"])
+
+
+def _as_lines(x: Tensor) -> Tensor:
+    """Merge the later spatial axes. Channels that are first stay so, for a planar schedule."""
+    samples, planes, *rest, channels = x.shape
+    inner = x.made_by(transpose)
+    if inner and inner.attributes["order"] == (0, *range(2, x.rank), 1):
+        first = reshape(inner.inputs[0], shape=(samples, channels, planes, product(rest)))
+        return transpose(first, order=(0, 2, 3, 1))
+    return reshape(x, shape=(samples, planes, product(rest), channels))
 
 
 def _axes(window: Window, chosen: slice) -> Window:

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -29,6 +30,8 @@ _MAX_VECTORS = 8
 # Of a row in a task, unless the band would then overflow its share of L2.
 _MAX_BAND_VECTORS = 32
 _MIN_TASKS = 8
+# With fewer, a row's loads would wait for its unaligned stores, so all rows are copied first.
+_MIN_PLANES_TO_SPLIT_AT_ONCE = 8
 # The cycles to move one vector: as it lies, through a transpose, and lane by lane.
 _COPY_CYCLES, _TRANSPOSE_CYCLES, _SCATTER_CYCLES = 3, 9, 24
 
@@ -93,7 +96,11 @@ def candidates(
     rival_cycles += (moved * transposing + pixels * max(outputs, width) * _COPY_CYCLES) / width
     cycles = each * samples * rows * -(-columns // width)
     # A dynamic row may be a few pixels long, whereas so many channels are sure to fill the lanes.
-    is_at_risk = not isinstance(geometry.pixels[2], int) and min(inputs, outputs) >= 2 * width
+    # Half as many outputs do, if a window spreads the cost of transposing many inputs.
+    is_deep = geometry.taps > 1 and inputs >= 4 * width
+    is_full = min(inputs, outputs) >= (width if is_deep else 2 * width)
+    is_full &= geometry.outputs == geometry.inputs or geometry.outputs >= width  # in each group
+    is_at_risk = not isinstance(geometry.pixels[2], int) and is_full
     yield ("planar", partial(_emit, plan, cycles)), cycles < 0.9 * rival_cycles and not is_at_risk
 
 
@@ -120,12 +127,18 @@ def _plan(geometry: Geometry, cpu: Cpu, is_transposed: bool) -> _Plan:
         )
         fits = geometry.inputs * math.prod(plan.band) * 4 <= cpu.l2_bytes // 8
         if (fits and tasks >= _MIN_TASKS) or plan.rows * plan.vectors <= 2 * tile.vectors:
-            return plan
+            return _in_whole_tiles(plan) if plan.rows == 1 and plan.vectors < across else plan
         # Short rows waste less on the halo of a tall window than few rows do.
         if plan.rows > geometry.window.spans[0] or plan.vectors <= tile.vectors:
             plan = _Plan(geometry, tile, -(-plan.rows // 2), plan.vectors, is_transposed)
         else:
             plan = _Plan(geometry, tile, plan.rows, -(-plan.vectors // 2), is_transposed)
+
+
+def _in_whole_tiles(plan: _Plan) -> _Plan:
+    """A last tile takes as long however few of its vectors are left."""
+    size = plan.tile.vectors
+    return replace(plan, vectors=max(plan.vectors // size, 1) * size)
 
 
 def _emit(plan: _Plan, cycles: float, builder: KernelBuilder) -> None:
@@ -160,15 +173,17 @@ class _Block:
         self._band = Memory.scratch(
             evaluator.kernel, "float32", (planes, height * self._pitch | width)
         )
-        # With a stride, a row is copied here, and then split into the phases that each tap reads.
-        self._row = None
+        # With a stride, rows are copied here, and then split into the phases that each tap reads.
+        self._unsplit = self._band
+        self._is_split_later = stride > 1 and planes < _MIN_PLANES_TO_SPLIT_AT_ONCE
         if stride > 1:
-            self._row = Memory.scratch(evaluator.kernel, "float32", (planes, self._pitch | width))
+            shape = self._band.shape if self._is_split_later else (planes, self._pitch | width)
+            self._unsplit = Memory.scratch(evaluator.kernel, "float32", shape)
 
     def fill(self) -> None:
-        k, geometry, band = self._evaluator.kernel, self._plan.geometry, self._row or self._band
+        k, geometry, band = self._evaluator.kernel, self._plan.geometry, self._unsplit
         (n, top, first), x, width = self._corner, geometry.x, self._plan.tile.width
-        (height, length), whole = self._plan.band, k.lanes(width)
+        length, whole = self._plan.band[1], k.lanes(width)
         left = geometry.input_index(1, first, 0)
         start = k.let(minimum(maximum(-left, 0), length), length)
         columns = geometry.pixels[2] if self._plan.is_joined else x.shape[2]
@@ -177,11 +192,12 @@ class _Block:
         # Only so far do outputs that exist read.
         used = geometry.input_index(1, geometry.pixels[2], geometry.window.size[1] - 1) - left
         end = k.let(minimum(used, length), signed=True)
-        with k.loop(
-            k.let(self._rows - 1) * geometry.window.strides[0] + geometry.window.spans[0],
-            last=height - 1,
-        ) as line:
-            y, row = geometry.input_index(0, top, 0) + line, 0 if self._row else line * self._pitch
+        is_split_now = band is not self._band and not self._is_split_later
+        with self._lines() as line:
+            y, row = (
+                geometry.input_index(0, top, 0) + line,
+                0 if is_split_now else line * self._pitch,
+            )
 
             def clear(begin: Extent, until: Extent) -> None:
                 with k.loop(geometry.inputs) as c, k.loop(ceil_div(until - begin, width)) as i:
@@ -209,16 +225,28 @@ class _Block:
                 clear(stop, end)
 
             k.branch(geometry.is_inside(k, 0, y), copy, lambda: clear(0, end), 0.9)
-            if self._row:
-                self._split(self._row, line, end)
+            if is_split_now:
+                self._split(0, line, end)
+        if self._is_split_later:
+            with self._lines() as line:
+                self._split(line * self._pitch, line, end)
 
-    def _split(self, row: Memory, line: Extent, length: Extent) -> None:
+    @contextmanager
+    def _lines(self) -> Iterator[Extent]:
+        """Loop over the rows of the band, but for those that a window of one row steps over."""
+        k, window = self._evaluator.kernel, self._plan.geometry.window
+        apart = window.strides[0] if window.size[0] == 1 else 1
+        count = k.let(self._rows - 1) * (window.strides[0] // apart) + window.spans[0]
+        with k.loop(count, last=(self._plan.band[0] - 1) // apart) as line:
+            yield line * apart
+
+    def _split(self, start: Extent, line: Extent, length: Extent) -> None:
         k, geometry = self._evaluator.kernel, self._plan.geometry
         stride, lanes = geometry.window.strides[1], k.lanes(self._plan.tile.width)
         with k.loop(geometry.inputs) as c, k.loop(ceil_div(length, stride * lanes.width)) as i:
             x = i * lanes.width + lanes.index
-            for phase in range(stride):
-                value = row.read((c, x * stride + phase), lanes)
+            for phase in range(min(stride, geometry.window.spans[1])):
+                value = self._unsplit.read((c, start + x * stride + phase), lanes)
                 self._band.write((c, line * self._pitch + phase * self._phase + x), value, lanes)
 
     @property
