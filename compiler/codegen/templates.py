@@ -25,6 +25,7 @@ from ...ir.symbolic import (
     Expr,
     Extent,
     Symbol,
+    as_atom,
     at_most,
     estimate,
     expecting,
@@ -113,6 +114,8 @@ class _Copier:
             for x in (*self._lowering.inputs, *old.root.outputs)
             if x in self._lowering.placements
         }
+        if old.anchor is None:  # an anchor's empty operand has mostly been strided, and is short
+            self._expect_no_empty_tensor()
         passed = {operand: self._parameter(bits, signed=True) for operand, bits in scalars.items()}
         copy = replace(
             self._lowering,
@@ -124,6 +127,12 @@ class _Copier:
             scalars=passed,
         )
         return Template(copy, self._arguments)
+
+    def _expect_no_empty_tensor(self) -> None:
+        """A slice from far along an axis is empty at the guess, where any schedule looks free."""
+        for extent in (n for x in self._tensors.values() for n in x.shape):
+            if isinstance(atom := as_atom(extent), Symbol) and self._typical[atom.name] <= 0:
+                self._typical[atom.name] = TYPICAL_EXTENT
 
     def _node(self, node: Node) -> Node:
         if node.symbols and any(isinstance(x, Trace) for x in node.attributes.values()):

@@ -18,7 +18,7 @@ from ...ir.te import INDEPENDENT, Scalar, TensorRef, dtype_of, extent_of, held_d
 from ...runtime.errors import Error, ReturnCode
 from ..emit.builder import KernelBuilder
 from ..emit.evaluator import Evaluator
-from ..emit.kernel import SCALAR, Lanes
+from ..emit.kernel import SCALAR, Kernel, Lanes
 from ..emit.memory import Memory
 from ..emit.values import Variable, item_bytes
 
@@ -44,6 +44,13 @@ def schedule(builder: KernelBuilder) -> None:
         assert tasks is not None, "a procedure's count of tasks is not an extent"
         with evaluator.kernel.tasks(tasks) as task:
             emitter.emit(op.body.body, {op.body.loop_var: task}, SCALAR)
+
+
+def _in_powers_of_two(k: Kernel, count: int, body: Callable[[Extent, Lanes], None]) -> None:
+    """A short loop soon reads what it wrote, and would wait for a masked store."""
+    for width in (1 << bit for bit in reversed(range(count.bit_length())) if count >> bit & 1):
+        lanes = k.lanes(width)
+        body(count - count % (2 * width) + lanes.index, lanes)
 
 
 class _StatementEmitter:
@@ -98,7 +105,10 @@ class _StatementEmitter:
         if INDEPENDENT in loop.annotations and count != 1:
             store = loop.body.seq[0] if isinstance(loop.body, tirx.SeqStmt) else loop.body
             width = max(k.width(held_dtype(dtype_of(store.value))), k.width("float32"))
-            k.vectors(count, width, partial(self._fetching, body, [*indices.values()][-1]))
+            if isinstance(count, int) and count < 2 * width:
+                _in_powers_of_two(k, count, body)
+            else:
+                k.vectors(count, width, partial(self._fetching, body, [*indices.values()][-1]))
         elif count != 0:
             with k.loop(count) as index:
                 body(index, SCALAR)

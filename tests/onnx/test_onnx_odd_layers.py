@@ -176,3 +176,69 @@ def test_typical_shapes_choose_kernels_and_fix_nothing(tmp_path):
     ]:
         with pytest.raises(nnkiln.Error, match=message):
             schedules(typical_shapes=shapes)
+
+
+def test_a_slice_that_is_empty_at_the_guessed_size_is_copied_as_vectors(tmp_path):
+    net = Net()
+    y = net("Slice", net.input(2, 700, 3, dims=("a", "b", "c")), [300], [650], [1])
+    assert_as_onnxruntime(net, y, tmp_path, dump=tmp_path / "dump")
+    (code,) = (tmp_path / "dump").glob("*.tir")
+    assert code.read_text().count("truncmod") < 16  # a gather would divide in each lane
+
+
+@pytest.mark.parametrize("dtype", ["int32", "uint32"])
+def test_integers_are_divided_exactly_by_a_scalar_of_either_kind(dtype, tmp_path):
+    net, limits = Net(), np.iinfo(dtype)
+    x = np.append(net.random.integers(limits.min, limits.max, 97), [limits.min, limits.max])
+    divisors = [n for n in (1, -1, 7, -3, limits.max, limits.min) if n and n >= limits.min]
+    given, arrays = net.given(x.astype(dtype)), [np.array(n, dtype) for n in divisors]
+    results = [net("Div", given, y) for array in arrays for y in (array, net.given(array))]
+    for ours, n in zip(run(net, results, tmp_path), np.repeat(divisors, 2), strict=True):
+        np.testing.assert_array_equal(
+            ours, (abs(x) // abs(n) * np.sign(x * np.sign(n))).astype(dtype)
+        )
+
+
+def test_running_totals_of_every_short_row(tmp_path):
+    net = Net()
+    results = [net("CumSum", net.input(2, 5, n), 1) for n in (2, 3, 7, 13, 16, 31, 33)]
+    assert_as_onnxruntime(net, results, tmp_path)
+
+
+def test_a_product_of_dynamic_columns_on_either_side_of_one_vector(tmp_path):
+    net = Net()
+    a, b = net.input(1, 1, dims=("m", "k")), net.input(1, 1, dims=("n", "k"))
+    sizes = [(19, 130, n) for n in (5, 8, 9, 16, 17, 49, 64, 65)] + [(4, k, 50) for k in (2, 7, 8)]
+    feeds = [[net.array(m, k), net.array(n, k)] for m, k, n in sizes]
+    found = run(net, net("Gemm", a, b, transB=1), tmp_path, feeds)
+    for (ours,), (x, y) in zip(found, feeds, strict=True):
+        np.testing.assert_allclose(ours, x.astype("float64") @ y.T, atol=1e-5)
+
+
+def test_few_columns_are_not_padded_to_a_wide_panel(tmp_path):
+    net = Net()
+    y = net("MatMul", net.input(17, 3000), net.weights(3000, 5))
+    (step,) = assert_as_onnxruntime(net, y, tmp_path).steps
+    assert f"x{max(HOST.vector_bytes // 4, 8)} " in step.schedule
+
+
+def test_strided_convolutions_of_planes(tmp_path):
+    net, results = Net(), []
+    for inputs, size, strides in (2, (1, 1), [2, 3]), (9, (1, 2), [3, 3]), (1, (5, 5), [2, 2]):
+        results.append(conv(net, net.input(2, inputs, 23, 150), inputs, 2, size, strides=strides))
+    padded = {"strides": [2, 2], "pads": [1, 2, 3, 0]}
+    results.append(conv(net, net.input(1, 3, 22, 150), 3, 1, (1, 1), **padded))
+    results.append(conv(net, net.input(1, 24, 9, 10, 11), 24, 1, (1, 1, 1)))
+    steps = assert_as_onnxruntime(net, results, tmp_path).steps
+    assert all(step.schedule.endswith("planar") for step in steps)
+
+
+@pytest.mark.parametrize("dims", [(), (2, "h", "w", 3)])
+def test_few_channels_move_first_and_last(dims, tmp_path):
+    net = Net()
+    pixels = [net.input(2, 3, 5000, 3, dims=dims), net.input(2, 300, 20, 5)]
+    results = [
+        net("Transpose", x, perm=order) for x in pixels for order in ([0, 3, 1, 2], [3, 0, 1, 2])
+    ]
+    results.append(net("Transpose", net.input(7, 30, 4, 17), perm=[1, 2, 3, 0]))
+    assert_as_onnxruntime(net, results, tmp_path)
