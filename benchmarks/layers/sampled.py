@@ -56,9 +56,15 @@ class _Sampler(Random):
         return lambda net: net.input(*shape, dtype=dtype, dims=chosen)
 
     def node(
-        self, operator: str, shape: Shape, *constants: Any, dtype: str = "float32", **at: Any
+        self,
+        operator: str,
+        shape: Shape,
+        *constants: Any,
+        dtype: str = "float32",
+        fixed: Shape = (),
+        **at: Any,
     ) -> tuple[str, Layer]:
-        x = self.operand(shape, *at.pop("fixed", ()), dtype=dtype)
+        x = self.operand(shape, *fixed, dtype=dtype)
         shown = "".join(f" {label(*np.ravel(each))}" for each in constants if str(each))
         name = f"{operator} {dtype} {label(*shape)}{shown}{settings(at)}".replace(" float32", "")
         return name, lambda net: net(operator, x(net), *constants, **at)
@@ -86,14 +92,16 @@ class _Sampler(Random):
             return None
         at: dict[str, Any] = {"kernel_shape": [size] * rank, "strides": [stride] * rank}
         pads = [max(size - stride, 0) // 2] * 2 * rank
-        return self.node(self.choice(["MaxPool", "AveragePool"]), shape, fixed=[1], pads=pads, **at)
+        return self.node(
+            self.choice(["MaxPool", "AveragePool"]), shape, fixed=(1,), pads=pads, **at
+        )
 
     def resize(self) -> tuple[str, Layer] | None:
         shape, scale = self.image(2), self.choice([0.5, 1.5, 2, 2, 4])
         if math.prod(shape) * scale**2 > _MAX_ELEMENTS:
             return None
         scales, mode = np.array([1, 1, scale, scale], "float32"), self.choice(["nearest", "linear"])
-        return self.node("Resize", shape, "", scales, fixed=[1], mode=mode)
+        return self.node("Resize", shape, "", scales, fixed=(1,), mode=mode)
 
     def product(self) -> tuple[str, Layer] | None:
         rows, depth, columns = self.choices(_EXTENTS, k=3)

@@ -44,8 +44,8 @@ def candidates(problem: Matmul, cpu: Cpu, is_constant: bool) -> Iterator[Algorit
         if not is_constant and (arithmetic.is_matrix or (arithmetic.is_amx and not is_fixed)):
             continue
         row_bytes = k_size * item_bytes(arithmetic.operand)
-        gemm = Gemm(product(batch), rows, columns, k_size, arithmetic, row_bytes)
-        gemm = replace(gemm, is_packed_in_run=not is_constant)
+        size = product(batch), rows, columns, k_size, arithmetic, row_bytes
+        gemm = Gemm(*size, has_many_rows=not is_constant, is_packed_in_run=not is_constant)
         yield f"matmul{arithmetic}", partial(_emit, problem, gemm)
 
 
@@ -58,7 +58,7 @@ def _emit(problem: Matmul, gemm: Gemm, builder: KernelBuilder) -> None:
             is_left *= 1 - applies
     if is_left != 0:
         with builder.only_if(is_left):
-            _emit_packed(problem, replace(gemm, has_many_rows=gemm.is_packed_in_run), builder)
+            _emit_packed(problem, gemm, builder)
 
 
 def _emit_packed(problem: Matmul, gemm: Gemm, builder: KernelBuilder) -> None:

@@ -175,9 +175,9 @@ class _Block:
         )
         # With a stride, rows are copied here, and then split into the phases that each tap reads.
         self._unsplit = self._band
-        self._is_split_later = stride > 1 and planes < _MIN_PLANES_TO_SPLIT_AT_ONCE
+        self._holds_one_row = stride > 1 and planes >= _MIN_PLANES_TO_SPLIT_AT_ONCE
         if stride > 1:
-            shape = self._band.shape if self._is_split_later else (planes, self._pitch | width)
+            shape = (planes, self._pitch | width) if self._holds_one_row else self._band.shape
             self._unsplit = Memory.scratch(evaluator.kernel, "float32", shape)
 
     def fill(self) -> None:
@@ -192,12 +192,9 @@ class _Block:
         # Only so far do outputs that exist read.
         used = geometry.input_index(1, geometry.pixels[2], geometry.window.size[1] - 1) - left
         end = k.let(minimum(used, length), signed=True)
-        is_split_now = band is not self._band and not self._is_split_later
         with self._lines() as line:
-            y, row = (
-                geometry.input_index(0, top, 0) + line,
-                0 if is_split_now else line * self._pitch,
-            )
+            y = geometry.input_index(0, top, 0) + line
+            row = 0 if self._holds_one_row else line * self._pitch
 
             def clear(begin: Extent, until: Extent) -> None:
                 with k.loop(geometry.inputs) as c, k.loop(ceil_div(until - begin, width)) as i:
@@ -225,9 +222,9 @@ class _Block:
                 clear(stop, end)
 
             k.branch(geometry.is_inside(k, 0, y), copy, lambda: clear(0, end), 0.9)
-            if is_split_now:
+            if self._holds_one_row:
                 self._split(0, line, end)
-        if self._is_split_later:
+        if geometry.window.strides[1] > 1 and not self._holds_one_row:
             with self._lines() as line:
                 self._split(line * self._pitch, line, end)
 
